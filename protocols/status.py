@@ -1,0 +1,59 @@
+"""How a command ended, as told on the error stream."""
+
+import json
+from dataclasses import dataclass
+
+from .errors import ProtocolError
+from .remotecommand import Version
+
+
+@dataclass(frozen=True, slots=True)
+class Exited:
+    code: int
+
+
+@dataclass(frozen=True, slots=True)
+class Failed:
+    """There is no exit code to tell: the command did not start, or its session was cut."""
+
+    message: str
+
+
+def encode(result: Exited | Failed, version: Version) -> bytes:
+    status: dict[str, object]
+    match result:
+        case Exited(0):
+            message, status = "", {"status": "Success"}
+        case Exited(code):
+            message = f"command terminated with non-zero exit code: exit status {code}"
+            # Go clients take a code that is not one byte for a protocol error.
+            cause = {"reason": "ExitCode", "message": str(code if 0 < code < 256 else 255)}
+            status = {"status": "Failure", "message": message, "reason": "NonZeroExitCode"}
+            status["details"] = {"causes": [cause]}
+        case Failed(why):
+            message = f"Internal error occurred: {why}"
+            status = {"status": "Failure", "message": message, "reason": "InternalError"}
+            status["code"] = 500
+    if not version.status:
+        return message.encode(errors="backslashreplace")
+    return json.dumps({"metadata": {}, **status}, separators=(",", ":")).encode()
+
+
+def decode(data: bytes, version: Version) -> Exited | Failed:
+    """Read all that an error stream carried. From v4 on, silence is not success."""
+    if not version.status:
+        return Failed(data.decode(errors="replace")) if data else Exited(0)
+    if not data:
+        raise ProtocolError("the session ended without a status")
+    try:
+        status = json.loads(data)
+        if status["status"] == "Success":
+            return Exited(0)
+        if status.get("reason") != "NonZeroExitCode":
+            return Failed(str(status.get("message", "the server gave no reason")))
+        causes = {cause["reason"]: cause["message"] for cause in status["details"]["causes"]}
+        if not 0 < (code := int(causes["ExitCode"])) < 256:
+            raise ValueError(code)
+        return Exited(code)
+    except (ValueError, LookupError, TypeError, OverflowError, RecursionError):
+        raise ProtocolError(f"unreadable status on the error stream: {data[:200]!r}") from None
