@@ -1,0 +1,1 @@
+"""Certificates and TLS contexts. Nothing here imports the rest of streamsrv."""

@@ -1,0 +1,121 @@
+"""The server's own CA, kept in a folder with the certificates that it has signed."""
+
+import secrets
+from collections.abc import Iterable
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+
+from cryptography import x509
+from cryptography.exceptions import InvalidSignature
+from cryptography.hazmat.primitives.serialization import load_pem_private_key
+from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
+
+from . import issue
+from .contexts import CertificateError
+from .files import write_atomically
+
+CA_LIFETIME = timedelta(days=3650)
+LIFETIME = timedelta(days=365)
+RENEW_BEFORE = timedelta(days=30)
+
+_CLIENT = x509.ExtendedKeyUsage([ExtendedKeyUsageOID.CLIENT_AUTH])
+_SERVER = x509.ExtendedKeyUsage([ExtendedKeyUsageOID.SERVER_AUTH])
+
+
+class Authority:
+    """Opens the CA in `folder`, making or renewing it if need be."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        key, certificate = self._read("ca")
+        if certificate and not (key and certificate.public_key() == key.public_key()):
+            # A new CA would lock out every client, so that is for the operator to decide.
+            raise CertificateError(
+                f"{folder / 'ca.key'} is missing or is not the key of ca.crt; "
+                "restore it, or remove both to start over with a new CA"
+            )
+        self._key = key or issue.new_key()
+        if not certificate or _expires_soon(certificate):
+            # With the same name and key, all that the old certificate signed stays valid.
+            new_name = issue.subject(f"streamsrv-ca-{secrets.token_hex(8)}")
+            name = certificate.subject if certificate else new_name
+            certificate = issue.sign(name, self._key, name, self._key, CA_LIFETIME)
+            self._write("ca", self._key, certificate)
+        self._certificate = certificate
+
+    @property
+    def name(self) -> str:
+        return str(self._certificate.subject.get_attributes_for_oid(NameOID.COMMON_NAME)[0].value)
+
+    def issue_client(
+        self, user: str, groups: Iterable[str] = (), lifetime: timedelta = LIFETIME
+    ) -> tuple[bytes, bytes]:
+        """A new certificate and its key, as PEM."""
+        key = issue.new_key()
+        try:
+            certificate = self._sign(issue.subject(user, groups), key, lifetime, [_CLIENT])
+        except (ValueError, OverflowError) as error:
+            raise CertificateError(f"cannot issue a certificate for {user!r}: {error}") from None
+        return issue.certificate_pem(certificate), issue.key_pem(key)
+
+    def keep_client(self, user: str) -> None:
+        """See to it that `client.crt` and `client.key` are there and good for a while yet."""
+        self._keep("client", issue.subject(user), [_CLIENT])
+
+    def keep_server(self, hosts: Iterable[str]) -> None:
+        """The same for `server.crt` and `server.key`, which must name exactly `hosts`."""
+        self._keep("server", issue.subject("streamsrv"), [_SERVER, issue.alternative_names(hosts)])
+
+    def _keep(self, stem: str, name: x509.Name, extensions: list[x509.ExtensionType]) -> None:
+        key, certificate = self._read(stem)
+        if (
+            key
+            and certificate
+            and certificate.public_key() == key.public_key()
+            and self._has_signed(certificate)
+            and not _expires_soon(certificate)
+            and all(wanted in [e.value for e in certificate.extensions] for wanted in extensions)
+        ):
+            return
+        key = key or issue.new_key()  # kept, so that the two files agree at every moment
+        self._write(stem, key, self._sign(name, key, LIFETIME, extensions))
+
+    def _sign(
+        self,
+        name: x509.Name,
+        key: issue.Key,
+        lifetime: timedelta,
+        extensions: list[x509.ExtensionType],
+    ) -> x509.Certificate:
+        return issue.sign(name, key, self._certificate.subject, self._key, lifetime, extensions)
+
+    def _has_signed(self, certificate: x509.Certificate) -> bool:
+        try:
+            certificate.verify_directly_issued_by(self._certificate)
+        except (ValueError, TypeError, InvalidSignature):
+            return False
+        return True
+
+    def _read(self, stem: str) -> tuple[issue.Key | None, x509.Certificate | None]:
+        key = certificate = None
+        try:
+            if (path := self._folder / f"{stem}.key").exists():
+                loaded = load_pem_private_key(path.read_bytes(), password=None)
+                if not isinstance(loaded, issue.Key):
+                    raise TypeError("not an elliptic-curve key")
+                key = loaded
+            if (path := self._folder / f"{stem}.crt").exists():
+                certificate = x509.load_pem_x509_certificate(path.read_bytes())
+        except (ValueError, TypeError) as error:
+            raise CertificateError(
+                f"{path} is damaged; restore it, or remove it to get a new one ({error})"
+            ) from None
+        return key, certificate
+
+    def _write(self, stem: str, key: issue.Key, certificate: x509.Certificate) -> None:
+        write_atomically(self._folder / f"{stem}.key", issue.key_pem(key))
+        write_atomically(self._folder / f"{stem}.crt", issue.certificate_pem(certificate), 0o644)
+
+
+def _expires_soon(certificate: x509.Certificate) -> bool:
+    return certificate.not_valid_after_utc - datetime.now(UTC) < RENEW_BEFORE

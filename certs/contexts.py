@@ -1,0 +1,94 @@
+"""TLS contexts, and the identity in a verified peer certificate."""
+
+import os
+import ssl
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+
+class CertificateError(Exception):
+    """A certificate or key cannot be used. The message names the file."""
+
+
+@dataclass(frozen=True, slots=True)
+class Identity:
+    user: str
+    groups: tuple[str, ...]
+    issuer: str
+
+
+def peer_identity(socket: ssl.SSLSocket) -> Identity | None:
+    certificate: Any = socket.getpeercert()
+    if not certificate:
+        return None
+
+    def values(part: str, wanted: str) -> tuple[str, ...]:
+        return tuple(value for rdn in certificate[part] for key, value in rdn if key == wanted)
+
+    if not (users := values("subject", "commonName")):
+        return None
+    issuer = "/".join(values("issuer", "commonName"))
+    return Identity(users[-1], values("subject", "organizationName"), issuer)
+
+
+def server_context(certificate: Path, key: Path, client_cas: Sequence[Path]) -> ssl.SSLContext:
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.verify_mode = ssl.CERT_OPTIONAL  # so that no certificate is a 401, not a TLS alert
+    context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN  # as in Go, an intermediate may anchor
+    # A resumed session would outlive the removal of its CA.
+    context.options |= ssl.OP_NO_TICKET | ssl.OP_NO_RENEGOTIATION
+    context.num_tickets = 0
+    context.set_alpn_protocols(["h2", "http/1.1"])
+    with _naming(f"the certificate {certificate} with the key {key}"):
+        # The empty password keeps OpenSSL from prompting for one.
+        context.load_cert_chain(certificate, key, password="")
+    for path in client_cas:
+        with _naming(f"the client CA {path}"):
+            context.load_verify_locations(path)
+    return context
+
+
+def client_context(
+    ca: bytes | None = None,
+    certificate: bytes | None = None,
+    key: bytes | None = None,
+    *,
+    verify: bool = True,
+) -> ssl.SSLContext:
+    """A context from PEM data. Without `ca`, the system's authorities are trusted."""
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
+    if not verify:
+        context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+    elif ca:
+        with _naming("the certificate authority"), _as_file(ca) as path:
+            context.load_verify_locations(path)
+    else:
+        context.load_default_certs()
+    if certificate:
+        with (
+            _naming("the client certificate and key"),
+            _as_file(certificate) as certificate_path,
+            _as_file(key or certificate) as key_path,
+        ):
+            context.load_cert_chain(certificate_path, key_path, password="")
+    return context
+
+
+@contextmanager
+def _as_file(data: bytes) -> Iterator[str]:
+    """`ssl` reads keys from files only; this one never touches a disk."""
+    with open(os.memfd_create("pem"), "wb", buffering=0) as file:
+        file.write(data)
+        yield f"/proc/self/fd/{file.fileno()}"
+
+
+@contextmanager
+def _naming(what: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise CertificateError(f"cannot load {what}: {error.strerror}") from None
