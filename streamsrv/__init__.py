@@ -1,0 +1,55 @@
+"""The node-side streaming server of Kubernetes.
+
+The names in `__all__`, and `streamsrv.testing`, are the public API. All else may change.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+__version__ = "0.1.0"
+
+if TYPE_CHECKING:
+    from .errors import ConfigError, NotFound, Refused, StreamError, Unavailable, Unsupported
+    from .pods import Container, Pod
+    from .process import Process
+    from .protocols.remotecommand import Stdio, TerminalSize
+    from .runtime.base import Runtime
+    from .server import Server, open_server
+    from .settings import Settings
+
+__all__ = [
+    "ConfigError",
+    "Container",
+    "NotFound",
+    "Pod",
+    "Process",
+    "Refused",
+    "Runtime",
+    "Server",
+    "Settings",
+    "Stdio",
+    "StreamError",
+    "TerminalSize",
+    "Unavailable",
+    "Unsupported",
+    "open_server",
+]
+
+# Loaded on first use, so that a client never pays for the server.
+_HOMES = {
+    "errors": ("ConfigError", "NotFound", "Refused", "StreamError", "Unavailable", "Unsupported"),
+    "pods": ("Container", "Pod"),
+    "process": ("Process",),
+    "protocols.remotecommand": ("Stdio", "TerminalSize"),
+    "runtime.base": ("Runtime",),
+    "server": ("Server", "open_server"),
+    "settings": ("Settings",),
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        for module, names in _HOMES.items():
+            if name in names:
+                return getattr(import_module(f".{module}", __name__), name)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

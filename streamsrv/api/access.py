@@ -1,0 +1,144 @@
+"""Who is asking, and whether they may."""
+
+import base64
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
+from urllib.parse import urlsplit
+
+from ..certs.contexts import Identity
+from ..errors import Refused, StreamError
+from ..protocols.websocket import TOKEN_PREFIX
+from ..settings import Settings
+from .exchange import Exchange
+from .refusals import Rejection
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class User:
+    name: str
+    groups: tuple[str, ...] = ()
+    uid: str = ""
+    extra: Mapping[str, Sequence[str]] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Action:
+    """What a SubjectAccessReview asks about: a resource, or else a bare `path`."""
+
+    verb: str
+    resource: str = ""
+    subresources: tuple[str, ...] = ("",)  # leave to use any one of them is enough
+    namespace: str = ""
+    name: str = ""
+    path: str = ""
+
+
+class Reviewer(Protocol):
+    """A cluster to ask. Both methods raise `StreamError` when they get no answer."""
+
+    async def authenticate(self, token: str) -> User | None: ...
+
+    async def authorize(self, user: User, action: Action) -> bool: ...
+
+
+class Access:
+    def __init__(self, settings: Settings, owner: Identity, reviewer: Reviewer | None) -> None:
+        self._settings = settings
+        self._owner = owner
+        self._reviewer = reviewer
+
+    async def check(self, exchange: Exchange, action: Action) -> None:
+        """Raises `Refused` unless the request may go ahead."""
+        user = await self._authenticate(exchange)
+        exchange.entry.user, exchange.entry.groups = user.name, user.groups
+        if not self._is_allowed_here(exchange.peer.identity) and not await self._ask(user, action):
+            raise _forbidden(user, action)
+        exchange.peer.on_admitted()
+        self._check_origin(exchange)
+
+    async def _authenticate(self, exchange: Exchange) -> User:
+        if identity := exchange.peer.identity:
+            return User(identity.user, identity.groups)
+        try:
+            if self._reviewer and (token := _bearer_token(exchange)):
+                if user := await self._reviewer.authenticate(token):
+                    return user
+        except StreamError as error:
+            logger.error("cannot review a token: %s", error)
+        raise Refused(401, "Unauthorized")
+
+    def _is_allowed_here(self, identity: Identity | None) -> bool:
+        return identity is not None and (
+            identity == self._owner  # the issuer too: another CA could sign the same name
+            or identity.user in self._settings.allow_user
+            or any(group in self._settings.allow_group for group in identity.groups)
+        )
+
+    async def _ask(self, user: User, action: Action) -> bool:
+        try:
+            return self._reviewer is not None and await self._reviewer.authorize(user, action)
+        except StreamError as error:
+            logger.error("cannot review access: %s", error)
+            raise Refused(
+                500,
+                f"Authorization error (user={user.name}, verb={action.verb}, "
+                f"resource={action.resource}, subresource={action.subresources[-1]})",
+            ) from None
+
+    def _check_origin(self, exchange: Exchange) -> None:
+        """A browser sends its client certificate for any site's script that opens a WebSocket."""
+        origin = exchange.header("origin")
+        if origin is None or exchange.upgrade in (None, "spdy"):
+            return
+        allowed = {entry.rstrip("/").lower() for entry in self._settings.allow_origin}
+        if "*" in allowed or origin.lower() in allowed:
+            return
+        if _site(origin) is None or _site(origin) != _site(f"//{exchange.header('host')}"):
+            # An API server relays the Origin that its own clients gave it, and is no browser.
+            if not (exchange.peer.identity and exchange.header("x-forwarded-for")):
+                raise Refused(403, f"origin {origin[:256]!r} is not allowed; see --allow-origin")
+
+
+def _site(url: str) -> tuple[str, int] | None:
+    try:
+        parts = urlsplit(url)
+        usual_port = 80 if parts.scheme == "http" else 443
+        return (parts.hostname, parts.port or usual_port) if parts.hostname else None
+    except ValueError:
+        return None
+
+
+def _bearer_token(exchange: Exchange) -> str | None:
+    offers = exchange.header_list("sec-websocket-protocol") if exchange.upgrade else []
+    encoded = [name.removeprefix(TOKEN_PREFIX) for name in offers if name.startswith(TOKEN_PREFIX)]
+    if not encoded:
+        scheme, _, token = (exchange.header("authorization") or "").partition(" ")
+        return token.strip() if scheme.lower() == "bearer" else None
+    if len(encoded) > 1 or len(offers) == 1:
+        return None
+    try:
+        padded = encoded[0] + "=" * (-len(encoded[0]) % 4)
+        return base64.b64decode(padded, altchars="-_", validate=True).decode()
+    except ValueError:
+        return None
+
+
+def _forbidden(user: User, action: Action) -> Refused:
+    if action.resource == "nodes":
+        message = (
+            f"Forbidden (user={user.name}, verb={action.verb}, resource=nodes, "
+            f"subresource(s)=[{' '.join(action.subresources)}])"
+        )
+        return Rejection(403, message, body=message + "\n")
+    cannot = f'User "{user.name}" cannot {action.verb}'
+    if not action.resource:
+        return Refused(403, f'forbidden: {cannot} path "{action.path}"')
+    subject = f'pods "{action.name}"' if action.name else "pods"
+    resource = "/".join(filter(None, [action.resource, action.subresources[0]]))
+    scope = f'in the namespace "{action.namespace}"' if action.namespace else "at the cluster scope"
+    message = f'{subject} is forbidden: {cannot} resource "{resource}" in API group "" {scope}'
+    return Rejection(403, message, details={"name": action.name, "kind": "pods"})

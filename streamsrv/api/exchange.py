@@ -1,0 +1,94 @@
+"""One request and its answer, the same over HTTP/1.1, HTTP/2 and upgrades."""
+
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Literal
+from urllib.parse import parse_qs, unquote
+
+from ..certs.contexts import Identity
+from ..observe.audit import Entry
+from ..transport.link import Link
+
+Headers = Sequence[tuple[str, str]]
+TEXT = "text/plain; charset=utf-8"
+JSON = "application/json"
+
+
+@dataclass(frozen=True)
+class Peer:
+    address: str
+    identity: Identity | None = None
+    on_admitted: Callable[[], None] = lambda: None
+
+
+class Exchange(ABC):
+    """Sending raises `trio.BrokenResourceError` once the client has gone."""
+
+    def __init__(
+        self,
+        peer: Peer,
+        method: str,
+        target: bytes,
+        headers: Iterable[tuple[bytes, bytes]],
+        upgrade: Literal["spdy", "websocket", "h2"] | None = None,
+    ) -> None:
+        self.peer = peer
+        self.method = method
+        self.upgrade = upgrade
+        self.entry = Entry(peer.address, transport=upgrade or "http")
+        self.answered = False
+        path, _, query = target.partition(b"?")
+        self.segments = [unquote(part) for part in path.strip(b"/").split(b"/")]
+        self.query = parse_query(query)
+        self._headers = [
+            (name.decode("latin-1"), value.decode("latin-1")) for name, value in headers
+        ]
+
+    def header(self, name: str) -> str | None:
+        values = [value for key, value in self._headers if key == name.lower()]
+        return ", ".join(values) if values else None
+
+    def header_list(self, name: str) -> list[str]:
+        return [item.strip() for item in (self.header(name) or "").split(",") if item.strip()]
+
+    def parameter(self, name: str) -> str | None:
+        return self.query.get(name, [None])[0]
+
+    async def respond_json(self, body: object, status: int = 200, headers: Headers = ()) -> None:
+        await self.respond(status, json.dumps(body).encode() + b"\n", JSON, headers)
+
+    async def body(self) -> bytes:
+        return b""
+
+    @abstractmethod
+    async def respond(
+        self, status: int, body: bytes, content_type: str = TEXT, headers: Headers = ()
+    ) -> None: ...
+
+
+class PlainExchange(Exchange):
+    """Its handler is cancelled when the client leaves."""
+
+    @abstractmethod
+    async def start_body(self, content_type: str) -> None:
+        """Answer 200 with a streamed body. Without `end_body`, the client sees it cut short."""
+
+    @abstractmethod
+    async def send(self, data: bytes) -> None: ...
+
+    @abstractmethod
+    async def end_body(self) -> None: ...
+
+
+class UpgradeExchange(Exchange):
+    @abstractmethod
+    async def switch(self, protocol: str) -> Link:
+        """Accept the upgrade, naming `protocol` unless it is empty."""
+
+
+def parse_query(query: bytes) -> dict[str, list[str]]:
+    # Arguments are bytes to the kernel, so ones that are not UTF-8 must survive the trip.
+    text = query.decode(errors="surrogateescape")
+    return parse_qs(text, keep_blank_values=True, errors="surrogateescape")

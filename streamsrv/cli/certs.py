@@ -1,0 +1,67 @@
+"""`streamsrv certs`"""
+
+from datetime import timedelta
+from pathlib import Path
+
+import click
+
+from ..errors import ConfigError
+from ..settings import default_state_dir
+from .params import DURATION, FOLDER
+
+
+@click.command(
+    "certs",
+    epilog="""\b
+Examples:
+  streamsrv certs alice --group ops --out ./alice
+  streamsrv serve --allow-group ops
+  kubectl --kubeconfig ./alice/alice.kubeconfig get pods""",
+)
+@click.argument("user")
+@click.option("--group", "groups", multiple=True, help="A group of the user. May be repeated.")
+@click.option("--out", type=FOLDER, default=".", help="Where to write. Default: this folder.")
+@click.option("--valid-for", type=DURATION, default="8760h", show_default=True)
+@click.option("--server", metavar="URL", help="The server's URL. Default: where it last listened.")
+@click.option("--state-dir", type=FOLDER, default=default_state_dir, envvar="STREAMSRV_STATE_DIR")
+def command(
+    user: str,
+    groups: tuple[str, ...],
+    out: Path,
+    valid_for: float,
+    server: str | None,
+    state_dir: Path,
+) -> None:
+    """Issue a client certificate and a kubeconfig for USER.
+
+    Writes USER.crt, USER.key and USER.kubeconfig. The server lets the user in only if
+    --allow-user or --allow-group says so.
+    """
+    from urllib.parse import quote
+
+    import yaml
+
+    from .. import kubeconfig
+    from ..certs.authority import Authority
+    from ..certs.contexts import CertificateError
+    from ..certs.files import write_atomically
+
+    if not (state_dir / "kubeconfig").exists():
+        raise ConfigError(f"no server has run with the state folder {state_dir}; start one first")
+    stem = out / quote(user, safe=":@")
+    paths = [Path(f"{stem}.{suffix}") for suffix in ("crt", "key", "kubeconfig")]
+    if taken := [path for path in paths if path.exists()]:
+        raise ConfigError(f"{taken[0]} exists; remove it, or choose another --out")
+    try:
+        cluster = yaml.safe_load((state_dir / "kubeconfig").read_bytes())["clusters"][0]["cluster"]
+        lifetime = timedelta(seconds=valid_for)
+        certificate, key = Authority(state_dir).issue_client(user, groups, lifetime)
+        ca = (state_dir / "ca.crt").read_bytes()
+        url, server_name = server or cluster["server"], cluster.get("tls-server-name")
+        config = kubeconfig.render(url, ca, user, certificate, key, server_name)
+        out.mkdir(mode=0o700, parents=True, exist_ok=True)
+        for path, content in zip(paths, (certificate, key, config), strict=True):
+            write_atomically(path, content)
+            click.echo(path)
+    except (CertificateError, OSError) as error:
+        raise ConfigError(str(error)) from None

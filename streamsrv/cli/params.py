@@ -1,0 +1,28 @@
+"""Kinds of value that several commands take."""
+
+from pathlib import Path
+
+import click
+import durationpy
+
+FILE = click.Path(dir_okay=False, path_type=Path)
+FOLDER = click.Path(file_okay=False, path_type=Path)
+
+
+class _Duration(click.ParamType[float]):
+    name = "duration"
+
+    def convert(
+        self, value: object, param: click.Parameter | None, ctx: click.Context | None
+    ) -> float:
+        try:
+            text = str(value)
+            duration = durationpy.from_str(text + "s" if text[-1:].isdigit() else text)
+        except (ValueError, OverflowError):
+            self.fail(f"{value!r} is not a duration such as 500ms, 30s or 1h30m", param, ctx)
+        if duration.total_seconds() < 0 or not text:
+            self.fail(f"{value!r} is not a duration of 0 or more", param, ctx)
+        return float(duration.total_seconds())
+
+
+DURATION = _Duration()  # in seconds

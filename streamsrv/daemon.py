@@ -1,0 +1,141 @@
+"""The server as a program: choosing a runtime, signals, and what it prints when ready."""
+
+import gc
+import logging
+import resource
+import shlex
+import signal
+from collections.abc import AsyncIterator
+from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import trio
+
+from .errors import ConfigError
+from .observe.logformat import configure_logging
+from .runtime.base import Runtime
+from .runtime.local import ProcessRuntime
+from .runtime.logwriter import Rotation
+from .runtime.manifests import Manifest, load_manifests
+from .server import Server, serving
+from .settings import Settings
+from .state import lock_state
+from .tasks import background
+
+logger = logging.getLogger(__name__)
+
+_DEMO = Path(__file__).parent / "runtime/demo.yaml"
+_RUNTIMES_OF_FLAG = {
+    "pods": ["process"],
+    "log_max_size": ["process"],
+    "log_max_files": ["process"],
+    "register_node": ["process"],
+    "runtime_endpoint": ["cri"],
+    "exec_via": ["cri"],
+    "cri_listen": ["cri"],
+    "runtime_root": ["oci", "cri"],
+    "oci_binary": ["oci", "cri"],
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """The flags of `streamsrv serve` that are not in `Settings`."""
+
+    given: frozenset[str]  # those that the user set, of either kind
+    runtime: Literal["process", "cri", "oci"]
+    pods: Path | None
+    log_max_size: int
+    log_max_files: int
+    runtime_endpoint: str
+    exec_via: Literal["auto", "direct", "stream"]
+    runtime_root: Path | None
+    oci_binary: str | None
+    cluster_kubeconfig: Path | None
+    register_node: bool
+    bootstrap_kubeconfig: Path | None
+    node_ip: str | None
+    log_format: str
+    log_level: str
+
+    @property
+    def rotation(self) -> Rotation:
+        return Rotation(self.log_max_size, self.log_max_files)
+
+
+def run(settings: Settings, options: Options) -> None:
+    for name, runtimes in _RUNTIMES_OF_FLAG.items():
+        if name in options.given and options.runtime not in runtimes:
+            raise ConfigError(f"--{name.replace('_', '-')} needs --runtime {' or '.join(runtimes)}")
+    configure_logging(options.log_format, options.log_level)
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))  # a session takes up to six
+    trio.run(_serve, settings, options)
+
+
+async def _serve(settings: Settings, options: Options) -> None:
+    stop, server = trio.Event(), None
+
+    async def obey(signals: AsyncIterator[int], starting: trio.CancelScope) -> None:
+        async for number in signals:
+            if number == signal.SIGHUP:
+                continue  # log rotation sends it; files are reopened and reloaded without it
+            if not server:
+                starting.cancel()
+            elif stop.is_set():
+                server.skip_grace()
+            else:
+                logger.info("shutting down; signal again to end the sessions now")
+                stop.set()
+
+    start = _prepare(settings, options)
+    with (
+        lock_state(settings.state_dir),
+        trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT, signal.SIGHUP) as signals,
+    ):
+        async with background() as nursery:
+            nursery.start_soon(obey, signals, nursery.cancel_scope)
+            async with start as server:
+                _print_welcome(server, options)
+                gc.freeze()  # what start-up built stays, so no collection need walk it again
+                await stop.wait()
+
+
+def _prepare(settings: Settings, options: Options) -> AbstractAsyncContextManager[Server]:
+    return serving(_make_runtime(settings, options), settings)
+
+
+def _make_runtime(settings: Settings, options: Options) -> Runtime:
+    if options.runtime == "process":
+        manifests = load_manifests(options.pods or _DEMO)
+        _warn_of_volumes(manifests)
+        return ProcessRuntime(settings.state_dir, manifests, rotation=options.rotation)
+    if options.runtime == "oci":
+        from .runtime.oci import OciRuntime
+
+        if not options.runtime_root:
+            raise ConfigError("--runtime oci needs --runtime-root, such as /run/runc")
+        return OciRuntime(options.runtime_root, options.oci_binary or "runc")
+    from .cri.runtime import CriRuntime
+
+    return CriRuntime(
+        options.runtime_endpoint, options.exec_via, options.runtime_root, options.oci_binary
+    )
+
+
+def _warn_of_volumes(manifests: list[Manifest]) -> None:
+    for manifest in manifests:
+        if any(container.volume_mounts for container in manifest.all_containers):
+            logger.warning("pod %s: volumes are ignored", "/".join(manifest.key))
+
+
+def _print_welcome(server: Server, options: Options) -> None:
+    if options.log_format == "json" or options.register_node:
+        return
+    kubectl = f"kubectl --kubeconfig {shlex.quote(str(server.kubeconfig.absolute()))}"
+    if options.runtime == "process" and not options.pods:
+        print(f"Open a shell in the demo pod:\n  {kubectl} exec -it demo -- sh", flush=True)
+    else:
+        print(f"List the pods:\n  {kubectl} get pods --all-namespaces", flush=True)

@@ -1,0 +1,87 @@
+"""A plain request as Hypercorn hands it over."""
+
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import trio
+
+from .. import limits
+from ..api.exchange import TEXT, Exchange, Headers, Peer, PlainExchange
+from ..errors import Refused
+from ..tasks import background
+
+Handler = Callable[[Exchange], Awaitable[None]]
+Message = dict[str, Any]
+
+
+class AsgiExchange(PlainExchange):
+    def __init__(
+        self, peer: Peer, scope: Message, send: Callable[[Message], Awaitable[None]]
+    ) -> None:
+        target = scope["raw_path"] + b"?" + scope["query_string"]
+        super().__init__(peer, scope["method"], target, scope["headers"])
+        self._send = send
+        self._body = bytearray()
+        self._body_complete = trio.Event()
+        self._ending = False
+
+    async def serve(self, handler: Handler, receive: Callable[[], Awaitable[Message]]) -> None:
+        async with background() as nursery:
+            nursery.start_soon(self._listen, receive, nursery.cancel_scope)
+            await handler(self)
+
+    async def _listen(
+        self, receive: Callable[[], Awaitable[Message]], handling: trio.CancelScope
+    ) -> None:
+        while (message := await receive())["type"] == "http.request":
+            if len(self._body) <= limits.REQUEST_BODY:
+                self._body += message["body"]
+            if not message["more_body"]:
+                self._body_complete.set()
+        if not self._ending:  # Hypercorn also says "disconnect" when the answer is complete
+            handling.cancel()
+
+    async def body(self) -> bytes:
+        with trio.move_on_after(limits.REQUEST_TIMEOUT):
+            await self._body_complete.wait()
+        if len(self._body) > limits.REQUEST_BODY:
+            raise Refused(413, f"the request body is over the limit of {limits.REQUEST_BODY} bytes")
+        if not self._body_complete.is_set():
+            raise Refused(408, f"the request body did not arrive in {limits.REQUEST_TIMEOUT} s")
+        return bytes(self._body)
+
+    async def respond(
+        self, status: int, body: bytes, content_type: str = TEXT, headers: Headers = ()
+    ) -> None:
+        await self._start(status, content_type, [("Content-Length", str(len(body))), *headers])
+        for start in range(0, len(body), limits.HTTP2_WINDOW):
+            with _deadline():
+                await self.send(body[start : start + limits.HTTP2_WINDOW])
+        with _deadline():
+            await self.end_body()
+
+    async def start_body(self, content_type: str) -> None:
+        await self._start(200, content_type, [])
+
+    async def send(self, data: bytes) -> None:
+        await self._send({"type": "http.response.body", "body": data, "more_body": True})
+
+    async def end_body(self) -> None:
+        self._ending = True
+        await self._send({"type": "http.response.body"})
+
+    async def _start(self, status: int, content_type: str, headers: Headers) -> None:
+        self.answered = True
+        fields = [("Content-Type", content_type), ("X-Content-Type-Options", "nosniff"), *headers]
+        encoded = [(name.lower().encode(), value.encode()) for name, value in fields]
+        with _deadline():
+            await self._send({"type": "http.response.start", "status": status, "headers": encoded})
+
+
+@contextmanager
+def _deadline() -> Iterator[None]:
+    with trio.move_on_after(limits.RESPONSE_TIMEOUT) as sending:
+        yield
+    if sending.cancelled_caught:
+        raise trio.BrokenResourceError("the client has stopped reading")

@@ -1,0 +1,236 @@
+"""Hypercorn's HTTP/1.1 and HTTP/2 protocols, driven over our own link.
+
+This is the only module that imports Hypercorn. It leans on internals, hence the pin on 0.18.
+"""
+
+import logging
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from typing import Any
+
+import h2.errors
+import h2.events
+import h2.exceptions
+import trio
+from hypercorn.app_wrappers import ASGIWrapper
+from hypercorn.config import Config
+from hypercorn.events import Closed, Event, RawData, Updated
+from hypercorn.protocol.h2 import BUFFER_HIGH_WATER, H2Protocol, StreamBuffer
+from hypercorn.protocol.h11 import H11Protocol
+from hypercorn.trio.task_group import TaskGroup
+from hypercorn.trio.worker_context import WorkerContext
+from priority.priority import MissingStreamError
+
+from .. import limits
+from ..api.exchange import Peer
+from ..protocols.errors import LimitExceeded
+from ..tasks import STREAM_GONE, background
+from ..transport.http2 import Http2Stream, Http2Streams
+from ..transport.link import Outbox
+from ..transport.sockets import SocketLink
+from .asgi import AsgiExchange, Handler
+from .tunnel import TunnelExchange
+
+logger = logging.getLogger(__name__)
+
+_CONFIG = Config()
+_CONFIG.errorlog = logger
+_CONFIG.include_server_header = False
+_CONFIG.h11_max_incomplete_size = _CONFIG.h2_max_header_list_size = limits.REQUEST_HEAD
+_CONFIG.h2_max_concurrent_streams = limits.HTTP2_STREAMS
+_CONFIG.keep_alive_max_requests = 2**62  # reaching it would send GOAWAY under live sessions
+
+
+def _arguments(
+    handler: Handler, peer: Peer, tasks: TaskGroup, send: Callable[[Event], Awaitable[None]]
+) -> tuple[Any, ...]:
+    """What both of Hypercorn's protocol classes are built from."""
+
+    async def app(scope: Any, receive: Any, send: Any) -> None:
+        await AsgiExchange(peer, scope, send).serve(handler, receive)
+
+    return ASGIWrapper(app), _CONFIG, WorkerContext(None), tasks, {}, True, None, None, send
+
+
+async def serve_http1_request(
+    link: SocketLink, request: bytes, peer: Peer, handler: Handler
+) -> bool:
+    """Answer one whole request, and say whether the connection can take another."""
+    outbox, reusable = Outbox(link), False
+
+    async def send(event: Event) -> None:
+        nonlocal reusable
+        match event:
+            case RawData(data):
+                outbox.write(data)
+                await outbox.drain()
+            case Updated(idle=True) | Closed():
+                reusable = isinstance(event, Updated) and not outbox.size
+                nursery.cancel_scope.cancel()
+
+    async def watch_for_hangup() -> None:
+        pipelined = b""
+        try:
+            with suppress(*STREAM_GONE):
+                while data := await link.receive_some():
+                    pipelined += data
+                    if len(pipelined) > limits.REQUEST_HEAD:
+                        await trio.sleep_forever()
+            nursery.cancel_scope.cancel()
+        finally:
+            link.unread(pipelined)
+
+    with suppress(*STREAM_GONE):
+        async with background() as nursery:
+            nursery.start_soon(outbox.run)
+            nursery.start_soon(watch_for_hangup)
+            async with TaskGroup() as tasks:
+                await H11Protocol(*_arguments(handler, peer, tasks, send)).handle(RawData(request))
+    return reusable
+
+
+class _StreamBuffer(StreamBuffer):
+    """Hypercorn's wakes its writer when little was *taken*, so a shut window fills memory."""
+
+    async def push(self, data: bytes) -> None:
+        self.buffer.extend(data)
+        await self._is_empty.clear()
+        while len(self.buffer) >= BUFFER_HIGH_WATER:
+            await self._paused.clear()
+            await self._paused.wait()
+
+
+class Http2Server(H2Protocol):
+    """Plain requests go to Hypercorn's streams, and WebSocket tunnels become links of ours."""
+
+    def __init__(self, link: SocketLink, peer: Peer, handler: Handler) -> None:
+        self._tasks = TaskGroup()
+        super().__init__(*_arguments(handler, peer, self._tasks, self._on_event))
+        self.connection.decoder.max_header_list_size = limits.REQUEST_HEAD
+        self._link = link
+        self._peer = peer
+        self._handler = handler
+        self._outbox = Outbox(link)
+        self._tunnels = Http2Streams(self.connection, self._outbox)
+        self._reading = trio.CancelScope()
+        self._rates = {
+            h2.events.PingReceived: limits.Rate("HTTP/2 pings"),
+            h2.events.StreamReset: limits.Rate("HTTP/2 resets"),
+            h2.events.RemoteSettingsChanged: limits.Rate("HTTP/2 settings frames"),
+        }
+
+    async def run(self) -> None:
+        async with background() as nursery:
+            nursery.start_soon(self._outbox.run)
+            nursery.start_soon(self._watch_for_dead_peer)
+            async with self._tasks:
+                await self.initiate()
+                self._tunnels.widen_windows()
+                self._reading.relative_deadline = limits.REQUEST_TIMEOUT
+                with self._reading:
+                    await self._read()
+                await self._close()
+
+    async def _read(self) -> None:
+        try:
+            # In small pieces, so that the rates are checked before much work is done.
+            while data := await self._link.receive_some(64 * limits.KiB):
+                await self.handle(RawData(data))
+                if self._outbox.size > limits.SEND_BACKLOG:
+                    await self._outbox.drain()
+        except LimitExceeded as error:
+            logger.warning("dropped the connection from %s: %s", self._peer.address, error)
+            self.connection.close_connection(
+                h2.errors.ErrorCodes.ENHANCE_YOUR_CALM, str(error).encode()
+            )
+        except STREAM_GONE:
+            pass
+
+    async def _close(self) -> None:
+        self._tunnels.lose_all()
+        with suppress(h2.exceptions.ProtocolError):
+            if self.connection.state_machine.state.name != "CLOSED":
+                self.connection.close_connection()
+        self._tunnels.flush()
+        await self.handle(Closed())
+        with trio.move_on_after(1), suppress(*STREAM_GONE):
+            await self._outbox.drain()
+        self._outbox.abandon()
+
+    async def _watch_for_dead_peer(self) -> None:
+        while not self._link.is_dead():
+            await trio.sleep(limits.PING_INTERVAL)
+        self._reading.cancel()
+
+    async def _on_event(self, event: Event) -> None:
+        if isinstance(event, Closed):
+            self._reading.cancel()
+        self._update_idle_deadline()
+
+    def _update_idle_deadline(self) -> None:
+        idle = not (self.streams or self._tunnels.streams)
+        self._reading.relative_deadline = limits.KEEP_ALIVE_TIMEOUT if idle else float("inf")
+
+    async def _flush(self) -> None:
+        self._tunnels.flush()
+
+    async def _send_data(self, stream_id: int) -> None:
+        with suppress(KeyError, MissingStreamError):  # it was reset in the meantime
+            await super()._send_data(stream_id)
+        with suppress(*STREAM_GONE):
+            await self._outbox.drain()
+        await trio.lowlevel.checkpoint()
+
+    async def _handle_events(self, events: list[h2.events.Event]) -> None:
+        for event in events:
+            if rate := self._rates.get(type(event)):
+                rate.count()
+            if self._tunnels.handle(event):
+                continue
+            match event:
+                case h2.events.RequestReceived() if dict(event.headers)[b":method"] == b"CONNECT":
+                    stream = self._tunnels.add(event.stream_id)
+                    stream.handle(event)
+                    self._tasks.spawn(self._serve_tunnel, stream)
+                    self._update_idle_deadline()
+                case h2.events.RequestReceived() if not dict(event.headers)[b":path"].isascii():
+                    with suppress(h2.exceptions.ProtocolError):
+                        self.connection.reset_stream(
+                            event.stream_id, h2.errors.ErrorCodes.PROTOCOL_ERROR
+                        )
+                case h2.events.DataReceived() if event.stream_id not in self.streams:
+                    self.connection.acknowledge_received_data(
+                        event.flow_controlled_length, event.stream_id
+                    )
+                case h2.events.PriorityUpdated():
+                    pass  # nothing here has a use for priorities, and their tree is a way to harm
+                case _:
+                    await super()._handle_events([event])
+        self._tunnels.flush()
+
+    async def _create_stream(self, request: h2.events.RequestReceived) -> None:
+        await super()._create_stream(request)
+        self.stream_buffers[request.stream_id] = _StreamBuffer(self.context.event_class)
+
+    async def _close_stream(self, stream_id: int) -> None:
+        """Also let go of an unfinished answer, and tell the client that it is cut short."""
+        if buffer := self.stream_buffers.pop(stream_id, None):
+            self.priority.remove_stream(stream_id)
+            with suppress(h2.exceptions.ProtocolError):
+                if buffer.complete:
+                    self.connection.end_stream(stream_id)
+                else:
+                    self.connection.reset_stream(stream_id, h2.errors.ErrorCodes.INTERNAL_ERROR)
+            self._tunnels.flush()
+            await buffer.close()
+        await super()._close_stream(stream_id)
+        self._update_idle_deadline()
+
+    async def _serve_tunnel(self, stream: Http2Stream) -> None:
+        async with stream:
+            if dict(stream.headers or ()).get(b":protocol") == b"websocket":
+                await self._handler(TunnelExchange(self._peer, stream))
+            else:
+                with suppress(*STREAM_GONE):
+                    stream.send_headers([(b":status", b"405")])
+        self._update_idle_deadline()

@@ -1,0 +1,52 @@
+"""What a peer may cost. The limits of a wire format stand beside its parser in `protocols`."""
+
+import time
+
+from .protocols.errors import LimitExceeded
+
+KiB = 1024
+MiB = 1024 * KiB
+
+REQUEST_HEAD = 512 * KiB
+REQUEST_BODY = 64 * KiB
+COMMAND = 256 * KiB
+RUN_OUTPUT = 16 * MiB
+UNAUTHENTICATED_CONNECTIONS = 1024
+SPDY_STREAMS = 4096
+HTTP2_STREAMS = 250
+HTTP2_WINDOW = 256 * KiB
+WATCH_HISTORY = 1000
+
+CHANNEL_BUFFER = 256 * KiB  # received, and not yet taken by its consumer
+CONNECTION_BUFFER = 16 * MiB  # the same, for all the channels of a connection
+SEND_BACKLOG = 1 * MiB  # past this a peer's requests are not read until it takes our replies
+
+# In seconds
+HANDSHAKE_TIMEOUT = 10
+REQUEST_TIMEOUT = 10
+UNAUTHENTICATED_TIMEOUT = 60
+KEEP_ALIVE_TIMEOUT = 90
+RESPONSE_TIMEOUT = 30
+PING_INTERVAL = 5
+DEAD_PEER_TIMEOUT = 60
+CLOSE_TIMEOUT = 60
+ATTACH_STALL_TIMEOUT = 5
+
+RATE_EVENTS = 1000
+RATE_WINDOW = 10
+
+
+class Rate:
+    """Counts frames that cost us work and carry no data, such as pings."""
+
+    def __init__(self, what: str) -> None:
+        self._what = what
+        self._window_end = 0.0
+        self._count = 0
+
+    def count(self) -> None:
+        if (now := time.monotonic()) > self._window_end:
+            self._window_end, self._count = now + RATE_WINDOW, 0
+        self._count += 1
+        if self._count > RATE_EVENTS:
+            raise LimitExceeded(f"more than {RATE_EVENTS} {self._what} in {RATE_WINDOW} s")

@@ -1,0 +1,46 @@
+"""Prometheus metrics. Every label value comes from a fixed set, never from a request's text."""
+
+from prometheus_client import (
+    CollectorRegistry,
+    Counter,
+    Gauge,
+    Histogram,
+    ProcessCollector,
+    generate_latest,
+)
+
+CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+
+
+class Metrics:
+    def __init__(self) -> None:
+        self._registry = registry = CollectorRegistry()
+        ProcessCollector(registry=registry)
+        self.sessions = Counter(
+            "streamsrv_sessions",
+            "Sessions that have ended.",
+            ["verb", "transport", "protocol", "outcome"],
+            registry=registry,
+        )
+        self.active = Gauge(
+            "streamsrv_active_sessions", "Sessions under way.", ["verb"], registry=registry
+        )
+        self.bytes = Counter(
+            "streamsrv_bytes",
+            "User data carried, in from clients and out to them.",
+            ["verb", "direction"],
+            registry=registry,
+        )
+        self.start_latency = Histogram(
+            "streamsrv_session_start_seconds",
+            "From the admission of an exec or attach to its running process.",
+            ["verb"],
+            registry=registry,
+        )
+        self.refusals = Counter(
+            "streamsrv_refusals", "Refused requests and connections.", ["reason"], registry=registry
+        )
+        self.tasks = Gauge("streamsrv_tasks", "Live trio tasks.", registry=registry)
+
+    def render(self) -> bytes:
+        return generate_latest(self._registry)

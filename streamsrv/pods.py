@@ -1,0 +1,48 @@
+"""Pods and containers as a runtime reports them."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from datetime import datetime
+from typing import Literal
+
+
+@dataclass(frozen=True, slots=True)
+class Container:
+    """The newest run of a container."""
+
+    name: str
+    _: KW_ONLY
+    id: str = ""
+    image: str = ""
+    state: Literal["waiting", "running", "terminated"] = "running"
+    reason: str = ""  # why it is waiting or has terminated, in one word
+    message: str = ""
+    exit_code: int | None = None  # while waiting, that of the run before
+    restart_count: int = 0
+    started: datetime | None = None
+    finished: datetime | None = None
+    init: bool = False
+    stdin: bool = False
+    stdin_once: bool = False
+    tty: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Pod:
+    """A pod and the present state of its containers."""
+
+    name: str
+    containers: Sequence[Container]
+    _: KW_ONLY
+    namespace: str = "default"
+    uid: str = ""
+    id: str = ""  # the runtime's own, such as a CRI sandbox id
+    labels: Mapping[str, str] = field(default_factory=dict)
+    annotations: Mapping[str, str] = field(default_factory=dict)
+    created: datetime | None = None
+    phase: Literal["Pending", "Running", "Succeeded", "Failed"] = "Running"
+    restart_policy: str = "Always"
+    ip: str = ""
+
+    def container(self, name: str) -> Container | None:
+        return next((container for container in self.containers if container.name == name), None)

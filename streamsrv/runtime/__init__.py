@@ -1,0 +1,1 @@
+"""What sessions are bridged to. `base` is the interface; it knows no wire format."""

@@ -1,0 +1,55 @@
+"""The interface between the server and whatever runs containers."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from contextlib import AbstractAsyncContextManager
+from pathlib import Path
+
+import trio
+
+from ..errors import Unsupported
+from ..pods import Container, Pod
+from ..process import Process
+from ..protocols.remotecommand import Stdio
+
+
+class Runtime(ABC):
+    """Only `pods` and `exec` are required.
+
+    Methods are given pods and containers that `pods` returned a moment ago. A `StreamError`
+    that they raise is shown to the user; any other exception is logged as a bug.
+    """
+
+    @abstractmethod
+    async def pods(self) -> Sequence[Pod]:
+        """The pods as they are now. Called for each get and list, and about once a second."""
+
+    @abstractmethod
+    def exec(
+        self, pod: Pod, container: Container, command: Sequence[str], stdio: Stdio
+    ) -> AbstractAsyncContextManager[Process]:
+        """Start a command. Leaving the block releases its streams, even if it still runs."""
+
+    def attach(
+        self, pod: Pod, container: Container, stdio: Stdio
+    ) -> AbstractAsyncContextManager[Process]:
+        """Join the container's own streams. Leaving the block leaves the container running."""
+        raise Unsupported("this runtime cannot attach to containers")
+
+    def dial(
+        self, pod: Pod, port: int
+    ) -> AbstractAsyncContextManager[trio.abc.HalfCloseableStream]:
+        """Connect to a port on the pod's loopback. Raises `OSError` if nothing listens there."""
+        raise Unsupported("this runtime cannot forward ports")
+
+    async def log_file(self, pod: Pod, container: Container, previous: bool) -> Path | None:
+        """The CRI-format log of the newest run, or of the one before. None if there was none."""
+        raise Unsupported("this runtime keeps no logs")
+
+    async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
+        """Background work for as long as the server runs. Call `started` once ready to serve."""
+        task_status.started()
+
+    async def wait_for_change(self) -> None:
+        """Return when `pods` may have something new, so that watches hear of it sooner."""
+        await trio.sleep_forever()

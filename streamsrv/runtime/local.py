@@ -1,0 +1,213 @@
+"""The process runtime: Pod manifests run as local processes, with no isolation at all."""
+
+import logging
+import shutil
+import signal
+import uuid
+from collections.abc import AsyncIterator, Iterable, Sequence
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Literal
+
+import msgspec
+import trio
+
+from ..errors import NotFound
+from ..pods import Container, Pod
+from ..process import Process
+from ..protocols.remotecommand import Stdio
+from ..tasks import Signal
+from . import leftovers
+from .base import Runtime
+from .children import stop_passing_on_signal_state
+from .localcontainer import Host, LocalContainer
+from .logwriter import Rotation
+from .manifests import Manifest
+from .network import dial_loopback
+
+logger = logging.getLogger(__name__)
+
+_SHUTDOWN_GRACE = 2  # at most; the pod's own period holds when it alone is stopped
+
+
+class _LocalPod:
+    def __init__(self, host: Host, manifest: Manifest, logs: Path) -> None:
+        self.manifest = manifest
+        self.logs = logs
+        self.containers = {
+            spec.name: LocalContainer(host, manifest, spec, logs / spec.name)
+            for spec in manifest.all_containers
+        }
+        self.done = trio.Event()
+        self._ip = host.ip
+        self._created = datetime.now(UTC)
+
+    def snapshot(self) -> Pod:
+        metadata = self.manifest.metadata
+        return Pod(
+            metadata.name,
+            tuple(container.status for container in self.containers.values()),
+            namespace=metadata.namespace,
+            uid=metadata.uid,
+            labels=metadata.labels,
+            annotations=metadata.annotations,
+            created=self._created,
+            phase=self._phase(),
+            restart_policy=self.manifest.spec.restart_policy,
+            ip=self._ip,
+        )
+
+    def _phase(self) -> Literal["Pending", "Running", "Succeeded", "Failed"]:
+        main = [self.containers[spec.name].status for spec in self.manifest.spec.containers]
+        if self.done.is_set():
+            return "Succeeded" if all(status.exit_code == 0 for status in main) else "Failed"
+        return "Running" if all(status.started for status in main) else "Pending"
+
+    async def run(self) -> None:
+        policy = self.manifest.spec.restart_policy
+        async with trio.open_nursery() as sidecars:
+            if await self._initialize(sidecars, "Never" if policy == "Never" else "OnFailure"):
+                async with trio.open_nursery() as nursery:
+                    for spec in self.manifest.spec.containers:
+                        nursery.start_soon(self.containers[spec.name].supervise, policy)
+            self._signal(signal.SIGKILL)
+        self.done.set()
+
+    async def _initialize(self, sidecars: trio.Nursery, policy: str) -> bool:
+        for spec in self.manifest.spec.init_containers:
+            container = self.containers[spec.name]
+            if spec.restart_policy == "Always":
+                sidecars.start_soon(container.supervise, "Always")
+                await container.tried.wait()
+                continue
+            await container.supervise(policy)
+            if container.status.exit_code != 0:
+                return False
+        return True
+
+    async def stop(self, grace: float) -> None:
+        self._signal(signal.SIGTERM)
+        with trio.move_on_after(grace):
+            await self.done.wait()
+        self._signal(signal.SIGKILL)
+        await self.done.wait()
+
+    def _signal(self, number: int) -> None:
+        for container in self.containers.values():
+            container.stop(number)
+
+
+class ProcessRuntime(Runtime):
+    """Keeps its logs and its notes of what runs in `folder`."""
+
+    def __init__(
+        self,
+        folder: Path,
+        manifests: Iterable[Manifest] = (),
+        *,
+        rotation: Rotation = Rotation(),  # noqa: B008
+        ip: str = "127.0.0.1",
+    ) -> None:
+        self._folder = folder.absolute()
+        self._initial = list(manifests)
+        self._rotation = rotation
+        self._ip = ip
+        self._pods: dict[tuple[str, str], _LocalPod] = {}
+        self._changed = Signal()
+
+    async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
+        logger.warning("the process runtime runs pods as local processes, unisolated")
+        stop_passing_on_signal_state()
+        notes = self._folder / "running"
+        notes.mkdir(parents=True, exist_ok=True)
+        await leftovers.kill_remembered(notes)
+        async with trio.open_nursery() as nursery:
+            self._nursery = await nursery.start(_shielded_nursery)
+            self._host = Host(self._nursery, notes, self._rotation, self._ip, self._changed.notify)
+            try:
+                for manifest in self._initial:
+                    self.start_pod(manifest)
+                for pod in self._pods.values():
+                    await next(iter(pod.containers.values())).tried.wait()
+                task_status.started()
+                await trio.sleep_forever()
+            finally:
+                with trio.CancelScope(shield=True):
+                    await self._stop_all()
+                self._nursery.cancel_scope.cancel()
+
+    async def _stop_all(self) -> None:
+        async with trio.open_nursery() as nursery:
+            for pod in self._pods.values():
+                grace = pod.manifest.spec.termination_grace_period_seconds
+                nursery.start_soon(pod.stop, min(grace, _SHUTDOWN_GRACE))
+
+    def start_pod(self, manifest: Manifest) -> None:
+        """Only while `run` runs, and only if no pod of that name is here."""
+        if manifest.key in self._pods:
+            raise ValueError(f"pod {'/'.join(manifest.key)} is already here")
+        if not manifest.metadata.uid:
+            metadata = msgspec.structs.replace(manifest.metadata, uid=str(uuid.uuid4()))
+            manifest = msgspec.structs.replace(manifest, metadata=metadata)
+        pod = _LocalPod(self._host, manifest, self._folder.joinpath("logs", *manifest.key))
+        self._pods[manifest.key] = pod
+        self._nursery.start_soon(self._run_pod, pod)
+        self._changed.notify()
+
+    async def _run_pod(self, pod: _LocalPod) -> None:
+        await pod.run()
+        self._changed.notify()
+
+    async def stop_pod(self, namespace: str, name: str, grace: float) -> None:
+        """SIGTERM, and SIGKILL after `grace`. The pod stays listed, with its last state."""
+        if pod := self._pods.get((namespace, name)):
+            await pod.stop(grace)
+
+    def remove_pod(self, namespace: str, name: str) -> None:
+        """Forget a stopped pod, and delete its logs."""
+        if pod := self._pods.pop((namespace, name), None):
+            shutil.rmtree(pod.logs, ignore_errors=True)
+            self._changed.notify()
+
+    async def pods(self) -> Sequence[Pod]:
+        return [pod.snapshot() for pod in self._pods.values()]
+
+    async def wait_for_change(self) -> None:
+        await self._changed.wait()
+
+    @asynccontextmanager
+    async def exec(
+        self, pod: Pod, container: Container, command: Sequence[str], stdio: Stdio
+    ) -> AsyncIterator[Process]:
+        with self._find(pod).containers[container.name].exec(command, stdio) as process:
+            yield process
+
+    @asynccontextmanager
+    async def attach(self, pod: Pod, container: Container, stdio: Stdio) -> AsyncIterator[Process]:
+        with self._find(pod).containers[container.name].attach(stdio) as process:
+            yield process
+
+    def dial(
+        self, pod: Pod, port: int
+    ) -> AbstractAsyncContextManager[trio.abc.HalfCloseableStream]:
+        if self._find(pod).done.is_set():
+            raise NotFound(f"pod {pod.name} is no longer running")
+        return dial_loopback(port)
+
+    async def log_file(self, pod: Pod, container: Container, previous: bool) -> Path | None:
+        return self._find(pod).containers[container.name].log_file(previous)
+
+    def _find(self, pod: Pod) -> _LocalPod:
+        found = self._pods.get((pod.namespace, pod.name))
+        if not found or found.manifest.metadata.uid != pod.uid:
+            raise NotFound(f"pod {pod.name} no longer exists")
+        return found
+
+
+async def _shielded_nursery(task_status: trio.TaskStatus[trio.Nursery]) -> None:
+    """Containers must outlast the runtime's cancellation, to be stopped in good order."""
+    with trio.CancelScope(shield=True):
+        async with trio.open_nursery() as nursery:
+            task_status.started(nursery)
+            await trio.sleep_forever()

@@ -1,0 +1,73 @@
+"""Writing a container's log, rotated the way the kubelet does it."""
+
+import glob
+import logging
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import trio
+
+from .. import limits
+from ..protocols import crilog
+
+logger = logging.getLogger(__name__)
+
+# Followers look for new files ten times a second; a burst must not outrun them.
+_PAUSE_AFTER_ROTATION = 0.05
+
+
+@dataclass(frozen=True)
+class Rotation:
+    max_size: int = 10 * limits.MiB
+    max_files: int = 5  # the current one included
+
+
+class LogWriter:
+    def __init__(self, path: Path, rotation: Rotation) -> None:
+        self._path = path
+        self._rotation = rotation
+        self._file = path.open("ab", buffering=0)
+        self._size = 0
+        self._failing = False
+        self._resume_at = 0.0
+
+    async def write(self, stream: bytes, data: bytes) -> None:
+        """A log that cannot be written is reported once, and never stops the container."""
+        try:
+            # Rotate between lines, so that each file can be read by itself.
+            whole = data.rfind(b"\n") + 1 or len(data)
+            self._append(stream, data[:whole])
+            slack = 1 if data[whole - 1 : whole] == b"\n" else 2
+            if self._size >= slack * self._rotation.max_size:
+                self._rotate()
+            self._append(stream, data[whole:])
+            self._failing = False
+        except OSError as error:
+            if not self._failing:
+                logger.error("output is missing from %s: %s", self._path, error.strerror)
+            self._failing = True
+        await trio.sleep_until(self._resume_at)
+
+    def _append(self, stream: bytes, data: bytes) -> None:
+        records = memoryview(crilog.encode(time.time_ns(), stream, data))
+        size = self._size + len(records)
+        try:
+            while records:
+                records = records[self._file.write(records) :]
+        except OSError:
+            self._file.truncate(self._size)  # half a record would spoil the next one
+            raise
+        self._size = size
+
+    def _rotate(self) -> None:
+        self._path.rename(f"{self._path}.{time.time_ns()}")
+        full, self._file, self._size = self._file, self._path.open("ab", buffering=0), 0
+        full.close()
+        rotated = sorted(self._path.parent.glob(f"{glob.escape(self._path.name)}.*"), reverse=True)
+        for path in rotated[self._rotation.max_files - 1 :]:
+            path.unlink()
+        self._resume_at = trio.current_time() + _PAUSE_AFTER_ROTATION
+
+    def close(self) -> None:
+        self._file.close()

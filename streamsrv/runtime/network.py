@@ -1,0 +1,57 @@
+"""Connecting to a pod's loopback address."""
+
+import ctypes
+import os
+import socket
+from collections.abc import AsyncIterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager
+
+import trio
+
+from ..errors import NotFound, StreamError
+from ..transport import sockets
+
+_CLONE_NEWNET = 0x4000_0000
+_CONNECT_TIMEOUT = 10
+libc = ctypes.CDLL(None, use_errno=True)
+
+
+@asynccontextmanager
+async def dial_loopback(
+    port: int, namespace: str | None = None
+) -> AsyncIterator[sockets.SocketLink]:
+    """Try IPv4, then IPv6, in the network namespace at that path or else in our own."""
+    with trio.move_on_after(_CONNECT_TIMEOUT) as connecting:
+        try:
+            link = await sockets.connect(_socket(socket.AF_INET, namespace), ("127.0.0.1", port))
+        except OSError as error:
+            try:
+                link = await sockets.connect(_socket(socket.AF_INET6, namespace), ("::1", port))
+            except OSError:
+                raise error from None
+    if connecting.cancelled_caught:
+        raise TimeoutError(f"no answer within {_CONNECT_TIMEOUT} s")
+    async with link:
+        yield link
+
+
+def _socket(family: int, namespace: str | None) -> socket.socket:
+    if namespace is None:
+        return socket.socket(family)
+    # A socket stays in the namespace it was made in. The thread ends, so nothing else does.
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(_socket_inside, family, namespace).result()
+
+
+def _socket_inside(family: int, namespace: str) -> socket.socket:
+    try:
+        with open(namespace, "rb") as handle:
+            if libc.setns(handle.fileno(), _CLONE_NEWNET):
+                why = os.strerror(ctypes.get_errno())
+                raise StreamError(f"cannot enter the network namespace {namespace}: {why}")
+    except FileNotFoundError:
+        raise NotFound(f"the pod's network namespace {namespace} is gone") from None
+    except PermissionError:
+        raise StreamError(f"no permission to open the network namespace {namespace}") from None
+    return socket.socket(family)

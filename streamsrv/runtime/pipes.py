@@ -1,0 +1,100 @@
+"""Our ends of a child's pipes and terminal."""
+
+import errno
+import fcntl
+import os
+import termios
+from contextlib import suppress
+
+import trio
+
+from .. import limits
+from ..protocols.remotecommand import TerminalSize
+
+_DEFAULT_CAPACITY = 64 * limits.KiB
+_BUSY_CAPACITY = 1 * limits.MiB
+_READ_SIZE = 256 * limits.KiB
+
+
+class _Descriptor(trio.abc.AsyncResource):
+    """Owns `fd`."""
+
+    def __init__(self, fd: int) -> None:
+        os.set_blocking(fd, False)
+        self._fd = fd
+        self._grown = False
+
+    def fileno(self) -> int:
+        if self._fd < 0:
+            raise trio.ClosedResourceError("the pipe is closed")
+        return self._fd
+
+    def close(self) -> None:
+        if self._fd >= 0:
+            trio.lowlevel.notify_closing(self._fd)
+            fd, self._fd = self._fd, -1
+            os.close(fd)
+
+    async def aclose(self) -> None:
+        self.close()
+        await trio.lowlevel.checkpoint()
+
+    def _grow(self) -> None:
+        # Large pipes count against the user's quota, so only one that has proved busy gets to be.
+        if not self._grown:
+            self._grown = True
+            with suppress(OSError):  # a terminal, or the quota is spent
+                fcntl.fcntl(self._fd, fcntl.F_SETPIPE_SZ, _BUSY_CAPACITY)
+
+
+class Reader(_Descriptor, trio.abc.ReceiveStream):
+    async def receive_some(self, max_bytes: int | None = None) -> bytes:
+        while True:
+            await trio.lowlevel.wait_readable(self.fileno())
+            if (data := self.receive_nowait(max_bytes)) is not None:
+                return data
+
+    def receive_nowait(self, max_bytes: int | None = None) -> bytes | None:
+        """None if there is nothing to read now."""
+        try:
+            size = max_bytes or (_READ_SIZE if self._grown else _DEFAULT_CAPACITY)
+            data = os.read(self.fileno(), size)
+        except BlockingIOError:
+            return None
+        except OSError as error:
+            if error.errno == errno.EIO:  # how a terminal says that its last user has left
+                return b""
+            raise trio.BrokenResourceError(str(error)) from error
+        if len(data) == _DEFAULT_CAPACITY:
+            self._grow()
+        return data
+
+
+class Writer(_Descriptor, trio.abc.SendStream):
+    def send_nowait(self, data: bytes | bytearray | memoryview) -> int:
+        try:
+            return os.write(self.fileno(), data)
+        except BlockingIOError:
+            return 0
+        except OSError as error:
+            raise trio.BrokenResourceError(str(error)) from error
+
+    async def send_all(self, data: bytes | bytearray | memoryview) -> None:
+        # Write first and yield afterwards: the task switch is then not part of the latency.
+        await trio.lowlevel.checkpoint_if_cancelled()
+        view = memoryview(data)
+        while view := view[self.send_nowait(view) :]:
+            self._grow()
+            await trio.lowlevel.wait_writable(self._fd)
+        await trio.lowlevel.cancel_shielded_checkpoint()
+
+    async def wait_send_all_might_not_block(self) -> None:
+        await trio.lowlevel.wait_writable(self.fileno())
+
+    def unread(self) -> int:
+        """How much the child has yet to take."""
+        return int.from_bytes(fcntl.ioctl(self.fileno(), termios.FIONREAD, bytes(4)), "little")
+
+
+def set_terminal_size(fd: int, size: TerminalSize) -> None:
+    termios.tcsetwinsize(fd, (size.height, size.width))

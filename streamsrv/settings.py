@@ -1,0 +1,74 @@
+"""How a server behaves. Each field is the `streamsrv serve` flag of the same name."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from .errors import ConfigError
+
+
+def default_state_dir() -> Path:
+    return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state") / "streamsrv"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """Times are in seconds."""
+
+    listen: str = "127.0.0.1:10350"
+    state_dir: Path = field(default_factory=default_state_dir)
+    node_name: str = field(default_factory=lambda: os.uname().nodename.lower())
+
+    tls_cert: Path | None = None
+    tls_key: Path | None = None
+    tls_san: Sequence[str] = ()
+    client_ca: Path | None = None
+    allow_user: Sequence[str] = ()
+    allow_group: Sequence[str] = ()
+    allow_origin: Sequence[str] = ()
+
+    stream_creation_timeout: float = 30
+    idle_timeout: float = 4 * 3600
+    drain_timeout: float = 2
+    on_disconnect: Literal["hangup", "kill", "keep"] = "hangup"
+    forward_stall_timeout: float = 10
+    forward_errors: Literal["quiet", "report"] = "quiet"
+    max_sessions: int = 10_000
+    shutdown_grace: float = 10
+
+    audit_log: Path | None = None
+    record_dir: Path | None = None
+    record_input: bool = False
+    cri_listen: str | None = None
+
+    def __post_init__(self) -> None:
+        split_address(self.listen)
+        if (self.tls_cert is None) != (self.tls_key is None):
+            raise ConfigError("--tls-cert and --tls-key go together")
+        if self.record_input and self.record_dir is None:
+            raise ConfigError("--record-input needs --record-dir")
+        if self.on_disconnect not in ("hangup", "kill", "keep"):
+            raise ConfigError("--on-disconnect must be hangup, kill or keep")
+        if self.stream_creation_timeout <= 0:
+            raise ConfigError("--stream-creation-timeout must be more than 0")
+
+
+def split_address(address: str) -> tuple[str, int]:
+    """`HOST:PORT`, `[IPV6]:PORT`, or `:PORT` for every interface."""
+    host, colon, port = address.rpartition(":")
+    if not (colon and port.isdecimal() and int(port) <= 0xFFFF):
+        raise ConfigError(f"{address!r} is not an address of the form HOST:PORT")
+    return host.strip("[]") or "0.0.0.0", int(port)
+
+
+def join_address(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def socket_path(endpoint: str) -> str:
+    path = endpoint.removeprefix("unix://")
+    if "://" in path or not path:
+        raise ConfigError(f"{endpoint!r} is not an endpoint of the form unix:///path")
+    return path

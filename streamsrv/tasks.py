@@ -1,0 +1,42 @@
+"""Small helpers on top of trio."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+import trio
+
+STREAM_GONE = (trio.BrokenResourceError, trio.ClosedResourceError)
+
+
+@asynccontextmanager
+async def background() -> AsyncIterator[trio.Nursery]:
+    """A nursery whose tasks end with the block, and which raises a lone error bare."""
+    try:
+        async with trio.open_nursery() as nursery:
+            yield nursery
+            nursery.cancel_scope.cancel()
+        return
+    except BaseExceptionGroup as group:
+        if len(group.exceptions) > 1:
+            raise
+        error = group.exceptions[0]
+    try:
+        raise error  # outside the handler, or the group would replace the error's own context
+    finally:
+        del error  # a traceback that holds its own exception is a cycle
+
+
+class Signal:
+    """Wakes whoever waits now. Unlike an event it has no state, so wait for it in a loop."""
+
+    __slots__ = ("_lot",)
+
+    def __init__(self) -> None:
+        self._lot = trio.lowlevel.ParkingLot()
+
+    def notify(self) -> None:
+        if self._lot:
+            self._lot.unpark_all()
+
+    async def wait(self) -> None:
+        await self._lot.park()

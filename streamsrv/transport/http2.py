@@ -1,0 +1,229 @@
+"""HTTP/2 streams as links, with flow control: for WebSocket tunnels and for gRPC."""
+
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
+from typing import Self
+
+import h2.config
+import h2.connection
+import h2.errors
+import h2.events
+import h2.exceptions
+import h2.settings
+import trio
+
+from .. import limits
+from ..tasks import STREAM_GONE, Signal, background
+from .link import Link, Outbox
+
+Header = tuple[bytes, bytes]
+_MAX_WINDOW = 2**31 - 1
+
+
+class Http2Stream(Link):
+    """Window credit goes back to the peer when data is taken, not when it arrives."""
+
+    def __init__(self, streams: "Http2Streams", stream_id: int) -> None:
+        self.headers: list[Header] | None = None
+        self.trailers: list[Header] = []
+        self.received_eof = False
+        self.reset_code: int | None = None  # set once the stream or its connection is gone
+        self.on_reset: Callable[[], None] | None = None
+        self._streams = streams
+        self._h2 = streams.h2
+        self._id = stream_id
+        self._inbox = bytearray()
+        self._changed = Signal()
+
+    def send_headers(self, headers: Iterable[Header], *, end: bool = False) -> None:
+        with self._sending():
+            self._h2.send_headers(self._id, list(headers), end_stream=end)
+
+    async def receive_headers(self) -> list[Header]:
+        while self.headers is None:
+            await self._wait()
+        return self.headers
+
+    async def send_all(self, data: bytes | bytearray | memoryview) -> None:
+        await trio.lowlevel.checkpoint()
+        view = memoryview(data)
+        while view:
+            with self._sending():
+                while view and (size := self._room()) > 0:
+                    self._h2.send_data(self._id, bytes(view[:size]))
+                    view = view[size:]
+            if view:
+                await self._wait()
+            await self._streams.outbox.drain()
+
+    async def send_eof(self) -> None:
+        with self._sending():
+            self._h2.end_stream(self._id)
+        await trio.lowlevel.checkpoint()
+
+    async def receive_some(self, max_bytes: int | None = None) -> bytes:
+        await trio.lowlevel.checkpoint()
+        while not self._inbox and not self.received_eof:
+            await self._wait()
+        return self._take(max_bytes or len(self._inbox))
+
+    def reset(self, code: int = h2.errors.ErrorCodes.CANCEL) -> None:
+        """Let go of the stream, telling the peer if it still has it open."""
+        self._take(len(self._inbox))
+        with suppress(trio.BrokenResourceError), self._sending():
+            self._h2.reset_stream(self._id, code)
+        self._streams.streams.pop(self._id, None)
+        self.on_reset = None
+        self.lose(code)
+
+    async def aclose(self) -> None:
+        with suppress(trio.BrokenResourceError), self._sending():
+            self._h2.end_stream(self._id)
+        self.reset(h2.errors.ErrorCodes.NO_ERROR)
+        await trio.lowlevel.checkpoint()
+
+    def lose(self, code: int) -> None:
+        if self.reset_code is None:
+            self.reset_code = code
+            self._changed.notify()
+            if self.on_reset:
+                self.on_reset()
+
+    def handle(self, event: h2.events.Event) -> None:
+        match event:
+            case h2.events.RequestReceived() | h2.events.ResponseReceived():
+                self.headers = [(name, value) for name, value in event.headers]
+            case h2.events.TrailersReceived():
+                self.trailers = [(name, value) for name, value in event.headers]
+            case h2.events.DataReceived():
+                self._inbox += event.data
+                self._acknowledge(event.flow_controlled_length - len(event.data))
+            case h2.events.StreamEnded():
+                self.received_eof = True
+            case h2.events.StreamReset():
+                self.lose(event.error_code)
+        self._changed.notify()
+
+    def _room(self) -> int:
+        return min(self._h2.local_flow_control_window(self._id), self._h2.max_outbound_frame_size)
+
+    def _take(self, size: int) -> bytes:
+        data = bytes(self._inbox[:size])
+        del self._inbox[:size]
+        self._acknowledge(len(data))
+        return data
+
+    def _acknowledge(self, size: int) -> None:
+        if size:
+            with suppress(h2.exceptions.ProtocolError):
+                self._h2.acknowledge_received_data(size, self._id)
+            self._streams.flush()
+
+    async def _wait(self) -> None:
+        if self.reset_code is not None:
+            raise trio.BrokenResourceError("the HTTP/2 stream was cut")
+        await self._changed.wait()
+
+    @contextmanager
+    def _sending(self) -> Iterator[None]:
+        if self.reset_code is not None:
+            raise trio.BrokenResourceError("the HTTP/2 stream was cut")
+        try:
+            yield
+        except h2.exceptions.ProtocolError as error:
+            raise trio.BrokenResourceError(str(error)) from error
+        self._streams.flush()
+
+
+class Http2Streams:
+    """Those streams of an h2 connection that are links. Someone else reads the connection."""
+
+    def __init__(self, connection: h2.connection.H2Connection, outbox: Outbox) -> None:
+        self.h2 = connection
+        self.outbox = outbox
+        self.streams: dict[int, Http2Stream] = {}
+
+    def widen_windows(self) -> None:
+        """Only the streams' own windows limit the peer, so a stalled one blocks no other."""
+        self.h2.update_settings({h2.settings.SettingCodes.INITIAL_WINDOW_SIZE: limits.HTTP2_WINDOW})
+        self.h2.increment_flow_control_window(_MAX_WINDOW - self.h2.inbound_flow_control_window)
+        self.flush()
+
+    def add(self, stream_id: int) -> Http2Stream:
+        stream = self.streams[stream_id] = Http2Stream(self, stream_id)
+        return stream
+
+    def handle(self, event: h2.events.Event) -> bool:
+        """Take in an event, and say whether it was for one of these streams alone."""
+        if stream := self.streams.get(getattr(event, "stream_id", 0)):
+            stream.handle(event)
+            return True
+        if isinstance(event, h2.events.WindowUpdated | h2.events.RemoteSettingsChanged):
+            for stream in self.streams.values():
+                stream.handle(event)
+        return False
+
+    def lose_all(self) -> None:
+        for stream in list(self.streams.values()):
+            stream.lose(h2.errors.ErrorCodes.CONNECT_ERROR)
+
+    def flush(self) -> None:
+        self.outbox.write(self.h2.data_to_send())
+
+
+class Http2Connection(Http2Streams):
+    """A whole connection of such streams. Owns `link`, from the start of `running()`."""
+
+    def __init__(self, link: Link, *, client: bool) -> None:
+        config = h2.config.H2Configuration(client_side=client, header_encoding=None)
+        super().__init__(h2.connection.H2Connection(config), Outbox(link))
+        self.on_request: Callable[[Http2Stream], None] = Http2Stream.reset
+        self.settled = trio.Event()  # the peer's settings are known, or it has gone
+        self.ended = trio.Event()
+        self._link = link
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[Self]:
+        async with self._link, background() as nursery:
+            self.h2.initiate_connection()
+            self.widen_windows()
+            nursery.start_soon(self.outbox.run)
+            nursery.start_soon(self._read)
+            yield self
+
+    def request(self, headers: Iterable[Header]) -> Http2Stream:
+        stream = self.add(self.h2.get_next_available_stream_id())
+        if self.ended.is_set():
+            self.lose_all()
+        stream.send_headers(headers)
+        return stream
+
+    async def _read(self) -> None:
+        try:
+            with suppress(*STREAM_GONE, h2.exceptions.ProtocolError):
+                while data := await self._link.receive_some():
+                    for event in self.h2.receive_data(data):
+                        self._dispatch(event)
+                    self.flush()
+                    if self.outbox.size > limits.SEND_BACKLOG:
+                        await self.outbox.drain()
+            self.flush()
+        finally:
+            self.lose_all()
+            self.settled.set()
+            self.ended.set()
+
+    def _dispatch(self, event: h2.events.Event) -> None:
+        if self.handle(event):
+            return
+        match event:
+            case h2.events.RequestReceived():
+                stream = self.add(event.stream_id)
+                stream.handle(event)
+                self.on_request(stream)
+            case h2.events.DataReceived():
+                self.h2.acknowledge_received_data(event.flow_controlled_length, event.stream_id)
+            case h2.events.RemoteSettingsChanged():
+                self.settled.set()
+            case h2.events.ConnectionTerminated():
+                raise trio.BrokenResourceError("the peer sent GOAWAY")

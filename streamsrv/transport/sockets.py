@@ -1,0 +1,240 @@
+"""A link straight on a non-blocking socket, plain or TLS.
+
+`trio.SSLStream` hands over one 16 KiB record per task switch and keeps its buffers grown.
+Here OpenSSL reads the socket itself, and one turn takes many records.
+"""
+
+import fcntl
+import socket
+import ssl
+import struct
+import termios
+import threading
+from contextlib import suppress
+
+import trio
+from trio.lowlevel import checkpoint, wait_readable, wait_writable
+
+from .. import limits
+from .link import Buffer, Link
+
+TURN = 256 * limits.KiB  # the most that one connection reads before the others get their turn
+_TLS_RECORD = 16 * limits.KiB
+_UNSENT_LIMIT = 512 * limits.KiB
+# Retransmissions, unanswered probes and milliseconds since the last ACK, in `struct tcp_info`
+_TCP_INFO = struct.Struct("2xBB52xI")
+_WOULD_BLOCK = (ssl.SSLWantReadError, ssl.SSLWantWriteError, BlockingIOError)
+
+
+class _Scratch(threading.local):
+    """One receive buffer serves every link, so an idle connection has none."""
+
+    def __init__(self) -> None:
+        self.view = memoryview(bytearray(TURN))
+
+
+_scratch = _Scratch()
+
+
+class SocketLink(Link, trio.abc.HalfCloseableStream):
+    """Owns `sock`, which is connected."""
+
+    def __init__(self, sock: socket.socket) -> None:
+        self.socket = sock
+        self._tcp = sock.family != socket.AF_UNIX
+        self._unread = b""
+        self._drained = False  # the last read ended with nothing more to read
+        self._read_error: OSError | None = None
+        self._sending = self._receiving = self._sent_eof = False
+        sock.setblocking(False)
+        if self._tcp:
+            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            # With megabytes unsent in the kernel, a slow reader would look like a stalled one.
+            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _UNSENT_LIMIT)
+            sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, limits.DEAD_PEER_TIMEOUT)
+
+    async def start_tls(self, context: ssl.SSLContext, hostname: str | None = None) -> None:
+        """Shake hands: as a client if `hostname` is given. Raises `OSError`."""
+        self.socket = tls = context.wrap_socket(
+            self.socket,
+            server_side=hostname is None,
+            server_hostname=hostname,
+            do_handshake_on_connect=False,
+        )
+        while True:
+            try:
+                return tls.do_handshake()
+            except ssl.SSLWantReadError:
+                wait = wait_readable
+            except ssl.SSLWantWriteError:
+                wait = wait_writable
+            await wait(tls)
+
+    @property
+    def alpn(self) -> str | None:
+        sock = self.socket
+        return sock.selected_alpn_protocol() if isinstance(sock, ssl.SSLSocket) else None
+
+    def unread(self, data: bytes) -> None:
+        """Put back bytes that came in with an HTTP head but belong to what follows it."""
+        self._unread = data + self._unread
+
+    async def receive_some(self, max_bytes: int | None = None) -> bytes:
+        if max_bytes is not None and max_bytes < 1:
+            raise ValueError("max_bytes must be at least 1")
+        return bytes(await self.receive_view(max_bytes or TURN))
+
+    async def receive_view(self, max_bytes: int = TURN) -> Buffer:
+        if self._receiving:
+            raise trio.BusyResourceError("another task is receiving from this link")
+        self._receiving = True
+        try:
+            while True:
+                if self._drained and not self._unread:
+                    await wait_readable(self._descriptor())
+                else:
+                    await checkpoint()
+                self._descriptor()
+                if self._unread:
+                    data, self._unread = self._unread[:max_bytes], self._unread[max_bytes:]
+                    return data
+                if (view := self._read(_scratch.view[:max_bytes])) or not self._drained:
+                    return view
+        finally:
+            self._receiving = False
+
+    def _read(self, buffer: memoryview) -> memoryview:
+        size, receive_into = 0, self.socket.recv_into
+        self._drained = False
+        try:
+            if self._read_error:
+                raise self._read_error
+            while size < len(buffer) and (count := receive_into(buffer[size:])):
+                size += count
+        except _WOULD_BLOCK:
+            # Without renegotiation a read never has to wait for a write, nor a write for a read.
+            self._drained = True
+        except OSError as error:
+            if not size:
+                raise trio.BrokenResourceError(str(error)) from error
+            self._read_error = error.with_traceback(None)  # the data before it comes first
+        return buffer[:size]
+
+    def send_nowait(self, data: Buffer) -> int:
+        # OpenSSL writes each record by itself; corked, they leave as full-size segments.
+        cork = self._tcp and len(data) > 2 * _TLS_RECORD
+        sent, view, send = 0, memoryview(data), self.socket.send
+        try:
+            if cork:
+                self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_CORK, 1)
+            try:
+                while sent < len(view):
+                    sent += send(view[sent:])
+            except _WOULD_BLOCK:
+                pass
+            if cork:
+                self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_CORK, 0)
+        except OSError as error:
+            self._descriptor()
+            raise trio.BrokenResourceError(str(error)) from error
+        return sent
+
+    async def send_all(self, data: bytes | bytearray | memoryview) -> None:
+        """Once cancelled, the link is only fit to be closed; `Outbox` is the way around that."""
+        self._start_sending()
+        try:
+            await checkpoint()
+            if self._sent_eof:
+                raise trio.ClosedResourceError("this side of the link is closed")
+            self._descriptor()
+            view = memoryview(data)
+            while view := view[self.send_nowait(view) :]:
+                await wait_writable(self.socket)
+        finally:
+            self._sending = False
+
+    async def wait_send_all_might_not_block(self) -> None:
+        self._start_sending()
+        try:
+            await wait_writable(self._descriptor())
+        finally:
+            self._sending = False
+
+    async def send_eof(self) -> None:
+        """Half-close a plain socket."""
+        self._start_sending()
+        try:
+            await checkpoint()
+            self._descriptor()
+            if not self._sent_eof:
+                self._sent_eof = True
+                self.socket.shutdown(socket.SHUT_WR)
+        except OSError as error:
+            raise trio.BrokenResourceError(str(error)) from error
+        finally:
+            self._sending = False
+
+    def has_undelivered(self) -> bool:
+        return fcntl.ioctl(self.socket, termios.TIOCOUTQ, bytes(4)) != bytes(4)
+
+    def is_dead(self) -> bool:
+        # TCP_USER_TIMEOUT would be simpler, but it also cuts off a live peer that is not reading.
+        if not self._tcp:
+            return False
+        info = self.socket.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size)
+        retransmissions, probes, silence = _TCP_INFO.unpack(info)
+        return bool(max(retransmissions, probes) > 1 and silence > limits.DEAD_PEER_TIMEOUT * 1000)
+
+    def prepare_to_close(self) -> None:
+        if self._tcp and self.socket.fileno() >= 0:
+            self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, 2**31 - 1)
+
+    def stop_sending(self) -> None:
+        """End our direction for good. What can still be received is only fit to be discarded."""
+        self._notify_close()
+        with suppress(OSError):
+            self.socket.shutdown(socket.SHUT_WR)
+
+    def abort(self) -> None:
+        """Close with a reset, so that the peer cannot take what it got for the whole."""
+        if self.socket.fileno() >= 0:
+            self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+        self.close()
+
+    def close(self) -> None:
+        if self.socket.fileno() < 0:
+            return
+        trio.lowlevel.notify_closing(self.socket)
+        self._notify_close()
+        self.socket.close()
+
+    def _notify_close(self) -> None:
+        if isinstance(self.socket, ssl.SSLSocket):
+            with suppress(OSError, ValueError):
+                self.socket.unwrap()  # sends close_notify; the answer is not waited for
+
+    async def aclose(self) -> None:
+        self.close()
+        await checkpoint()
+
+    def _start_sending(self) -> None:
+        if self._sending:
+            raise trio.BusyResourceError("another task is sending on this link")
+        self._sending = True
+
+    def _descriptor(self) -> int:
+        if (descriptor := self.socket.fileno()) < 0:
+            raise trio.ClosedResourceError("this link is closed")
+        return descriptor
+
+
+async def connect(sock: socket.socket, address: str | tuple[str, int]) -> SocketLink:
+    """Connect `sock` and take it over; it is closed on failure. Raises `OSError`."""
+    with trio.socket.from_stdlib_socket(sock) as connecting:
+        await connecting.connect(address)
+        return take_over(connecting)
+
+
+def take_over(sock: trio.socket.SocketType) -> SocketLink:
+    return SocketLink(socket.socket(sock.family, sock.type, sock.proto, sock.detach()))

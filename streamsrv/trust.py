@@ -1,0 +1,103 @@
+"""The server's certificates: made at first start, renewed in time, reloaded when they change."""
+
+import logging
+import os
+import ssl
+from contextlib import suppress
+from pathlib import Path
+
+import trio
+
+from . import kubeconfig
+from .certs.authority import Authority
+from .certs.contexts import CertificateError, Identity, server_context
+from .certs.files import write_atomically
+from .settings import Settings, join_address
+
+logger = logging.getLogger(__name__)
+
+OWNER = "streamsrv-client"
+# Asking for this name gets the generated certificate even when the operator brought another,
+# so the generated kubeconfig works whatever that one's names and CA are.
+OWN_NAME = "streamsrv.internal"
+_ANY_ADDRESS = ("0.0.0.0", "::")
+_RENEWAL_INTERVAL = 6 * 3600
+
+
+class Trust:
+    def __init__(self, settings: Settings, host: str) -> None:
+        self._settings = settings
+        self._folder = folder = settings.state_dir
+        self._host = host
+        self._own = folder / "server.crt", folder / "server.key"
+        self._brought = None
+        if settings.tls_cert and settings.tls_key:
+            self._brought = settings.tls_cert, settings.tls_key
+        self._client_cas = [folder / "ca.crt", *filter(None, [settings.client_ca])]
+        self.owner = Identity(OWNER, (), self._renew().name)
+        self._loaded_from = self._fingerprint()
+        self._context = self._load()
+
+    def context(self) -> ssl.SSLContext:
+        """For a new connection. Those already made keep the context that they began with."""
+        if (fingerprint := self._fingerprint()) != self._loaded_from:
+            try:
+                self._context = self._load()
+                logger.info("reloaded the certificates")
+            except CertificateError as error:
+                logger.error("keeping the old certificates: %s", error)
+            self._loaded_from = fingerprint
+        return self._context
+
+    def url(self, port: int) -> str:
+        host = "127.0.0.1" if self._host in _ANY_ADDRESS else self._host
+        return f"https://{join_address(host, port)}"
+
+    def write_kubeconfig(self, port: int) -> Path:
+        ca, certificate, key = (
+            (self._folder / name).read_bytes() for name in ("ca.crt", "client.crt", "client.key")
+        )
+        server_name = OWN_NAME if self._brought else None
+        content = kubeconfig.render(self.url(port), ca, OWNER, certificate, key, server_name)
+        path = self._folder / "kubeconfig"
+        if not path.exists() or path.read_bytes() != content:
+            write_atomically(path, content)
+        return path
+
+    async def keep_renewed(self, port: int) -> None:
+        while True:
+            await trio.sleep(_RENEWAL_INTERVAL)
+            try:
+                self._renew()
+                self.write_kubeconfig(port)
+            except (CertificateError, OSError) as error:
+                logger.error("cannot renew the certificates: %s", error)
+
+    def _renew(self) -> Authority:
+        hosts = ["localhost", "127.0.0.1", "::1", OWN_NAME, *self._settings.tls_san]
+        hosts.append(os.uname().nodename if self._host in _ANY_ADDRESS else self._host)
+        authority = Authority(self._folder)
+        authority.keep_server(dict.fromkeys(hosts))
+        authority.keep_client(OWNER)
+        return authority
+
+    def _load(self) -> ssl.SSLContext:
+        own = server_context(*self._own, self._client_cas)
+        if not self._brought:
+            return own
+
+        def choose(connection: ssl.SSLSocket | ssl.SSLObject, name: str | None, _: object) -> None:
+            if name == OWN_NAME:
+                connection.context = own
+
+        brought = server_context(*self._brought, self._client_cas)
+        brought.sni_callback = choose
+        return brought
+
+    def _fingerprint(self) -> list[tuple[int, int, int]]:
+        marks = []
+        for path in (*self._own, *(self._brought or ()), *self._client_cas):
+            with suppress(OSError):
+                status = path.stat()
+                marks.append((status.st_ino, status.st_size, status.st_ctime_ns))
+        return marks
