@@ -1,0 +1,21 @@
+"""Where the outside programs are. `tests/lab/tools` installs them."""
+
+import os
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+TOOLS = Path(os.environ.get("LAB_TOOLS") or Path.home() / ".cache/streamsrv-lab")
+STREAMSRV = [sys.executable, "-m", "streamsrv"]
+LAB = Path(os.environ["LAB"]) if "LAB" in os.environ else None  # set inside the lab
+CONTAINERD = "unix:///run/containerd/containerd.sock"
+
+
+def need(name, installed_at=None):
+    """The path of a program; the test is skipped without it."""
+    path = installed_at or TOOLS / "bin" / name
+    found = str(path) if path.exists() else None if installed_at else shutil.which(name)
+    return found or pytest.skip(f"{name} is not installed; run tests/lab/tools")
