@@ -1,5 +1,6 @@
 """Child processes: starting them, holding their streams, and reaping them."""
 
+import ctypes
 import os
 import signal
 import subprocess
@@ -14,6 +15,9 @@ from ..errors import StreamError
 from ..process import Process
 from ..protocols.remotecommand import Stdio, TerminalSize
 from .pipes import Reader, Writer, set_terminal_size
+
+_PR_SET_CHILD_SUBREAPER = 36
+_PF_EXITING = 4
 
 
 class Child(Process):
@@ -123,7 +127,7 @@ def start_process(
     env: Mapping[str, str],
     cwd: str = "/",
     new_session: bool = True,
-    pass_fds: Sequence[int] = (),
+    umask: int = -1,
 ) -> int:
     """Start a process with no descriptors but those given. The caller must reap it."""
     process = subprocess.Popen(
@@ -134,7 +138,7 @@ def start_process(
         env=env,
         cwd=cwd,
         start_new_session=new_session,
-        pass_fds=pass_fds,
+        umask=umask,
     )
     process.returncode = 0  # or `subprocess` would reap it behind our back
     return process.pid
@@ -155,6 +159,7 @@ class ProcessStat(NamedTuple):
     parent: int
     session: int
     start_time: int
+    exiting: bool
 
 
 def process_stat(pid: int) -> ProcessStat | None:
@@ -162,8 +167,21 @@ def process_stat(pid: int) -> ProcessStat | None:
         fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
     except (FileNotFoundError, ProcessLookupError, PermissionError):
         return None
-    return ProcessStat(pid, fields[0].decode(), int(fields[1]), int(fields[3]), int(fields[19]))
+    state, parent, session, start_time = fields[0], fields[1], fields[3], fields[19]
+    exiting = bool(int(fields[6]) & _PF_EXITING)
+    return ProcessStat(pid, state.decode(), int(parent), int(session), int(start_time), exiting)
 
 
 def all_processes() -> Iterator[ProcessStat]:
     return filter(None, (process_stat(int(name)) for name in os.listdir("/proc") if name.isdigit()))
+
+
+def adopt_orphans() -> None:
+    """From now on, a descendant whose parent exits becomes our child."""
+    if ctypes.CDLL(None, use_errno=True).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0):
+        raise StreamError(f"cannot become a subreaper: {os.strerror(ctypes.get_errno())}")
+
+
+def own_children() -> set[int]:
+    """Those of the main thread, which is the one that adopts."""
+    return set(map(int, Path(f"/proc/self/task/{os.getpid()}/children").read_bytes().split()))

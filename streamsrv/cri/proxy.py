@@ -1,0 +1,149 @@
+"""A CRI socket for the kubelet: we answer the streaming calls, and the runtime all others."""
+
+import logging
+import os
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import h2.errors
+import trio
+
+from ..api.streaming import Streaming
+from ..api.tokens import Tokens
+from ..errors import ConfigError, StreamError
+from ..http.listener import HttpServer, accept_forever, listen_tcp
+from ..protocols import grpc
+from ..runtime.base import Runtime
+from ..settings import socket_path
+from ..tasks import STREAM_GONE, background
+from ..transport.http2 import Http2Connection, Http2Stream
+from ..transport.sockets import SocketLink
+from .rpc import SERVICE, open_call, receive_message
+from .runtime import CriRuntime
+from .urls import StreamingUrls, status_of
+
+logger = logging.getLogger(__name__)
+
+_DEADLINE_MARGIN = 1  # the runtime and the client both watch the deadline; we are the last resort
+
+
+async def serve_cri(
+    endpoint: str,
+    runtime: Runtime,
+    streaming: Streaming,
+    task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED,
+) -> None:
+    if not isinstance(runtime, CriRuntime):
+        raise ConfigError("--cri-listen needs --runtime cri")
+    path = Path(socket_path(endpoint))
+    if path.resolve() == Path(runtime.path).resolve():
+        raise ConfigError("--cri-listen and --runtime-endpoint must be different sockets")
+    tokens = Tokens(streaming.sessions)
+    http = HttpServer(tokens.handle, streaming.sessions, None)
+    with _listen_unix(path) as calls, listen_tcp("127.0.0.1", 0) as streams:
+        base = f"http://127.0.0.1:{streams.getsockname()[1]}"
+        proxy = _Proxy(runtime.path, StreamingUrls(base, tokens, runtime.inventory, streaming))
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(accept_forever, calls, nursery, proxy.serve)
+            nursery.start_soon(accept_forever, streams, nursery, http.serve)
+            logger.info("serving CRI on %s", path)
+            task_status.started()
+
+
+@contextmanager
+def _listen_unix(path: Path) -> Iterator[socket.socket]:
+    with socket.socket(socket.AF_UNIX) as listener:
+        try:
+            if path.is_socket() and _is_abandoned(path):
+                path.unlink()
+            os.fchmod(listener.fileno(), 0o600)  # the file is made with the socket's mode
+            listener.bind(str(path))
+        except OSError as error:
+            raise ConfigError(f"cannot listen on {path}: {error.strerror or error}") from None
+        try:
+            listener.listen()
+            yield listener
+        finally:
+            path.unlink(missing_ok=True)
+
+
+def _is_abandoned(path: Path) -> bool:
+    with socket.socket(socket.AF_UNIX) as probe:
+        probe.setblocking(False)
+        try:
+            probe.connect(str(path))
+        except ConnectionRefusedError:
+            return True
+    return False
+
+
+class _Proxy:
+    def __init__(self, upstream: str, urls: StreamingUrls) -> None:
+        self._upstream = upstream
+        self._urls = urls
+
+    async def serve(self, link: SocketLink, address: str) -> None:
+        connection = Http2Connection(link, client=False)
+        async with background() as calls:
+            connection.on_request = lambda stream: calls.start_soon(self._serve_call, stream)
+            async with connection.running():
+                await connection.ended.wait()
+
+    async def _serve_call(self, stream: Http2Stream) -> None:
+        call = _Call(stream)
+        with suppress(*STREAM_GONE), trio.CancelScope() as scope:
+            stream.on_reset = scope.cancel
+            try:
+                with trio.fail_after(grpc.parse_timeout(call.headers) + _DEADLINE_MARGIN):
+                    if answer := self._urls.methods.get(call.method):
+                        await call.answer(await answer(await receive_message(stream) or b""))
+                    else:
+                        await call.relay(self._upstream)
+            except trio.TooSlowError:
+                call.finish(grpc.status_headers(grpc.Code.DEADLINE_EXCEEDED, "deadline exceeded"))
+            except StreamError as error:
+                call.finish(grpc.status_headers(status_of(error), str(error)))
+        stream.reset(h2.errors.ErrorCodes.NO_ERROR)
+
+
+class _Call:
+    def __init__(self, stream: Http2Stream) -> None:
+        self.headers = stream.headers or []
+        path = dict(self.headers).get(b":path", b"").decode("latin-1")
+        self.method = path.removeprefix(SERVICE)
+        self._stream = stream
+        self._responded = False
+
+    async def answer(self, message: bytes) -> None:
+        self._respond(list(grpc.RESPONSE_HEADERS))
+        await self._stream.send_all(grpc.encode_message(message))
+        self.finish(grpc.status_headers(grpc.Code.OK))
+
+    async def relay(self, path: str) -> None:
+        async with open_call(path, self.headers) as upstream, background() as nursery:
+            nursery.start_soon(self._relay_request, upstream)
+            headers = await upstream.receive_headers()
+            if b"grpc-status" in dict(headers):  # an early error comes in the only HEADERS frame
+                return self._stream.send_headers(headers, end=True)
+            self._respond(headers)
+            while data := await upstream.receive_some():
+                await self._stream.send_all(data)
+            if not upstream.trailers:
+                raise StreamError(f"the runtime at {path} ended the call without a status")
+            self.finish(upstream.trailers)
+
+    def finish(self, status: list[grpc.Header]) -> None:
+        head = [] if self._responded else grpc.RESPONSE_HEADERS
+        self._stream.send_headers([*head, *status], end=True)
+
+    def _respond(self, headers: list[grpc.Header]) -> None:
+        self._responded = True
+        self._stream.send_headers(headers)
+
+    async def _relay_request(self, upstream: Http2Stream) -> None:
+        with suppress(*STREAM_GONE):
+            while data := await self._stream.receive_some():
+                await upstream.send_all(data)
+            await upstream.send_eof()

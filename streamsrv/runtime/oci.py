@@ -1,0 +1,159 @@
+"""The runtime behind `--runtime oci`: the containers in a runc or crun folder, with no daemon."""
+
+import os
+import shutil
+import subprocess
+from collections.abc import Sequence
+from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass
+from datetime import datetime
+from itertools import groupby
+from pathlib import Path
+
+import msgspec
+import trio
+
+from ..errors import ConfigError, NotFound, StreamError, Unavailable, Unsupported
+from ..pods import Container, Pod
+from ..process import Process
+from ..protocols.remotecommand import Stdio
+from .base import Runtime
+from .children import process_stat
+from .network import dial_loopback
+from .ocicontainer import OciContainer, Spec
+from .ociexec import Launcher
+
+_TIMEOUT = 5
+# For each, containerd's annotation and CRI-O's
+_NAMESPACE = ("io.kubernetes.cri.sandbox-namespace", "io.kubernetes.pod.namespace")
+_POD = ("io.kubernetes.cri.sandbox-name", "io.kubernetes.pod.name")
+_UID = ("io.kubernetes.cri.sandbox-uid", "io.kubernetes.pod.uid")
+_NAME = ("io.kubernetes.cri.container-name", "io.kubernetes.container.name")
+_TYPE = ("io.kubernetes.cri.container-type", "io.kubernetes.cri-o.ContainerType")
+_IMAGE = ("io.kubernetes.cri.image-name", "io.kubernetes.cri-o.ImageName")
+
+
+class _State(msgspec.Struct):
+    """What `runc state` prints."""
+
+    id: str
+    pid: int
+    status: str
+    bundle: str
+    created: datetime
+
+
+@dataclass(frozen=True)
+class _Found:
+    state: _State
+    spec: Spec
+    target: OciContainer | None  # None if it was not running
+
+    def annotation(self, keys: tuple[str, str], default: str = "") -> str:
+        return next(filter(None, map(self.spec.annotations.get, keys)), default)
+
+    @property
+    def pod_key(self) -> tuple[str, str]:
+        return self.annotation(_NAMESPACE, "default"), self.annotation(_POD, self.state.id)
+
+    @property
+    def is_running(self) -> bool:
+        return bool(self.target and self.target.is_running())
+
+    def as_container(self) -> Container:
+        name, image = self.annotation(_NAME, self.state.id), self.annotation(_IMAGE)
+        if self.is_running:
+            return Container(name, id=self.state.id, image=image, started=self.state.created)
+        # Only its parent knows its exit code, so we do not call it terminated.
+        reason = "Stopped" if self.target else self.state.status.capitalize()
+        return Container(name, id=self.state.id, image=image, state="waiting", reason=reason)
+
+
+class OciRuntime(Runtime):
+    def __init__(self, root: Path, binary: str = "runc") -> None:
+        if not (found := shutil.which(binary)):
+            raise ConfigError(f"--oci-binary: {binary} is not installed")
+        self._root = root.absolute()
+        self._binary = os.path.abspath(found)
+        self._launcher = Launcher()
+        self._found: dict[str, _Found] = {}
+
+    async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
+        await self._launcher.run(task_status)
+
+    async def pods(self) -> Sequence[Pod]:
+        try:
+            ids = [entry.name for entry in self._root.iterdir() if entry.is_dir()]
+        except OSError as error:
+            raise Unavailable(f"cannot read {self._root}: {error.strerror}") from None
+        self._found = {name: found for name in ids if (found := await self._inspect(name))}
+        ordered = sorted(self._found.values(), key=lambda f: (f.pod_key, f.state.created))
+        return [_pod(list(group)) for _, group in groupby(ordered, lambda found: found.pod_key)]
+
+    def exec(
+        self, pod: Pod, container: Container, command: Sequence[str], stdio: Stdio
+    ) -> AbstractAsyncContextManager[Process]:
+        if not ((found := self._found.get(container.id)) and found.target):
+            raise NotFound(f"container {container.name} is not running")
+        return self._launcher.exec(found.target, command, stdio)
+
+    def attach(
+        self, pod: Pod, container: Container, stdio: Stdio
+    ) -> AbstractAsyncContextManager[Process]:
+        raise Unsupported("a bare OCI runtime does not hold a container's streams; use exec")
+
+    async def log_file(self, pod: Pod, container: Container, previous: bool) -> Path | None:
+        raise Unsupported("a bare OCI runtime keeps no logs; use --runtime cri")
+
+    def dial(
+        self, pod: Pod, port: int
+    ) -> AbstractAsyncContextManager[trio.abc.HalfCloseableStream]:
+        for found in self._found.values():
+            if found.pod_key == (pod.namespace, pod.name) and found.is_running:
+                return dial_loopback(port, f"/proc/{found.state.pid}/ns/net")
+        raise NotFound(f"pod {pod.name} is no longer running")
+
+    async def _inspect(self, container_id: str) -> _Found | None:
+        """None for a container that is being made or deleted just now."""
+        if (known := self._found.get(container_id)) and known.is_running:
+            return known
+        if not (state := await self._state(container_id)):
+            return None
+        try:
+            spec = msgspec.json.decode(Path(state.bundle, "config.json").read_bytes(), type=Spec)
+        except (OSError, msgspec.DecodeError):
+            spec, state.status = Spec(), "BundleUnreadable"
+        target = None
+        if state.status == "running" and (init := process_stat(state.pid)):
+            where = (state.id, self._binary, self._root)
+            target = OciContainer.describe(*where, spec.process, init, init.pid)
+        return _Found(state, spec, target)
+
+    async def _state(self, container_id: str) -> _State | None:
+        argv = [self._binary, f"--root={self._root}", "state", "--", container_id]
+        try:
+            with trio.fail_after(_TIMEOUT):
+                done = await trio.run_process(
+                    argv, capture_stdout=True, stderr=subprocess.DEVNULL, check=False
+                )
+            return None if done.returncode else msgspec.json.decode(done.stdout, type=_State)
+        except trio.TooSlowError:
+            raise Unavailable(f"{self._binary} did not answer for {self._root} in time") from None
+        except msgspec.DecodeError as error:
+            raise StreamError(f"{self._binary} printed no OCI state: {error}") from None
+
+
+def _pod(oldest_first: list[_Found]) -> Pod:
+    newest = oldest_first[-1]
+    namespace, name = newest.pod_key
+    containers = [f.as_container() for f in oldest_first if f.annotation(_TYPE) != "sandbox"]
+    by_name = {container.name: container for container in containers}
+    return Pod(
+        name,
+        tuple(by_name.values()),
+        namespace=namespace,
+        uid=newest.annotation(_UID),
+        created=oldest_first[0].state.created,
+        phase="Running" if any(c.state == "running" for c in containers) else "Pending",
+        restart_policy="Never",
+    )
