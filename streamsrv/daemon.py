@@ -7,7 +7,7 @@ import shlex
 import signal
 from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
@@ -20,7 +20,7 @@ from .runtime.local import ProcessRuntime
 from .runtime.logwriter import Rotation
 from .runtime.manifests import Manifest, load_manifests
 from .server import Server, serving
-from .settings import Settings
+from .settings import Settings, join_address, split_address
 from .state import lock_state
 from .tasks import background
 
@@ -69,6 +69,9 @@ def run(settings: Settings, options: Options) -> None:
     for name, runtimes in _RUNTIMES_OF_FLAG.items():
         if name in options.given and options.runtime not in runtimes:
             raise ConfigError(f"--{name.replace('_', '-')} needs --runtime {' or '.join(runtimes)}")
+    for name in options.given & {"bootstrap_kubeconfig", "node_ip"}:
+        if not options.register_node:
+            raise ConfigError(f"--{name.replace('_', '-')} needs --register-node")
     configure_logging(options.log_format, options.log_level)
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))  # a session takes up to six
@@ -104,7 +107,44 @@ async def _serve(settings: Settings, options: Options) -> None:
 
 
 def _prepare(settings: Settings, options: Options) -> AbstractAsyncContextManager[Server]:
-    return serving(_make_runtime(settings, options), settings)
+    if options.register_node:
+        return _prepare_node(settings, options)
+    reviewer = None
+    if options.cluster_kubeconfig:
+        from .cluster.api import Cluster  # httpx is loaded only for those who use it
+        from .cluster.reviews import ClusterReviewer
+
+        reviewer = ClusterReviewer(Cluster.from_kubeconfig(options.cluster_kubeconfig))
+    return serving(_make_runtime(settings, options), settings, reviewer)
+
+
+def _prepare_node(settings: Settings, options: Options) -> AbstractAsyncContextManager[Server]:
+    from .cluster.node import serving_as_node
+
+    if "runtime" not in options.given:
+        raise ConfigError(
+            "--register-node lets the cluster run unisolated processes as this user; "
+            "add --runtime process to agree"
+        )
+    if options.pods:
+        raise ConfigError("--pods cannot go with --register-node; the cluster assigns the pods")
+    kubeconfig = options.bootstrap_kubeconfig or options.cluster_kubeconfig
+    if not kubeconfig or (options.bootstrap_kubeconfig and options.cluster_kubeconfig):
+        raise ConfigError(
+            "--register-node needs either --bootstrap-kubeconfig or --cluster-kubeconfig"
+        )
+    if not settings.client_ca:
+        raise ConfigError(
+            "--register-node needs --client-ca, the CA of the API server's client certificate"
+        )
+    if not (ip := options.node_ip):
+        raise ConfigError("--register-node needs --node-ip, where the API server reaches this node")
+    if "listen" not in options.given:
+        settings = replace(settings, listen=join_address(ip, split_address(settings.listen)[1]))
+    runtime = ProcessRuntime(settings.state_dir, rotation=options.rotation, ip=ip)
+    return serving_as_node(
+        runtime, settings, ip, kubeconfig, bootstrap=options.bootstrap_kubeconfig is not None
+    )
 
 
 def _make_runtime(settings: Settings, options: Options) -> Runtime:

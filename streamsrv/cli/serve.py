@@ -1,5 +1,6 @@
 """`streamsrv serve`: the flags. What they start is in `streamsrv.daemon`."""
 
+import ipaddress
 from collections.abc import Callable
 from dataclasses import fields
 from typing import Any
@@ -19,6 +20,12 @@ def flag(name: str, help: str, **options: Any) -> Callable[[Any], Any]:
 
 class _Names(click.types.StringParamType):
     envvar_list_splitter = ","  # a name may have spaces in it
+
+
+def _ip_address(text: str) -> str:
+    if (address := ipaddress.ip_address(text)).is_unspecified:
+        raise ValueError(f"{text} is not an address that can be dialled")
+    return str(address)
 
 
 def choice(*values: str) -> dict[str, Any]:
@@ -91,7 +98,12 @@ Examples:
 @flag("--register-node", "Join the cluster as a node, and run its pods.", is_flag=True)
 @flag("--bootstrap-kubeconfig", "A token with which to request the node's certificates.", type=FILE)
 @flag("--node-name", "This node's name. Default: the host name.")
-@flag("--node-ip", "The address at which the API server reaches this node.")
+@flag(
+    "--node-ip",
+    "Where the API server reaches this node, and the default host of --listen.",
+    type=_ip_address,
+    metavar="IP",
+)
 @flag(
     "--stream-creation-timeout",
     "How long a client has to open its streams.",

@@ -4,7 +4,7 @@ import logging
 import shutil
 import signal
 import uuid
-from collections.abc import AsyncIterator, Iterable, Sequence
+from collections.abc import AsyncIterator, Collection, Iterable, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from datetime import UTC, datetime
 from pathlib import Path
@@ -17,7 +17,7 @@ from ..errors import NotFound
 from ..pods import Container, Pod
 from ..process import Process
 from ..protocols.remotecommand import Stdio
-from ..tasks import Signal
+from ..tasks import Signal, background
 from . import leftovers
 from .base import Runtime
 from .children import stop_passing_on_signal_state
@@ -34,7 +34,6 @@ _SHUTDOWN_GRACE = 2  # at most; the pod's own period holds when it alone is stop
 class _LocalPod:
     def __init__(self, host: Host, manifest: Manifest, logs: Path) -> None:
         self.manifest = manifest
-        self.logs = logs
         self.containers = {
             spec.name: LocalContainer(host, manifest, spec, logs / spec.name)
             for spec in manifest.all_containers
@@ -42,6 +41,9 @@ class _LocalPod:
         self.done = trio.Event()
         self._ip = host.ip
         self._created = datetime.now(UTC)
+        self._sidecars = [
+            spec.name for spec in manifest.spec.init_containers if spec.restart_policy == "Always"
+        ]
 
     def snapshot(self) -> Pod:
         metadata = self.manifest.metadata
@@ -66,18 +68,19 @@ class _LocalPod:
 
     async def run(self) -> None:
         policy = self.manifest.spec.restart_policy
-        async with trio.open_nursery() as sidecars:
+        async with background() as timers, trio.open_nursery() as sidecars:
             if await self._initialize(sidecars, "Never" if policy == "Never" else "OnFailure"):
                 async with trio.open_nursery() as nursery:
                     for spec in self.manifest.spec.containers:
                         nursery.start_soon(self.containers[spec.name].supervise, policy)
-            self._signal(signal.SIGKILL)
+            self._signal(signal.SIGTERM, self._sidecars)  # last, as the others may need them
+            timers.start_soon(self.stop, self.manifest.spec.termination_grace_period_seconds)
         self.done.set()
 
     async def _initialize(self, sidecars: trio.Nursery, policy: str) -> bool:
         for spec in self.manifest.spec.init_containers:
             container = self.containers[spec.name]
-            if spec.restart_policy == "Always":
+            if spec.name in self._sidecars:
                 sidecars.start_soon(container.supervise, "Always")
                 await container.tried.wait()
                 continue
@@ -87,15 +90,15 @@ class _LocalPod:
         return True
 
     async def stop(self, grace: float) -> None:
-        self._signal(signal.SIGTERM)
+        self._signal(signal.SIGTERM, self.containers.keys() - self._sidecars)
         with trio.move_on_after(grace):
             await self.done.wait()
-        self._signal(signal.SIGKILL)
+        self._signal(signal.SIGKILL, self.containers)
         await self.done.wait()
 
-    def _signal(self, number: int) -> None:
-        for container in self.containers.values():
-            container.stop(number)
+    def _signal(self, number: int, names: Iterable[str]) -> None:
+        for name in names:
+            self.containers[name].stop(number)
 
 
 class ProcessRuntime(Runtime):
@@ -147,10 +150,13 @@ class ProcessRuntime(Runtime):
         """Only while `run` runs, and only if no pod of that name is here."""
         if manifest.key in self._pods:
             raise ValueError(f"pod {'/'.join(manifest.key)} is already here")
-        if not manifest.metadata.uid:
+        logs = self._folder.joinpath("logs", *manifest.key)
+        if manifest.metadata.uid:  # a later pod of the same name must not inherit these
+            logs = logs.with_name(f"{logs.name[:180]}_{manifest.metadata.uid}")
+        else:
             metadata = msgspec.structs.replace(manifest.metadata, uid=str(uuid.uuid4()))
             manifest = msgspec.structs.replace(manifest, metadata=metadata)
-        pod = _LocalPod(self._host, manifest, self._folder.joinpath("logs", *manifest.key))
+        pod = _LocalPod(self._host, manifest, logs)
         self._pods[manifest.key] = pod
         self._nursery.start_soon(self._run_pod, pod)
         self._changed.notify()
@@ -164,11 +170,36 @@ class ProcessRuntime(Runtime):
         if pod := self._pods.get((namespace, name)):
             await pod.stop(grace)
 
+    async def end_run(self, pod: Pod, container: Container, grace: float) -> None:
+        """The same for one run of one container. Its restart policy decides what follows."""
+        local = self._find(pod).containers[container.name]
+
+        def is_running() -> bool:
+            return local.status.id == container.id and local.status.state == "running"
+
+        for number in (signal.SIGTERM, signal.SIGKILL):
+            if is_running():
+                local.send_signal(number)
+            with trio.move_on_after(grace):
+                while is_running():
+                    await self._changed.wait()
+
     def remove_pod(self, namespace: str, name: str) -> None:
-        """Forget a stopped pod, and delete its logs."""
-        if pod := self._pods.pop((namespace, name), None):
-            shutil.rmtree(pod.logs, ignore_errors=True)
+        """Forget a stopped pod."""
+        if self._pods.pop((namespace, name), None):
             self._changed.notify()
+
+    def has_logs(self, uid: str) -> bool:
+        return any(self._folder.glob(f"logs/*/*_{uid}"))
+
+    def remove_logs_except(self, uids: Collection[str]) -> None:
+        """Of the pods that came with a uid, under this server or an earlier one."""
+        for logs in list(self._folder.glob("logs/*/*_*")):
+            if logs.name.rpartition("_")[2] not in uids:
+                shutil.rmtree(logs, ignore_errors=True)
+
+    def pod(self, namespace: str, name: str) -> Pod:
+        return self._pods[namespace, name].snapshot()
 
     async def pods(self) -> Sequence[Pod]:
         return [pod.snapshot() for pod in self._pods.values()]

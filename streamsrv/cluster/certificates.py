@@ -1,0 +1,153 @@
+"""The node's two certificates: requested from the cluster, stored, and rotated before expiry."""
+
+import base64
+import logging
+import random
+from collections.abc import Callable, Sequence
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+
+import trio
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes, serialization
+
+from ..certs import issue
+from ..certs.files import write_atomically
+from ..errors import StreamError, Unavailable
+from .api import Cluster, Json
+from .backoff import Backoff
+
+logger = logging.getLogger(__name__)
+
+_REQUESTS = "/apis/certificates.k8s.io/v1/certificatesigningrequests"
+_SIGNERS = {
+    "client": ("kubernetes.io/kube-apiserver-client-kubelet", "client auth"),
+    "serving": ("kubernetes.io/kubelet-serving", "server auth"),
+}
+_APPROVAL_TIMEOUT = 15 * 60
+_REMINDER_INTERVAL = 60
+_CLOCK_CHECK_INTERVAL = 30
+
+
+class NodeCertificate:
+    """A certificate and its key share one file, so that a rotation replaces both at once.
+
+    With `hosts` it is the serving certificate; without, the client's.
+    """
+
+    def __init__(self, folder: Path, node: str, hosts: Sequence[str] = ()) -> None:
+        self._role = "serving" if hosts else "client"
+        self.path = folder / f"{self._role}.pem"
+        self._subject = issue.subject(f"system:node:{node}", ["system:nodes"])
+        self._extensions = [issue.alternative_names(dict.fromkeys(hosts))] if hosts else []
+
+    def current(self) -> x509.Certificate | None:
+        """The stored certificate, if the cluster issued it for this node and it is still good."""
+        try:
+            pem = self.path.read_bytes()
+            certificate = x509.load_pem_x509_certificate(pem)
+            key = serialization.load_pem_private_key(pem, password=None)
+        except (OSError, ValueError, TypeError):
+            return None
+        extensions = [extension.value for extension in certificate.extensions]
+        names = [e for e in extensions if isinstance(e, x509.SubjectAlternativeName)]
+        good = (
+            certificate.public_key() == key.public_key()
+            and certificate.subject == self._subject != certificate.issuer
+            and list(map(set, names)) == list(map(set, self._extensions))
+            and datetime.now(UTC) < certificate.not_valid_after_utc
+        )
+        return certificate if good else None
+
+    def store_stand_in(self) -> None:
+        """A self-signed one, which will do for an API server that does not verify its nodes."""
+        key, name = issue.new_key(), self._subject
+        certificate = issue.sign(name, key, name, key, timedelta(days=365), self._extensions)
+        write_atomically(self.path, issue.certificate_pem(certificate) + issue.key_pem(key))
+
+    async def keep_rotated(
+        self, requester: Callable[[], Cluster], on_rotation: Callable[[], None] = lambda: None
+    ) -> None:
+        while True:
+            if certificate := self.current():
+                due = renewal_time(certificate)
+                # In steps, since trio's clock stands still while the machine is suspended.
+                while (seconds := (due - datetime.now(UTC)).total_seconds()) > 0:
+                    await trio.sleep(min(seconds, _CLOCK_CHECK_INTERVAL))
+            await self.obtain(requester)
+            on_rotation()
+            await trio.sleep(_CLOCK_CHECK_INTERVAL)  # a CA about to expire issues ones already due
+
+    async def obtain(self, requester: Callable[[], Cluster]) -> None:
+        backoff = Backoff(f"get a {self._role} certificate", first=2, longest=32, jitter=0.1)
+        while True:
+            try:
+                return await self._request(requester())
+            except (StreamError, OSError, ValueError) as error:
+                await backoff.wait(error)
+
+    async def _request(self, cluster: Cluster) -> None:
+        key = issue.new_key()
+        name = (await cluster.create(_REQUESTS, self._signing_request(key)))["metadata"]["name"]
+        chain = await self._wait_for_signature(cluster, name)
+        certificate = x509.load_pem_x509_certificate(chain)
+        if certificate.public_key() != key.public_key():
+            raise StreamError(f"the certificate in {name} is for another key")
+        write_atomically(self.path, chain.rstrip() + b"\n" + issue.key_pem(key))
+        logger.info(
+            "got a %s certificate, good until %s", self._role, certificate.not_valid_after_utc
+        )
+
+    def _signing_request(self, key: issue.Key) -> Json:
+        builder = x509.CertificateSigningRequestBuilder(self._subject)
+        for extension in self._extensions:
+            builder = builder.add_extension(extension, critical=False)
+        pem = builder.sign(key, hashes.SHA256()).public_bytes(serialization.Encoding.PEM)
+        signer, usage = _SIGNERS[self._role]
+        spec = {"signerName": signer, "usages": ["digital signature", usage]}
+        return {
+            "metadata": {"generateName": "csr-"},
+            "spec": {**spec, "request": base64.b64encode(pem).decode()},
+        }
+
+    async def _wait_for_signature(self, cluster: Cluster, name: str) -> bytes:
+        chain, approved = b"", False
+
+        def look(change: str, request: Json) -> None:
+            nonlocal chain, approved
+            status = request.get("status", {})
+            conditions = {c["type"]: c for c in status.get("conditions", [])}
+            if change == "DELETED":
+                raise StreamError(f"the request {name} was deleted")
+            if end := conditions.get("Denied") or conditions.get("Failed"):
+                why = end.get("message") or end.get("reason")
+                raise StreamError(f"the request {name} ended as {end['type']} ({why})")
+            approved = "Approved" in conditions
+            if approved and (chain := base64.b64decode(status.get("certificate", ""))):
+                waiting.cancel()
+
+        query = {"fieldSelector": f"metadata.name={name}"}
+        backoff = Backoff(f"watch the request {name}")
+        with trio.move_on_after(_APPROVAL_TIMEOUT) as waiting:
+            while True:
+                logger.info(
+                    "waiting for the %s certificate: %s",
+                    self._role,
+                    f"{name} is approved, but the controller manager has not signed it"
+                    if approved
+                    else f"approve it with `kubectl certificate approve {name}`",
+                )
+                try:
+                    await cluster.watch(_REQUESTS, query, _REMINDER_INTERVAL, look)
+                    await trio.sleep(1)
+                except Unavailable as error:  # the request outlives a restart of the API server
+                    await backoff.wait(error)
+        if not chain:
+            raise StreamError(f"{name} was not signed within {_APPROVAL_TIMEOUT // 60} minutes")
+        return chain
+
+
+def renewal_time(certificate: x509.Certificate) -> datetime:
+    """Random, so that nodes which joined together do not all ask together."""
+    start, end = certificate.not_valid_before_utc, certificate.not_valid_after_utc
+    return start + (end - start) * random.uniform(0.7, 0.9)

@@ -1,0 +1,123 @@
+"""Startup, readiness and liveness probes, for one run of a container."""
+
+import signal
+from collections.abc import Callable
+
+import h11
+import trio
+
+from ..certs.contexts import client_context
+from ..errors import StreamError
+from ..pods import Container, Pod
+from ..protocols.remotecommand import Stdio
+from ..runtime.base import Runtime
+from .api import Json
+
+
+class Prober:
+    """`complain` hears of each failed probe, and `on_change` of each change in the verdicts."""
+
+    def __init__(
+        self,
+        runtime: Runtime,
+        pod: Pod,
+        container: Container,
+        spec: Json,
+        complain: Callable[[str], None],
+        on_change: Callable[[], None],
+    ) -> None:
+        self.started = "startupProbe" not in spec
+        self.ready = self.started and "readinessProbe" not in spec
+        self._runtime = runtime
+        self._pod = pod
+        self._container = container
+        self._spec = spec
+        self._complain = complain
+        self._on_change = on_change
+        self._began = trio.current_time()
+
+    async def until_unhealthy(self) -> str:
+        """Returns the name of the probe for whose sake the container must be restarted."""
+        if not self.started:
+            if not await self._verdict("startup", (True, False)):
+                return "startup"
+            self.started, self.ready = True, "readinessProbe" not in self._spec
+            self._on_change()
+        async with trio.open_nursery() as nursery:
+            if "readinessProbe" in self._spec:
+                nursery.start_soon(self._follow_readiness)
+            if "livenessProbe" not in self._spec:
+                await trio.sleep_forever()
+            await self._verdict("liveness", (False,))
+            nursery.cancel_scope.cancel()
+        self.ready = False
+        self._on_change()
+        return "liveness"
+
+    async def _follow_readiness(self) -> None:
+        while True:
+            self.ready = await self._verdict("readiness", (not self.ready,))
+            self._on_change()
+            await trio.sleep(self._spec["readinessProbe"]["periodSeconds"])
+
+    async def _verdict(self, kind: str, awaited: tuple[bool, ...]) -> bool:
+        """Probe until one of the `awaited` results has come often enough in a row."""
+        probe = self._spec[f"{kind}Probe"]
+        await trio.sleep_until(self._began + probe.get("initialDelaySeconds", 0))
+        last, streak = None, 0
+        while True:
+            if failure := await self._failure(probe):
+                self._complain(f"{kind.capitalize()} probe failed: {failure}")
+            passed = not failure
+            last, streak = passed, streak + 1 if passed == last else 1
+            needed = probe["successThreshold" if passed else "failureThreshold"]
+            if passed in awaited and streak >= needed:
+                return passed
+            await trio.sleep(probe["periodSeconds"])
+
+    async def _failure(self, probe: Json) -> str | None:
+        try:
+            with trio.fail_after(probe["timeoutSeconds"]):
+                if "exec" in probe:
+                    return await self._run(probe["exec"].get("command") or [""])
+                target = probe.get("httpGet") or probe["tcpSocket"]
+                async with self._runtime.dial(self._pod, self._port(target["port"])) as stream:
+                    return await _http_get(stream, target) if "httpGet" in probe else None
+        except trio.TooSlowError:
+            return f"no answer within {probe['timeoutSeconds']} s"
+        except (StreamError, OSError, trio.BrokenResourceError, h11.ProtocolError) as error:
+            return str(error) or "the connection broke"
+
+    async def _run(self, command: list[str]) -> str | None:
+        silent = Stdio(stdout=False, stderr=False)
+        async with self._runtime.exec(self._pod, self._container, command, silent) as process:
+            try:
+                code = await process.wait()
+            finally:
+                process.send_signal(signal.SIGKILL)
+        return f"{command[0]} exited with code {code}" if code else None
+
+    def _port(self, port: int | str) -> int:
+        named = {entry.get("name"): entry["containerPort"] for entry in self._spec.get("ports", [])}
+        if not isinstance(number := named.get(port, port), int):
+            raise StreamError(f"the container has no port named {port}")
+        return number
+
+
+async def _http_get(stream: trio.abc.Stream, target: Json) -> str | None:
+    if target["scheme"] == "HTTPS":
+        context = client_context(verify=False)  # as the kubelet does
+        stream = trio.SSLStream(stream, context, https_compatible=True)
+    headers = {"host": "localhost", "user-agent": "kube-probe/streamsrv", "connection": "close"}
+    headers |= {header["name"].lower(): header["value"] for header in target.get("httpHeaders", [])}
+    http = h11.Connection(h11.CLIENT)
+    request = h11.Request(
+        method="GET",
+        target=("/" + target["path"].removeprefix("/")).encode(),
+        headers=[(name.encode(), value.encode()) for name, value in headers.items()],
+    )
+    await stream.send_all(http.send(request))
+    while not isinstance(event := http.next_event(), h11.Response):
+        if event is h11.NEED_DATA:
+            http.receive_data(bytes(await stream.receive_some()))
+    return None if 200 <= event.status_code < 400 else f"HTTP status {event.status_code}"

@@ -1,0 +1,94 @@
+"""What the node writes into a pod's status."""
+
+from collections.abc import Mapping
+from datetime import UTC, datetime
+
+from ..api.objects import pod_status, timestamp
+from ..pods import Pod
+from .api import Json
+from .probes import Prober
+
+FINAL_PHASES = ("Succeeded", "Failed")
+_GROUPS = ("initContainerStatuses", "containerStatuses")
+
+
+def container_statuses(status: Json) -> list[Json]:
+    return [container for group in _GROUPS for container in status.get(group, [])]
+
+
+def runs_so_far(status: Json) -> dict[str, int]:
+    return {
+        container["name"]: container["restartCount"] + 1
+        for container in container_statuses(status)
+        if container.get("lastState") or "waiting" not in container["state"]
+    }
+
+
+def live_status(
+    pod: Json, now: Pod, probers: Mapping[str, Prober], earlier_runs: Mapping[str, int]
+) -> Json:
+    """For a pod that the runtime has. `earlier_runs` are those before this server started."""
+    status = pod_status(now)
+    for container in container_statuses(status):
+        container["restartCount"] += earlier_runs.get(container["name"], 0)
+        if prober := probers.get(container["name"]):
+            container.update(started=prober.started, ready=prober.ready)
+    containers_ready = now.phase == "Running" and all(
+        container["ready"] for container in container_statuses(status)
+    )
+    gates = {gate["conditionType"] for gate in pod["spec"].get("readinessGates", [])}
+    passed = {c["type"] for c in pod["status"].get("conditions", []) if c["status"] == "True"}
+    conditions = {c["type"]: c["status"] == "True" for c in status["conditions"]}
+    conditions |= {
+        "ContainersReady": containers_ready,
+        "Ready": containers_ready and gates <= passed and not is_deleted(pod),
+    }
+    addresses = [{"ip": now.ip}, {"$patch": "replace"}]
+    return status | {
+        "conditions": _conditions(pod, conditions),
+        "startTime": pod["status"].get("startTime") or status["startTime"],
+        "hostIP": now.ip,
+        "hostIPs": addresses if "hostIPs" in pod["status"] else addresses[:1],
+        "podIPs": addresses if "podIPs" in pod["status"] else addresses[:1],
+        "ephemeralContainerStatuses": [
+            _terminated(container, 128, "Unsupported", "this node runs no ephemeral containers")
+            for container in pod["spec"].get("ephemeralContainers", [])
+        ],
+    }
+
+
+def abandoned_status(pod: Json) -> Json:
+    """For a pod that will not run here, or not again."""
+    status: Json = {"phase": "Failed"}
+    status["conditions"] = _conditions(pod, {"ContainersReady": False, "Ready": False})
+    for group in _GROUPS:
+        status[group] = [
+            container
+            if "terminated" in container["state"]
+            else _terminated(container, 137, "ContainerStatusUnknown", "streamsrv was stopped")
+            for container in pod["status"].get(group, [])
+        ]
+    return status
+
+
+def is_deleted(pod: Json) -> bool:
+    return "deletionTimestamp" in pod["metadata"]
+
+
+def _terminated(container: Json, code: int, reason: str, message: str) -> Json:
+    return {
+        "name": container["name"],
+        "image": container["image"],
+        "restartCount": container.get("restartCount", 0),
+        "state": {"terminated": {"exitCode": code, "reason": reason, "message": message}},
+    }
+
+
+def _conditions(pod: Json, holding: Mapping[str, bool]) -> list[Json]:
+    """A patch merges these by type, so one that has not changed keeps its time."""
+    before = {c["type"]: c["status"] for c in pod["status"].get("conditions", [])}
+    since = {"lastTransitionTime": timestamp(datetime.now(UTC))}
+    return [
+        {"type": kind, "status": str(holds), **({} if before.get(kind) == str(holds) else since)}
+        for kind, holds in holding.items()
+    ]
