@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Iterator
 from datetime import UTC, datetime
 from typing import NamedTuple
 
@@ -70,8 +71,15 @@ class Decoder:
     def __init__(self) -> None:
         self._unfinished = b""
 
-    def receive(self, data: bytes) -> list[Record]:
+    def receive(self, data: bytes) -> Iterator[Record]:
         *lines, self._unfinished = (self._unfinished + data).split(b"\n")
-        if len(self._unfinished) > MAX_RECORD:
-            raise LimitExceeded(f"log record over {MAX_RECORD} bytes")
-        return [record for record in map(parse_record, lines) if record]
+        for line in lines:
+            _check_size(line)
+            if record := parse_record(line):
+                yield record
+        _check_size(self._unfinished)
+
+
+def _check_size(line: bytes) -> None:
+    if len(line) > MAX_RECORD:
+        raise LimitExceeded(f"log record over {MAX_RECORD} bytes")

@@ -12,6 +12,7 @@ from .errors import LimitExceeded, ProtocolError
 MAX_MESSAGE = 16 * 1024 * 1024
 RESPONSE_HEADERS = ((b":status", b"200"), (b"content-type", b"application/grpc"))
 _PREFIX = struct.Struct("!BI")
+_MAX_TIMEOUT = 99_999_999
 _TIME_UNITS = {b"H": 3600, b"M": 60, b"S": 1, b"m": 1e-3, b"u": 1e-6, b"n": 1e-9}
 
 Header = tuple[bytes, bytes]
@@ -37,8 +38,15 @@ def request_headers(path: str, timeout: float) -> list[Header]:
         (b":path", path.encode()),
         (b"content-type", b"application/grpc"),
         (b"te", b"trailers"),
-        (b"grpc-timeout", b"%dm" % (timeout * 1000)),
+        (b"grpc-timeout", _format_timeout(timeout)),
     ]
+
+
+def _format_timeout(seconds: float) -> bytes:
+    """The field has room for eight digits."""
+    if seconds * 1000 <= _MAX_TIMEOUT:
+        return b"%dm" % (seconds * 1000)
+    return b"%dS" % min(seconds, _MAX_TIMEOUT)
 
 
 def parse_timeout(headers: Iterable[Header]) -> float:

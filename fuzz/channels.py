@@ -1,0 +1,67 @@
+"""Channel messages, and the WebSocket frames around them. The first byte picks the framing."""
+
+from unittest.mock import patch
+
+from streamsrv.protocols import channels, websocket
+from streamsrv.protocols.channels import ChannelClosed, ChannelData, Framing
+from streamsrv.protocols.errors import ProtocolError
+
+from .splitting import cut, held
+
+_FRAMINGS = [Framing(), Framing(close_signal=True), Framing(base64=True)]
+_LIMIT = 256  # within reach of a short input
+_BETWEEN = b"|"
+
+SEEDS = [
+    b"\0\0hello|\4{}||\xff\0",
+    b"\1\0hello|\xff\0|\xff\4|\xff|\1",
+    b"\2" + b"0aGVsbG8=|4e30=|0aGVs\r\nbG8=|0|!",
+    b"\1\x82\x82\0\0\0\0\xff\0\x02\x81abcd\x61\x80\x81abcd\x09\x88\x80abcd",
+]
+
+Meaning = list[tuple[int, bytes | None]]  # None closes the channel
+
+
+def decode(framing: Framing, fragments: list[tuple[bytes, bool]]) -> tuple[Meaning, bool]:
+    decoder = channels.Decoder(framing)
+    meaning: Meaning = []
+    for fragment, last in fragments:
+        try:
+            event = decoder.receive(fragment, last)
+        except ProtocolError:
+            return meaning, True
+        assert held(decoder) <= (_LIMIT if framing.base64 else 1)
+        if isinstance(event, ChannelClosed):
+            meaning.append((event.channel, None))
+        elif isinstance(event, ChannelData):
+            meaning += [(event.channel, bytes([byte])) for byte in event.data]
+    return meaning, False
+
+
+def unframe(pieces: list[bytes]) -> tuple[list[tuple[bytes, bool]], bool]:
+    codec, fragments = websocket.Codec(client=False), []
+    try:
+        for piece in pieces:
+            for event in codec.receive(piece):
+                if isinstance(event, websocket.Fragment):
+                    fragments.append((event.data, event.last))
+    except ProtocolError:
+        return fragments, True
+    return fragments, False
+
+
+def check(data: bytes) -> None:
+    framing, data = _FRAMINGS[sum(data[:1]) % len(_FRAMINGS)], data[1:]
+    messages = data.split(_BETWEEN, 8)
+    client = websocket.Codec(client=True)
+    framed, rejected = unframe(cut(b"".join(client.message(b"", each) for each in messages)))
+    assert not rejected
+    with patch.object(channels, "MAX_BASE64_MESSAGE", _LIMIT):
+        assert decode(framing, framed) == decode(framing, [(each, True) for each in messages])
+        # Taken as frames, too. How much precedes a rejection depends on the split.
+        (whole, rejected), (split, split_rejected) = unframe([data]), unframe(cut(data))
+        assert rejected == split_rejected
+        assert rejected or decode(framing, whole) == decode(framing, split)
+    prefix, body = channels.encode(framing, 2, data)
+    event = channels.Decoder(framing).receive(prefix + body, True)
+    assert event == ChannelData(2, data)
