@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
+    from .client.library import Client, Result
     from .errors import ConfigError, NotFound, Refused, StreamError, Unavailable, Unsupported
     from .pods import Container, Pod
     from .process import Process
@@ -18,12 +19,14 @@ if TYPE_CHECKING:
     from .settings import Settings
 
 __all__ = [
+    "Client",
     "ConfigError",
     "Container",
     "NotFound",
     "Pod",
     "Process",
     "Refused",
+    "Result",
     "Runtime",
     "Server",
     "Settings",
@@ -37,6 +40,7 @@ __all__ = [
 
 # Loaded on first use, so that a client never pays for the server.
 _HOMES = {
+    "client.library": ("Client", "Result"),
     "errors": ("ConfigError", "NotFound", "Refused", "StreamError", "Unavailable", "Unsupported"),
     "pods": ("Container", "Pod"),
     "process": ("Process",),

@@ -32,6 +32,7 @@ class RemoteProcess(Process):
         version: Version,
     ) -> None:
         self.protocol = protocol
+        self.can_end_input = isinstance(connection, SpdyConnection) or version.framing.close_signal
         self.stdin = channels.get(Stream.STDIN)
         self.stdout = channels.get(Stream.STDOUT)
         self.stderr = channels.get(Stream.STDERR)
@@ -50,10 +51,14 @@ class RemoteProcess(Process):
         try:
             while len(self._told) < _MAX_STATUS and (data := await self._error.receive_some()):
                 self._told += data
+            self._error.discard_input()
         except trio.BrokenResourceError:
             if not self._told:
                 why = self._connection.violation or "the connection was lost"
                 raise StreamError(f"{why}; the session ended without a status") from None
+        if not self._told and self._error.was_reset and self.protocol in (remotecommand.V1, ""):
+            # Upstream resets it before the command starts, so its silence says nothing.
+            raise StreamError(f"this server gives no status over {remotecommand.V1}; use v4")
         try:
             result = status.decode(bytes(self._told), self._version)
         except ProtocolError as error:
@@ -80,10 +85,12 @@ async def open_command(
         if transport == "spdy":
             version = remotecommand.SPDY_VERSIONS[protocol or remotecommand.V1]
             connection = SpdyConnection(link, client=True)
-        else:
+        elif protocol or "" in protocols or not protocols:
             version = remotecommand.WEBSOCKET_VERSIONS[protocol]
             connection = WebSocketConnection(link, version.framing, client=True)
             channels = {kind: connection.open_channel(kind) for kind in version.streams(stdio)}
+        else:
+            raise StreamError("the server named no subprotocol, so its status could not be read")
         async with connection.running(ping=ping):
             if isinstance(connection, SpdyConnection):
                 with endpoint.waiting():

@@ -1,14 +1,17 @@
 """Reading kubeconfigs as kubectl does."""
 
 import base64
+import ipaddress
 import json
 import os
 import ssl
 import subprocess
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
 import yaml
 
@@ -16,6 +19,9 @@ from ..certs.contexts import CertificateError, client_context
 from ..errors import ConfigError
 from ..settings import default_state_dir
 from .http import Endpoint
+
+# To pass over one of these would be to act as someone else.
+_UNSUPPORTED = ("auth-provider", "username", "as", "as-groups", "as-uid")
 
 
 @dataclass(frozen=True)
@@ -43,29 +49,38 @@ class Kubeconfig:
     def endpoint(self) -> Endpoint:
         """Reads the credentials afresh, running the user's exec plugin if there is one."""
         cluster, user = self.cluster, self.user
+        for name in _UNSUPPORTED:
+            if user.fields.get(name):
+                raise ConfigError(
+                    f"{user.source}: the user's {name!r} is not supported; "
+                    "use a certificate, a token or an exec plugin"
+                )
         try:
-            url = cluster.fields["server"]
+            url = cluster.fields["server"].strip()
+            url = url if "://" in url else f"https://{url}"
+            _check_url(url, ("https", "http"))
             token = user.fields.get("token")
             if path := user.fields.get("tokenFile"):
                 token = (user.source.parent / path).read_text().strip()
             certificate, key = user.pem("client-certificate"), user.pem("client-key")
             if user.fields.get("exec") and not (token or certificate):
-                granted = _run_plugin(user)
+                granted = _run_plugin(user, cluster)
                 token = granted.get("token")
                 certificate = granted.get("clientCertificateData", "").encode()
                 key = granted.get("clientKeyData", "").encode()
             tls: ssl.SSLContext | None = None
             if not url.startswith("http://"):
-                verify = not cluster.fields.get("insecure-skip-tls-verify")
+                verify = cluster.fields.get("insecure-skip-tls-verify") is not True
                 ca = cluster.pem("certificate-authority")
                 tls = client_context(ca, certificate, key, verify=verify)
+            if proxy := cluster.fields.get("proxy-url") or _proxy_from_environment(url):
+                _check_url(proxy, ("http",))
         except KeyError as error:
             raise ConfigError(f"{cluster.source}: {error} is missing") from None
         except (OSError, ValueError, TypeError, AttributeError, CertificateError) as error:
             raise ConfigError(f"{cluster.source}: {error}") from None
-        headers = {"Authorization": f"Bearer {token}"} if token and tls else {}
-        url = url if "://" in url else f"https://{url}"
-        return Endpoint(url, tls, headers, cluster.fields.get("tls-server-name"))
+        headers = {"Authorization": f"Bearer {token}".strip()} if token and tls else {}
+        return Endpoint(url, tls, headers, cluster.fields.get("tls-server-name"), proxy)
 
 
 def load_kubeconfig(
@@ -76,7 +91,10 @@ def load_kubeconfig(
     sections: dict[tuple[str, str], Section] = {}
     for source in paths:  # the first file to set a thing wins
         try:
-            config = yaml.load(source.read_bytes(), yaml.CSafeLoader) or {}
+            documents = yaml.load_all(source.read_bytes(), yaml.CSafeLoader)
+            config, *more = [*filter(None, documents)] or [{}]
+            if more:
+                raise ValueError("it has several YAML documents; list the files in $KUBECONFIG")
             context = context or config.get("current-context")
             for kind in ("cluster", "user", "context"):
                 for item in config.get(f"{kind}s") or []:
@@ -97,9 +115,8 @@ def load_kubeconfig(
         raise ConfigError(f"{paths[0]} has no current context; name one with --context")
     chosen = find("context", context).fields
     user = find("user", chosen["user"]) if chosen.get("user") else Section({}, paths[0])
-    return Kubeconfig(
-        find("cluster", chosen.get("cluster")), user, chosen.get("namespace") or "default"
-    )
+    namespace = str(chosen.get("namespace") or "default")
+    return Kubeconfig(find("cluster", chosen.get("cluster")), user, namespace)
 
 
 def _default_paths() -> Sequence[Path]:
@@ -112,7 +129,33 @@ def _default_paths() -> Sequence[Path]:
     raise ConfigError("found no kubeconfig; pass --kubeconfig, or start `streamsrv serve`")
 
 
-def _run_plugin(user: Section) -> dict[str, Any]:
+def _check_url(url: str, schemes: Sequence[str]) -> None:
+    parts = urlsplit(url)
+    if parts.scheme not in schemes or not parts.hostname or parts.port == 0:
+        shown = url.replace(parts.netloc, parts.netloc.rpartition("@")[2])
+        raise ValueError(f"{shown!r} is not a URL of the form {schemes[0]}://HOST[:PORT]")
+
+
+def _proxy_from_environment(url: str) -> str | None:
+    """As in Go: never for a loopback, and `NO_PROXY` holds names, addresses and networks."""
+
+    def variable(name: str) -> str:
+        return os.environ.get(name.upper()) or os.environ.get(name) or ""
+
+    def covers(entry: str) -> bool:
+        with suppress(ValueError):
+            return ipaddress.ip_address(host) in ipaddress.ip_network(entry, strict=False)
+        return entry in ("*", parts.netloc) or f".{host}".endswith(f".{entry.lstrip('*.')}")
+
+    parts = urlsplit(url)
+    host, proxy = parts.hostname or "", variable(f"{parts.scheme}_proxy")
+    direct = ["localhost", "127.0.0.0/8", "::1", *variable("no_proxy").replace(",", " ").split()]
+    if not proxy or any(map(covers, direct)):
+        return None
+    return proxy if "://" in proxy else f"http://{proxy}"
+
+
+def _run_plugin(user: Section, cluster: Section) -> dict[str, Any]:
     plugin = user.fields["exec"]
     program = plugin["command"]
     if "/" in program:
@@ -120,7 +163,10 @@ def _run_plugin(user: Section) -> dict[str, Any]:
     interactive = plugin.get("interactiveMode") != "Never" and os.isatty(0)
     info = {"apiVersion": plugin.get("apiVersion"), "kind": "ExecCredential"}
     env = {item["name"]: item["value"] for item in plugin.get("env") or []}
-    env["KUBERNETES_EXEC_INFO"] = json.dumps({**info, "spec": {"interactive": interactive}})
+    spec: dict[str, object] = {"interactive": interactive}
+    if plugin.get("provideClusterInfo"):
+        spec["cluster"] = _cluster_info(cluster)
+    env["KUBERNETES_EXEC_INFO"] = json.dumps({**info, "spec": spec})
     try:
         done = subprocess.run(
             [program, *(plugin.get("args") or [])],
@@ -140,3 +186,14 @@ def _run_plugin(user: Section) -> dict[str, Any]:
     except (ValueError, KeyError, TypeError):
         why = "it printed no ExecCredential"
     raise ConfigError(f"the credential plugin {program} failed: {' '.join(why.split())}")
+
+
+def _cluster_info(cluster: Section) -> dict[str, Any]:
+    names = ("server", "tls-server-name", "insecure-skip-tls-verify", "proxy-url")
+    info = {name: cluster.fields[name] for name in names if name in cluster.fields}
+    if ca := cluster.pem("certificate-authority"):
+        info["certificate-authority-data"] = base64.b64encode(ca).decode()
+    for item in cluster.fields.get("extensions") or []:
+        if item["name"] == "client.authentication.k8s.io/exec":
+            info["config"] = item["extension"]
+    return info

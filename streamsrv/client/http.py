@@ -1,16 +1,19 @@
 """Reaching a server, and the HTTP/1.1 exchange that starts every request and upgrade."""
 
+import base64
 import json
+import os
 import ssl
 from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass, field
-from urllib.parse import urlsplit
+from urllib.parse import SplitResult, unquote, urlsplit
 
 import h11
 import trio
 
 from ..errors import Refused, StreamError, Unavailable
+from ..settings import join_address
 from ..transport import sockets
 
 TIMEOUT = 30  # for a connection, and for the head of an answer
@@ -27,6 +30,7 @@ class Endpoint:
     tls: ssl.SSLContext | None = None
     headers: Mapping[str, str] = field(default_factory=dict, repr=False)
     server_name: str | None = None
+    proxy: str | None = field(default=None, repr=False)  # an http:// URL that takes CONNECT
 
     @property
     def authority(self) -> str:
@@ -39,9 +43,13 @@ class Endpoint:
         url = urlsplit(self.url)
         host, port = url.hostname or "", url.port or (443 if self.tls else 80)
         with self.waiting():
-            async with await trio.open_tcp_stream(host, port) as stream:
+            proxy = urlsplit(self.proxy or "")
+            first_hop = (proxy.hostname, proxy.port or 80) if proxy.hostname else (host, port)
+            async with await trio.open_tcp_stream(*first_hop) as stream:
                 link = sockets.take_over(stream.socket)
             try:
+                if proxy.hostname:
+                    await _pass_proxy(link, proxy, join_address(host, port))
                 if self.tls:
                     self.tls.set_alpn_protocols([alpn])
                     await link.start_tls(self.tls, self.server_name or host)
@@ -63,7 +71,10 @@ class Endpoint:
             while isinstance(cause, BaseExceptionGroup):
                 cause = cause.exceptions[0]
             why = getattr(cause, "strerror", None) or cause
-            raise Unavailable(f"cannot talk to {self.authority}: {why}") from error
+            if isinstance(cause, ConnectionError) and cause.errno:
+                why = os.strerror(cause.errno)  # trio's text repeats the address
+            via = " through the proxy" if self.proxy else ""
+            raise Unavailable(f"cannot talk to {self.authority}{via}: {why}") from error
 
 
 class Response:
@@ -142,6 +153,18 @@ async def request(
         if event.status_code == 101:
             link.unread(parser.trailing_data[0])
         yield Response(link, parser, event)
+
+
+async def _pass_proxy(link: sockets.SocketLink, proxy: SplitResult, address: str) -> None:
+    headers = [("Host", address)]
+    if proxy.username:
+        credentials = unquote(f"{proxy.username}:{proxy.password or ''}").encode()
+        headers.append(("Proxy-Authorization", f"Basic {base64.b64encode(credentials).decode()}"))
+    parser = h11.Connection(h11.CLIENT)
+    await link.send_all(parser.send(h11.Request(method="CONNECT", target=address, headers=headers)))
+    parser.send(h11.EndOfMessage())
+    if (status := getattr(await _next_event(link, parser), "status_code", None)) != 200:
+        raise OSError(f"it answered {status}")
 
 
 async def _next_event(link: sockets.SocketLink, parser: h11.Connection) -> object:

@@ -1,0 +1,82 @@
+"""`streamsrv attach`"""
+
+import re
+from dataclasses import replace
+
+import click
+
+from ..client.cluster import Cluster
+from ..protocols.remotecommand import TerminalSize
+from . import console
+from .interactive import choose_stdio, interact, stream_options
+from .target import ClientCommand, choose_container, cluster_options, container_option, pod_argument
+
+_DETACH_KEYS = b"\x10\x11"  # ctrl-p,ctrl-q
+
+
+def _keys(ctx: click.Context, param: click.Parameter, text: str | None) -> bytes | None:
+    if text is None:
+        return None
+    sequence = bytearray()
+    for key in text.split(",") if text else []:
+        if re.fullmatch(r"ctrl-[a-z@\[\\\]^_]", key.lower()):
+            sequence.append(ord(key[-1]) & 0x1F)
+        elif len(key) == 1 and key.isascii():
+            sequence.append(ord(key))
+        else:
+            raise click.BadParameter(f"{key!r} is neither one character nor such as ctrl-p")
+    return bytes(sequence)
+
+
+@click.command(
+    "attach",
+    cls=ClientCommand,
+    epilog="""\b
+Examples:
+  streamsrv attach demo
+  streamsrv attach -it shell
+  streamsrv attach -it shell --detach-keys ctrl-a,d""",
+)
+@pod_argument
+@container_option
+@stream_options
+@click.option(
+    "--detach-keys",
+    metavar="KEYS",
+    callback=_keys,
+    help="Keys that leave the container running. Default on a terminal: ctrl-p,ctrl-q.",
+)
+@cluster_options
+def command(
+    cluster: Cluster,
+    pod: str,
+    container: str | None,
+    stdin: bool,
+    tty: bool,
+    quiet: bool,
+    detach_keys: bytes | None,
+) -> None:
+    """Join the main process of a container."""
+    note = (lambda text: None) if quiet else console.note
+
+    async def work() -> int | None:
+        spec = await choose_container(cluster, pod, container, quiet=quiet)
+        name, has_tty = spec["name"], spec.get("tty", tty)
+        if stdin and not spec["stdin"]:
+            note(f"Ignoring -i: the container {name} does not have stdin: true")
+        if tty and not has_tty:
+            note(f"Unable to use a TTY - container {name} did not allocate one")
+        stdio = choose_stdio(stdin=stdin and spec["stdin"], tty=has_tty, quiet=quiet or not tty)
+        if size := stdio.size:
+            # The true size follows at once, and the change makes the program draw its screen.
+            stdio = replace(stdio, size=TerminalSize(size.width + 1, size.height))
+        keys = _DETACH_KEYS if detach_keys is None and stdio.tty else detach_keys or b""
+        async with cluster.command(pod, name, None, stdio) as process:
+            if stdio.tty:
+                note("If you don't see a command prompt, try pressing enter.")
+            code = await interact(process, stdio, keys)
+        if code is None:
+            note(f"Detached from {pod}.")
+        return code
+
+    console.run(work)

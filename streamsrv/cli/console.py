@@ -1,0 +1,134 @@
+"""This process's own streams, terminal and signals, under trio.
+
+The standard descriptors are shared with the shell, so they stay blocking and are used in threads.
+"""
+
+import os
+import select
+import signal
+import sys
+import termios
+import tty
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import NoReturn
+
+import trio
+
+from ..errors import NotFound, Refused, StreamError
+from ..protocols.remotecommand import TerminalSize
+from ..tasks import background
+
+_READ_SIZE = 256 * 1024
+_ENDINGS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
+_ADVICE = {
+    401: "the server rejected the credentials; check the kubeconfig's user, or log in again",
+    403: "check the user's rights, and --transport or --protocol if you set them",
+}
+
+
+def run(work: Callable[[], Awaitable[int | None]], *, until_interrupted: bool = False) -> NoReturn:
+    """Exit with the code of `work`. A signal lets it clean up, and then takes its usual course."""
+    code = 1
+
+    async def watch(signals: AsyncIterator[int], scope: trio.CancelScope) -> None:
+        nonlocal code
+        code = -await anext(signals)
+        scope.cancel()
+
+    async def main() -> None:
+        nonlocal code
+        heeded = [number for number in _ENDINGS if signal.getsignal(number) != signal.SIG_IGN]
+        with trio.open_signal_receiver(*heeded) as signals:
+            async with background() as nursery:
+                nursery.start_soon(watch, signals, nursery.cancel_scope)
+                code = await work() or 0
+
+    try:
+        trio.run(main)
+    except* BrokenPipeError:
+        code = -signal.SIGPIPE
+    except* (StreamError, OSError) as errors:
+        raise StreamError(_describe(errors)) from None
+    if code == -signal.SIGINT and until_interrupted:
+        code = 0
+    if code < 0:
+        signal.signal(-code, signal.SIG_DFL)
+        signal.raise_signal(-code)
+    sys.exit(code if code >= 0 else 128 - code)
+
+
+def _describe(error: BaseException) -> str:
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    text = str(error)
+    if isinstance(error, OSError) and error.strerror:
+        text = ": ".join(filter(None, [error.filename2 or error.filename, error.strerror]))
+    elif isinstance(error, Refused) and error.status in _ADVICE:
+        text += f"; {_ADVICE[error.status]}"
+    elif isinstance(error, NotFound):
+        text += "; check the name, -n and --context"
+    elif isinstance(error.__cause__, OSError):
+        text += "; check that the server is up, and that the kubeconfig is the right one"
+    return one_line(text)
+
+
+def one_line(text: str) -> str:
+    """Text from a server or a pod must not reach a terminal as escape sequences."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in " ".join(text.split()))
+
+
+def note(text: str) -> None:
+    with suppress(OSError):
+        _write(2, f"{one_line(text)}\n".encode())
+
+
+async def read_stdin() -> bytes:
+    return await trio.to_thread.run_sync(_read, abandon_on_cancel=True)
+
+
+async def write_stdout(data: bytes | bytearray) -> None:
+    await trio.to_thread.run_sync(_write, 1, data, abandon_on_cancel=True)
+
+
+async def write_stderr(data: bytes | bytearray) -> None:
+    await trio.to_thread.run_sync(_write, 2, data, abandon_on_cancel=True)
+
+
+def _read() -> bytes:
+    while True:
+        try:
+            return os.read(0, _READ_SIZE)
+        except BlockingIOError:  # another program left it so
+            select.select([0], [], [])
+        except OSError as error:
+            raise StreamError(f"cannot read the input: {error.strerror}") from None
+
+
+def _write(fd: int, data: bytes | bytearray) -> None:
+    view = memoryview(data)
+    while view:
+        try:
+            view = view[os.write(fd, view) :]
+        except BlockingIOError:
+            select.select([], [fd], [])
+        except OSError as error:
+            raise OSError(error.errno, f"cannot write the output: {error.strerror}") from None
+
+
+def terminal_size() -> TerminalSize | None:
+    with suppress(OSError):
+        if all(size := os.get_terminal_size(0)):
+            return TerminalSize(*size)
+    return None
+
+
+@contextmanager
+def raw_mode() -> Iterator[None]:
+    before = termios.tcgetattr(0)
+    try:
+        tty.setraw(0, termios.TCSANOW)  # keeps what was typed ahead
+        yield
+    finally:
+        with suppress(termios.error):  # the terminal may be gone
+            termios.tcsetattr(0, termios.TCSANOW, before)

@@ -1,0 +1,117 @@
+"""`streamsrv cp`"""
+
+import os
+import time
+from contextlib import suppress
+from typing import NamedTuple
+
+import click
+
+from ..client.cluster import Cluster
+from ..client.copy import Copier, size_of
+from . import console
+from .target import ClientCommand, choose_container, cluster_options, container_option
+
+_REDRAW_INTERVAL = 0.1
+_CLEAR_LINE = "\r\x1b[K"
+
+
+class _Remote(NamedTuple):
+    namespace: str
+    pod: str
+    path: str
+
+
+def _remote(text: str) -> _Remote | None:
+    where, colon, path = text.partition(":")
+    if not colon or text.startswith(("/", ".")) or where.count("/") > 1:
+        return None
+    namespace, _, pod = where.rpartition("/")
+    return _Remote(namespace, pod, path)
+
+
+class _Progress:
+    """One line that is drawn over and over, if stderr is a terminal."""
+
+    def __init__(self) -> None:
+        self.total = 0
+        self.shown = os.isatty(2)
+        self._done = 0
+        self._began = time.monotonic()
+        self._drawn_at = 0.0
+
+    def add(self, size: int) -> None:
+        self._done += size
+        if time.monotonic() - self._drawn_at > _REDRAW_INTERVAL:
+            self._drawn_at = time.monotonic()
+            share = f"{min(99, 100 * self._done // self.total):3}%  " if self.total else ""
+            self._draw(share + self._amount())
+
+    def warn(self, text: str) -> None:
+        self.clear()
+        console.note(f"warning: {text}")
+
+    def clear(self) -> None:
+        self._draw("")
+
+    def finish(self) -> None:
+        self._draw(f"100%  {self._amount()}\n")
+
+    def _amount(self) -> str:
+        rate = self._done / (time.monotonic() - self._began)
+        return f"{self._done / 1e6:,.1f} MB  {rate / 1e6:,.1f} MB/s"
+
+    def _draw(self, line: str) -> None:
+        if self.shown:
+            with suppress(OSError):
+                os.write(2, (_CLEAR_LINE + line).encode())
+
+
+@click.command(
+    "cp",
+    cls=ClientCommand,
+    epilog="""\b
+Examples:
+  streamsrv cp notes.txt demo:/tmp/
+  streamsrv cp ./site shop/web:/srv -c nginx
+  streamsrv cp demo:/var/log ./logs""",
+)
+@click.argument("source", type=click.Path(readable=False))
+@click.argument("target", type=click.Path(readable=False))
+@container_option
+@click.option("--no-preserve", is_flag=True, help="Do not keep owners and modes in the container.")
+@cluster_options
+def command(
+    cluster: Cluster, source: str, target: str, container: str | None, no_preserve: bool
+) -> None:
+    """Copy a file or folder to or from a container.
+
+    One of SOURCE and TARGET is [NAMESPACE/]POD:PATH. The container needs tar, and for a copy
+    into it also sh. A file gets its name only once the whole copy has arrived.
+    """
+    remotes = [remote for remote in map(_remote, (source, target)) if remote]
+    if len(remotes) != 1:
+        raise click.UsageError(
+            "exactly one side must be POD:PATH; put ./ before a local name that has a colon"
+        )
+    namespace, pod, path = remotes[0]
+    downloading = bool(_remote(source))
+    if not (path and target if downloading else source):
+        raise click.UsageError("a path is empty; write . for the current folder")
+    cluster.namespace = namespace or cluster.namespace
+
+    async def work() -> None:
+        name = container or (await choose_container(cluster, pod, None))["name"]
+        progress = _Progress()
+        copier = Copier(cluster, pod, name, progress.add, progress.warn)
+        try:
+            if downloading:
+                await copier.download(path, target)
+            else:
+                progress.total = size_of(source) if progress.shown else 0
+                await copier.upload(source, path, preserve=not no_preserve)
+            progress.finish()
+        finally:
+            progress.clear()
+
+    console.run(work)

@@ -1,0 +1,51 @@
+"""`streamsrv exec`"""
+
+import click
+
+from ..client.cluster import Cluster
+from . import console
+from .interactive import choose_stdio, interact, stream_options
+from .target import ClientCommand, choose_container, cluster_options, container_option, pod_argument
+
+
+@click.command(
+    "exec",
+    cls=ClientCommand,
+    epilog="""\b
+Examples:
+  streamsrv exec demo -- date
+  streamsrv exec -it pod/demo -c main -- sh
+  streamsrv exec -i -n shop db -- psql < schema.sql""",
+)
+@pod_argument
+@click.argument("argv", nargs=-1, metavar="-- COMMAND [ARG]...")
+@container_option
+@stream_options
+@cluster_options
+def command(
+    cluster: Cluster,
+    pod: str,
+    argv: tuple[str, ...],
+    container: str | None,
+    stdin: bool,
+    tty: bool,
+    quiet: bool,
+) -> None:
+    """Run a command in a container.
+
+    Exits with the command's code, or with 1 if the session ends without one.
+    """
+    # Otherwise the -c of `sh -c` would be taken for ours.
+    if not argv or list(argv) != click.get_current_context().meta["after_dashes"]:
+        raise click.UsageError("put the command after --, as in: streamsrv exec POD -- ls -l")
+
+    async def work() -> int | None:
+        name = container or (await choose_container(cluster, pod, None, quiet=quiet))["name"]
+        stdio = choose_stdio(stdin=stdin, tty=tty, quiet=quiet)
+        async with cluster.command(pod, name, argv, stdio) as process:
+            code = await interact(process, stdio)
+        if code and not quiet:
+            console.note(f"command terminated with exit code {code}")
+        return code
+
+    console.run(work)

@@ -1,0 +1,91 @@
+"""Joining this process's streams and terminal to a remote command: exec and attach."""
+
+import os
+import signal
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from functools import partial
+
+import click
+import trio
+
+from ..client.command import RemoteProcess
+from ..client.conversation import converse
+from ..protocols.remotecommand import Stdio
+from ..tasks import STREAM_GONE, background
+from . import console
+
+
+def stream_options(function: Callable[..., None]) -> Callable[..., None]:
+    for names, text in (
+        (("-q", "--quiet"), "Print nothing but the session's output and errors."),
+        (("-t", "--tty"), "Use a terminal. Needs -i."),
+        (("-i", "--stdin"), "Pass on the input."),
+    ):
+        function = click.option(*names, is_flag=True, help=text)(function)
+    return function
+
+
+def choose_stdio(*, stdin: bool, tty: bool, quiet: bool) -> Stdio:
+    if stdin and tty and os.isatty(0):
+        return Stdio(stdin=True, stderr=False, tty=True, size=console.terminal_size())
+    if stdin and tty and not quiet:
+        console.note("Unable to use a TTY - input is not a terminal or the right kind of file")
+    return Stdio(stdin=stdin)
+
+
+class DetachKeys:
+    """Finds a key sequence in the input. Keys that may be its start are held back."""
+
+    def __init__(self, sequence: bytes) -> None:
+        self.pressed = False
+        self._sequence = sequence
+        self._held = b""
+
+    def filter(self, data: bytes) -> bytes:
+        """What may be passed on. Empty `data` is the end of the input."""
+        if not self._sequence:
+            return data
+        typed, found, _ = (self._held + data).partition(self._sequence)
+        self.pressed, self._held = bool(found), b""
+        if data and not found:
+            starts = (self._sequence[:size] for size in reversed(range(len(self._sequence))))
+            self._held = next(start for start in starts if typed.endswith(start))
+        return typed.removesuffix(self._held)
+
+
+async def interact(process: RemoteProcess, stdio: Stdio, detach_keys: bytes = b"") -> int | None:
+    """The exit code, or None if the user detached."""
+    if stdio.stdin and not stdio.tty and not process.can_end_input:
+        console.note(f"warning: {process.protocol} cannot tell the command that its input ended")
+    with ExitStack() as stack:
+        async with background() as nursery:
+            if stdio.tty:
+                await nursery.start(_follow_size, process, stdio)
+                stack.enter_context(console.raw_mode())
+            feed = partial(_feed, DetachKeys(detach_keys), nursery.cancel_scope)
+            return await converse(process, feed, console.write_stdout, console.write_stderr)
+    return None
+
+
+async def _feed(keys: DetachKeys, session: trio.CancelScope, stdin: trio.abc.SendStream) -> None:
+    with suppress(*STREAM_GONE):  # the status will say whether that was the command's own choice
+        while True:
+            data = await console.read_stdin()
+            await stdin.send_all(keys.filter(data))
+            if keys.pressed:
+                return session.cancel()
+            if not data:
+                return await stdin.aclose()
+
+
+async def _follow_size(
+    process: RemoteProcess, stdio: Stdio, task_status: trio.TaskStatus[None]
+) -> None:
+    with trio.open_signal_receiver(signal.SIGWINCH) as changes:
+        task_status.started()
+        sent = stdio.size
+        while True:
+            if (size := console.terminal_size()) and size != sent:
+                await process.resize(sent := size)
+            await anext(changes)

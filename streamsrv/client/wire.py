@@ -1,0 +1,68 @@
+"""Which transports and protocols to offer, and in what order."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple, get_args
+
+from ..errors import ConfigError
+from ..protocols import portforward, remotecommand
+from ..protocols.remotecommand import V4, V5, Stdio
+from .upgrade import Transport
+
+TRANSPORTS = ("auto", *get_args(Transport))
+LOG_PROTOCOL = "binary.k8s.io"
+
+_SHORT_NAMES = {"v1": remotecommand.V1, "base64": remotecommand.V1_BASE64} | {
+    short: f"{short}.channel.k8s.io" for short in ("v2", "v3", "v4", "v5", "v4.base64")
+}
+
+
+class Offer(NamedTuple):
+    transport: Transport
+    protocols: Sequence[str]
+
+
+@dataclass(frozen=True)
+class Wire:
+    """What the user asked for."""
+
+    transport: Transport | Literal["auto"] = "auto"
+    protocol: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.transport not in TRANSPORTS:
+            raise ConfigError(f"the transport must be one of {', '.join(TRANSPORTS)}")
+
+    def for_command(self, stdio: Stdio) -> list[Offer]:
+        # Before v5, a WebSocket cannot say that the input has ended.
+        needs_eof = stdio.stdin and not stdio.tty
+        usual = [V5] if needs_eof or self.transport == "auto" else [V5, V4]
+        return self._offers(usual, remotecommand.WEBSOCKET_VERSIONS, remotecommand.SPDY_VERSIONS)
+
+    def for_port_forward(self) -> list[Offer]:
+        known = [portforward.TUNNEL, *portforward.CHANNEL_VERSIONS]
+        return self._offers([portforward.TUNNEL], known, [portforward.SPDY_VERSION])
+
+    def for_logs(self) -> list[Offer]:
+        """None means plain HTTP. Logs have no SPDY form."""
+        if self.transport in ("auto", "spdy") and not self.protocol:
+            return []
+        return self._offers([LOG_PROTOCOL], [LOG_PROTOCOL], [])
+
+    def _offers(
+        self, usual: list[str], over_websocket: Iterable[str], over_spdy: Iterable[str]
+    ) -> list[Offer]:
+        transports: list[Transport] = (
+            ["websocket", "spdy"] if self.transport == "auto" else [self.transport]
+        )
+        known = {t: list(over_spdy if t == "spdy" else over_websocket) for t in transports}
+        if not self.protocol:
+            return [Offer(t, known[t] if t == "spdy" else usual) for t in transports]
+        protocol = _SHORT_NAMES.get(self.protocol, self.protocol)
+        if offers := [Offer(t, [protocol]) for t in transports if protocol in known[t]]:
+            return offers
+        choices = dict.fromkeys(name for names in known.values() for name in names if name)
+        raise ConfigError(
+            f"the protocol {self.protocol} does not exist over {' or '.join(transports)}; "
+            f"there is {', '.join(choices) or 'none for this command'}"
+        )
