@@ -1,0 +1,97 @@
+"""How a command's end is told."""
+
+import json
+from typing import Any
+
+from ...protocols.remotecommand import V1, V3
+from ...protocols.status import Exited, Failed
+from ..check import REQUIRED, ROBUST, SPDY, Family, expect, require, show
+from ..probe import OUTPUT, Probe
+from ..session import Session
+
+check = Family("exit")
+
+
+async def _status(probe: Probe, script: str) -> Any:
+    session = await probe.exec(script)
+    await session.result()
+    return json.loads(session.error)
+
+
+async def _before_v4(probe: Probe, script: str) -> Session:
+    return await probe.exec(script, offer=[V3 if probe.transport == "spdy" else V1])
+
+
+async def _cannot_start(probe: Probe, program: str) -> None:
+    session = await probe.session(probe.target.command_path([program], OUTPUT))
+    result = await session.result()
+    require(result != Exited(0), "a failure", "success")
+    told = session.error + session.stderr + session.stdout
+    require(program.encode() in told, f"a failure that names {program}", session.wire.summary())
+
+
+@check(REQUIRED)
+async def success(probe: Probe) -> None:
+    """From v4 on, exit 0 is told by a Status of Success, even after output on stderr."""
+    expect("the status", (await _status(probe, "echo warning >&2"))["status"], "Success")
+
+
+@check(REQUIRED)
+async def code(probe: Probe) -> None:
+    """Another code is a NonZeroExitCode Failure whose first cause holds it as a string."""
+    status = await _status(probe, "exit 42")
+    kind = status["status"], status.get("reason")
+    expect("the status and reason", kind, ("Failure", "NonZeroExitCode"))
+    cause = status["details"]["causes"][0]
+    expect("the first cause", (cause["reason"], cause["message"]), ("ExitCode", "42"))
+
+
+@check(REQUIRED)
+async def highest_code(probe: Probe) -> None:
+    """255 is an exit code like any other, not -1 or a failure of the server."""
+    await (await probe.exec("exit 255")).exits(255)
+
+
+@check(ROBUST)
+async def signal(probe: Probe) -> None:
+    """Death by signal N is exit code 128+N."""
+    await (await probe.exec("kill -9 $$")).exits(137)
+
+
+@check(REQUIRED)
+async def missing_program(probe: Probe) -> None:
+    """A program that does not exist is a failure that names it."""
+    await _cannot_start(probe, "streamsrv-conform-no-such-program")
+
+
+@check(REQUIRED)
+async def not_executable(probe: Probe) -> None:
+    """A file that exists but cannot be run is a failure that names it."""
+    await _cannot_start(probe, "/proc/version")
+
+
+@check(REQUIRED)
+async def after_outputs_closed(probe: Probe) -> None:
+    """The result waits for the exit of a command that has closed its stdout and stderr."""
+    await (await probe.exec("exec >&- 2>&-; sleep 1; exit 6")).exits(6)
+
+
+@check(REQUIRED)
+async def old_success(probe: Probe) -> None:
+    """Before v4, success leaves the error stream empty: any text there is a failure."""
+    await (await _before_v4(probe, "echo fine")).exits(stdout=b"fine\n")
+
+
+@check(REQUIRED)
+async def old_failure(probe: Probe) -> None:
+    """Before v4, a failure is plain text for the user, not a Status."""
+    result = await (await _before_v4(probe, "exit 42")).result()
+    plain = isinstance(result, Failed) and not result.message.startswith("{")
+    require(plain, "plain text on the error stream", show(result))
+
+
+@check(ROBUST, over=SPDY)
+async def v1_text(probe: Probe) -> None:
+    """In v1 over SPDY, the error stream stays open to tell of a failure."""
+    result = await (await probe.exec("exit 42", offer=[V1])).result()
+    require(isinstance(result, Failed), "text on the error stream", "none, which means success")

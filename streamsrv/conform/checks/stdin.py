@@ -1,0 +1,105 @@
+"""Input: all of it arrives, and then its end."""
+
+import hashlib
+import random
+
+from ...limits import MiB
+from ...protocols.remotecommand import Stdio
+from ..check import REQUIRED, ROBUST, Family, require, show
+from ..probe import INPUT, Probe
+
+check = Family("stdin")
+
+
+@check(REQUIRED)
+async def eof(probe: Probe) -> None:
+    """The end of stdin reaches the command after the data, and output goes on after it."""
+    session = await probe.exec("cat; sleep 0.3; echo after", stdio=INPUT)
+    session.send(b"before ")
+    session.close_stdin()
+    await session.exits(stdout=b"before after\n")
+
+
+@check(REQUIRED)
+async def empty(probe: Probe) -> None:
+    """Stdin may end before its first byte, and before the command has started."""
+    session = await probe.exec("wc -c", stdio=INPUT)
+    session.close_stdin()
+    await session.exits(stdout=b"0\n")
+
+
+@check(REQUIRED)
+async def absent(probe: Probe) -> None:
+    """A command that was given no stdin reads EOF at once."""
+    await (await probe.exec("wc -c")).exits(stdout=b"0\n")
+
+
+@check(REQUIRED)
+async def every_byte(probe: Probe) -> None:
+    """No byte of input has a special meaning."""
+    session = await probe.exec("head -c 256 | od -An -v -tx1 | tr -d ' \\n'", stdio=INPUT)
+    session.send(data := bytes(range(256)))
+    await session.exits(stdout=data.hex().encode())
+
+
+@check(REQUIRED)
+async def conversation(probe: Probe) -> None:
+    """Each small piece of input is passed on at once, without waiting for more."""
+    session = await probe.exec("cat", stdio=INPUT)
+    for length in range(1, 11):
+        session.send(b"x")
+        await session.echoes(b"x" * length)
+
+
+@check(REQUIRED)
+async def late_reader(probe: Probe) -> None:
+    """8 MiB sent ahead of a command that is slow to start reading arrive intact and in order."""
+    data = random.Random(0).randbytes(8 * MiB)
+    session = await probe.exec("sleep 1; head -c $1 | md5sum", len(data), stdio=INPUT)
+    session.send(data)
+    await session.exits(stdout=f"{hashlib.md5(data).hexdigest()}  -\n".encode())
+
+
+@check(REQUIRED)
+async def full_duplex(probe: Probe) -> None:
+    """Input and output flow at the same time: 4 MiB pass through `cat`."""
+    session = await probe.exec("cat", stdio=INPUT)
+    session.send(data := random.Random(1).randbytes(4 * MiB))
+    await session.echoes(data)
+
+
+@check(REQUIRED)
+async def alone(probe: Probe) -> None:
+    """A session may have stdin and no output."""
+    stdio = Stdio(stdin=True, stdout=False, stderr=False)
+    session = await probe.exec('read -r code; exit "$code"', stdio=stdio)
+    session.send(b"7\n")
+    await session.exits(7)
+
+
+@check(ROBUST)
+async def after_stdout_closed(probe: Probe) -> None:
+    """A command that closes its stdout, as `dd of=FILE` does, still gets all its input."""
+    script = 'exec >/dev/null; sleep 0.5; n=$(head -c $1 | wc -c); echo "$n" >&2; test "$n" = $1'
+    session = await probe.exec(script, 4 * MiB, stdio=INPUT)
+    session.send(bytes(4 * MiB))
+    await session.wire.until(lambda: session.finished, "the session to end")
+    counted = session.stderr.strip()
+    require(
+        counted == b"%d" % (4 * MiB), f"{4 * MiB} bytes to arrive", f"a count of {show(counted)}"
+    )
+    await session.exits()
+
+
+@check(ROBUST)
+async def unread(probe: Probe) -> None:
+    """A command that exits with input still on its way gets its output and exit code across."""
+    session = await probe.exec("read -r _; echo enough; exit 4", stdio=INPUT)
+    session.send(b"\n" + bytes(4 * MiB))
+    await session.exits(4, stdout=b"enough\n")
+
+
+@check(REQUIRED)
+async def left_open(probe: Probe) -> None:
+    """The session ends with the command, though the client never ends stdin."""
+    await (await probe.exec("echo done", stdio=INPUT)).exits(stdout=b"done\n")

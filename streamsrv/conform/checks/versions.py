@@ -1,0 +1,66 @@
+"""Every version on every transport: the matrix."""
+
+from collections.abc import Iterator
+from functools import partial
+
+from ...client.upgrade import Transport
+from ...protocols import portforward, remotecommand
+from ...protocols.remotecommand import V1, V1_BASE64, V2, V3, V4, V4_BASE64, V5
+from ...protocols.status import Exited, Failed
+from ..check import REQUIRED, Body, Check, expect, require
+from ..forwarding import listen, open_channels, open_tunnel
+from ..probe import INPUT, Probe
+
+_LABELS = {V5: "v5", V4: "v4", V3: "v3", V2: "v2", V1: "v1"}
+_LABELS |= {V4_BASE64: "v4-base64", V1_BASE64: "v1-base64", "": "unnamed"}
+_WEBSOCKETS: tuple[Transport, ...] = ("websocket", "h2")
+
+
+async def _exec(protocol: str, probe: Probe) -> None:
+    script = 'read -r word; echo "out $word"; echo err >&2; read -r _; exit 3'
+    session = await probe.exec(script, stdio=INPUT, offer=[protocol])
+    session.send(b"in\n")
+    await session.see(b"out in\n")
+    await session.wire.until(lambda: session.stderr == b"err\n", "'err\\n' on stderr")
+    session.send(b"\n")
+    result = await session.result()
+    if session.version.status:
+        expect("the result", result, Exited(3))
+    elif (probe.transport, protocol) != ("spdy", V1):  # for which see exit.v1-text
+        require(isinstance(result, Failed), "text on the error stream", "none")
+
+
+async def _forward_pairs(probe: Probe) -> None:
+    port = await listen(probe)
+    await (await (await open_tunnel(probe)).dial(port)).echoes(b"there and back")
+
+
+async def _forward_channels(protocol: str, probe: Probe) -> None:
+    (connection,) = await open_channels(probe, await listen(probe), protocol=protocol)
+    await connection.echoes(b"there and back")
+
+
+def _cell(verb: str, label: str, transport: Transport, statement: str, body: Body) -> Check:
+    name, cell = f"version.{verb}.{label}.{transport}", (f"{verb} {label}", transport)
+    return Check(name, f"{statement} over {transport}.", REQUIRED, body, [transport], cell=cell)
+
+
+def _cells() -> Iterator[Check]:
+    for protocol, label in _LABELS.items():
+        transports: list[Transport] = ["spdy"] if protocol in remotecommand.SPDY_VERSIONS else []
+        transports += _WEBSOCKETS if protocol in remotecommand.WEBSOCKET_VERSIONS else ()
+        statement = f"{protocol or 'No subprotocol'} carries stdin, stdout, stderr and the result"
+        for transport in transports:
+            yield _cell("exec", label, transport, statement, partial(_exec, protocol))
+    statement = "Pairs of SPDY streams carry a connection"
+    yield _cell("forward", "pairs", "spdy", statement, _forward_pairs)
+    for transport in _WEBSOCKETS:
+        yield _cell("forward", "pairs", transport, f"{statement} tunnelled", _forward_pairs)
+    for protocol in portforward.CHANNEL_VERSIONS:
+        statement = f"Channels of {protocol or 'no subprotocol'} carry a connection"
+        body = partial(_forward_channels, protocol)
+        for transport in _WEBSOCKETS:
+            yield _cell("forward", _LABELS[protocol], transport, statement, body)
+
+
+CHECKS = list(_cells())

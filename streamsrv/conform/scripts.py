@@ -1,0 +1,101 @@
+"""The longer scripts that run in the pod. They are POSIX sh, and write no file.
+
+Every process of a run carries that run's random mark in its environment, which is how the
+sweep tells it from all others.
+"""
+
+MARK = "STREAMSRV_CONFORM"
+
+# A shell that dies of SIGHUP before its child orphans it, and most pods' first process reaps none.
+PRELUDE = "trap exit HUP; "
+
+# $1 is the pod's name. The main process is the oldest that was started as we were: by the same
+# parent, in the same mount namespace. Process 1 will not do: it may be the sandbox's or the host's.
+SURVEY = r"""
+pod=$1
+for stat in /proc/[0-9]*/stat; do
+  dir=${stat%/stat}
+  read -r line < $stat || continue
+  set -- ${line##*) }
+  [ "$2" = $PPID ] && [ $dir != /proc/$$ ] && [ $dir/ns/mnt -ef /proc/$$/ns/mnt ] || continue
+  [ $dir = /proc/1 ] || tr '\0' '\n' < $dir/environ | grep -qxF "HOSTNAME=$pod" || continue
+  [ -n "$main" ] && [ ${20} -ge $ticks ] || { main=${dir#/proc/}; ticks=${20}; }
+done 2>/dev/null
+if [ -n "$main" ] && [ -w /proc/$main/fd/1 ]; then
+  echo main $main
+  echo started $(($(sed -n 's/^btime //p' /proc/stat) + ticks / 100))
+  echo output $(readlink /proc/$main/fd/1)
+  echo command $(tr '\0' ' ' < /proc/$main/cmdline | head -c 20)
+fi
+case $(busybox nc --help 2>&1) in
+  *'-s ADDR'*'-e PROG'* | *'-e PROG'*'-s ADDR'*) echo bind -s 127.0.0.1;;
+  *'-e PROG'*) echo bind 127.0.0.1;;
+esac
+echo surveyed yes
+"""
+
+# Children go first, so that their parents reap them. Prints how many processes it left.
+_SWEEP = rf"""
+sweep() {{
+  for round in 1 2 3 4 5 6 7 8 9 10 11 12; do
+    marked=$(grep -l "{MARK}=$1" /proc/[0-9]*/environ 2>/dev/null | cut -d/ -f3)
+    [ -n "$marked" ] || break
+    parents=" $(for pid in $marked; do
+      read -r line < /proc/$pid/stat && set -- ${{line##*) }} && printf '%s ' $2
+    done 2>/dev/null)"
+    for pid in $marked; do
+      case $parents in *" $pid "*) ;; *) kill -9 $pid 2>/dev/null;; esac
+    done
+    sleep 0.2
+  done
+  set -- $marked
+  echo $#
+}}
+"""
+SWEEP = _SWEEP + 'sweep "$1"'
+
+# $1 is a port
+_LISTENING = r"""
+listening() { grep -qs ":$(printf %04X $1) 0*:0000 0A" /proc/net/tcp /proc/net/tcp6; }
+listening $1 && { echo busy; exit; }
+"""
+FREE_PORT = _LISTENING + "echo ready"
+
+# Greets each connection with its process id, and then does what the first line asks.
+SERVICE = r"""
+echo $$
+read -r mode amount pause
+case $amount$pause in *[!0-9]*) exit;; esac
+case $mode in
+  echo) exec cat;;
+  count) exec wc -c;;
+  zeros) exec head -c $amount /dev/zero;;
+  digest) echo ready; sleep $pause; head -c $amount | md5sum;;
+esac
+"""
+
+# $2 is the service, $3 how this nc is told its address, $4 a mark for the listener and its
+# children. They end with this script's stdin, so even a suite that is killed leaves none behind.
+LISTEN = rf"""
+trap '' HUP PIPE
+{_LISTENING}{_SWEEP}
+{MARK}=$4 busybox nc -ll -p $1 $3 -e busybox sh -c "$2" </dev/null >/dev/null 2>&1 &
+for try in $(seq 200); do
+  kill -0 $! || break
+  listening $1 && {{ echo ready; read -r _; break; }}
+  sleep 0.05
+done
+echo busy
+sweep "$4" >/dev/null
+"""
+
+# Waits for the processes named to end. A zombie has no command line.
+AWAIT_END = r"""
+echo watching
+for try in $(seq 600); do
+  alive=
+  for pid; do [ -n "$(head -c 1 /proc/$pid/cmdline 2>/dev/null)" ] && alive=yes; done
+  [ -n "$alive" ] || { echo gone; exit; }
+  sleep 0.3
+done
+"""

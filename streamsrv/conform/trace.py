@@ -1,0 +1,43 @@
+"""What a check last sent, received and waited for: the evidence in a failure's report."""
+
+from collections import deque
+from collections.abc import Callable
+from dataclasses import fields
+
+from ..protocols import spdy, websocket
+from .check import show
+
+Frame = spdy.Frame | websocket.Event
+
+_KEPT = 12
+_WIDTH = 160
+
+
+class Trace:
+    def __init__(self) -> None:
+        self.awaiting = "the check to end"
+        self.so_far: Callable[[], str] = str
+        self.connections = 0
+        self._entries: deque[tuple[int, str, Frame | str]] = deque(maxlen=_KEPT)
+
+    def note(self, connection: int, arrow: str, what: Frame | str) -> None:
+        self._entries.append((connection, arrow, what))
+
+    def lines(self) -> list[str]:
+        lines = (f"#{number} {arrow} {describe(what)}" for number, arrow, what in self._entries)
+        return [line if len(line) <= _WIDTH else f"{line[:_WIDTH]}..." for line in lines]
+
+
+def describe(frame: Frame | str) -> str:
+    match frame:
+        case str():
+            return frame
+        case spdy.Data(stream_id, data, fin):
+            flag = " FIN" if fin else ""
+            return f"Data stream_id={stream_id}{flag} {len(data)} bytes {show(bytes(data[:40]))}"
+        case websocket.Fragment(data, last, text):
+            kind = ("Text" if text else "Binary") + ("" if last else " fragment")
+            return f"{kind} {len(data)} bytes {show(data[:40])}"
+    values = ((field.name, getattr(frame, field.name)) for field in fields(frame))
+    shown = (f"{name}={show(value)}" for name, value in values if value is not False)
+    return " ".join([type(frame).__name__, *shown])

@@ -1,0 +1,255 @@
+"""Connections as a check needs them: every frame is kept, and nothing is read until asked for.
+
+The client's own connections hide just what is to be examined here, such as the order of frames.
+"""
+
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import replace
+
+import trio
+
+from ..limits import MiB
+from ..protocols import channels, spdy, websocket
+from ..tasks import STREAM_GONE
+from ..transport.link import Link, Outbox
+from .check import Failure, require, show
+from .trace import Frame, Trace, describe
+
+_PIECE = 32 * 1024  # what Go clients put in a frame
+_MAX_RECEIVED = 128 * MiB
+
+
+class Wire(ABC):
+    def __init__(self, link: Link, protocol: str, trace: Trace) -> None:
+        self.protocol = protocol
+        self.outbox = Outbox(link)
+        self.held = trio.CancelScope()  # cancelling it closes the socket
+        self.frames: list[Frame] = []  # received
+        self.data: defaultdict[int, bytearray] = defaultdict(bytearray)  # by stream or channel
+        self.names: dict[int, str] = {}
+        self.ended: set[int] = set()
+        self.farewell: spdy.GoAway | websocket.Close | None = None
+        self.closed = False
+        self._link = link
+        self._trace = trace
+        self._number = trace.connections
+        self._received = 0
+
+    @property
+    def over(self) -> bool:
+        """Stock clients read nothing after a farewell."""
+        return self.closed or self.farewell is not None
+
+    def write(self, data: bytes, what: Frame | str) -> None:
+        self._trace.note(self._number, ">", what)
+        self.outbox.write(data)
+
+    def send(self, number: int, data: bytes) -> None:
+        for start in range(0, len(data), _PIECE):
+            self.send_whole(number, data[start : start + _PIECE])
+
+    def drop(self) -> None:
+        """Leave without a word, as a client that is killed does."""
+        self._trace.note(self._number, ">", "closed the connection")
+        self.held.cancel()
+
+    async def read(self, max_bytes: int | None = None) -> None:
+        data = b""
+        with suppress(*STREAM_GONE):
+            data = bytes(await self._link.receive_some(max_bytes))
+        self._received += len(data)
+        require(self._received < _MAX_RECEIVED, "an end to the output", f"{self._received} bytes")
+        if data:
+            self._receive(data)
+        else:
+            self.closed = True
+            self._trace.note(self._number, "<", "closed the connection")
+
+    async def read_for(self, seconds: float) -> None:
+        with trio.move_on_after(seconds):
+            while not self.over:
+                await self.read()
+
+    async def until(
+        self, condition: Callable[[], object], expected: str, otherwise: str = ""
+    ) -> None:
+        """Read until `condition` holds. If time runs out, the report says `otherwise`."""
+        self._trace.awaiting = expected
+        self._trace.so_far = lambda: otherwise or self.summary()
+        while not condition():
+            if self.over:
+                how = describe(self.farewell) if self.farewell else "the connection close"
+                raise Failure(expected, f"{how} after {self.summary()}")
+            await self.read()
+
+    async def until_over(self, expected: str = "the server to end the connection") -> None:
+        await self.until(lambda: self.over, expected)
+
+    def summary(self) -> str:
+        said = {self.names.get(n, f"channel {n}"): data for n, data in self.data.items() if data}
+        return ", ".join(f"{name} {show(data)}" for name, data in said.items()) or "no data"
+
+    def _keep(self, frame: Frame) -> None:
+        self.frames.append(frame)
+        self._trace.note(self._number, "<", frame)
+
+    @abstractmethod
+    def send_whole(self, number: int, data: bytes) -> None:
+        """Send `data` in one frame or message."""
+
+    @abstractmethod
+    def send_eof(self, number: int) -> None: ...
+
+    @abstractmethod
+    def ping(self) -> None: ...
+
+    @abstractmethod
+    def say_goodbye(self) -> None: ...
+
+    @abstractmethod
+    def _receive(self, data: bytes) -> None: ...
+
+
+class SpdyWire(Wire):
+    def __init__(self, link: Link, protocol: str, trace: Trace) -> None:
+        super().__init__(link, protocol, trace)
+        self.encoder = spdy.Encoder()
+        self.next_id = 1
+        self.accepted: set[int] = set()
+        self.reset: set[int] = set()
+        self._decoder = spdy.Decoder()
+        self._pings = 0
+
+    def send_frame(self, frame: spdy.Frame) -> None:
+        self.write(self.encoder.encode(frame), frame)
+
+    async def offer(self, headers: Mapping[str, str]) -> int:
+        """Ask for a stream, and wait for the server to accept or reset it."""
+        number, self.next_id = self.next_id, self.next_id + 2
+        name = self.names[number] = headers.get("streamtype", "untyped")
+        self.send_frame(spdy.SynStream(number, headers))
+        expected = f"an answer to the SYN_STREAM of {name}"
+        await self.until(lambda: number in self.accepted or number in self.reset, expected)
+        return number
+
+    async def open(self, headers: Mapping[str, str]) -> int:
+        number = await self.offer(headers)
+        require(number in self.accepted, f"a SYN_REPLY for {self.names[number]}", "RST_STREAM")
+        return number
+
+    def send_whole(self, number: int, data: bytes) -> None:
+        self.send_frame(spdy.Data(number, data))
+
+    def send_eof(self, number: int) -> None:
+        self.send_frame(spdy.Data(number, b"", fin=True))
+
+    def ping(self) -> None:
+        self.send_frame(spdy.Ping(2 * self._pings + 1))
+        self._pings += 1
+
+    def say_goodbye(self) -> None:
+        self.send_frame(spdy.GoAway())
+
+    def _receive(self, data: bytes) -> None:
+        for frame in self._decoder.receive(data):
+            if self.farewell:
+                return
+            self._keep(frame)
+            match frame:
+                case spdy.Data(number, piece):
+                    if number not in self.ended:
+                        self.data[number] += piece
+                case spdy.SynReply(number):
+                    self.accepted.add(number)
+                case spdy.RstStream(number):
+                    self.reset.add(number)
+                    self.ended.add(number)
+                case spdy.Ping(number) if number % 2 == 0:
+                    self.send_frame(frame)
+                case spdy.GoAway():
+                    self.farewell = frame
+            if isinstance(frame, spdy.Data | spdy.SynReply | spdy.Headers) and frame.fin:
+                self.ended.add(frame.stream_id)
+
+
+class TunnelWire(SpdyWire):
+    """SPDY inside WebSocket messages."""
+
+    def __init__(self, link: Link, protocol: str, trace: Trace) -> None:
+        super().__init__(link, protocol, trace)
+        self.cut_up: Callable[[bytes], list[bytes]] = lambda data: [data]
+        self._codec = websocket.Codec(client=True)
+
+    def write(self, data: bytes, what: Frame | str) -> None:
+        super().write(b"".join(self._codec.message(b"", part) for part in self.cut_up(data)), what)
+
+    def _receive(self, data: bytes) -> None:
+        for event in self._codec.receive(data):
+            match event:
+                case websocket.Fragment(piece, _, text):
+                    require(not text, "only binary messages in a tunnel", "a text message")
+                    super()._receive(piece)
+                case websocket.Ping(payload):
+                    self.outbox.write(self._codec.control(websocket.Pong(payload)))
+                case websocket.Close():
+                    self._keep(event)
+                    self.farewell = self.farewell or event
+
+
+class WebSocketWire(Wire):
+    def __init__(self, link: Link, protocol: str, trace: Trace) -> None:
+        super().__init__(link, protocol, trace)
+        self.framing = channels.Framing(base64="base64" in protocol)
+        self.messages: list[websocket.Fragment] = []  # whole ones
+        self._codec = websocket.Codec(client=True)
+        self._decoder = channels.Decoder(self.framing)
+        self._fragments: list[bytes] = []
+
+    def send_message(self, data: bytes, *, text: bool = False) -> None:
+        self.write(self._codec.message(b"", data, text=text), websocket.Fragment(data, text=text))
+
+    def send_fragment(self, data: bytes, *, first: bool = False, last: bool = False) -> None:
+        opcode = 2 if first else 0  # RFC 6455 section 5.2
+        frame = bytes([last << 7 | opcode]) + self._codec.message(b"", data)[1:]
+        self.write(frame, websocket.Fragment(data, last))
+
+    def send_control(self, event: websocket.Ping | websocket.Pong | websocket.Close) -> None:
+        self.write(self._codec.control(event), event)
+
+    def send_whole(self, number: int, data: bytes) -> None:
+        message = b"".join(channels.encode(self.framing, number, data))
+        self.send_message(message, text=self.framing.base64)
+
+    def send_eof(self, number: int) -> None:
+        self.send_message(channels.encode_close(number))
+
+    def ping(self) -> None:
+        self.send_control(websocket.Ping())
+
+    def say_goodbye(self) -> None:
+        self.send_control(websocket.Close())
+
+    def _receive(self, data: bytes) -> None:
+        for event in self._codec.receive(data):
+            if self.farewell:
+                return
+            if isinstance(event, websocket.Fragment):
+                self._fragments.append(event.data)
+                if event.last:
+                    self._receive_message(replace(event, data=b"".join(self._fragments)))
+                continue
+            self._keep(event)
+            if isinstance(event, websocket.Ping):
+                self.send_control(websocket.Pong(event.payload))
+            elif isinstance(event, websocket.Close):
+                self.farewell = event
+
+    def _receive_message(self, message: websocket.Fragment) -> None:
+        self._fragments.clear()
+        self._keep(message)
+        self.messages.append(message)
+        if isinstance(event := self._decoder.receive(message.data, True), channels.ChannelData):
+            self.data[event.channel] += event.data
