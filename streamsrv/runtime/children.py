@@ -21,7 +21,7 @@ _PF_EXITING = 4
 
 
 class Child(Process):
-    """A process that leads its own group and that we must reap. Owns its streams until `close`."""
+    """A process with a group of its own, which we must reap. Owns its streams until `close`."""
 
     stdin: Writer | None
     stdout: Reader | None
@@ -104,12 +104,14 @@ class Child(Process):
         if not self.pid or self.exited.is_set():  # once reaped, the number may be another's
             return
         groups = {self.pid}
+        with suppress(OSError):
+            groups.add(os.getpgid(self.pid))  # under crun, a process that has gone led it
         if self._terminal and self.stdout:
             with suppress(OSError, trio.ClosedResourceError):  # a shell's foreground job
                 groups.add(os.tcgetpgrp(self.stdout.fileno()) or self.pid)
-        with suppress(OSError):
-            if os.getpgid(self.pid) != self.pid:  # so young that it has no group yet
-                os.kill(self.pid, signal)
+        if os.getpgrp() in groups:  # so young that it has no group of its own yet
+            groups.remove(os.getpgrp())
+            os.kill(self.pid, signal)
         for group in groups:
             with suppress(OSError):
                 os.killpg(group, signal)
@@ -176,10 +178,16 @@ def all_processes() -> Iterator[ProcessStat]:
     return filter(None, (process_stat(int(name)) for name in os.listdir("/proc") if name.isdigit()))
 
 
-def adopt_orphans() -> None:
-    """From now on, a descendant whose parent exits becomes our child."""
-    if ctypes.CDLL(None, use_errno=True).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0):
+@contextmanager
+def adopting_orphans() -> Iterator[None]:
+    """Within the block, a descendant whose parent exits becomes our child."""
+    prctl = ctypes.CDLL(None, use_errno=True).prctl
+    if prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0):
         raise StreamError(f"cannot become a subreaper: {os.strerror(ctypes.get_errno())}")
+    try:
+        yield
+    finally:
+        prctl(_PR_SET_CHILD_SUBREAPER, 0, 0, 0, 0)
 
 
 def own_children() -> set[int]:

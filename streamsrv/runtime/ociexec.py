@@ -10,7 +10,7 @@ import signal
 import socket
 import tempfile
 from collections.abc import AsyncIterator, Iterator, Sequence
-from contextlib import asynccontextmanager, closing, contextmanager
+from contextlib import asynccontextmanager, closing, contextmanager, suppress
 from pathlib import Path
 
 import msgspec
@@ -21,7 +21,7 @@ from ..process import Process
 from ..protocols.remotecommand import Stdio
 from .children import (
     Child,
-    adopt_orphans,
+    adopting_orphans,
     own_children,
     process_stat,
     start_process,
@@ -58,18 +58,16 @@ class Launcher:
         self._limiter = trio.CapacityLimiter(_STARTS_AT_ONCE)
 
     async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
-        adopt_orphans()
         stop_passing_on_signal_state()
         strays: dict[int, float] = {}
-        async with trio.open_nursery() as self._reapers:
-            task_status.started()
-            while True:
-                await trio.sleep(_SWEEP_INTERVAL)
-                try:
-                    self._fail_those_without_container()
-                    strays = self._reap_strays(strays)
-                except OSError:
-                    continue  # out of descriptors; the next sweep will do
+        with adopting_orphans():
+            async with trio.open_nursery() as self._reapers:
+                task_status.started()
+                while True:
+                    await trio.sleep(_SWEEP_INTERVAL)
+                    with suppress(OSError):  # out of descriptors; the next sweep will do
+                        self._fail_those_without_container()
+                        strays = self._reap_strays(strays)
 
     @asynccontextmanager
     async def exec(

@@ -1,0 +1,213 @@
+"""What the server expects of every `Runtime`, as a check that an author can run on theirs."""
+
+import random
+import signal
+from collections.abc import Awaitable, Callable, Collection
+from contextlib import AbstractAsyncContextManager, suppress
+from dataclasses import dataclass
+
+import trio
+
+from ..errors import StreamError, Unsupported
+from ..pods import Container, Pod
+from ..process import Process
+from ..protocols.remotecommand import Stdio, TerminalSize
+from ..tasks import background
+from .base import Runtime
+
+_TIMEOUT = 30
+_BULK = 3 * 1024 * 1024  # more than any pipe holds
+_CLOSED_PORT = 1
+
+
+async def check_runtime(
+    runtime: Runtime, pod: str, *, namespace: str = "default", skip: Collection[str] = ()
+) -> None:
+    """Raise `AssertionError`, naming each rule that `runtime` breaks.
+
+    It calls `runtime.run` itself. The first container of `pod` needs `sh`, `cat` and `stty`.
+    `skip` names rules that the runtime does not claim to keep, such as `terminal` or `signals`.
+    """
+    if unknown := set(skip) - _RULES.keys():
+        raise ValueError(f"no such rule: {', '.join(sorted(unknown))}; there are {list(_RULES)}")
+    broken = []
+    async with background() as nursery:
+        await nursery.start(runtime.run)
+        subject = await _find(runtime, namespace, pod)
+        for name, rule in _RULES.items():
+            if name in skip:
+                continue
+            try:
+                with trio.fail_after(_TIMEOUT):
+                    await rule(subject)
+            except Exception as error:
+                broken.append(f"{name}: {rule.__doc__} Seen: {error!r}")
+    if broken:
+        raise AssertionError("\n".join(broken))
+
+
+@dataclass(frozen=True)
+class _Subject:
+    runtime: Runtime
+    pod: Pod
+    container: Container
+
+    def sh(self, script: str, stdio: Stdio) -> AbstractAsyncContextManager[Process]:
+        return self.runtime.exec(self.pod, self.container, ["sh", "-c", script], stdio)
+
+    async def run(self, *command: str, input: bytes | None = None) -> tuple[int, bytes, bytes]:
+        stdio, stdout, stderr = Stdio(stdin=input is not None), bytearray(), bytearray()
+        async with self.runtime.exec(self.pod, self.container, command, stdio) as process:
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(_gather, process.stdout, stdout)
+                nursery.start_soon(_gather, process.stderr, stderr)
+                if process.stdin and input is not None:
+                    await process.stdin.send_all(input)
+                    await process.stdin.aclose()
+            return await process.wait(), bytes(stdout), bytes(stderr)
+
+
+async def _find(runtime: Runtime, namespace: str, name: str) -> _Subject:
+    for pod in await runtime.pods():
+        if (pod.namespace, pod.name) == (namespace, name):
+            for container in pod.containers:
+                if container.state == "running":
+                    return _Subject(runtime, pod, container)
+    raise AssertionError(f"pods: {namespace}/{name} is not listed with a running container")
+
+
+async def _gather(stream: trio.abc.ReceiveStream | None, into: bytearray) -> None:
+    while stream and (data := await stream.receive_some(None)):
+        into += data
+
+
+async def _read_until(stream: trio.abc.ReceiveStream | None, text: bytes) -> None:
+    seen = b""
+    while text not in seen:
+        if not (stream and (data := await stream.receive_some(None))):
+            raise AssertionError(f"{seen!r} and no {text!r}")
+        seen += data
+
+
+def _expect(seen: object, expected: object) -> None:
+    if seen != expected:
+        raise AssertionError(f"{seen!r:.200} in place of {expected!r:.200}")
+
+
+async def _pods(subject: _Subject) -> None:
+    """A pod is listed once, and keeps its identity."""
+    pod, listed = subject.pod, await subject.runtime.pods()
+    _expect(
+        [p.uid for p in listed if (p.namespace, p.name) == (pod.namespace, pod.name)], [pod.uid]
+    )
+
+
+async def _output(subject: _Subject) -> None:
+    """Stdout and stderr stay apart, and end when the command does."""
+    _expect(await subject.run("sh", "-c", "echo out; echo err >&2"), (0, b"out\n", b"err\n"))
+
+
+async def _exit_code(subject: _Subject) -> None:
+    """The exit code is the command's own, or 128+N for signal N."""
+    _expect((await subject.run("sh", "-c", "exit 42"))[0], 42)
+    _expect((await subject.run("sh", "-c", "kill -9 $$"))[0], 137)
+
+
+async def _arguments(subject: _Subject) -> None:
+    """Arguments reach the command as they are, with no shell in between."""
+    words = ["a b", "", "$HOME;*", "--help", "é\n"]
+    _, output, _ = await subject.run("sh", "-c", 'printf "%s|" "$@"', "sh", *words)
+    _expect(output.decode(), "".join(f"{word}|" for word in words))
+
+
+async def _stdin(subject: _Subject) -> None:
+    """Every byte of stdin arrives, and closing it is EOF."""
+    data = random.Random(0).randbytes(_BULK)
+    code, output, _ = await subject.run("cat", input=data)
+    _expect((code, len(output), output == data), (0, len(data), True))
+
+
+async def _unwanted_streams(subject: _Subject) -> None:
+    """A stream that was not asked for is None, and the command does not wait on it."""
+    async with subject.sh("cat; echo err >&2; echo out", Stdio(stderr=False)) as process:
+        _expect((process.stdin, process.stderr), (None, None))
+        await _read_until(process.stdout, b"out\n")
+        _expect(await process.wait(), 0)
+
+
+async def _missing_program(subject: _Subject) -> None:
+    """A program that does not exist is a StreamError that names it."""
+    try:
+        outcome = await subject.run("no-such-program")
+    except StreamError as error:
+        return _expect("no-such-program" in str(error) or str(error), True)
+    raise AssertionError(f"the outcome {outcome!r}")
+
+
+async def _terminal(subject: _Subject) -> None:
+    """A terminal has the size asked for, follows a resize, and turns ctrl-C into SIGINT."""
+    stdio = Stdio(stdin=True, stderr=False, tty=True, size=TerminalSize(width=132, height=40))
+    script = 'for size in "40 132" "50 100"; do until [ "$(stty size)" = "$size" ]; do :; done'
+    async with subject.sh(f'{script}; echo "is $size"; done; exec cat', stdio) as process:
+        await _read_until(process.stdout, b"is 40 132")
+        await process.resize(TerminalSize(width=100, height=50))
+        await _read_until(process.stdout, b"is 50 100")
+        async with background() as nursery:
+            nursery.start_soon(_keep_typing, process, b"\x03")
+            _expect(await process.wait(), 128 + signal.SIGINT)
+
+
+async def _keep_typing(process: Process, key: bytes) -> None:
+    with suppress(trio.BrokenResourceError):
+        while process.stdin:  # a shell may swallow a signal that comes just before its exec
+            await process.stdin.send_all(key)
+            await trio.sleep(0.2)
+
+
+async def _signals(subject: _Subject) -> None:
+    """A signal reaches the whole process group."""
+    async with subject.sh("(echo ready; exec cat); true", Stdio(stdin=True)) as process:
+        await _read_until(process.stdout, b"ready")
+        process.send_signal(signal.SIGHUP)
+        _expect(await process.wait(), 128 + signal.SIGHUP)
+        await _gather(process.stdout, bytearray())  # ends only once `cat` has gone too
+
+
+async def _attach(subject: _Subject) -> None:
+    """Attaching is `Unsupported`, or leaves the container running."""
+    stdio = Stdio(stderr=False, tty=subject.container.tty)
+    with suppress(Unsupported):
+        async with subject.runtime.attach(subject.pod, subject.container, stdio) as process:
+            _expect(process.stdout is None, False)
+    again = await _find(subject.runtime, subject.pod.namespace, subject.pod.name)
+    _expect(again.container.id, subject.container.id)
+
+
+async def _dial(subject: _Subject) -> None:
+    """Dialling is `Unsupported`, or an OSError where nothing listens."""
+    with suppress(Unsupported, OSError):
+        async with subject.runtime.dial(subject.pod, _CLOSED_PORT):
+            raise AssertionError(f"a connection to port {_CLOSED_PORT}")
+
+
+async def _logs(subject: _Subject) -> None:
+    """Logs are `Unsupported`, or a running container has a file."""
+    with suppress(Unsupported):
+        path = await subject.runtime.log_file(subject.pod, subject.container, False)
+        _expect(bool(path and path.is_file()) or path, True)
+
+
+_RULES: dict[str, Callable[[_Subject], Awaitable[None]]] = {
+    "pods": _pods,
+    "output": _output,
+    "exit-code": _exit_code,
+    "arguments": _arguments,
+    "stdin": _stdin,
+    "unwanted-streams": _unwanted_streams,
+    "missing-program": _missing_program,
+    "terminal": _terminal,
+    "signals": _signals,
+    "attach": _attach,
+    "dial": _dial,
+    "logs": _logs,
+}

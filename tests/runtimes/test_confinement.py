@@ -1,0 +1,62 @@
+"""A direct exec is confined exactly as one that the kubelet starts."""
+
+import os
+import resource
+import signal
+
+import pytest
+
+pytestmark = pytest.mark.lab
+
+REPORT = """
+id; pwd; umask; env | sort; ls /proc/self/fd
+cat /proc/self/limits /proc/self/cgroup /proc/self/oom_score_adj
+grep -E '^(Uid|Gid|Groups|Cap|NoNewPrivs|Seccomp|SigIgn|SigBlk|Cpus_allowed)' /proc/self/status
+for namespace in /proc/self/ns/*; do readlink $namespace; done
+"""
+RESTRICTED = {
+    "workingDir": "/tmp",
+    "env": [{"name": "GREETING", "value": "two words"}, {"name": "TERM", "value": "dumb"}],
+    "resources": {"requests": {"memory": "64Mi"}, "limits": {"memory": "128Mi"}},
+    "securityContext": {
+        "runAsUser": 1234,
+        "runAsGroup": 5678,
+        "allowPrivilegeEscalation": False,
+        "capabilities": {"drop": ["ALL"], "add": ["NET_BIND_SERVICE"]},
+        "seccompProfile": {"type": "RuntimeDefault"},
+    },
+}
+
+
+def unusual_circumstances():
+    os.umask(0o077)
+    signal.signal(signal.SIGQUIT, signal.SIG_IGN)
+    for limit, soft in (resource.RLIMIT_STACK, 4 << 20), (resource.RLIMIT_NOFILE, 777):
+        resource.setrlimit(limit, (soft, resource.getrlimit(limit)[1]))
+
+
+def report(kubectl, pod, tty):
+    if not tty:
+        return kubectl.sh(REPORT, pod)
+    # The kubelet can lose the end of a terminal's output, so the command waits to be told to go.
+    terminal = kubectl.on_terminal("exec", "-it", pod, "--", "sh", "-c", REPORT + "read _")
+    terminal.expect(b"uts:[")
+    terminal.expect(b"\n")
+    terminal.type(b"\n")
+    assert terminal.finish() == 0
+    return terminal.screen.decode().strip()
+
+
+@pytest.mark.parametrize("restricted", [False, True], ids=["plain", "restricted"])
+def test_as_under_the_kubelet(serve, connect, admin, start_pod, restricted):
+    pod = "sleeper"
+    if restricted:
+        pod = start_pod(RESTRICTED, securityContext={"supplementalGroups": [42]})
+    environment = os.environ | {"SERVER_SECRET": "hidden"}
+    flags = ["--runtime=cri", "--exec-via=direct"]
+    ours = connect(serve(*flags, env=environment, preexec_fn=unusual_circumstances))
+    for tty in False, True:
+        seen = report(ours, pod, tty)
+        assert seen.splitlines() == report(admin, pod, tty).splitlines()
+        facts = ["uid=1234", ",5678", "NoNewPrivs:\t1", "Seccomp:\t2", "CapBnd:\t0000000000000400"]
+        assert [fact in seen for fact in facts] == [restricted] * len(facts), seen

@@ -1,0 +1,52 @@
+"""One contract, kept by every runtime."""
+
+from contextlib import asynccontextmanager
+
+import pytest
+
+from streamsrv.cri.runtime import CriRuntime
+from streamsrv.runtime.contract import check_runtime
+from streamsrv.runtime.local import ProcessRuntime
+from streamsrv.runtime.manifests import load_manifests
+from streamsrv.runtime.oci import OciRuntime
+from tests.support.oci import bare_containers
+from tests.support.server import PODS
+from tests.support.tools import CONTAINERD
+
+
+async def test_process(tmp_path):
+    await check_runtime(ProcessRuntime(tmp_path, load_manifests(PODS)), "sleeper")
+
+
+@pytest.mark.lab
+@pytest.mark.parametrize("via, skip", [("direct", []), ("stream", ["signals"])])
+async def test_cri(via, skip):
+    await check_runtime(CriRuntime(CONTAINERD, via), "sleeper", skip=skip)
+
+
+@pytest.mark.lab
+@pytest.mark.parametrize("binary", ["runc", "crun"])
+async def test_oci(binary, tmp_path):
+    with bare_containers(binary, tmp_path) as root:
+        await check_runtime(OciRuntime(root, binary), "sleeper")
+
+
+class ThroughAShell(ProcessRuntime):
+    @asynccontextmanager
+    async def exec(self, pod, container, command, stdio):
+        async with super().exec(pod, container, ["sh", "-c", " ".join(command)], stdio) as process:
+            yield process
+
+
+async def test_the_contract_names_the_rules_that_are_broken(tmp_path):
+    runtime = ThroughAShell(tmp_path, load_manifests(PODS))
+    with pytest.raises(AssertionError) as raised:
+        await check_runtime(runtime, "sleeper", skip=["terminal", "signals"])
+    broken = {line.partition(":")[0] for line in str(raised.value).splitlines()}
+    assert {"arguments", "exit-code", "missing-program"} <= broken
+    assert not {"pods", "stdin", "logs"} & broken
+
+
+async def test_a_misspelt_rule_is_not_silently_run(tmp_path):
+    with pytest.raises(ValueError, match="no such rule: tty"):
+        await check_runtime(ProcessRuntime(tmp_path), "sleeper", skip=["tty"])

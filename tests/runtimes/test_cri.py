@@ -1,0 +1,128 @@
+"""What is particular to `--runtime cri`. Sessions themselves are tested in `tests/streams`."""
+
+import json
+import socket
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from streamsrv.runtime.children import process_stat
+from tests.support.tools import CONTAINERD, LAB, ROOT
+from tests.support.waiting import wait_until
+
+REAL_SOCKET = Path(CONTAINERD.removeprefix("unix://"))
+
+
+def started(kubectl, pod, script):
+    process = kubectl.start("exec", "-i", pod, "--", "sh", "-c", f"echo started; {script}")
+    assert process.stdout.readline() == b"started\n"
+    return process
+
+
+def test_a_missing_socket_is_named(serve, connect, tmp_path):
+    server = serve("--runtime=cri", f"--runtime-endpoint=unix://{tmp_path}/none.sock")
+    done = connect(server).run("get", "pods")
+    assert done.returncode == 1
+    assert f"cannot reach the runtime at {tmp_path}/none.sock".encode() in done.stderr
+
+
+def test_a_silent_runtime_is_named(serve, tmp_path):
+    with socket.create_server(f"{tmp_path}/mute.sock", family=socket.AF_UNIX):
+        server = serve("--runtime=cri", f"--runtime-endpoint=unix://{tmp_path}/mute.sock")
+        answer = server.request("/api/v1/pods")
+        assert answer.status == 503
+        assert f"{tmp_path}/mute.sock did not answer".encode() in answer.body
+        assert server.request("/healthz").status == 200
+
+
+@pytest.mark.lab
+def test_pods_are_shown_as_the_api_server_shows_them(serve, connect, admin, start_pod):
+    setup = {"name": "setup", "command": ["echo", "set up"]}
+    pod = start_pod({"name": "zebra", "stdin": True, "tty": True}, {"name": "ant"}, init=[setup])
+    kubectl = connect(serve("--runtime=cri"))
+
+    def facts(kubectl):
+        (found,) = json.loads(kubectl.output("get", "pods", f"-lapp={pod}", "-ojson"))["items"]
+        keys = ("name", "image", "stdin", "tty")
+        lists = (found["spec"][kind] for kind in ("initContainers", "containers"))
+        containers = [[[c.get(key) for key in keys] for c in listed] for listed in lists]
+        metadata, status = found["metadata"], found["status"]
+        return metadata["uid"], metadata["labels"], containers, status["phase"], status["podIP"]
+
+    assert facts(kubectl) == facts(admin)
+    assert kubectl.output("logs", pod, "-c", "setup") == "set up\n"
+
+
+@pytest.mark.lab
+def test_auto_goes_direct_only_when_certain(serve, connect, tmp_path):
+    certain, doubtful = serve("--runtime=cri"), serve("--runtime=cri", f"--runtime-root={tmp_path}")
+    for server, is_parent in (certain, True), (doubtful, False):
+        session = started(connect(server), "sleeper", "exec cat")
+        assert bool(server.children) == is_parent
+        assert session.communicate(b"hi", 30)[0] == b"hi"
+    assert "default/sleeper/main goes direct" in certain.log
+    assert f"default/sleeper/main goes via stream: cannot read {tmp_path}" in doubtful.log
+
+
+@pytest.mark.lab
+def test_direct_never_falls_back(serve, connect):
+    server = serve("--runtime=cri", "--exec-via=direct", "--oci-binary=no-such-runc")
+    done = connect(server).run("exec", "sleeper", "--", "true")
+    assert done.returncode == 1
+    assert b"no-such-runc is not installed" in done.stderr
+
+
+@pytest.mark.lab
+@pytest.mark.parametrize("via", ["direct", "stream"])
+def test_a_command_that_the_runtime_would_mangle_is_refused(serve, connect, via):
+    kubectl = connect(serve("--runtime=cri", f"--exec-via={via}"))
+    done = kubectl.run("exec", "sleeper", "--", "echo", b"caf\xe9")
+    assert done.returncode == 1
+    assert b"must be valid UTF-8" in done.stderr
+
+
+@pytest.mark.lab
+def test_commands_end_with_a_container_that_shares_its_pid_namespace(serve, connect, start_pod):
+    main = {"command": ["sh", "-c", "until [ -e /tmp/end ]; do sleep 0.1; done"]}
+    pod = start_pod(main, shareProcessNamespace=True, restartPolicy="Never")
+    session = started(connect(serve("--runtime=cri")), pod, "touch /tmp/end; sleep 999; true")
+    assert session.wait(30) == 1
+    assert b"the container stopped" in session.stderr.read()
+
+
+@pytest.mark.lab
+def test_orphans_in_the_host_pid_namespace_are_reaped(serve, connect, start_pod):
+    server, pod = serve("--runtime=cri"), start_pod(hostPID=True)
+    kubectl = connect(server)
+    orphan = int(kubectl.sh("sleep 999 > /dev/null 2>&1 & echo $!", pod))
+    assert server.children == {orphan}
+    kubectl.sh(f"kill {orphan}", pod)
+    wait_until(lambda: not process_stat(orphan))
+
+
+@pytest.mark.lab
+def test_it_starts_before_the_runtime_and_recovers(serve, connect, tmp_path):
+    kubectl = connect(serve("--runtime=cri", f"--runtime-endpoint=unix://{tmp_path}/late.sock"))
+    assert b"late.sock" in kubectl.run("exec", "sleeper", "--", "true").stderr
+    (tmp_path / "late.sock").symlink_to(REAL_SOCKET)
+    assert kubectl.sh("echo back") == "back\n"
+
+
+@pytest.mark.lab
+@pytest.mark.disruptive
+def test_a_restart_of_containerd(serve, connect):
+    direct = connect(serve("--runtime=cri"))
+    stream = connect(serve("--runtime=cri", "--exec-via=stream"))
+    survivor, victim = started(direct, "sleeper", "cat"), started(stream, "sleeper", "head -1")
+    subprocess.run([ROOT / "tests/lab/lab", "stop", LAB, "containerd"], check=True)
+    try:
+        assert victim.wait(30) == 1
+        assert b"without a status" in victim.stderr.read()
+        assert bytes(REAL_SOCKET) in direct.run("exec", "sleeper", "--", "true").stderr
+    finally:
+        subprocess.run([ROOT / "tests/lab/lab", "start", LAB, "containerd"], check=True)
+    wait_until(lambda: stream.run("exec", "sleeper", "--", "true").returncode == 0)
+    assert direct.sh("echo back") == "back\n"
+    assert survivor.communicate(b"still here", 30)[0] == b"still here"
+    assert survivor.returncode == 0
