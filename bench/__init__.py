@@ -1,0 +1,1 @@
+"""The benchmark, `python -m bench`, and the soak test, `python -m bench.soak`."""

@@ -1,0 +1,208 @@
+"""Inside the lab: the kubelet against `--runtime cri`. Outside it: `--runtime process` alone."""
+
+import json
+import resource
+import ssl
+import sys
+import tempfile
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from pathlib import Path
+
+import click
+
+from streamsrv.client.config import load_kubeconfig
+from tests.support.kubectl import Kubectl
+from tests.support.server import PODS, ServerProcess
+from tests.support.tools import CONTAINERD, LAB, ROOT
+
+from . import extras, machine, workloads
+from .client import Door, Truncated
+from .report import KUBELET, OURS, Row, chart
+
+POD = "web" if LAB else "sleeper"
+KUBELET_PORT = 10250
+TLS_FLOOR = 0.45  # of bare TLS, for a download
+GROWTH_CEILING = 1.5  # of what a session costs among 1,000, over what it costs among 100
+
+
+class Bench:
+    def __init__(self, folder, rounds, stack):
+        self.rows = []
+        self.problems = []
+        self._folder = folder
+        self._rounds = rounds
+        self._server = stack.enter_context(self._serve("main"))
+        self._doors = {transport: self._door(self._server, transport) for transport in OURS}
+        runtime = machine.named(*machine.RUNTIME) if LAB else []
+        self._helpers = dict.fromkeys(OURS, (self._server.pid, *runtime))
+        if LAB:
+            tls = load_kubeconfig(LAB / "admin.kubeconfig").endpoint().tls
+            self._doors[KUBELET] = Door(KUBELET_PORT, tls, "spdy", POD)
+            self._helpers[KUBELET] = (*machine.named("kubelet"), *runtime)
+
+    def memory(self):
+        # First, and with no session closed before the last is counted: freed memory is reused.
+        with self._row("Memory per idle session", "KiB", 5) as row, ExitStack() as sessions:
+            for name, door in self._doors.items():
+                workloads.exec_true(door)
+                for _ in range(3):
+                    before = machine.resident_kib(self._helpers[name])
+                    for _ in range(100):
+                        session = sessions.enter_context(workloads.idle_session(door))
+                        sessions.callback(session.finish)
+                    grown = machine.resident_kib(self._helpers[name]) - before
+                    row.samples[name].append(grown / 100)
+
+    def download(self):
+        ours = self._compare("Download", "MiB/s", 2.5, workloads.download, cpu=True)
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        context.load_cert_chain(*(self._server.state / f"server.{kind}" for kind in ("crt", "key")))
+        measure = partial(extras.bare_tls, self._doors["spdy"], context)
+        limit = self._alternate("Limit: bare TLS", "MiB/s", None, {"python": measure})
+        for name in OURS:
+            share = ours.median(name) / limit.median("python")
+            print(f"  a download over {name} is {share:.0%} of that")
+            if share < TLS_FLOOR:
+                self.problems.append(f"download over {name} against bare TLS")
+
+    def upload(self):
+        self._compare("Upload", "MiB/s", 1.8, workloads.upload, cpu=True)
+
+    def exec(self):
+        self._compare("Exec true", "ms", 1.4, workloads.exec_true)
+
+    def keystroke(self):
+        self._compare("Keystroke echo", "us", 1.4, workloads.keystroke)
+
+    def eight(self):
+        self._compare("Eight downloads at once", "MiB/s", 1.5, workloads.eight_downloads)
+
+    def fairness(self):
+        self._compare("Keystroke p99 beside a download", "us", 1, workloads.keystroke_under_load)
+
+    def forward(self):
+        workloads.prepare_web_server(self._doors["spdy"])
+        self._compare("Port-forward download", "MiB/s", 1.5, workloads.forward_download)
+
+    def runc(self):
+        with Kubectl(self._server.kubeconfig) as kubectl:
+            field = "-ojsonpath={.status.containerStatuses[0].containerID}"
+            measure = partial(extras.bare_runc_exec, kubectl.output("get", "pod", POD, field))
+        self._alternate("Limit: bare runc exec", "ms", None, {"runc": measure})
+
+    def cp(self):
+        servers = {KUBELET: LAB / "admin.kubeconfig", "websocket": self._server.kubeconfig}
+        with self._row("kubectl cp out", "s") as out, self._row("kubectl cp in", "s") as into:
+            for name, kubeconfig in [*servers.items()] * 3:
+                try:
+                    times = extras.kubectl_cp(kubeconfig, POD, self._folder)
+                except Truncated as error:
+                    if name != KUBELET:
+                        raise
+                    print(f"A copy through the kubelet failed, and is not counted: {error}")
+                    continue
+                for row, seconds in zip((into, out), times, strict=True):
+                    row.samples[name].append(seconds)
+
+    def proxy(self):
+        ours = f"unix://{self._folder}/cri.sock"
+        with (
+            self._serve("proxy", f"--cri-listen={ours}") as server,
+            self._row("CRI call, p99", "ms") as p99,
+            self._row("CRI call, median", "ms") as median,
+        ):
+            for load in ["", ", beside a download"] * 3:
+                with workloads.downloading(self._door(server)) if load else ExitStack():
+                    for name, endpoint in ("direct", CONTAINERD), ("proxied", ours):
+                        for row, ms in zip(
+                            (median, p99), extras.cri_latency(endpoint), strict=True
+                        ):
+                            row.samples[name + load].append(ms)
+
+    def startup(self):
+        with self._row("Idle server", "MiB") as memory, self._row("Start-up", "s") as time:
+            for _ in range(self._rounds):
+                with workloads.Stopwatch() as watch:
+                    server = self._serve("main-again")
+                with server:
+                    time.samples["streamsrv"].append(watch.seconds)
+                    memory.samples["streamsrv"].append(machine.resident_kib([server.pid]) / 1024)
+
+    def growth(self):
+        with self._serve("growth") as server:
+            figures = extras.growth(self._door(server), server.pid)
+        for index, (name, unit) in enumerate([("Time to open", "ms"), ("Memory", "KiB")]):
+            with self._row(f"{name}, for each session", unit) as row:
+                row.samples.update({f"up to {n}": [pair[index]] for n, pair in figures.items()})
+            if figures[1000][index] > GROWTH_CEILING * figures[100][index]:
+                self.problems.append(f"{name} does not grow linearly")
+
+    def _compare(self, title, unit, floor, workload, cpu=False):
+        cost = Row(f"{title}, CPU of the servers", "s/GiB")
+
+        def measure(name):
+            before = machine.cpu_seconds(self._helpers[name])
+            sample = workload(self._doors[name])
+            spent = machine.cpu_seconds(self._helpers[name]) - before
+            cost.samples[name].append(spent * 1024 / workloads.BULK)
+            return sample
+
+        row = self._alternate(title, unit, floor, {n: partial(measure, n) for n in self._doors})
+        if cpu:
+            self._add(cost)
+        return row
+
+    def _alternate(self, title, unit, floor, contenders):
+        with self._row(title, unit, floor) as row:
+            for _ in range(self._rounds):
+                for name, measure in contenders.items():
+                    row.samples[name].append(measure())
+        return row
+
+    @contextmanager
+    def _row(self, title, unit, floor=None):
+        yield (row := Row(title, unit, floor))
+        self._add(row)
+
+    def _add(self, row):
+        print(row, flush=True)
+        self.rows.append(row)
+        self.problems += [row.name] * row.missed
+
+    def _serve(self, name, *flags):
+        runtime = "--runtime=cri" if LAB else f"--pods={PODS}"
+        return ServerProcess(self._folder / name, runtime, *flags)
+
+    def _door(self, server, transport="spdy"):
+        return Door(server.port, server.endpoint.tls, transport, POD)
+
+
+STEPS = ["memory", "download", "upload", "exec"]
+STEPS += ["runc", "forward", "cp", "proxy"] if LAB else []
+STEPS += ["keystroke", "eight", "fairness", "startup", "growth"]
+
+
+@click.command(help=__doc__)
+@click.argument("only", nargs=-1, type=click.Choice(STEPS))
+@click.option("--rounds", default=5, show_default=True, type=click.IntRange(1))
+@click.option("--json", "json_file", default=ROOT / "build/bench.json", type=Path)
+def main(only, rounds, json_file):
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    versions = machine.versions(["kubelet", "containerd", "runc"] if LAB else [])
+    print(", ".join(map(" ".join, versions.items())))
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
+        bench = Bench(Path(folder), rounds, stack)
+        for step in only or STEPS:
+            getattr(bench, step)()
+    json_file.parent.mkdir(exist_ok=True)
+    results = {"versions": versions, "rows": [row.as_json() for row in bench.rows]}
+    json_file.write_text(json.dumps(results, indent=1) + "\n")
+    if LAB and not only:
+        (ROOT / "docs/speed.svg").write_text(chart(bench.rows))
+    if bench.problems:
+        sys.exit(f"Below the floor: {'; '.join(bench.problems)}")
+
+
+main()

@@ -1,0 +1,216 @@
+"""The one client that every server is measured with.
+
+It blocks, and does as little as it can for each byte, since it shares the cores with the server.
+"""
+
+import base64
+import json
+import os
+import socket
+import ssl
+import struct
+from dataclasses import dataclass
+from urllib.parse import urlencode
+
+from streamsrv.protocols import portforward, remotecommand, spdy, websocket
+from streamsrv.protocols.remotecommand import Stream
+
+_scratch = memoryview(bytearray(64 * 1024))
+
+
+class Truncated(Exception):
+    """A run that lost bytes has no speed."""
+
+
+def check(seen, expected):
+    if seen != expected:
+        raise Truncated(f"expected {expected!r}, and got {seen!r}")
+
+
+@dataclass(frozen=True)
+class Door:
+    """A container, through the kubelet's routes of some server, over one transport."""
+
+    port: int
+    tls: ssl.SSLContext
+    transport: str
+    pod: str
+
+    def connect(self):
+        sock = socket.create_connection(("127.0.0.1", self.port))
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        # The kernel's own timeout: Python's would add a poll to every read.
+        for option in socket.SO_RCVTIMEO, socket.SO_SNDTIMEO:
+            sock.setsockopt(socket.SOL_SOCKET, option, struct.pack("ll", 120, 0))
+        return self.tls.wrap_socket(sock, server_hostname="127.0.0.1")
+
+    def exec(self, *command):
+        query = urlencode({"command": command, "input": 1, "output": 1, "error": 1}, doseq=True)
+        path = f"/exec/default/{self.pod}/main?{query}"
+        if self.transport == "websocket":
+            return WebSocket(self._upgrade(path, remotecommand.V5))
+        kinds = [Stream.ERROR, Stream.STDIN, Stream.STDOUT, Stream.STDERR]
+        streams = {kind: {"streamtype": kind.name.lower()} for kind in kinds}
+        return Spdy(self._upgrade(path, remotecommand.V4), streams)
+
+    def forward(self, port):
+        """One connection to the pod's port, whose data travels as `Stream.STDOUT`."""
+        path = f"/portForward/default/{self.pod}"
+        if self.transport == "websocket":
+            sock = _Tunnel(self._upgrade(path, portforward.TUNNEL))
+        else:
+            sock = self._upgrade(path, portforward.SPDY_VERSION)
+        pair = {"port": str(port), "requestid": "0"}
+        kinds = {Stream.ERROR: "error", Stream.STDOUT: "data"}
+        return Spdy(sock, {kind: {"streamtype": name, **pair} for kind, name in kinds.items()})
+
+    def _upgrade(self, path, protocol):
+        lines = [f"GET {path} HTTP/1.1", "Host: 127.0.0.1", "Connection: Upgrade"]
+        if self.transport == "spdy":
+            lines += [f"Upgrade: {spdy.UPGRADE}", f"{spdy.VERSION_HEADER}: {protocol}"]
+        else:
+            lines += ["Upgrade: websocket", f"Sec-WebSocket-Protocol: {protocol}"]
+            key = base64.b64encode(os.urandom(16)).decode()
+            lines += ["Sec-WebSocket-Version: 13", f"Sec-WebSocket-Key: {key}"]
+        sock, head = self.connect(), b""
+        sock.sendall("\r\n".join([*lines, "", ""]).encode())
+        while not head.endswith(b"\r\n\r\n"):
+            head += read(sock, 1)
+        check(head.partition(b"\r")[0], b"HTTP/1.1 101 Switching Protocols")
+        return sock
+
+
+def read(sock, size):
+    data = b""
+    while len(data) < size:
+        count = sock.recv_into(_scratch, min(size - len(data), len(_scratch)))
+        data += _scratch[: count or check("the end", "more")]
+    return data
+
+
+def skip(sock, size):
+    while size:
+        size -= sock.recv_into(_scratch, min(size, len(_scratch))) or check("the end", "more")
+
+
+class _Session:
+    def __init__(self, sock):
+        self.sock = sock
+
+    def send(self, stream, data):
+        self.sock.sendall(self.frame(stream, data))
+
+    def receive(self, wanted):
+        """The next data, which must be on this stream."""
+        stream, size = self.next_frame()
+        data = read(self.sock, size)
+        check((stream, data), (wanted, data))
+        return data
+
+    def discard(self, total):
+        """Take exactly this much from stdout."""
+        while total > 0:
+            stream, size = self.next_frame()
+            check(stream, Stream.STDOUT)
+            skip(self.sock, size)
+            total -= size
+        check(total, 0)
+
+    def finish(self):
+        """Close stdin and insist on success. Returns the rest of stderr."""
+        self.sock.sendall(self.end_of(Stream.STDIN))
+        return self.wait()
+
+    def wait(self):
+        stderr = b""
+        while (frame := self.next_frame())[0] == Stream.STDERR:
+            stderr += read(self.sock, frame[1])
+        check(frame[0], Stream.ERROR)
+        status = json.loads(read(self.sock, frame[1]))
+        check(status.get("message") or status["status"], "Success")
+        return stderr
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.sock.close()
+
+
+class Spdy(_Session):
+    def __init__(self, sock, streams):
+        super().__init__(sock)
+        self._ids = {kind: 2 * index + 1 for index, kind in enumerate(streams)}
+        self._kinds = {number: kind for kind, number in self._ids.items()}
+        encoder = spdy.Encoder()
+        for kind, headers in streams.items():  # one at a time, as Go clients do
+            sock.sendall(encoder.encode(spdy.SynStream(self._ids[kind], headers)))
+            word = 0
+            while word != 0x8003_0000 | spdy.FrameType.SYN_REPLY:
+                word, size = self._head()
+                skip(sock, size)
+
+    def frame(self, stream, data):
+        return spdy.encode_data(self._ids[stream], data)
+
+    def end_of(self, stream):
+        return spdy.encode_data(self._ids[stream], b"", fin=True)
+
+    def next_frame(self):
+        while True:
+            word, size = self._head()
+            if size and word in self._kinds:
+                return self._kinds[word], size
+            skip(self.sock, size)
+
+    def _head(self):
+        word, size = struct.unpack("!II", read(self.sock, 8))
+        return word, size & spdy.MAX_DATA_FRAME
+
+
+class WebSocket(_Session):
+    def __init__(self, sock):
+        super().__init__(sock)
+        self._codec = websocket.Codec(client=True)
+
+    def frame(self, stream, data):
+        return self._codec.message(bytes([stream]), data)
+
+    def end_of(self, stream):
+        return self._codec.message(b"\xff", bytes([stream]))
+
+    def next_frame(self):
+        while True:
+            size, stream = _next_message(self.sock) - 1, read(self.sock, 1)[0]
+            if size:
+                return stream, size
+
+
+class _Tunnel:
+    """Looks like a socket, and is the inside of WebSocket messages."""
+
+    def __init__(self, sock):
+        self.close = sock.close
+        self._sock = sock
+        self._codec = websocket.Codec(client=True)
+        self._left = 0
+
+    def sendall(self, data):
+        self._sock.sendall(self._codec.message(b"", data))
+
+    def recv_into(self, buffer, size):
+        self._left = self._left or _next_message(self._sock)
+        count = self._sock.recv_into(buffer, min(size, self._left))
+        self._left -= count
+        return count
+
+
+def _next_message(sock):
+    """The size of the next binary message, whose payload is next on the socket."""
+    while True:
+        first, size = read(sock, 2)
+        if size >= 126:
+            size = int.from_bytes(read(sock, 2 if size == 126 else 8))
+        if first == 0x82:
+            return size
+        skip(sock, size)

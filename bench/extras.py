@@ -1,0 +1,94 @@
+"""What is reported without a floor: the limits, and other costs of running the server."""
+
+import filecmp
+import os
+import socket
+import statistics
+import subprocess
+from contextlib import ExitStack
+from dataclasses import replace
+
+import grpc
+
+from tests.support.kubectl import Kubectl
+
+from . import machine, workloads
+from .client import check, skip
+from .workloads import BULK, MiB, Stopwatch
+
+_COPIED = 256  # MiB
+
+
+def bare_tls(door, context):
+    """MiB/s from a Python process that does nothing but write to a TLS socket."""
+    block = bytes(256 * 1024)
+
+    def send():
+        with context.wrap_socket(listener.accept()[0], server_side=True) as sock:
+            for _ in range(BULK * MiB // len(block)):
+                sock.sendall(block)
+
+    with (
+        socket.create_server(("127.0.0.1", 0)) as listener,
+        workloads.processes([send]),
+        replace(door, port=listener.getsockname()[1]).connect() as sock,
+        Stopwatch() as watch,
+    ):
+        skip(sock, BULK * MiB)
+    return BULK / watch.seconds
+
+
+def bare_runc_exec(container):
+    def once():
+        with Stopwatch() as watch:
+            root = "--root=/run/containerd/runc/k8s.io"
+            subprocess.run(["runc", root, "exec", container, "true"], check=True)
+        return watch.seconds * 1e3
+
+    return statistics.median(once() for _ in range(20))
+
+
+def kubectl_cp(kubeconfig, pod, folder):
+    """Seconds into the pod, and out of it. A copy that fails or differs raises `Truncated`."""
+    original, copy = folder / "original", folder / "copy"
+    if not original.exists():
+        original.write_bytes(os.urandom(_COPIED * MiB))
+    times = []
+    with Kubectl(kubeconfig) as kubectl:
+        for source, target in (original, f"{pod}:/tmp/copied"), (f"{pod}:/tmp/copied", copy):
+            with Stopwatch() as watch:
+                done = kubectl.run("cp", str(source), str(target), timeout=300)
+            check(done.returncode and done.stderr, 0)
+            times.append(watch.seconds)
+    check(filecmp.cmp(original, copy, shallow=False), True)
+    copy.unlink()
+    return times
+
+
+def growth(door, pid):
+    """Milliseconds and KiB for each session, up to the 100th and up to the 1,000th."""
+    figures, seconds, count = {}, 0, 0
+    with ExitStack() as sessions:
+        workloads.exec_true(door)
+        before = machine.resident_kib([pid])
+        for total in 100, 1000:
+            with Stopwatch() as watch:
+                for _ in range(total - count):
+                    sessions.enter_context(workloads.idle_session(door))
+            seconds, count = seconds + watch.seconds, total
+            figures[total] = seconds / total * 1e3, (machine.resident_kib([pid]) - before) / total
+    return figures
+
+
+def cri_latency(endpoint):
+    """The median and the 99th percentile, in ms, of the call that a kubelet makes most."""
+
+    def once():
+        with Stopwatch() as watch:
+            check(bool(call(b"", timeout=30)), True)
+        return watch.seconds * 1e3
+
+    with grpc.insecure_channel(endpoint) as channel:
+        call = channel.unary_unary("/runtime.v1.RuntimeService/ListContainers")
+        cuts = statistics.quantiles((once() for _ in range(500)), n=100)
+    return cuts[49], cuts[98]
