@@ -27,6 +27,7 @@ from .tasks import background
 logger = logging.getLogger(__name__)
 
 _DEMO = Path(__file__).parent / "runtime/demo.yaml"
+_SIGNALS = signal.SIGTERM, signal.SIGINT, signal.SIGHUP
 _RUNTIMES_OF_FLAG = {
     "pods": ["process"],
     "log_max_size": ["process"],
@@ -94,10 +95,9 @@ async def _serve(settings: Settings, options: Options) -> None:
                 stop.set()
 
     start = _prepare(settings, options)
-    with (
-        lock_state(settings.state_dir),
-        trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT, signal.SIGHUP) as signals,
-    ):
+    for number in _SIGNALS:
+        signal.signal(number, signal.SIG_IGN)  # restored at the end, so a late one cannot kill us
+    with trio.open_signal_receiver(*_SIGNALS) as signals, lock_state(settings.state_dir):
         async with background() as nursery:
             nursery.start_soon(obey, signals, nursery.cancel_scope)
             async with start as server:
@@ -150,6 +150,8 @@ def _prepare_node(settings: Settings, options: Options) -> AbstractAsyncContextM
 def _make_runtime(settings: Settings, options: Options) -> Runtime:
     if options.runtime == "process":
         manifests = load_manifests(options.pods or _DEMO)
+        if not manifests:
+            logger.warning("%s holds no pods", options.pods)
         _warn_of_volumes(manifests)
         return ProcessRuntime(settings.state_dir, manifests, rotation=options.rotation)
     if options.runtime == "oci":

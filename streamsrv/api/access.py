@@ -90,9 +90,10 @@ class Access:
             ) from None
 
     def _check_origin(self, exchange: Exchange) -> None:
-        """A browser sends its client certificate for any site's script that opens a WebSocket."""
+        """A browser sends its client certificate with any site's WebSocket or posted form."""
         origin = exchange.header("origin")
-        if origin is None or exchange.upgrade in (None, "spdy"):
+        only_reads = exchange.upgrade is None and exchange.method == "GET"
+        if origin is None or exchange.upgrade == "spdy" or only_reads:
             return
         allowed = {entry.rstrip("/").lower() for entry in self._settings.allow_origin}
         if "*" in allowed or origin.lower() in allowed:

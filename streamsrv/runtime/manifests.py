@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -72,11 +72,30 @@ class Manifest(_Fields, frozen=True):
         return self.spec.init_containers + self.spec.containers
 
 
+class _Loader(yaml.CSafeLoader):
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        # Two manifests with nothing between them would otherwise read as the second alone.
+        specs = [key for key, _ in node.value if key.value == "spec"]
+        if len(specs) > 1:
+            line = specs[1].start_mark.line + 1
+            raise ConfigError(f"line {line}: a second spec; is a --- missing before this pod?")
+        return super().construct_mapping(node, deep)
+
+
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader.construct_yaml_str)  # as kubectl
+
+
+def _json_values(data: bytes) -> Iterator[Any]:
+    text, position = data.decode(json.detect_encoding(data)), 0
+    while rest := text[position:].lstrip():
+        value, position = json.JSONDecoder().raw_decode(text, len(text) - len(rest))
+        yield value
+
+
 def load_manifests(path: Path) -> list[Manifest]:
     try:
         data = path.read_bytes()
-        is_json = path.suffix == ".json"
-        documents = [json.loads(data)] if is_json else list(yaml.load_all(data, yaml.CSafeLoader))
+        documents = _json_values(data) if path.suffix == ".json" else yaml.load_all(data, _Loader)
         manifests: dict[tuple[str, str], Manifest] = {}
         for number, document in enumerate(_flatten(documents), 1):
             manifest = _parse_document(document, number)
@@ -90,7 +109,7 @@ def load_manifests(path: Path) -> list[Manifest]:
     return list(manifests.values())
 
 
-def _flatten(documents: list[Any]) -> Iterator[Any]:
+def _flatten(documents: Iterable[Any]) -> Iterator[Any]:
     for document in documents:
         if isinstance(document, dict) and document.get("kind") in ("List", "PodList"):
             yield from _flatten(
@@ -123,6 +142,8 @@ def parse_manifest(document: Mapping[str, Any]) -> Manifest:
         field = where.rpartition("$.")[2].strip("`")
         if "matching regex" in why:
             why = "not a valid name" if field.startswith("meta") or "name" in field else "has a NUL"
+            if why != "has a NUL" and ".env[" not in field:
+                why += "; use lower-case letters, digits and -"
         elif why.startswith("Expected `str`, got") and not why.endswith(("object`", "array`")):
             why += "; put it in quotes"
         raise ConfigError(f"{field}: {why}" if field else why) from None

@@ -1,0 +1,18 @@
+# All that streamsrv needs from the cluster, unless it is a node: to ask who may do what.
+apiVersion: v1
+kind: ServiceAccount
+metadata: {name: streamsrv, namespace: kube-system}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata: {name: streamsrv-reviewer}
+rules:
+  - {apiGroups: [authentication.k8s.io], resources: [tokenreviews], verbs: [create]}
+  - {apiGroups: [authorization.k8s.io], resources: [subjectaccessreviews], verbs: [create]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata: {name: streamsrv-reviewer}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: streamsrv-reviewer}
+subjects:
+  - {kind: ServiceAccount, name: streamsrv, namespace: kube-system}

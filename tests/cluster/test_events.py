@@ -1,0 +1,111 @@
+from dataclasses import replace
+
+import pytest
+import trio
+
+from streamsrv.client.config import load_kubeconfig
+from streamsrv.cluster import events as module
+from streamsrv.cluster.api import Cluster
+from streamsrv.cluster.events import Event, Events
+from streamsrv.errors import Unavailable
+from tests.support.node import api, unique
+from tests.support.tools import LAB
+
+from .support import dead_end, events, until
+
+
+class Recorder:
+    """Sends events about a made-up pod to the real API server."""
+
+    def __init__(self, node, nursery):
+        self.endpoint = load_kubeconfig(LAB / "admin.kubeconfig").endpoint()
+        self.cluster = Cluster(lambda: self.endpoint)
+        self.pod = unique("pod")
+        self._node = node
+        self._events = Events(self.cluster, node.name)
+        nursery.start_soon(self._events.keep_sending)
+
+    def record(self, message, **changes):
+        event = Event(self._node.namespace, self.pod, self.pod, "Normal", "Testing", message)
+        self._events.record(replace(event, **changes))
+
+    async def stored(self):
+        """Each message with its count, once all that was recorded so far has been dealt with."""
+        marker = unique("marker")
+        self.record("", pod=marker, uid=marker)
+        await until(lambda: events(self._node, marker))
+        return {event["message"]: event["count"] for event in events(self._node, self.pod)}
+
+
+@pytest.fixture
+async def recorder(node, nursery):
+    return Recorder(node, nursery)
+
+
+@pytest.mark.lab
+async def test_repeats_are_counted_even_after_the_event_has_expired(recorder, node):
+    for message in ("same", "other", "same", "same"):
+        recorder.record(message)
+    assert await recorder.stored() == {"same": 3, "other": 1}
+    for event in events(node, recorder.pod):
+        api("DELETE", f"/api/v1/namespaces/{node.namespace}/events/{event['metadata']['name']}")
+    recorder.record("same")
+    assert await recorder.stored() == {"same": 4}
+
+
+@pytest.mark.lab
+async def test_similar_events_are_combined_from_the_tenth(recorder):
+    for number in range(1, 13):
+        recorder.record(str(number))
+    alone = {str(number): 1 for number in range(1, 10)}
+    assert await recorder.stored() == alone | {"(combined from similar events): 12": 3}
+
+
+@pytest.mark.lab
+async def test_a_burst_is_cut_at_25_for_each_type(recorder):
+    for _ in range(40):
+        recorder.record("noise")
+    recorder.record("trouble", type="Warning")
+    assert await recorder.stored() == {"noise": 25, "trouble": 1}
+
+
+@pytest.mark.lab
+async def test_an_event_outlasts_an_outage(recorder, monkeypatch):
+    monkeypatch.setattr(module, "RETRY_INTERVAL", 2)
+    working, calls, create = recorder.endpoint, [], recorder.cluster.create
+
+    async def come_back_for_the_second_try(*call):
+        calls.append(call)
+        recorder.endpoint = working if len(calls) > 1 else replace(working, url=url)
+        recorder.cluster.reload_credentials()
+        return await create(*call)
+
+    monkeypatch.setattr(recorder.cluster, "create", come_back_for_the_second_try)
+    with dead_end() as url:
+        recorder.record("patient")
+        assert await recorder.stored() == {"patient": 1}
+    assert calls[0] == calls[1]
+
+
+@pytest.mark.lab
+async def test_an_event_that_is_refused_is_dropped(recorder, caplog):
+    recorder.record("lost", namespace=unique("missing"))
+    recorder.record("kept")
+    assert await recorder.stored() == {"kept": 1}
+    assert "dropped the event Testing" in caplog.text
+
+
+async def test_tries_and_the_queue_are_bounded(nursery, autojump_clock):
+    tries = []
+
+    class Unreachable:
+        async def create(self, path, body):
+            tries.append(body["involvedObject"]["name"])
+            raise Unavailable("away")
+
+    sender = Events(Unreachable(), "node")
+    for number in range(1500):
+        sender.record(Event("default", str(number), str(number), "Normal", "Testing", ""))
+    nursery.start_soon(sender.keep_sending)
+    await trio.sleep(1500 * 12 * 10)
+    assert tries == [str(number) for number in range(1000) for _ in range(12)]

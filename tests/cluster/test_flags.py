@@ -1,0 +1,59 @@
+import subprocess
+import sys
+
+import pytest
+
+from streamsrv import kubeconfig
+from streamsrv.certs.authority import Authority
+from tests.support.kubectl import Kubectl
+from tests.support.server import PODS
+
+from .support import dead_end
+
+
+@pytest.fixture
+def flags(tmp_path):
+    """Those of a node whose API server never answers."""
+    certificate, key = Authority(tmp_path).issue_client("system:node:a")
+    ca, config = tmp_path / "ca.crt", tmp_path / "cluster"
+    with dead_end(listening=True) as url:
+        config.write_bytes(kubeconfig.render(url, ca.read_bytes(), "a", certificate, key))
+        yield {
+            "--runtime": "process",
+            "--node-name": "a",
+            "--node-ip": "127.0.0.1",
+            "--client-ca": ca,
+            "--cluster-kubeconfig": config,
+        }
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"--runtime": None}, "add --runtime process"),
+        ({"--runtime": "oci"}, "--register-node needs --runtime process"),
+        ({"--node-ip": None}, "needs --node-ip"),
+        ({"--node-ip": "a.invalid"}, "does not appear to be an IPv4 or IPv6 address"),
+        ({"--node-name": "My_Node"}, "must be a lower-case DNS name"),
+        ({"--client-ca": None}, "needs --client-ca"),
+        ({"--cluster-kubeconfig": None}, "needs either --bootstrap-kubeconfig or"),
+        ({"--bootstrap-kubeconfig": "both"}, "needs either --bootstrap-kubeconfig or"),
+        ({"--cluster-kubeconfig": "missing"}, "cannot read the kubeconfig missing"),
+        ({"--pods": PODS}, "the cluster assigns the pods"),
+    ],
+)
+def test_a_wrong_flag_is_named(serve, flags, change, message):
+    given = [f"{flag}={value}" for flag, value in (flags | change).items() if value]
+    server = serve("--register-node", *given, wait=False)
+    assert server.process.wait(60) in (1, 2)
+    assert message in server.log
+
+
+def test_an_api_server_that_never_answers_holds_up_no_local_client(serve, flags):
+    server = serve(f"--cluster-kubeconfig={flags['--cluster-kubeconfig']}", f"--pods={PODS}")
+    assert Kubectl(server.kubeconfig).sh("echo hello") == "hello\n"
+
+
+def test_a_server_without_a_cluster_does_not_load_its_client():
+    check = "import sys, streamsrv.daemon; sys.exit('httpx' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", check]).returncode == 0

@@ -1,0 +1,107 @@
+"""The pod watch, with the real API server behind it."""
+
+from contextlib import asynccontextmanager
+
+import pytest
+
+from streamsrv.cluster import watch
+from streamsrv.cluster.api import Cluster
+from streamsrv.tasks import background
+from tests.support.node import api
+from tests.support.tools import LAB
+
+from .support import manifest, start, until
+
+pytestmark = pytest.mark.lab
+
+
+class Follower:
+    def __init__(self):
+        self.calls = []
+
+    def replace(self, pods):
+        self.calls.append(("replace", *(pod["metadata"]["name"] for pod in pods)))
+
+    def update(self, pod):
+        self.calls.append(("update", pod["metadata"]["name"]))
+
+    def remove(self, pod):
+        self.calls.append(("remove", pod["metadata"]["name"]))
+
+
+class Spy(Cluster):
+    """Notes where each watch began and what it brought; `versions` override the former."""
+
+    def __init__(self, credentials):
+        super().__init__(credentials)
+        self.watches, self.versions = [], []
+
+    async def watch(self, path, query, seconds, handle):
+        def note(change, pod):
+            changes.append((change, pod["metadata"]["resourceVersion"]))
+            handle(change, pod)
+
+        if self.versions:
+            query = query | {"resourceVersion": self.versions.pop(0)}
+        self.watches.append((query["resourceVersion"], changes := []))
+        await super().watch(path, query, seconds, note)
+
+
+@pytest.fixture
+async def cluster():
+    return Spy.from_kubeconfig(LAB / "admin.kubeconfig")
+
+
+@pytest.fixture
+def pods(new_node):
+    """A Node with no server. Without the object, the controller manager would delete its pods."""
+    api("POST", "/api/v1/nodes", {"metadata": {"name": new_node.name}})
+    return new_node
+
+
+@asynccontextmanager
+async def following(cluster, node, version="0"):
+    pod_watch = watch.PodWatch(cluster, node.name, follower := Follower())
+    pod_watch.version = version
+    async with background() as nursery:
+        nursery.start_soon(pod_watch.run)
+        yield follower.calls
+
+
+async def test_resumes_from_a_bookmark_without_listing_again(cluster, pods, monkeypatch):
+    monkeypatch.setattr(watch, "WATCH_SECONDS", (4, 4))  # a bookmark comes 2 s before the end
+    async with following(cluster, pods) as calls:
+        await until(lambda: calls)
+
+        def resumed_after_bookmark():
+            pairs = zip(cluster.watches, cluster.watches[1:], strict=False)
+            return any(changes[-1:] == [("BOOKMARK", next)] for (_, changes), (next, _) in pairs)
+
+        # Only another node's pod moves the version on without an event of ours.
+        elsewhere = manifest(name="elsewhere")
+        api("POST", pods.pods, elsewhere)
+        await until(resumed_after_bookmark)
+        pod = manifest(name="ours")
+        pod["metadata"]["annotations"] = {"note": "a line break to Unicode: \x85"}
+        pods.create(pod)
+        api("DELETE", f"{pods.pods}/ours", {"gracePeriodSeconds": 0})
+        await until(lambda: ("remove", "ours") in calls)
+    assert calls[:2] == [("replace",), ("update", "ours")]
+    assert calls.count(("replace",)) == 1
+
+
+async def test_lists_again_after_410(cluster, pods, caplog):
+    cluster.versions = ["1"]
+    async with following(cluster, pods) as calls:
+        await until(lambda: len(cluster.watches) == 2)
+        name = start(pods)
+        await until(lambda: ("update", name) in calls)
+    assert calls[:2] == [("replace",), ("replace",)]
+    assert "too old resource version" in caplog.text
+
+
+async def test_a_version_from_the_future_is_given_up(cluster, pods):
+    name = start(pods)
+    async with following(cluster, pods, version=str(2**60)) as calls:
+        await until(lambda: calls)
+    assert calls[0] == ("replace", name)
