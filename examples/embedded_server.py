@@ -3,6 +3,7 @@
 Its one pod runs commands on this machine. Put your sandbox's launcher in front of `command`.
 """
 
+import os
 import sys
 from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
@@ -23,7 +24,8 @@ class Child(streamsrv.Process):
         return code if code >= 0 else 128 - code
 
     def send_signal(self, signal):
-        self.child.send_signal(signal)
+        if self.child.returncode is None:
+            os.killpg(self.child.pid, signal)
 
 
 class Sandbox(streamsrv.Runtime):
@@ -35,7 +37,10 @@ class Sandbox(streamsrv.Runtime):
         if stdio.tty:
             raise streamsrv.Unsupported("this sandbox has no terminals")
         pipes = {n: PIPE if getattr(stdio, n) else DEVNULL for n in ("stdin", "stdout", "stderr")}
-        child = await trio.lowlevel.open_process(command, **pipes)
+        try:
+            child = await trio.lowlevel.open_process(command, process_group=0, **pipes)
+        except OSError as error:
+            raise streamsrv.StreamError(f"cannot start {command[0]}: {error.strerror}") from None
         async with AsyncExitStack() as stack:
             for stream in filter(None, (child.stdin, child.stdout, child.stderr)):
                 stack.push_async_callback(stream.aclose)

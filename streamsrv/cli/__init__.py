@@ -16,6 +16,7 @@ _COMMANDS = {
     "cp": "cp",
     "logs": "logs",
     "port-forward": "portforward",
+    "conform": "conform",
     "certs": "certs",
     "completion": "completion",
 }

@@ -49,7 +49,7 @@ Examples:
 @cluster_options
 def command(
     cluster: Cluster,
-    pod: str,
+    target: str,
     container: str | None,
     stdin: bool,
     tty: bool,
@@ -60,7 +60,7 @@ def command(
     note = (lambda text: None) if quiet else console.note
 
     async def work() -> int | None:
-        spec = await choose_container(cluster, pod, container, quiet=quiet)
+        pod, spec = await choose_container(cluster, target, container, quiet=quiet)
         name, has_tty = spec["name"], spec.get("tty", tty)
         if stdin and not spec["stdin"]:
             note(f"Ignoring -i: the container {name} does not have stdin: true")

@@ -70,17 +70,17 @@ def _describe(error: BaseException) -> str:
         text += "; check the name, -n and --context"
     elif isinstance(error.__cause__, OSError):
         text += "; check that the server is up, and that the kubeconfig is the right one"
-    return one_line(text)
+    return _one_line(text)
 
 
-def one_line(text: str) -> str:
+def _one_line(text: str) -> str:
     """Text from a server or a pod must not reach a terminal as escape sequences."""
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in " ".join(text.split()))
 
 
-def note(text: str) -> None:
+def note(text: str, fd: int = 2) -> None:
     with suppress(OSError):
-        _write(2, f"{one_line(text)}\n".encode())
+        _write(fd, f"{_one_line(text)}\n".encode())
 
 
 async def read_stdin() -> bytes:

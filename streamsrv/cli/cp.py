@@ -101,9 +101,9 @@ def command(
     cluster.namespace = namespace or cluster.namespace
 
     async def work() -> None:
-        name = container or (await choose_container(cluster, pod, None))["name"]
+        _, spec = await choose_container(cluster, pod, container)
         progress = _Progress()
-        copier = Copier(cluster, pod, name, progress.add, progress.warn)
+        copier = Copier(cluster, pod, spec["name"], progress.add, progress.warn)
         try:
             if downloading:
                 await copier.download(path, target)

@@ -24,7 +24,7 @@ Examples:
 @cluster_options
 def command(
     cluster: Cluster,
-    pod: str,
+    target: str,
     argv: tuple[str, ...],
     container: str | None,
     stdin: bool,
@@ -40,9 +40,9 @@ def command(
         raise click.UsageError("put the command after --, as in: streamsrv exec POD -- ls -l")
 
     async def work() -> int | None:
-        name = container or (await choose_container(cluster, pod, None, quiet=quiet))["name"]
+        pod, spec = await choose_container(cluster, target, container, quiet=quiet)
         stdio = choose_stdio(stdin=stdin, tty=tty, quiet=quiet)
-        async with cluster.command(pod, name, argv, stdio) as process:
+        async with cluster.command(pod, spec["name"], argv, stdio) as process:
             code = await interact(process, stdio)
         if code and not quiet:
             console.note(f"command terminated with exit code {code}")

@@ -33,7 +33,7 @@ Examples:
 @cluster_options
 def command(
     cluster: Cluster,
-    pod: str,
+    target: str,
     named: str | None,
     container: str | None,
     follow: bool,
@@ -54,8 +54,9 @@ def command(
         raise click.UsageError("use either --since or --since-time")
 
     async def work() -> None:
+        pod, spec = await choose_container(cluster, target, named or container)
         query = {
-            "container": named or container or (await choose_container(cluster, pod, None))["name"],
+            "container": spec["name"],
             "follow": follow,
             "previous": previous,
             "tailLines": tail if tail >= 0 else None,

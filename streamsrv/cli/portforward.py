@@ -1,8 +1,8 @@
 """`streamsrv port-forward`"""
 
-import os
 import re
-from contextlib import ExitStack, suppress
+import select
+from contextlib import ExitStack
 from functools import partial
 
 import click
@@ -10,6 +10,7 @@ import trio
 
 from ..client.cluster import Cluster, Json, containers
 from ..client.forward import Forwarder, listen
+from ..client.workloads import Workload
 from ..errors import ConfigError, StreamError
 from ..settings import join_address
 from ..tasks import background
@@ -24,7 +25,7 @@ from .target import ClientCommand, cluster_options, pod_argument
 Examples:
   streamsrv port-forward web 8080
   streamsrv port-forward pod/web 8000:80 9000:metrics
-  streamsrv port-forward web :80""",
+  streamsrv port-forward svc/web :80""",
 )
 @pod_argument
 @click.argument("ports", nargs=-1, required=True, metavar="[LOCAL:]PORT...")
@@ -37,7 +38,9 @@ Examples:
     help="Where to listen. Default: localhost.",
 )
 @cluster_options
-def command(cluster: Cluster, pod: str, ports: tuple[str, ...], addresses: tuple[str, ...]) -> None:
+def command(
+    cluster: Cluster, target: str, ports: tuple[str, ...], addresses: tuple[str, ...]
+) -> None:
     """Forward local ports to a pod, until interrupted.
 
     :PORT picks a free local port. A connection that fails is reported and ends nothing else,
@@ -48,8 +51,10 @@ def command(cluster: Cluster, pod: str, ports: tuple[str, ...], addresses: tuple
         raise click.UsageError("--address cannot be empty; 0.0.0.0 is every interface")
 
     async def work() -> None:
-        found = await cluster.pod(pod)
-        mappings = [_mapping(text, found) for text in ports]
+        workload = Workload.parse(target)
+        found = await cluster.pod(pod := await workload.pod(cluster))
+        service = await workload.spec(cluster) if workload.kind == "services" else None
+        mappings = [_mapping(text, found, service) for text in ports]
         if found and (phase := found.get("status", {}).get("phase")) != "Running":
             raise StreamError(f"the pod {pod} is {phase}; try again once it is Running")
         with ExitStack() as stack:
@@ -59,7 +64,7 @@ def command(cluster: Cluster, pod: str, ports: tuple[str, ...], addresses: tuple
                 for listener in listen(hosts, local)
             ]
             async with background() as nursery:
-                forwarder = Forwarder(cluster, pod, nursery, console.note)
+                forwarder = Forwarder(cluster, workload, nursery, partial(_say, fd=2))
                 await forwarder.tunnels.prepare()
                 for listener, remote in listeners:
                     host, local = listener.getsockname()[:2]
@@ -71,15 +76,22 @@ def command(cluster: Cluster, pod: str, ports: tuple[str, ...], addresses: tuple
     console.run(work, until_interrupted=True)
 
 
-def _mapping(text: str, pod: Json | None) -> tuple[int, int]:
-    local, colon, remote = text.rpartition(":")
+def _mapping(text: str, pod: Json | None, service: Json | None) -> tuple[int, int]:
+    """The local port, and the pod's."""
     named = {
         port.get("name"): str(port["containerPort"])
         for container in containers(pod)
         for port in container.get("ports") or []
     }
-    remote = named.get(remote, remote)
-    local = (local or "0") if colon else remote
+    local, colon, asked = text.rpartition(":")
+    own = remote = named.get(asked, asked)
+    if service:
+        ports = [p for p in service.get("ports", []) if asked in (str(p["port"]), p.get("name"))]
+        if not ports:
+            raise ConfigError(f"the service has no port {asked}; name its port, not the pod's")
+        own, behind = str(ports[0]["port"]), str(ports[0]["targetPort"])
+        remote = named.get(behind, behind)
+    local = (local or "0") if colon else own
     if all(re.fullmatch("[0-9]{1,5}", port) and int(port) <= 0xFFFF for port in (local, remote)):
         if int(remote):
             return int(local), int(remote)
@@ -89,6 +101,7 @@ def _mapping(text: str, pod: Json | None) -> tuple[int, int]:
     )
 
 
-def _say(line: str) -> None:
-    with suppress(OSError):  # scripts read the first line and close the pipe
-        os.write(1, f"{line}\n".encode())
+def _say(line: str, fd: int = 1) -> None:
+    """Scripts read the first line, and then close the pipe or let it fill up."""
+    if select.select([], [fd], [], 0)[1]:
+        console.note(line, fd)

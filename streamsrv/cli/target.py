@@ -1,7 +1,7 @@
 """What all client commands share: kubectl's flags and habits for naming a cluster and a pod."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from functools import wraps
 from typing import Any
 
@@ -11,11 +11,12 @@ import trio
 from ..client.cluster import Cluster, Json, containers, default_container
 from ..client.config import load_kubeconfig
 from ..client.wire import TRANSPORTS, Wire
+from ..client.workloads import Workload
 from ..errors import ConfigError, StreamError
 from .console import note
 from .params import FILE
 
-_COMPLETION_TIMEOUT = 3
+_COMPLETION_TIMEOUT = 10
 
 
 class ClientCommand(click.Command):
@@ -66,38 +67,35 @@ def _take_cluster(params: dict[str, Any]) -> Cluster:
     return Cluster(config, params.pop("namespace"), wire)
 
 
-def _pod_name(ctx: click.Context, param: click.Parameter, text: str | None) -> str:
-    kind, slash, name = (text or "").rpartition("/")
-    if slash and kind.lower() not in ("pod", "pods", "po"):
-        raise click.UsageError(f"{text} is not a pod; write NAME or pod/NAME")
-    return name
-
-
 def _completing(
-    candidates: Callable[[Cluster, str], Any],
+    candidates: Callable[[Cluster, str], Awaitable[list[str]]],
 ) -> Callable[[click.Context, click.Parameter, str], list[str]]:
-    async def ask(params: dict[str, Any]) -> list[str]:
+    async def ask(ctx: click.Context, typed: str) -> list[str]:
+        # In a line that ends with a flag, click has not yet given out the arguments.
+        named = ctx.params.get("target") or next(iter(ctx.args), typed)
         with trio.fail_after(_COMPLETION_TIMEOUT):
-            return list(await candidates(_take_cluster(params), params.get("pod") or ""))
+            return await candidates(_take_cluster(dict(ctx.params)), named)
 
     def complete(ctx: click.Context, param: click.Parameter, typed: str) -> list[str]:
-        kind, slash, _ = typed.rpartition("/")
         try:
-            names = [kind + slash + name for name in trio.run(ask, dict(ctx.params))]
+            return [name for name in trio.run(ask, ctx, typed) if name.startswith(typed)]
         except (StreamError, trio.TooSlowError):
             return []
-        return [name for name in names if name.startswith(typed)]
 
     return complete
 
 
-async def _container_names(cluster: Cluster, pod: str) -> list[str]:
-    return [container["name"] for container in containers(await cluster.pod(pod))]
+async def _pod_names(cluster: Cluster, typed: str) -> list[str]:
+    pods = (await cluster.get_json(cluster.object_path("pods")))["items"]
+    return [("pod/" if "/" in typed else "") + pod["metadata"]["name"] for pod in pods]
 
 
-pod_argument = click.argument(
-    "pod", callback=_pod_name, shell_complete=_completing(lambda cluster, _: cluster.pod_names())
-)
+async def _container_names(cluster: Cluster, target: str) -> list[str]:
+    pod = await cluster.pod(await Workload.parse(target).pod(cluster))
+    return [container["name"] for container in containers(pod)]
+
+
+pod_argument = click.argument("target", metavar="POD", shell_complete=_completing(_pod_names))
 container_option = click.option(
     "-c",
     "--container",
@@ -107,11 +105,12 @@ container_option = click.option(
 
 
 async def choose_container(
-    cluster: Cluster, name: str, asked: str | None, *, quiet: bool = False
-) -> Json:
-    """The container's spec; or, for a user who may not see the pod, just what they asked for."""
+    cluster: Cluster, target: str, asked: str | None, *, quiet: bool = False
+) -> tuple[str, Json]:
+    """A pod's name and a container's spec, which is a guess for a user who may not see the pod."""
+    name = await Workload.parse(target).pod(cluster)
     if not (pod := await cluster.pod(name)):
-        return {"name": asked, "stdin": True}
+        return name, {"name": asked, "stdin": True}
     specs = {"stdin": False, "tty": False}
     by_name = {container["name"]: specs | container for container in containers(pod)}
     chosen, choices = asked or default_container(pod), ", ".join(by_name)
@@ -119,4 +118,4 @@ async def choose_container(
         raise ConfigError(f"the pod {name} has no container {chosen}; it has {choices}")
     if not (asked or quiet) and len(by_name) > 1:
         note(f'Defaulted container "{chosen}" out of: {choices}')
-    return by_name[chosen]
+    return name, by_name[chosen]

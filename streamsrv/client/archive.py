@@ -6,15 +6,26 @@ import stat
 import tarfile
 from collections.abc import Callable, Iterator
 from pathlib import Path, PurePosixPath
-from typing import IO
+from typing import IO, Self
 
 from ..errors import StreamError
 
 BLOCK = 256 * 1024
+_MAX_HEADER = 1024 * 1024
 
 
 class Incomplete(StreamError):
     """The archive is cut short, or is not one."""
+
+
+class _Entry(tarfile.TarInfo):
+    @classmethod
+    def frombuf(cls, buf: bytes | bytearray, encoding: str, errors: str) -> Self:
+        entry = super().frombuf(buf, encoding, errors)
+        # Long names and other extensions are read into memory whole.
+        if entry.size > _MAX_HEADER and not (entry.isreg() or entry.isdir() or entry.islnk()):
+            raise StreamError(f"refused the archive: it has a header of over {_MAX_HEADER} bytes")
+        return entry
 
 
 class Unpacker:
@@ -33,11 +44,11 @@ class Unpacker:
 
     def unpack(self, source: IO[bytes]) -> None:
         try:
-            with tarfile.open(fileobj=source, mode="r|", bufsize=BLOCK) as archive:
+            with tarfile.open(fileobj=source, mode="r|", bufsize=BLOCK, tarinfo=_Entry) as archive:
                 for entry in archive:
                     self._add(archive, entry)
                 _check_end(archive)
-        except (tarfile.TarError, ValueError) as error:
+        except (tarfile.TarError, ValueError, RecursionError) as error:
             raise Incomplete(f"the archive is incomplete or damaged ({error})") from None
         for name, target in self._links.items():
             if not name.parts:

@@ -36,8 +36,12 @@ class Cluster:
         self._endpoint: Endpoint | None = None
         self._signing_in = trio.Lock()
 
-    def path(self, pod: str, verb: str = "", query: Query | None = None) -> str:
-        path = f"{self._pods()}/{_segment('pod', pod)}/{verb}".rstrip("/")
+    def object_path(self, kind: str, name: str | None = None, api: str = "api/v1") -> str:
+        path = f"/{api}/namespaces/{_segment(self.namespace)}/{kind}"
+        return path if name is None else f"{path}/{_segment(name)}"
+
+    def path(self, pod: str, verb: str, query: Query | None = None) -> str:
+        path = f"{self.object_path('pods', pod)}/{verb}"
         # False is left out, because some servers take any value for true.
         fields = {
             name: "true" if value is True else value
@@ -49,14 +53,20 @@ class Cluster:
     async def pod(self, name: str) -> Json | None:
         """None for a user who may not look: exec and the like are separate rights."""
         try:
-            return await self._get_json(self.path(name))
+            return await self.get_json(self.object_path("pods", name))
         except Refused as error:
             if error.status == 403:
                 return None
             raise
 
-    async def pod_names(self) -> list[str]:
-        return [pod["metadata"]["name"] for pod in (await self._get_json(self._pods()))["items"]]
+    async def get_json(self, path: str) -> Json:
+        async with self.get(path) as response:
+            with (await self._sign_in()).waiting():
+                body = await response.read(_MAX_OBJECT)
+        try:
+            return dict(json.loads(body))
+        except (ValueError, TypeError):
+            raise StreamError("the answer is not JSON; is this a Kubernetes API server?") from None
 
     def get(self, path: str) -> AbstractAsyncContextManager[Response]:
         return self._signed_in(partial(_get, path=path))
@@ -136,18 +146,6 @@ class Cluster:
             )
             return self._endpoint
 
-    async def _get_json(self, path: str) -> Json:
-        async with self.get(path) as response:
-            with (await self._sign_in()).waiting():
-                body = await response.read(_MAX_OBJECT)
-        try:
-            return dict(json.loads(body))
-        except (ValueError, TypeError):
-            raise StreamError("the answer is not JSON; is this a Kubernetes API server?") from None
-
-    def _pods(self) -> str:
-        return f"/api/v1/namespaces/{_segment('namespace', self.namespace)}/pods"
-
 
 def containers(pod: Json | None) -> list[Json]:
     """The main ones first."""
@@ -163,9 +161,9 @@ def default_container(pod: Json | None) -> str | None:
     return marked if marked in names else next(iter(names), None)
 
 
-def _segment(kind: str, name: str) -> str:
+def _segment(name: str) -> str:
     if name in ("", ".", "..") or "/" in name:
-        raise ConfigError(f"{name!r} cannot be the name of a {kind}")
+        raise ConfigError(f"{name!r} cannot be the name of anything in a cluster")
     return quote(os.fsencode(name), safe="")
 
 

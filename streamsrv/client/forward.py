@@ -16,6 +16,7 @@ from ..transport.channel import Channel
 from ..transport.sockets import SocketLink
 from .cluster import Cluster
 from .tunnels import ChannelTunnels, Pair, Tunnels
+from .workloads import Workload
 
 _MAX_ERROR = 4096
 _ERROR_TIMEOUT = 1  # after the data has ended, for the server to say that it was a failure
@@ -55,7 +56,7 @@ class Forwarder:
     """`report` hears of each connection that fails. None of them ends the forward."""
 
     def __init__(
-        self, cluster: Cluster, pod: str, nursery: trio.Nursery, report: Callable[[str], None]
+        self, cluster: Cluster, pod: Workload, nursery: trio.Nursery, report: Callable[[str], None]
     ) -> None:
         protocols = cluster.wire.for_port_forward()[0].protocols
         self._by_channels = protocols[0] in portforward.CHANNEL_VERSIONS

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, suppress
+from functools import partial
 from typing import NamedTuple
 
 import trio
@@ -16,6 +17,7 @@ from ..transport.websocket import WebSocketConnection
 from .cluster import Cluster
 from .http import TIMEOUT, Endpoint
 from .upgrade import Transport, upgrade
+from .workloads import Workload
 
 # A tunnel has no flow control, so a connection that stalls holds up all others in it.
 # Connections share a tunnel only when there are more of them than this.
@@ -47,10 +49,10 @@ class _Slot:
 class Tunnels:
     """Pairs of SPDY streams, bare or inside a WebSocket."""
 
-    def __init__(self, cluster: Cluster, pod: str, nursery: trio.Nursery) -> None:
+    def __init__(self, cluster: Cluster, workload: Workload, nursery: trio.Nursery) -> None:
         self._cluster = cluster
         self._offers = cluster.wire.for_port_forward()
-        self._path = cluster.path(pod, "portforward")
+        self._workload = workload
         self._nursery = nursery
         self._slots = [_Slot() for _ in range(MAX_TUNNELS)]
         self._request_ids = itertools.count()
@@ -109,32 +111,22 @@ class Tunnels:
             return slot.tunnel
 
     async def _keep(self, slot: _Slot, task_status: trio.TaskStatus[None]) -> None:
+        path = self._cluster.path(await self._workload.pod(self._cluster), "portforward")
         with trio.CancelScope() as slot.scope:
-            async with self._cluster.upgrade(self._offers, self._start) as tunnel:
+            async with self._cluster.upgrade(self._offers, partial(_open_tunnel, path)) as tunnel:
                 slot.tunnel = tunnel
                 task_status.started()
                 await tunnel.ended.wait()
                 await _close(tunnel)
 
-    @asynccontextmanager
-    async def _start(
-        self, endpoint: Endpoint, transport: Transport, protocols: Sequence[str]
-    ) -> AsyncIterator[SpdyConnection]:
-        kind = SpdyConnection if transport == "spdy" else TunnelledSpdyConnection
-        async with (
-            upgrade(endpoint, self._path, transport, protocols) as (link, _),
-            kind(link, client=True).running() as tunnel,
-        ):
-            yield tunnel
-
 
 class ChannelTunnels:
     """The older form: a WebSocket for each connection. It cannot half-close."""
 
-    def __init__(self, cluster: Cluster, pod: str) -> None:
+    def __init__(self, cluster: Cluster, workload: Workload) -> None:
         self._cluster = cluster
         self._offers = cluster.wire.for_port_forward()
-        self._pod = pod
+        self._workload = workload
 
     async def prepare(self) -> None:
         """Any request would already connect to the pod."""
@@ -144,7 +136,8 @@ class ChannelTunnels:
 
     @asynccontextmanager
     async def pair(self, port: int) -> AsyncIterator[Pair]:
-        path = self._cluster.path(self._pod, "portforward", {"ports": port})
+        pod = await self._workload.pod(self._cluster)
+        path = self._cluster.path(pod, "portforward", {"ports": port})
         async with self._cluster.upgrade(
             self._offers, lambda endpoint, *offer: upgrade(endpoint, path, *offer)
         ) as (link, protocol):
@@ -161,3 +154,15 @@ class ChannelTunnels:
 async def _close(tunnel: Connection) -> None:
     with trio.move_on_after(_CLOSE_TIMEOUT):
         await tunnel.close(timeout=0)
+
+
+@asynccontextmanager
+async def _open_tunnel(
+    path: str, endpoint: Endpoint, transport: Transport, protocols: Sequence[str]
+) -> AsyncIterator[SpdyConnection]:
+    kind = SpdyConnection if transport == "spdy" else TunnelledSpdyConnection
+    async with (
+        upgrade(endpoint, path, transport, protocols) as (link, _),
+        kind(link, client=True).running() as tunnel,
+    ):
+        yield tunnel

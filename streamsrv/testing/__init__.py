@@ -5,10 +5,11 @@ With pytest, `pytest_plugins = ["streamsrv.testing"]` provides the fixture `fake
 
 from importlib.util import find_spec
 
+from ..runtime.contract import check_runtime
 from .cluster import FakeCluster
 from .scripts import Call
 
 if find_spec("pytest"):
     from .plugin import fake_cluster as fake_cluster
 
-__all__ = ["Call", "FakeCluster"]
+__all__ = ["Call", "FakeCluster", "check_runtime"]

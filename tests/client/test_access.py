@@ -1,0 +1,184 @@
+"""Finding the server, being let in, and falling back."""
+
+import json
+import re
+import shutil
+import sys
+
+import pytest
+import trio
+import yaml
+
+from streamsrv import Client, ConfigError, Refused, StreamError, Unavailable
+from streamsrv.client.config import load_kubeconfig
+from tests.support.tools import LAB
+
+from .gateway import listen, read_head, splice
+
+ECHO = ("sleeper", ["echo", "hi"])
+
+
+def refusing_websocket(status):
+    return lambda head: "Upgrade: websocket" in head and status
+
+
+@pytest.mark.parametrize("status", [400, 403, 404, 426, 500])
+async def test_a_refused_websocket_falls_back_to_spdy(gateway, tmp_path, status):
+    gateway.verdict = refusing_websocket(status)
+    command = ["sh", "-c", 'echo ran >> "$0"; exit 4', str(tmp_path / "runs")]
+    assert (await Client(gateway.kubeconfig()).run("sleeper", command)).exit_code == 4
+    assert gateway.upgrades == ["websocket", "SPDY/3.1"]
+    assert (tmp_path / "runs").read_text() == "ran\n"
+
+
+@pytest.mark.parametrize(
+    ("pattern", "replacement"),
+    [
+        (rb"(?s).*", b"HTTP/1.1 504 Gateway Timeout\r\nContent-Length: 0\r\n\r\n"),
+        (rb"v5\.channel", b"v9.channel"),
+        (rb"Sec-WebSocket-Protocol", b"Stripped"),
+    ],
+)
+async def test_a_command_that_may_have_started_is_not_tried_again(gateway, pattern, replacement):
+    gateway.edit_answer = lambda head: re.sub(pattern, replacement, head, count=1)
+    with pytest.raises(StreamError):
+        await Client(gateway.kubeconfig()).run(*ECHO, container="main")
+    assert gateway.upgrades == ["websocket"]
+
+
+async def test_a_chosen_transport_does_not_fall_back(gateway):
+    gateway.verdict = refusing_websocket(400)
+    done = await gateway.cli("exec", "--transport=websocket", "sleeper", "--", "true")
+    assert (done.returncode, gateway.upgrades) == (1, ["websocket"])
+
+
+async def test_the_right_to_exec_is_enough(gateway):
+    gateway.verdict = lambda head: "/exec?" not in head and 403
+    assert (await gateway.cli("exec", "sleeper", "--", "echo", "hi")).stdout == b"hi\n"
+
+
+async def test_tokens(gateway, tmp_path):
+    gateway.verdict = lambda head: "Authorization: Bearer secret\r\n" not in head and 401
+    (tmp_path / "token").write_text("secret\n")
+    for user in ({"token": "secret"}, {"tokenFile": "token"}):
+        assert (await Client(gateway.kubeconfig(**user)).run(*ECHO)).stdout == b"hi\n"
+    with pytest.raises(Refused) as refusal:
+        await Client(gateway.kubeconfig(token="wrong")).run(*ECHO)
+    assert refusal.value.status == 401
+
+
+def plugin(script, **fields):
+    version = "client.authentication.k8s.io/v1"
+    return {"apiVersion": version, "command": sys.executable, "args": ["-c", script]} | fields
+
+
+async def test_a_plugin_runs_once_and_again_when_its_token_expires(gateway, tmp_path):
+    script = """if True:
+        import json, os
+        with open(os.environ["RUNS"], "a+") as runs:
+            print(os.environ["KUBERNETES_EXEC_INFO"], file=runs)
+            runs.seek(0)
+            print(json.dumps({"status": {"token": f"token{len(runs.readlines())}"}}))"""
+    runs = tmp_path / "runs"
+    user = plugin(script, env=[{"name": "RUNS", "value": str(runs)}], provideClusterInfo=True)
+    client = Client(gateway.kubeconfig(exec=user))
+    for valid in ("token1", "token1", "token2"):
+        gateway.verdict = lambda head, valid=valid: f"Bearer {valid}" not in head and 401
+        assert (await client.run(*ECHO)).stdout == b"hi\n"
+    first, _ = map(json.loads, runs.read_text().splitlines())
+    assert first["spec"]["cluster"]["server"] == f"https://127.0.0.1:{gateway.port}"
+
+
+@pytest.mark.lab
+async def test_a_plugin_with_a_certificate_on_a_real_cluster(tmp_path):
+    certificate, key = ((LAB / f"admin.{kind}").read_text() for kind in ("crt", "key"))
+    credential = {"status": {"clientCertificateData": certificate, "clientKeyData": key}}
+    (tmp_path / "credential").write_text(json.dumps(credential))
+    config = yaml.safe_load((LAB / "admin.kubeconfig").read_text())
+    config["users"][0]["user"] = {"exec": {"command": "cat", "args": [f"{tmp_path}/credential"]}}
+    (tmp_path / "config").write_text(yaml.safe_dump(config))
+    assert (await Client(tmp_path / "config").run(*ECHO)).stdout == b"hi\n"
+
+
+@pytest.mark.parametrize(
+    ("cluster", "user", "why"),
+    [
+        ({}, {"exec": plugin("exit(3)")}, "exited with code 3"),
+        ({}, {"exec": plugin("print('hi')")}, "printed no ExecCredential"),
+        ({}, {"exec": {"command": "absent", "installHint": "Install it."}}, "Install it."),
+        ({}, {"as": "someone"}, "'as' is not supported"),
+        ({}, {"client-certificate": "absent.crt"}, "absent.crt"),
+        ({"server": "https://127.0.0.1:port"}, {}, "port"),
+        ({"proxy-url": "socks5://me:secret@127.0.0.1"}, {}, "'socks5://127.0.0.1' is not"),
+    ],
+)
+async def test_a_bad_kubeconfig_is_explained(gateway, cluster, user, why):
+    with pytest.raises(ConfigError, match=why):
+        await Client(gateway.kubeconfig(cluster, **user)).run(*ECHO)
+
+
+async def test_the_servers_certificate_is_checked(gateway):
+    wrong_name = {"tls-server-name": "other"}
+    with pytest.raises(Unavailable, match="certificate verify failed"):
+        await Client(gateway.kubeconfig(wrong_name)).run(*ECHO)
+    unchecked = gateway.kubeconfig(wrong_name | {"insecure-skip-tls-verify": True})
+    assert (await Client(unchecked).run(*ECHO)).stdout == b"hi\n"
+
+
+async def test_a_proxy_is_used(gateway, nursery):
+    async def proxy(stream):
+        heads.append(await read_head(stream))
+        await stream.send_all(b"HTTP/1.1 200 OK\r\n\r\n")
+        async with await trio.open_tcp_stream("127.0.0.1", gateway.port) as onward:
+            await splice(stream, onward)
+
+    heads = []
+    url = f"http://me:pass@127.0.0.1:{await listen(nursery, proxy)}"
+    assert (await Client(gateway.kubeconfig({"proxy-url": url})).run(*ECHO)).stdout == b"hi\n"
+    assert heads[0].startswith(b"CONNECT 127.0.0.1:%d " % gateway.port)
+    assert b"Basic bWU6cGFzcw==" in heads[0]
+
+
+@pytest.mark.parametrize(
+    ("host", "is_proxied"),
+    [("k.example", True), ("k.corp.example", False), ("10.1.2.3", False), ("127.0.0.1", False)],
+)
+async def test_proxy_variables(gateway, monkeypatch, host, is_proxied):
+    monkeypatch.setenv("HTTPS_PROXY", "127.0.0.1:3128")
+    monkeypatch.setenv("NO_PROXY", ".corp.example, 10.0.0.0/8")
+    endpoint = load_kubeconfig(gateway.kubeconfig({"server": host})).endpoint()
+    assert endpoint.proxy == ("http://127.0.0.1:3128" if is_proxied else None)
+
+
+def test_the_local_server_is_the_last_resort(server, tmp_path, monkeypatch):
+    monkeypatch.delenv("KUBECONFIG", raising=False)
+    monkeypatch.delenv("STREAMSRV_STATE_DIR", raising=False)
+    for name in ("HOME", "XDG_STATE_HOME"):
+        monkeypatch.setenv(name, str(tmp_path))
+    with pytest.raises(ConfigError, match="start `streamsrv serve`"):
+        load_kubeconfig()
+    for folder, name in (("streamsrv", "kubeconfig"), (".kube", "config")):
+        (tmp_path / folder).mkdir()
+        path = shutil.copy(server.kubeconfig, tmp_path / folder / name)
+        assert load_kubeconfig().cluster.source == path
+
+
+def test_kubeconfigs_are_merged_and_a_context_can_be_chosen(cli, server, tmp_path):
+    context = {"cluster": "streamsrv", "user": "streamsrv-client", "namespace": "shop"}
+    (tmp_path / "more").write_text(json.dumps({"contexts": [{"name": "s", "context": context}]}))
+    cli.env["KUBECONFIG"] = f"{tmp_path}/absent:{tmp_path}/more:{server.kubeconfig}"
+    assert cli.output("exec", "--context", "s", "pair", "--", "printenv", "WHO") == "second\n"
+
+
+@pytest.mark.parametrize(
+    "save",
+    [
+        lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"),
+        lambda text: text.encode("utf-16"),
+        lambda text: f"---\n# mine\n---\n{text}---\n".encode(),
+        lambda text: json.dumps(yaml.safe_load(text), indent="\t").encode(),
+    ],
+)
+async def test_a_kubeconfig_works_however_it_was_saved(server, tmp_path, save):
+    (tmp_path / "config").write_bytes(save(server.kubeconfig.read_text()))
+    assert (await Client(tmp_path / "config").run(*ECHO)).stdout == b"hi\n"

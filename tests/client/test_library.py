@@ -1,0 +1,172 @@
+import inspect
+import runpy
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import trio
+
+import streamsrv
+import streamsrv.testing
+from streamsrv import Client, NotFound, Result, Stdio, StreamError, TerminalSize
+from streamsrv.testing import Call, FakeCluster
+from tests.support.kubectl import FLAVOURS, Kubectl
+from tests.support.tools import ROOT
+
+from .support import TRANSPORTS
+
+EXAMPLES = ROOT / "examples"
+
+
+def python(*args, **options):
+    done = subprocess.run([sys.executable, *args], capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def test_the_public_names():
+    """Adding one is a promise for every later release."""
+    assert " ".join(streamsrv.__all__) == (
+        "Client ConfigError Container NotFound Pod Process Refused Result Runtime Server Settings "
+        "Stdio StreamError TerminalSize Unavailable Unsupported open_server"
+    )
+    assert streamsrv.testing.__all__ == ["Call", "FakeCluster", "check_runtime"]
+    manual = (ROOT / "docs/library.md").read_text()
+    for module in (streamsrv, streamsrv.testing):
+        for name in module.__all__:
+            assert inspect.getdoc(getattr(module, name))
+            assert f"`{name}" in manual
+    for kind, names in ((Client, "exec run"), (FakeCluster, "add_pod calls script")):
+        assert [name for name in dir(kind) if name[0] != "_"] == names.split()
+
+
+def test_the_client_loads_none_of_the_server(cli):
+    script = """if True:
+        import atexit, sys, streamsrv
+        from streamsrv.cli import main, attach, cp, logs, portforward
+        streamsrv.Client
+        atexit.register(lambda: print(*sys.modules))
+        main(["exec", "sleeper", "--", "true"])"""
+    loaded = set(python("-c", script, env=cli.env).split())
+    assert "streamsrv.client.command" in loaded
+    server = ("api", "cluster", "cri", "daemon", "http", "observe", "runtime", "server", "session")
+    heavy = {"cryptography", "google", "h2", "httpx", "hypercorn", "msgspec", "prometheus_client"}
+    assert not loaded & ({f"streamsrv.{name}" for name in server} | heavy)
+
+
+@pytest.mark.parametrize("transport", TRANSPORTS)
+async def test_run(server, transport):
+    client = Client(server.kubeconfig, namespace="shop", transport=transport)
+    command = ["sh", "-c", "wc -c; echo $WHO >&2; exit 5"]
+    result = await client.run("pair", command, container="first", stdin=bytes(2_000_000))
+    assert result == Result(5, b"2000000\n", b"first\n")
+
+
+async def test_run_raises_plain_errors(server):
+    client = Client(server.kubeconfig)
+    with pytest.raises(NotFound):
+        await client.run("nobody", ["true"])
+    with pytest.raises(StreamError, match="over max_output"):
+        await client.run("sleeper", ["yes"], max_output=1000)
+    with pytest.raises(TypeError, match="list of words"):
+        await client.run("sleeper", "ls -l")
+
+
+async def test_cancelling_hangs_up_on_the_command(server):
+    client = Client(server.kubeconfig)
+    with trio.CancelScope() as scope:
+        async with client.exec("sleeper", ["sh", "-c", "echo $$; exec sleep 600"]) as process:
+            pid = int(await process.stdout.receive_some())
+            scope.cancel()
+            await process.wait()
+    with trio.fail_after(30):
+        while Path(f"/proc/{pid}").exists():
+            await trio.sleep(0.02)
+
+
+async def test_exec_with_a_terminal(server):
+    stdio = Stdio(tty=True, size=TerminalSize(100, 30))
+    async with Client(server.kubeconfig).exec("sleeper", ["stty", "size"], stdio=stdio) as process:
+        assert b"".join([data async for data in process.stdout]) == b"30 100\r\n"
+        assert await process.wait() == 0
+
+
+async def test_a_stream_that_is_cut_off_does_not_just_end(fake_cluster):
+    fake_cluster.script(stdout="half", drop=True)
+    async with Client(fake_cluster.kubeconfig).exec("demo", ["dump"]) as process:
+        assert await process.stdout.receive_some() == b"half"
+        with pytest.raises(StreamError, match="without a status"):
+            await process.stdout.receive_some()
+
+
+@pytest.mark.parametrize("flavour", FLAVOURS)
+def test_the_double_serves_kubectl(fake_cluster, flavour):
+    kubectl = Kubectl(fake_cluster.kubeconfig, flavour)
+    fake_cluster.add_pod("db", namespace="shop", containers=["a", "b"])
+    fake_cluster.script(["load"], stdout="older")
+    fake_cluster.script(["load"], stdout="out", stderr="err", exit_code=4, wait_for_stdin=True)
+    fake_cluster.script(["load"], pod="demo", stdout="another pod's")
+    done = kubectl.run("exec", "-i", "-nshop", "db", "-cb", "--", "load", input=b"rows")
+    assert (done.returncode, done.stdout, done.stderr[:3]) == (4, b"out", b"err")
+    assert fake_cluster.calls == [Call("shop", "db", "b", ["load"], b"rows")]
+    assert (
+        b"no script for the command ls -l" in kubectl.run("exec", "demo", "--", "ls", "-l").stderr
+    )
+
+
+async def test_a_dropped_link_spares_other_sessions(fake_cluster):
+    client = Client(fake_cluster.kubeconfig)
+    fake_cluster.script(["wait"], stdout="ready", wait_for_stdin=True)
+    fake_cluster.script(["drop"], stdout=bytes(3_000_000), drop=True)
+    async with client.exec("demo", ["wait"], stdio=Stdio(stdin=True)) as process:
+        await process.stdout.receive_some()
+        with pytest.raises(StreamError, match="without a status"):
+            await client.run("demo", ["drop"])
+        await process.stdin.aclose()
+        assert await process.wait() == 0
+
+
+def test_the_double_needs_no_pytest_and_leaves_nothing():
+    script = """if True:
+        import sys, threading
+        sys.modules["pytest"] = None
+        from streamsrv.testing import FakeCluster
+        with FakeCluster() as cluster:
+            print(cluster.kubeconfig.exists())
+        print(cluster.kubeconfig.exists(), threading.active_count())"""
+    assert python("-c", script) == "True\nFalse 1\n"
+
+
+def test_every_example_is_run_here():
+    for example in EXAMPLES.glob("*.py"):
+        assert f'EXAMPLES / "{example.name}"' in Path(__file__).read_text()
+
+
+def test_the_client_example(cli):
+    output = python(EXAMPLES / "client.py", "sleeper", env=cli.env)
+    assert output == "HELLO, exit code 0\n3\n2\n1\nexit code 7\n"
+
+
+def test_the_double_example(tmp_path):
+    example = EXAMPLES / "test_with_fake_cluster.py"
+    assert "3 passed" in python("-m", "pytest", "-p", "no:cacheprovider", example, cwd=tmp_path)
+
+
+def test_the_embedded_server_example(tmp_path):
+    argv = [sys.executable, EXAMPLES / "embedded_server.py", tmp_path]
+    with subprocess.Popen(argv, stdout=subprocess.PIPE, text=True) as server:
+        try:
+            kubeconfig = Path(shlex.split(server.stdout.readline())[2])
+            for flavour in ("websocket", "spdy"):
+                command = ["-i", "sandbox", "--", "sh", "-c", "cat; exit 3"]
+                done = Kubectl(kubeconfig, flavour).run("exec", *command, input=b"hi")
+                assert (done.returncode, done.stdout) == (3, b"hi")
+        finally:
+            server.kill()
+
+
+async def test_the_embedded_runtime_keeps_the_contract():
+    sandbox = runpy.run_path(EXAMPLES / "embedded_server.py")["Sandbox"]()
+    await streamsrv.testing.check_runtime(sandbox, "sandbox", skip=["terminal"])
