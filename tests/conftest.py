@@ -1,11 +1,12 @@
 import itertools
+import os
 from contextlib import ExitStack
 
 import hypothesis
 import pytest
 
 from tests.support.server import ServerProcess
-from tests.support.tools import LAB
+from tests.support.tools import LAB, UNDER_KUBELET
 
 hypothesis.settings.register_profile(
     "seeded",
@@ -18,9 +19,42 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 
 
+def pytest_configure(config):
+    config.addinivalue_line("markers", "under_kubelet: needs the lab's kubelet to run on streamsrv")
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    """Spread the slow tests over the first half, so that others run while they wait."""
+    slow = [item for item in items if item.get_closest_marker("slow")]
+    items[:] = [item for item in items if item not in slow]
+    step = len(items) // (2 * len(slow) or 1) + 1
+    for index, item in enumerate(slow):
+        items.insert(index * step, item)
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("lab") and not LAB:
         pytest.skip("needs the lab; see docs/testing.md")
+    if item.get_closest_marker("under_kubelet") and not UNDER_KUBELET:
+        pytest.skip("runs in a phase of its own; see docs/testing.md")
+
+
+def _forbid_skipping():
+    report = yield
+    if report.skipped and os.environ.get("NO_SKIPS"):
+        report.outcome, report.longrepr = "failed", f"NO_SKIPS is set: {report.longrepr}"
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    return (yield from _forbid_skipping())
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    return (yield from _forbid_skipping())
 
 
 @pytest.fixture

@@ -3,14 +3,56 @@
 import logging
 import os
 import signal
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
 import trio
 
-from .children import all_processes, process_stat
+from .children import ProcessStat, process_stat
 
 logger = logging.getLogger(__name__)
+
+_SURVEY_DELAY = 1
+
+
+class Strays:
+    """The sessions of commands that have exited and left something running.
+
+    Once a session is empty its number may go to a stranger, so it counts only for as long as a
+    process that was seen in it is still there.
+    """
+
+    def __init__(self, nursery: trio.Nursery) -> None:
+        self._nursery = nursery
+        self._recent: set[int] = set()
+        self._witnesses: list[ProcessStat] = []
+
+    def add(self, leader: int) -> None:
+        if not self._recent:
+            self._nursery.start_soon(self._survey)
+        self._recent.add(leader)
+
+    def sessions(self) -> set[int]:
+        return self._recent | {
+            then.session
+            for then in self._witnesses
+            if (now := process_stat(then.pid))
+            and (now.session, now.start_time) == (then.session, then.start_time)
+        }
+
+    async def _survey(self) -> None:
+        await trio.sleep(_SURVEY_DELAY)  # one look serves a burst of commands
+        with suppress(OSError):  # out of descriptors
+            self._witnesses = list(_members(self.sessions()))
+        self._recent = set()
+
+
+def _members(sessions: set[int]) -> Iterator[ProcessStat]:
+    for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
+        with suppress(ProcessLookupError):
+            if os.getsid(pid) in sessions and (stat := process_stat(pid)) and stat.state != "Z":
+                yield stat
 
 
 def _boot_id() -> str:
@@ -28,7 +70,7 @@ def remember(folder: Path, pid: int) -> Path:
 async def kill_sessions(leaders: set[int]) -> None:
     """Whole sessions, because a shell gives each job a group of its own."""
     with trio.move_on_after(5):
-        while alive := [p.pid for p in all_processes() if p.session in leaders and p.state != "Z"]:
+        while alive := [member.pid for member in _members(leaders)]:
             for pid in alive:
                 with suppress(OSError):
                     os.kill(pid, signal.SIGKILL)

@@ -6,7 +6,7 @@ import os
 import shutil
 import signal
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from pathlib import Path
@@ -75,6 +75,7 @@ class LocalContainer:
         self._cwd = os.path.abspath(spec.working_dir)
         self._console: Console | None = None
         self._execs: set[Child] = set()
+        self._strays = leftovers.Strays(host.reapers)
         self._stopping = trio.Event()
 
     def log_file(self, previous: bool) -> Path | None:
@@ -88,11 +89,17 @@ class LocalContainer:
         self._running()
         child = self._start(command, stdio)
         self._execs.add(child)
-        try:
+        self._host.reapers.start_soon(self._reap_command, child, stdio.tty)
+        with closing(child):
             yield child
-        finally:
-            child.close()
-            self._execs = {other for other in self._execs if not other.exited.is_set()}
+
+    async def _reap_command(self, child: Child, tty: bool) -> None:
+        await child.reap()
+        self._execs.remove(child)
+        with suppress(OSError):
+            if not tty:  # on a terminal, a shell gives each job a group of its own
+                os.killpg(child.pid, 0)
+            self._strays.add(child.pid)
 
     @contextmanager
     def attach(self, stdio: Stdio) -> Iterator[Process]:
@@ -102,6 +109,9 @@ class LocalContainer:
     def stop(self, signal: int) -> None:
         """Signal the current run, and start no other."""
         self._stopping.set()
+        self.send_signal(signal)
+
+    def send_signal(self, signal: int) -> None:
         if self._console:
             self._console.child.send_signal(signal)
 
@@ -146,6 +156,7 @@ class LocalContainer:
 
     async def _run_logged(self, log: LogWriter) -> int:
         child = self._start(self._command, Stdio(stdin=self.spec.stdin, tty=self.spec.tty))
+        self._host.reapers.start_soon(child.reap)
         console = Console(child, stdin_once=self.spec.stdin_once)
         note = None
         try:
@@ -175,12 +186,12 @@ class LocalContainer:
     async def _kill_everything(self, main: Child) -> None:
         """As in a real container, nothing outlives the main process."""
         self._console = None
-        execs = {child for child in self._execs if not child.exited.is_set()}
-        for child in execs:
+        for child in self._execs:
             child.fail(f"{self._title} stopped while the command was running")
         main.send_signal(signal.SIGKILL)
         with suppress(OSError):  # out of descriptors: the groups above must do
-            await leftovers.kill_sessions({child.pid for child in (main, *execs)})
+            leaders = {child.pid for child in (main, *self._execs)}
+            await leftovers.kill_sessions(leaders | self._strays.sessions())
 
     def _start(self, command: Sequence[str], stdio: Stdio) -> Child:
         child = Child()
@@ -195,7 +206,6 @@ class LocalContainer:
             child.close()
             why = getattr(error, "strerror", None) or error
             raise StreamError(f'cannot start "{command[0]}": {why}') from None
-        self._host.reapers.start_soon(child.reap)
         return child
 
     def _check_startable(self, program: str) -> None:

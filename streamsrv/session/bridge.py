@@ -140,8 +140,7 @@ class Bridge:
                     nursery.start_soon(self._copy, output, sink)
             try:
                 with self._exit_wait:
-                    code = await process.wait()
-                    result = Completed() if self._command.attached_to else Exited(code)
+                    result = self._result_of(await process.wait())
             except StreamError as error:
                 result = Failed(f"{self._context}: {error}")
                 nursery.cancel_scope.relative_deadline = _OUTPUT_AFTER_FAILURE_TIMEOUT
@@ -149,6 +148,15 @@ class Bridge:
             for output in outputs:
                 output.limit(self._settings.drain_timeout)
         self._session.end(result)
+
+    def _result_of(self, code: int) -> Result:
+        if not self._command.attached_to:
+            return Exited(code)
+        # `kubectl run -i` replays the log after any error, so an ordinary exit is none. That
+        # includes 130, which a shell returns on `exit` after ctrl-C.
+        if 128 < code < 128 + signal.NSIG and code != 128 + signal.SIGINT:
+            return Failed(f"{self._context}: the container was killed (exit code {code})")
+        return Completed()
 
     async def _copy(self, output: Output, sink: Sink | None) -> None:
         session = self._session

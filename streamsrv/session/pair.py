@@ -35,6 +35,7 @@ class Pair:
         self._upload_size = 0
         self._reply_size = 0  # sent since the client last sent anything
         self._maybe_aborted = False
+        self._sending = False
         self._uploaded = trio.Event()
 
     def add(self, kind: str, channel: Channel) -> None:
@@ -114,11 +115,12 @@ class Pair:
         while piece := await receive(MAX_FRAME):
             self._session.bytes_out += len(piece)
             self._reply_size += len(piece)
-            began = trio.current_time()
+            began, self._sending = trio.current_time(), True
             try:
                 await data.send_frame(piece)
             except STREAM_GONE:
                 return
+            self._sending = False
             if self._maybe_aborted and trio.current_time() - began > _READER_IS_REAL:
                 self._maybe_aborted = False
             del piece
@@ -149,6 +151,8 @@ class Pair:
         if timeout := self._session.settings.forward_stall_timeout:
             self._maybe_aborted = True
             await trio.sleep(timeout)
+            while self._maybe_aborted and self._sending:  # this may be the push-back
+                await trio.sleep(_READER_IS_REAL)
             if self._maybe_aborted:
                 self.quiet = True  # nobody is left to tell
                 self.give_up(f"closed {timeout:g}s after its client stopped in mid-download")

@@ -35,6 +35,7 @@ class Connection(ABC):
         self._pings = limits.Rate("pings")
         self._touched: set[Channel] = set()
         self._heard_at = 0.0
+        self._heard_lately = False
         self._said_goodbye = False
         self._heard_goodbye = False
         self._reading = trio.CancelScope()
@@ -115,6 +116,7 @@ class Connection(ABC):
         try:
             with self._reading, suppress(*STREAM_GONE):
                 while not self._heard_goodbye and (data := await self._link.receive_view()):
+                    self._heard_lately = True
                     if self._said_goodbye:
                         self._heard_at = trio.current_time()
                     if not self.violation:
@@ -154,8 +156,11 @@ class Connection(ABC):
     async def _keep_alive(self) -> None:
         while not self.outbox.broken:
             await trio.sleep(limits.PING_INTERVAL)
+            # A ping that finds the server's socket closed resets it, and wipes what is unread.
+            behind = self.client and (self.buffered or self._heard_lately)
+            self._heard_lately = False
             if self._link.is_dead():
                 self.outbox.abandon()
                 self._reading.cancel()
-            elif not self.outbox.size:
+            elif not (self.outbox.size or behind):
                 self._ping()

@@ -13,25 +13,16 @@ from .waiting import wait_until
 PODS = ROOT / "tests/pods.yaml"
 
 
-class ServerProcess:
-    """`streamsrv serve` on a free port, with its state and its log in `folder`."""
+class ServerView:
+    """A server with its state and its log in `folder`, whoever started it."""
 
-    def __init__(self, folder, *flags, wait=True, program=STREAMSRV, **popen):
+    def __init__(self, folder, pid=None):
+        self.pid = pid
         self.state = folder / "state"
         self.kubeconfig = self.state / "kubeconfig"
         self._log = folder / "server.log"
-        folder.mkdir(parents=True, exist_ok=True)
-        self.kubeconfig.unlink(missing_ok=True)
-        argv = [*program, "serve", "--listen=127.0.0.1:0", f"--state-dir={self.state}", *flags]
-        with self._log.open("wb") as log:
-            streams = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
-            self.process = subprocess.Popen(list(map(str, argv)), **streams | popen)
-        if wait:
-            self.wait_ready()
 
     def wait_ready(self):
-        wait_until(lambda: self.kubeconfig.exists() or self.process.poll() is not None, 60)
-        assert self.process.poll() is None, self.log
         self.endpoint = load_kubeconfig(self.kubeconfig).endpoint()
         self.port = urlsplit(self.endpoint.url).port
 
@@ -60,17 +51,38 @@ class ServerProcess:
 
     @property
     def memory(self):
-        status = Path(f"/proc/{self.process.pid}/status").read_text()
+        status = Path(f"/proc/{self.pid}/status").read_text()
         return int(re.search(r"VmRSS:\s*(\d+)", status)[1]) * 1024
 
     @property
     def descriptors(self):
-        return len(os.listdir(f"/proc/{self.process.pid}/fd"))
+        return len(os.listdir(f"/proc/{self.pid}/fd"))
 
     @property
     def children(self):
-        pid = self.process.pid
-        return set(map(int, Path(f"/proc/{pid}/task/{pid}/children").read_text().split()))
+        listing = Path(f"/proc/{self.pid}/task/{self.pid}/children")
+        return set(map(int, listing.read_text().split()))
+
+
+class ServerProcess(ServerView):
+    """`streamsrv serve` on a free port."""
+
+    def __init__(self, folder, *flags, wait=True, program=STREAMSRV, **popen):
+        super().__init__(folder)
+        folder.mkdir(parents=True, exist_ok=True)
+        self.kubeconfig.unlink(missing_ok=True)
+        argv = [*program, "serve", "--listen=127.0.0.1:0", f"--state-dir={self.state}", *flags]
+        with self._log.open("wb") as log:
+            streams = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
+            self.process = subprocess.Popen(list(map(str, argv)), **streams | popen)
+        self.pid = self.process.pid
+        if wait:
+            self.wait_ready()
+
+    def wait_ready(self):
+        wait_until(lambda: self.kubeconfig.exists() or self.process.poll() is not None, 60)
+        assert self.process.poll() is None, self.log
+        super().wait_ready()
 
     def stop(self):
         """Shut down with no grace period, and insist that nothing went wrong on the way."""

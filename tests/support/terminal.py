@@ -52,4 +52,6 @@ class Terminal(subprocess.Popen):
 
     def __exit__(self, *details):
         super().__exit__(*details)
-        os.close(self.master)
+        if self.master is not None:
+            os.close(self.master)
+            self.master = None

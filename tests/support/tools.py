@@ -11,6 +11,7 @@ ROOT = Path(__file__).parents[2]
 TOOLS = Path(os.environ.get("LAB_TOOLS") or Path.home() / ".cache/streamsrv-lab")
 STREAMSRV = [sys.executable, "-m", "streamsrv"]
 LAB = Path(os.environ["LAB"]) if "LAB" in os.environ else None  # set inside the lab
+UNDER_KUBELET = os.environ.get("UNDER_KUBELET")  # set by tests.streams.under_kubelet
 CONTAINERD = "unix:///run/containerd/containerd.sock"
 
 

@@ -1,0 +1,44 @@
+BIN := .venv/bin
+TOOLS := $(or $(LAB_TOOLS),$(HOME)/.cache/streamsrv-lab)
+PYTHON ?= python3
+
+.PHONY: run test lint bench soak fuzz
+
+run: .venv/installed
+	@command -v kubectl > /dev/null || { \
+	  tests/lab/tools kubectl > /dev/null 2>&1; \
+	  if [ -x "$(TOOLS)/bin/kubectl" ]; then \
+	    echo 'kubectl is installed. To find it: export PATH="$(TOOLS)/bin:$$PATH"'; \
+	  else \
+	    echo 'You will need kubectl: https://kubernetes.io/docs/tasks/tools/'; \
+	  fi; }
+	$(BIN)/streamsrv serve $(ARGS)
+
+test: .venv/installed-dev
+	tests/run $(ARGS)
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: .venv/installed-dev
+	tests/lab/lab with $(BIN)/python -m bench $(ARGS)
+
+soak: .venv/installed-dev
+	$(BIN)/python -m bench.soak $(ARGS)
+
+fuzz: .venv/installed-dev
+	$(BIN)/pip install --quiet atheris
+	$(BIN)/python -m fuzz $(ARGS)
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+.venv/installed: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --disable-pip-version-check --editable .
+	@touch $@
+
+.venv/installed-dev: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --disable-pip-version-check --editable '.[dev]'
+	@touch $@ .venv/installed

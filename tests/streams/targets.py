@@ -1,0 +1,232 @@
+"""The ways to deploy the server. A test sees a `Target`, and runs unchanged against each."""
+
+import json
+import os
+import secrets
+import signal
+import socket
+from contextlib import ExitStack
+from functools import cached_property
+from pathlib import Path
+
+import pytest
+
+from tests.support.kubectl import Kubectl
+from tests.support.node import api, registered_node
+from tests.support.oci import bare_containers
+from tests.support.server import PODS, ServerProcess, ServerView
+from tests.support.tools import CONTAINERD, LAB, UNDER_KUBELET
+from tests.support.waiting import wait_until
+
+from . import host
+
+FULL_SIZE = bool(os.environ.get("FULL_SIZE"))
+
+
+def scaled(quick, full):
+    return full if FULL_SIZE else quick
+
+
+STALL_TIMEOUT = scaled(2, 10)
+COMMON_FLAGS = [f"--forward-stall-timeout={STALL_TIMEOUT}s"]
+LAB_PODS = "/api/v1/namespaces/default/pods"
+
+
+def manifest(name, script, policy="Never", labels=None, **container):
+    image = {"image": "localhost/busybox:lab", "imagePullPolicy": "Never"}
+    main = {"name": "main", **image, "command": ["sh", "-c", script], **container}
+    spec = {"restartPolicy": policy, "terminationGracePeriodSeconds": 0, "containers": [main]}
+    metadata = {"name": name, "labels": labels or {}}
+    return {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec}
+
+
+class Target(ExitStack):
+    """Has a pod `sleeper`. Uses the deployment that all tests share, until it needs its own."""
+
+    def __init__(self, kind, folder, flavour="websocket", shared=None):
+        super().__init__()
+        self.kind = kind
+        self.flavour = flavour
+        self._folder = folder
+        self._shared = shared
+        self._flags = []
+
+    def configure(self, *flags):
+        """Have a server for this test alone. Call it before anything else."""
+        self._shared = None
+        self._flags += flags
+
+    @cached_property
+    def server(self):
+        return self._shared.server if self._shared else self._deploy()
+
+    @property
+    def kubeconfig(self):
+        """Where users connect, which is not always the server itself."""
+        return self.server.kubeconfig
+
+    @cached_property
+    def kubectl(self):
+        return self.kubectl_over(self.flavour)
+
+    def kubectl_over(self, flavour):
+        return self.enter_context(Kubectl(self.kubeconfig, flavour))
+
+    def run(self, *command, **options):
+        return self.kubectl.run("exec", "-i", "sleeper", "--", *command, **options)
+
+    def start(self, script, pod="sleeper", stdin=False, **options):
+        """A shell script that is still running when this returns."""
+        flags = ["-i"] * stdin
+        script = f"echo started; {script}"
+        process = self.kubectl.start("exec", *flags, pod, "--", "sh", "-c", script, **options)
+        assert host.read(process.stdout, 8) == b"started\n", process.stderr.read()
+        return process
+
+    def scratch(self):
+        """A new folder in `sleeper`."""
+        folder = self.kubectl.sh("mktemp -d").strip()
+        self.callback(self.run, "rm", "-r", folder)
+        return folder
+
+    def sleep(self):
+        return self.enter_context(host.Sleep())
+
+    def start_pod(self, script, **options):
+        """Run a shell script as a new pod. Call it before using the server."""
+        name = f"test-{secrets.token_hex(4)}"
+        self._create(manifest(name, script, **options))
+        wait_until(lambda: self.status(name).get("phase", "Pending") != "Pending", 90)
+        return name
+
+    def status(self, pod):
+        found = self.kubectl.output("get", "pod", pod, "--ignore-not-found", "-o", "json")
+        return json.loads(found)["status"] if found else {}
+
+    def mortal_pod(self):
+        """The name of a pod, and a function that kills its container."""
+        main = self.sleep()
+        return self.start_pod(f"exec {main}"), lambda: os.kill(main.wait_started(), signal.SIGKILL)
+
+    def pod_socket(self, family=socket.AF_INET):
+        """Bound to a free port on the loopback of `sleeper`, and not yet listening."""
+        sock = self.enter_context(host.socket_in((self._shared or self)._network, family))
+        sock.bind(("::1" if family == socket.AF_INET6 else "127.0.0.1", 0))
+        sock.settimeout(host.PATIENCE)
+        return sock
+
+    @cached_property
+    def _network(self):
+        return self.kubectl.sh("readlink /proc/self/ns/net").strip()
+
+    def _serve(self, *flags):
+        flags = [*flags, *COMMON_FLAGS, *self._flags]
+        return self.enter_context(ServerProcess(self._folder / "server", *flags))
+
+
+class Process(Target):
+    _pods = PODS
+
+    def _deploy(self):
+        return self._serve(f"--pods={self._pods}")
+
+    def _create(self, pod):
+        self.configure()
+        self._pods = self._folder / "pods.yaml"
+        self._pods.write_text(f"{PODS.read_text()}---\n{json.dumps(pod)}")
+
+
+class Oci(Target):
+    def _deploy(self):
+        root = self.enter_context(bare_containers(self.kind, self._folder))
+        return self._serve("--runtime=oci", f"--runtime-root={root}", f"--oci-binary={self.kind}")
+
+    def mortal_pod(self):
+        self.configure()
+        namespace = self.kubectl.sh("readlink /proc/self/ns/pid").strip()
+        return "sleeper", lambda: os.kill(host.init_of(namespace), signal.SIGKILL)
+
+
+class InLab(Target):
+    """Its pods are made through the lab's API server, and run by the lab's kubelet."""
+
+    def _create(self, pod):
+        pod["spec"]["nodeName"] = "real"
+        api("POST", LAB_PODS, pod)
+        self.callback(self.delete_pod, pod["metadata"]["name"])
+
+    def delete_pod(self, name):
+        api("DELETE", f"{LAB_PODS}/{name}", {"gracePeriodSeconds": 1})
+
+
+class Cri(InLab):
+    def _deploy(self):
+        via = ["--exec-via=stream"] if self.kind == "stream" else []
+        return self._serve("--runtime=cri", f"--runtime-endpoint={CONTAINERD}", *via)
+
+
+class UnderKubelet(InLab):
+    @property
+    def kubeconfig(self):
+        return LAB / "admin.kubeconfig"
+
+    def _deploy(self):
+        pid, _, folder = UNDER_KUBELET.partition(":")
+        server = ServerView(Path(folder), int(pid))
+        server.wait_ready()
+        return server
+
+
+class Node(Target):
+    @property
+    def kubeconfig(self):
+        return self._node.kubeconfig
+
+    @cached_property
+    def _node(self):
+        if self._shared:
+            return self._shared._node
+        node = self.enter_context(registered_node(self._folder, *COMMON_FLAGS))
+        node.run_pods(PODS)
+        return node
+
+    def _deploy(self):
+        return self._node.server
+
+    def _create(self, pod):
+        self._node.create(pod)
+        self.callback(api, "DELETE", f"{self._node.pods}/{pod['metadata']['name']}")
+
+
+KINDS = {
+    "process": Process,
+    "cri": Cri,
+    "stream": Cri,
+    "runc": Oci,
+    "crun": Oci,
+    "under-kubelet": UnderKubelet,
+    "node": Node,
+}
+EVERY = set(KINDS)
+WITH_PODS = {"process", "cri", "under-kubelet", "node"}  # attach, logs and port-forward too
+OWN_PROCESSES = EVERY - {"stream"}  # the server holds the command's pipes, and can signal it
+DIRECT = EVERY - {"under-kubelet", "node"}  # clients reach the server itself, and flags can vary
+MAIN = WITH_PODS & DIRECT
+
+TRANSPORTS = ["websocket", "spdy"]
+WITH_OLD = [*TRANSPORTS, "old"]
+ONCE = ["websocket"]  # for tests in which kubectl's transport plays no part
+
+
+def on(kinds, flavours=TRANSPORTS, without=()):
+    """Run a test against these kinds of target, with each flavour of kubectl."""
+
+    def case(kind, flavour):
+        marks = [pytest.mark.lab] * (kind != "process")
+        marks += [pytest.mark.under_kubelet] * (kind == "under-kubelet")
+        name = kind if flavours is ONCE else f"{kind}-{flavour}"
+        return pytest.param((kind, flavour), marks=marks, id=name)
+
+    pairs = [(kind, flavour) for kind in KINDS if kind in kinds for flavour in flavours]
+    cases = [case(*pair) for pair in pairs if pair not in without]
+    return pytest.mark.parametrize("target", cases, indirect=True)

@@ -1,0 +1,137 @@
+"""kubectl exec and cp: every byte, and the true exit code."""
+
+import hashlib
+import random
+import time
+
+import pytest
+
+from . import host
+from .targets import EVERY, MAIN, ONCE, OWN_PROCESSES, WITH_OLD, on, scaled
+
+MiB = 2**20
+
+
+def noise(size):
+    return random.Random(size).randbytes(size)
+
+
+@on(EVERY, WITH_OLD)
+def test_streams_stay_apart_and_the_exit_code_is_true(target):
+    done = target.run("sh", "-c", "cat; echo err >&2; exit 3", input=b"in\0\xff")
+    assert (done.returncode, done.stdout) == (3, b"in\0\xff")
+    assert done.stderr == b"err\ncommand terminated with exit code 3\n"
+
+
+@on(EVERY)
+def test_death_by_signal(target):
+    assert target.run("sh", "-c", "kill -9 $$").returncode == 137
+
+
+@on(EVERY)
+def test_a_missing_program_is_named(target):
+    done = target.run("no-such-program")
+    assert (done.returncode, done.stdout) == (1, b"")
+    assert b"no-such-program" in done.stderr
+
+
+@on(EVERY, ONCE)
+def test_arguments_arrive_as_given(target):
+    words = ["", "a b", "a+b", "%41&c=d", "$HOME;'\"", "é€\n", "--help"]
+    assert target.run("printf", "[%s]", *words).stdout.decode() == f"[{']['.join(words)}]"
+
+
+@on(EVERY, ONCE)
+def test_stdin_that_was_not_asked_for_is_empty(target):
+    assert target.kubectl.sh("cat; echo done") == "done\n"
+
+
+@on(OWN_PROCESSES)
+def test_bulk_data_flows_both_ways_at_once(target):
+    data = noise(8 * MiB)
+    done = target.run("cat", input=data)
+    assert (done.returncode, done.stdout == data) == (0, True)
+
+
+@on(EVERY)
+def test_a_command_may_ignore_its_input(target):
+    done = target.run("sh", "-c", "echo bye; exit 4", input=bytes(8 * MiB))
+    assert (done.returncode, done.stdout) == (4, b"bye\n")
+
+
+@on(EVERY, WITH_OLD)
+def test_cp_there_and_back(target, tmp_path):
+    files = {"big": noise(MiB), "empty": b"", "sub/näme with spaces": b"text\r\n"}
+    (tmp_path / "there/sub").mkdir(parents=True)
+    for name, data in files.items():
+        (tmp_path / "there" / name).write_bytes(data)
+    remote = f"sleeper:{target.scratch()}/copy"
+    target.kubectl.output("cp", tmp_path / "there", remote)
+    target.kubectl.output("cp", remote, tmp_path / "back")
+    assert {name: (tmp_path / "back" / name).read_bytes() for name in files} == files
+
+
+@on(OWN_PROCESSES)
+def test_a_slow_reader_gets_every_byte(target):
+    process = target.start(f"head -c {8 * MiB} /dev/zero")
+    size = 0
+    while piece := host.read(process.stdout, 65536):
+        size += len(piece)
+        time.sleep(scaled(0.025, 0.1))
+    assert (size, process.wait()) == (8 * MiB, 0)
+
+
+@on(MAIN)
+def test_waiting_for_the_client_does_not_count_against_the_drain_timeout(target):
+    target.configure("--drain-timeout=200ms")
+    process = target.start(f"{target.sleep()} & head -c {24 * MiB} /dev/zero; exit 5")
+    size = len(host.read(process.stdout, 20 * MiB))
+    while piece := host.read(process.stdout, MiB // 2):
+        size += len(piece)
+        time.sleep(0.4)
+    assert (size, process.wait()) == (24 * MiB, 5)
+
+
+@on(OWN_PROCESSES)
+def test_stdin_flows_after_the_command_closes_stdout(target):
+    data, path = noise(scaled(5, 20) * 10**6), f"{target.scratch()}/file"
+    assert target.run("dd", f"of={path}", input=data).returncode == 0
+    assert target.kubectl.sh(f"md5sum < {path}").split()[0] == hashlib.md5(data).hexdigest()
+
+
+@on(OWN_PROCESSES)
+def test_a_child_that_holds_the_streams_lives_on(target):
+    child = target.sleep()
+    assert target.kubectl.sh(f"{child} & echo hi") == "hi\n"
+    assert child.pid
+
+
+@on(MAIN)
+@pytest.mark.parametrize(("timeout", "output"), [("30s", "early\nlate\n"), ("0", "early\n")])
+def test_drain_timeout(target, timeout, output):
+    target.configure(f"--drain-timeout={timeout}")
+    assert target.kubectl.sh("(sleep 3; echo late) & echo early") == output
+
+
+@on(MAIN)
+def test_a_child_that_floods_the_streams_does_not_keep_the_session(target):
+    target.configure("--drain-timeout=200ms")
+    with open("/dev/null", "wb") as nowhere:
+        process = target.kubectl.start(
+            "exec", "sleeper", "--", "sh", "-c", "yes & exit 6", stdout=nowhere
+        )
+    assert process.wait(host.PATIENCE) == 6
+
+
+@on(EVERY)
+def test_a_character_split_between_writes_is_unchanged(target):
+    process = target.start(r"printf '\342\202'; read x; printf '\254'", stdin=True)
+    assert host.read(process.stdout, 2) == "€".encode()[:2]
+    assert process.communicate(b"\n")[0] == "€".encode()[2:]
+
+
+@on(OWN_PROCESSES, ONCE)
+def test_a_command_has_default_signals_and_three_descriptors(target):
+    status = target.run("grep", "-E", "Sig(Blk|Ign)", "/proc/self/status").stdout
+    assert [int(mask, 16) for mask in status.split()[1::2]] == [0, 0]
+    assert target.kubectl.sh("ls /proc/$$/fd; true").split() == ["0", "1", "2"]

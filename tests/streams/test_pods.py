@@ -1,0 +1,109 @@
+"""Getting, listing and watching pods."""
+
+import json
+import re
+import secrets
+
+from tests.support.waiting import wait_until
+
+from . import host
+from .targets import DIRECT, MAIN, ONCE, WITH_OLD, on
+
+PODS = "/api/v1/namespaces/default/pods"
+TABLE = "application/json;as=Table;v=v1;g=meta.k8s.io,application/json"
+
+
+def events(target, query):
+    answer = target.server.request(f"{PODS}?watch=true&timeoutSeconds=1&{query}")
+    assert answer.status == 200
+    return list(map(json.loads, answer.body.splitlines()))
+
+
+@on(DIRECT, ["websocket", "old"])
+def test_get_pods(target):
+    get = target.kubectl.output
+    heading = r"NAME +READY +STATUS +RESTARTS +AGE"
+    row = r"sleeper +1/1 +Running +\d+ +\d+[smhd]"
+    assert re.fullmatch(f"{heading}\n{row}\n", get("get", "pod", "sleeper"))
+    assert re.search(f"(?m)^default +{row}$", get("get", "po", "-A", "--sort-by=.metadata.name"))
+    assert re.match(f"{heading} +IP +NODE +NOMINATED NODE", get("get", "pods", "-o", "wide"))
+    assert get("get", "pods", "-n", "nowhere") == ""
+    missing = target.kubectl.run("get", "pod", "nobody")
+    assert missing.stderr == b'Error from server (NotFound): pods "nobody" not found\n'
+
+
+def test_version_discovery_describe_and_wait(target):
+    get = target.kubectl.output
+    assert "Server Version: v1.34" in get("version")
+    assert get("api-resources", "-o", "name") == "pods\n"
+    assert re.search(r"Status: +Running", get("describe", "pod", "sleeper"))
+    assert "condition met" in get("wait", "--for=condition=Ready", "pod/sleeper")
+
+
+@on(MAIN, ONCE)
+def test_selectors(target):
+    tag = secrets.token_hex(4)
+    pod = target.start_pod("sleep inf", labels={"tag": tag, "example.com/rank": "5"})
+
+    def chosen(query):
+        answer = target.server.request(f"{PODS}?{query.replace(' ', '+')}")
+        names = {item["metadata"]["name"] for item in json.loads(answer.body)["items"]}
+        return names & {pod, "sleeper"}
+
+    assert target.kubectl.output("get", "pods", "-o", "name", f"-ltag={tag}") == f"pod/{pod}\n"
+    for labels in (f"tag=={tag}", "tag", f"tag in (a, {tag}),!app", "example.com/rank>4"):
+        assert chosen(f"labelSelector={labels}") == {pod}, labels
+    for labels in (f"tag!={tag}", "!tag", f"tag notin ({tag})"):
+        assert chosen(f"labelSelector={labels}") == {"sleeper"}, labels
+    assert chosen("labelSelector=example.com/rank<5") == set()
+    assert chosen(f"fieldSelector=metadata.name={pod},status.phase==Running") == {pod}
+    assert chosen(f"fieldSelector=metadata.name!={pod}") == {"sleeper"}
+    assert chosen("fieldSelector=metadata.namespace=other") == set()
+
+
+def test_a_table(target):
+    table = json.loads(target.server.request(PODS, headers={"Accept": TABLE}).body)
+    assert (table["kind"], table["apiVersion"]) == ("Table", "meta.k8s.io/v1")
+    assert [column["priority"] for column in table["columnDefinitions"]] == [0] * 5 + [1] * 4
+    assert [row["cells"][0] for row in table["rows"]] == ["shell", "sleeper"]
+    assert {len(row["cells"]) for row in table["rows"]} == {9}
+    assert table["rows"][0]["object"]["kind"] == "PartialObjectMetadata"
+
+
+@on(MAIN, WITH_OLD[1:])
+def test_kubectl_watches_a_pod_end(target):
+    pod, kill = target.mortal_pod()
+    watcher = target.kubectl.start("get", "pod", pod, "--watch", "--no-headers")
+    assert host.read_line(watcher.stdout).split()[:3] == [pod.encode(), b"1/1", b"Running"]
+    kill()
+    assert b"0/1" in host.read(watcher.stdout, 4096, until=b" Error ")
+
+
+@on(MAIN, ONCE)
+def test_a_watch_resumes_from_a_version(target):
+    pod, kill = target.mortal_pod()
+    running = f"fieldSelector=metadata.name={pod},status.phase=Running"
+    (added,) = events(target, running)
+    assert (added["type"], added["object"]["metadata"]["name"]) == ("ADDED", pod)
+    version = json.loads(target.server.request(PODS).body)["metadata"]["resourceVersion"]
+    kill()
+    wait_until(lambda: target.status(pod)["phase"] == "Failed")
+    *changes, last = [e["type"] for e in events(target, f"{running}&resourceVersion={version}")]
+    assert (set(changes) - {"MODIFIED"}, last) == (set(), "DELETED")
+
+
+@on({"cri"}, ONCE)
+def test_a_watch_sees_pods_come_and_go(target):
+    tag = secrets.token_hex(4)
+    flags = ["--watch", "--output-watch-events", "--no-headers", f"-ltag={tag}"]
+    watcher = target.kubectl.start("get", "pods", *flags)
+    pod = target.start_pod("sleep inf", labels={"tag": tag})
+    assert host.read_line(watcher.stdout).split()[:2] == [b"ADDED", pod.encode()]
+    target.delete_pod(pod)
+    assert host.read(watcher.stdout, 4096, until=b"DELETED").endswith(b"DELETED")
+
+
+def test_a_version_that_is_too_old(target):
+    (event,) = events(target, "resourceVersion=1")
+    status = event["object"]
+    assert (event["type"], status["code"], status["reason"]) == ("ERROR", 410, "Expired")

@@ -1,0 +1,85 @@
+"""kubectl exec -it, from a real terminal."""
+
+import termios
+
+from tests.support.waiting import wait_until
+
+from .targets import EVERY, ONCE, OWN_PROCESSES, WITH_OLD, on, scaled
+
+
+def run(target, *command, **size):
+    return target.kubectl.on_terminal("exec", "-it", "sleeper", "--", *command, **size)
+
+
+def is_raw(terminal):
+    return not termios.tcgetattr(terminal.master)[3] & (termios.ICANON | termios.ISIG)
+
+
+@on(EVERY, WITH_OLD)
+def test_an_interactive_shell(target):
+    terminal, job = run(target, "env", "PS1=ready>", "sh"), target.sleep()
+    terminal.expect(b"ready>")
+    assert is_raw(terminal)
+
+    terminal.type(b"echo $((6 * 7)) > /dev/tty; echo $((6 * 8)) >&2\r")
+    terminal.expect(b"42\r\n48\r\nready>")
+
+    terminal.type(f"{job}\r".encode())
+    job.wait_started()
+    terminal.type(b"\x03")
+    job.wait_ended()
+    terminal.expect(b"ready>")
+
+    terminal.type(b"exit 7\r")
+    assert terminal.finish() == 7
+    assert not is_raw(terminal)
+
+
+@on(EVERY, WITH_OLD)
+def test_resizing_signals_the_command(target):
+    script = "trap 'stty size' WINCH; echo ready; while :; do sleep 0.1; done"
+    terminal = run(target, "sh", "-c", script)
+    terminal.expect(b"ready")
+    for rows, columns in [(50, 200), (10, 30)]:
+        terminal.resize(rows, columns)
+        terminal.expect(b"%d %d\r\n" % (rows, columns))
+    terminal.type(b"\x03")
+    assert terminal.finish() == 130
+
+
+@on(OWN_PROCESSES)
+def test_the_first_size_is_there_from_the_start(target):
+    for _ in range(scaled(3, 100)):
+        with run(target, "stty", "size", rows=40, columns=132) as terminal:
+            assert (terminal.finish(), terminal.screen) == (0, b"40 132\r\n")
+
+
+@on(EVERY)
+def test_the_output_of_a_brief_command_is_never_lost(target):
+    for _ in range(scaled(3, 500)):
+        with run(target, "echo", "hi") as terminal:
+            assert (terminal.finish(), terminal.screen) == (0, b"hi\r\n")
+
+
+@on(OWN_PROCESSES, ONCE)
+def test_long_output_is_whole(target):
+    terminal = run(target, "seq", "50000")
+    assert terminal.finish() == 0
+    assert terminal.screen.split() == [b"%d" % number for number in range(1, 50001)]
+
+
+@on(EVERY, ONCE)
+def test_control_d_ends_input(target):
+    terminal = run(target, "sh", "-c", "echo ready; wc -l")
+    terminal.expect(b"ready")
+    wait_until(lambda: is_raw(terminal))
+    terminal.type(b"one\rtwo\r\x04")
+    terminal.expect(b"2\r\n")
+    assert terminal.finish() == 0
+
+
+@on(EVERY, ONCE)
+def test_a_missing_program_is_named(target):
+    terminal = run(target, "no-such-program")
+    assert terminal.finish() != 0
+    assert b"no-such-program" in terminal.screen
