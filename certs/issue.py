@@ -1,6 +1,7 @@
 """Keys and X.509 certificates."""
 
 import ipaddress
+import re
 from collections.abc import Iterable
 from datetime import UTC, datetime, timedelta
 
@@ -8,6 +9,8 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import NameOID
+
+from .contexts import CertificateError
 
 Key = ec.EllipticCurvePrivateKey
 _CLOCK_SKEW = timedelta(minutes=5)
@@ -37,11 +40,17 @@ def alternative_names(hosts: Iterable[str]) -> x509.SubjectAlternativeName:
     return x509.SubjectAlternativeName(map(_general_name, hosts))
 
 
+def is_host_name(host: str) -> bool:
+    return bool(re.fullmatch(r"(\*\.)?[\w-]+(\.[\w-]+)*\.?", host, re.ASCII))
+
+
 def _general_name(host: str) -> x509.GeneralName:
     try:
         return x509.IPAddress(ipaddress.ip_address(host))
     except ValueError:
-        return x509.DNSName(host.encode("idna").decode())
+        if not is_host_name(host):
+            raise CertificateError(f"{host!r} is not a host name or an address") from None
+        return x509.DNSName(host)
 
 
 def sign(

@@ -139,8 +139,11 @@ def _prepare_node(settings: Settings, options: Options) -> AbstractAsyncContextM
         )
     if not (ip := options.node_ip):
         raise ConfigError("--register-node needs --node-ip, where the API server reaches this node")
+    host, port = split_address(settings.listen)
     if "listen" not in options.given:
-        settings = replace(settings, listen=join_address(ip, split_address(settings.listen)[1]))
+        settings = replace(settings, listen=join_address(ip, port))
+    elif host not in (ip, "0.0.0.0", "::"):
+        logger.warning("listening on %s, but the API server will dial %s", host, ip)
     runtime = ProcessRuntime(settings.state_dir, rotation=options.rotation, ip=ip)
     return serving_as_node(
         runtime, settings, ip, kubeconfig, bootstrap=options.bootstrap_kubeconfig is not None

@@ -1,8 +1,8 @@
 """Putting a server together, and taking it apart in good order."""
 
 import logging
-from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager
+from collections.abc import AsyncIterator, Iterator
+from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, closing, contextmanager
 from pathlib import Path
 
 import trio
@@ -57,18 +57,15 @@ async def serving(
         # Left in reverse: listeners, then connections, then their commands, then the runtime.
         listener = stack.enter_context(listen_tcp(host, port))
         port = listener.getsockname()[1]
+        files = stack.enter_context(ExitStack())
         runtime_tasks, workers, connections = [
             await stack.enter_async_context(background()) for _ in range(3)
         ]
-        try:
+        with _naming_files(settings.state_dir):
             trust = Trust(settings, host)
-            sessions = Sessions(settings, workers)
+            sessions = files.enter_context(closing(Sessions(settings, workers)))
             if settings.record_dir:
                 settings.record_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
-        except CertificateError as error:
-            raise ConfigError(str(error)) from None
-        except OSError as error:
-            raise ConfigError(f"cannot write {error.filename}: {error.strerror}") from None
         index = PodIndex(runtime)
         streaming = Streaming(runtime, index, sessions)
         app = App(streaming, Access(settings, trust.owner, reviewer), settings.node_name)
@@ -84,9 +81,20 @@ async def serving(
         async with background() as accepting:
             http = HttpServer(app.handle, sessions, trust.context)
             accepting.start_soon(accept_forever, listener, connections, http.serve)
-            server = Server(trust.url(port), port, trust.write_kubeconfig(port))
+            with _naming_files(settings.state_dir):
+                server = Server(trust.url(port), port, trust.write_kubeconfig(port))
             logger.info("serving on %s", server.url)
             yield server
         listener.close()
         server._grace.relative_deadline = settings.shutdown_grace
         await sessions.shut_down(server._grace)
+
+
+@contextmanager
+def _naming_files(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except CertificateError as error:
+        raise ConfigError(str(error)) from None
+    except OSError as error:
+        raise ConfigError(f"cannot write {error.filename or folder}: {error.strerror}") from None

@@ -3,7 +3,7 @@
 import fcntl
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from .certs.files import write_atomically
@@ -15,25 +15,30 @@ FORMAT = "1"
 @contextmanager
 def lock_state(folder: Path) -> Iterator[None]:
     """The lock dies with the process, so a killed server leaves none behind."""
-    try:
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        lock = open(os.open(folder / "lock", os.O_RDWR | os.O_CREAT, 0o600), "r+")  # noqa: SIM115
-    except OSError as error:
-        raise ConfigError(f"cannot use the state folder {folder}: {error.strerror}") from None
-    with lock:
+    with ExitStack() as stack:
         try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise ConfigError(
-                f"the state folder {folder} is in use by another streamsrv "
-                f"(pid {lock.read().strip()}); stop that one, or choose another --state-dir"
-            ) from None
-        lock.truncate()
-        print(os.getpid(), file=lock, flush=True)
-        _check_format(folder / "format")
-        # Its presence says that a server is ready, so an earlier one's must not linger.
-        (folder / "kubeconfig").unlink(missing_ok=True)
+            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            lock = os.open(folder / "lock", os.O_RDWR | os.O_CREAT, 0o600)
+            stack.callback(os.close, lock)
+            _take(lock, folder)
+            _check_format(folder / "format")
+            # Its presence says that a server is ready, so an earlier one's must not linger.
+            (folder / "kubeconfig").unlink(missing_ok=True)
+        except OSError as error:
+            raise ConfigError(f"cannot use the state folder {folder}: {error.strerror}") from None
         yield
+
+
+def _take(lock: int, folder: Path) -> None:
+    try:
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        raise ConfigError(
+            f"the state folder {folder} is in use by another streamsrv "
+            f"(pid {os.read(lock, 32).decode().strip()}); "
+            "stop that one, or choose another --state-dir"
+        ) from None
+    os.ftruncate(lock, os.write(lock, b"%d\n" % os.getpid()))
 
 
 def _check_format(path: Path) -> None:

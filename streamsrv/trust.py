@@ -8,10 +8,11 @@ from pathlib import Path
 
 import trio
 
-from . import kubeconfig
+from . import kubeconfig, limits
 from .certs.authority import Authority
 from .certs.contexts import CertificateError, Identity, server_context
 from .certs.files import write_atomically
+from .certs.issue import is_host_name
 from .settings import Settings, join_address
 
 logger = logging.getLogger(__name__)
@@ -21,7 +22,6 @@ OWNER = "streamsrv-client"
 # so the generated kubeconfig works whatever that one's names and CA are.
 OWN_NAME = "streamsrv.internal"
 _ANY_ADDRESS = ("0.0.0.0", "::")
-_RENEWAL_INTERVAL = 6 * 3600
 
 
 class Trust:
@@ -35,18 +35,20 @@ class Trust:
             self._brought = settings.tls_cert, settings.tls_key
         self._client_cas = [folder / "ca.crt", *filter(None, [settings.client_ca])]
         self.owner = Identity(OWNER, (), self._renew().name)
-        self._loaded_from = self._fingerprint()
+        self._loaded_from = self._failed_on = self._fingerprint()
         self._context = self._load()
 
     def context(self) -> ssl.SSLContext:
         """For a new connection. Those already made keep the context that they began with."""
         if (fingerprint := self._fingerprint()) != self._loaded_from:
             try:
-                self._context = self._load()
+                self._context, self._loaded_from = self._load(), fingerprint
                 logger.info("reloaded the certificates")
             except CertificateError as error:
-                logger.error("keeping the old certificates: %s", error)
-            self._loaded_from = fingerprint
+                # The next connection tries again: the cause may be a lack of descriptors.
+                if self._failed_on != fingerprint:
+                    logger.error("keeping the old certificates: %s", error)
+                self._failed_on = fingerprint
         return self._context
 
     def url(self, port: int) -> str:
@@ -66,7 +68,7 @@ class Trust:
 
     async def keep_renewed(self, port: int) -> None:
         while True:
-            await trio.sleep(_RENEWAL_INTERVAL)
+            await trio.sleep(limits.RENEWAL_INTERVAL)
             try:
                 self._renew()
                 self.write_kubeconfig(port)
@@ -75,7 +77,10 @@ class Trust:
 
     def _renew(self) -> Authority:
         hosts = ["localhost", "127.0.0.1", "::1", OWN_NAME, *self._settings.tls_san]
-        hosts.append(os.uname().nodename if self._host in _ANY_ADDRESS else self._host)
+        if self._host not in _ANY_ADDRESS:
+            hosts.append(self._host)
+        elif is_host_name(own_name := os.uname().nodename):  # the kernel's default is "(none)"
+            hosts.append(own_name)
         authority = Authority(self._folder)
         authority.keep_server(dict.fromkeys(hosts))
         authority.keep_client(OWNER)

@@ -8,6 +8,7 @@ import trio
 
 from .. import limits
 from ..errors import Refused, StreamError
+from ..observe.metrics import SESSION_VERBS
 from ..session.registry import Sessions
 from ..tasks import STREAM_GONE
 from . import apiserver
@@ -18,8 +19,6 @@ from .refusals import as_refusal, metric_reason, refuse
 from .streaming import Streaming
 
 logger = logging.getLogger(__name__)
-
-_SESSION_VERBS = ("exec", "attach", "run", "portforward", "logs")
 
 
 class App:
@@ -60,7 +59,7 @@ async def answering_errors(
     if exchange.answered:
         return
     entry = exchange.entry
-    if entry.verb in _SESSION_VERBS or refusal.status in (401, 403, 429):
+    if entry.verb in SESSION_VERBS or refusal.status in (401, 403, 429):
         if refusal.status in (401, 413):
             entry.command = ()  # a stranger must not be able to fill the disk a page at a time
         sessions.record_refusal(entry, metric_reason(refusal.status), str(refusal))

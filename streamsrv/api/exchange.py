@@ -1,6 +1,7 @@
 """One request and its answer, the same over HTTP/1.1, HTTP/2 and upgrades."""
 
 import json
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from ..transport.link import Link
 Headers = Sequence[tuple[str, str]]
 TEXT = "text/plain; charset=utf-8"
 JSON = "application/json"
+_ORIGIN = re.compile(rb"^https?://[^/?]*")  # RFC 9112 section 3.2.2: a target may be a whole URL
 
 
 @dataclass(frozen=True)
@@ -39,7 +41,7 @@ class Exchange(ABC):
         self.upgrade = upgrade
         self.entry = Entry(peer.address, transport=upgrade or "http")
         self.answered = False
-        path, _, query = target.partition(b"?")
+        path, _, query = _ORIGIN.sub(b"", target).partition(b"?")
         self.segments = [unquote(part) for part in path.strip(b"/").split(b"/")]
         self.query = parse_query(query)
         self._headers = [

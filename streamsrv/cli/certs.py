@@ -45,11 +45,15 @@ def command(
     from ..certs.authority import Authority
     from ..certs.contexts import CertificateError
     from ..certs.files import write_atomically
+    from ..trust import OWN_NAME
 
     if not (state_dir / "kubeconfig").exists():
         raise ConfigError(f"no server has run with the state folder {state_dir}; start one first")
-    stem = out / quote(user, safe=":@")
-    paths = [Path(f"{stem}.{suffix}") for suffix in ("crt", "key", "kubeconfig")]
+    if not valid_for:
+        raise ConfigError("--valid-for must be more than 0")
+    if server and not server.startswith("https://"):
+        raise ConfigError(f"--server {server!r} is not of the form https://HOST:PORT")
+    paths = [out / f"{quote(user, safe=':@')}.{suffix}" for suffix in ("crt", "key", "kubeconfig")]
     if taken := [path for path in paths if path.exists()]:
         raise ConfigError(f"{taken[0]} exists; remove it, or choose another --out")
     try:
@@ -57,7 +61,9 @@ def command(
         lifetime = timedelta(seconds=valid_for)
         certificate, key = Authority(state_dir).issue_client(user, groups, lifetime)
         ca = (state_dir / "ca.crt").read_bytes()
-        url, server_name = server or cluster["server"], cluster.get("tls-server-name")
+        url, server_name = cluster["server"], cluster.get("tls-server-name")
+        if server:
+            url, server_name = server, OWN_NAME  # the certificate may lack that URL's host
         config = kubeconfig.render(url, ca, user, certificate, key, server_name)
         out.mkdir(mode=0o700, parents=True, exist_ok=True)
         for path, content in zip(paths, (certificate, key, config), strict=True):

@@ -74,7 +74,12 @@ class Registration:
         taints = node["spec"].get("taints", [])
         if not runtime and all(taint["key"] != TAINT["key"] for taint in taints):
             # Made for us in advance. Later on, a missing taint is the operator's decision.
-            return await self._cluster.patch(self._path, {"spec": {"taints": [*taints, TAINT]}})
+            tainting = self._cluster.patch(self._path, {"spec": {"taints": [*taints, TAINT]}})
+            if not await unless(403, tainting):
+                raise ConfigError(
+                    f"the node {self._name} lacks the taint {TAINT['key']}, and may not add it "
+                    "itself; add it, or delete that node"
+                )
         return node
 
     async def _renew_lease(self, node_uid: str) -> None:

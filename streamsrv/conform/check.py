@@ -18,6 +18,8 @@ SPDY: Sequence[Transport] = ("spdy",)
 WEBSOCKET: Sequence[Transport] = ("websocket",)
 BOTH = (*SPDY, *WEBSOCKET)
 
+MAY_HANG = 1  # `waits` for a check that common servers hang on, so that it holds up no other
+
 _SHOWN = 100
 
 

@@ -30,7 +30,8 @@ def _failure(result: Result) -> Iterator[str]:
     yield f"  {result.check.statement}"
     for verdict in result.verdicts:
         if verdict.outcome == "fail":
-            yield f"  over {verdict.transport}"
+            if len(result.verdicts) > 1:
+                yield f"  over {verdict.transport}"
             yield f"    expected: {verdict.expected}"
             yield f"    seen:     {verdict.seen}"
             yield "    last frames (> sent, < received):"

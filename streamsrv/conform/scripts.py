@@ -6,8 +6,8 @@ sweep tells it from all others.
 
 MARK = "STREAMSRV_CONFORM"
 
-# A shell that dies of SIGHUP before its child orphans it, and most pods' first process reaps none.
-PRELUDE = "trap exit HUP; "
+# A shell that dies before its child orphans it, and the first process of most pods reaps none.
+PRELUDE = "trap exit HUP TERM; "
 
 # $1 is the pod's name. The main process is the oldest that was started as we were: by the same
 # parent, in the same mount namespace. Process 1 will not do: it may be the sandbox's or the host's.
@@ -40,11 +40,12 @@ sweep() {{
   for round in 1 2 3 4 5 6 7 8 9 10 11 12; do
     marked=$(grep -l "{MARK}=$1" /proc/[0-9]*/environ 2>/dev/null | cut -d/ -f3)
     [ -n "$marked" ] || break
+    [ $round -lt 9 ] && signal=TERM || signal=KILL
     parents=" $(for pid in $marked; do
       read -r line < /proc/$pid/stat && set -- ${{line##*) }} && printf '%s ' $2
     done 2>/dev/null)"
     for pid in $marked; do
-      case $parents in *" $pid "*) ;; *) kill -9 $pid 2>/dev/null;; esac
+      case $parents in *" $pid "*) ;; *) kill -$signal $pid 2>/dev/null;; esac
     done
     sleep 0.2
   done
@@ -70,6 +71,7 @@ case $mode in
   echo) exec cat;;
   count) exec wc -c;;
   zeros) exec head -c $amount /dev/zero;;
+  endless) exec cat /dev/zero;;
   digest) echo ready; sleep $pause; head -c $amount | md5sum;;
 esac
 """
@@ -77,7 +79,7 @@ esac
 # $2 is the service, $3 how this nc is told its address, $4 a mark for the listener and its
 # children. They end with this script's stdin, so even a suite that is killed leaves none behind.
 LISTEN = rf"""
-trap '' HUP PIPE
+trap '' HUP; trap : PIPE TERM
 {_LISTENING}{_SWEEP}
 {MARK}=$4 busybox nc -ll -p $1 $3 -e busybox sh -c "$2" </dev/null >/dev/null 2>&1 &
 for try in $(seq 200); do
@@ -92,10 +94,10 @@ sweep "$4" >/dev/null
 # Waits for the processes named to end. A zombie has no command line.
 AWAIT_END = r"""
 echo watching
-for try in $(seq 600); do
+for try in $(seq 400); do
   alive=
   for pid; do [ -n "$(head -c 1 /proc/$pid/cmdline 2>/dev/null)" ] && alive=yes; done
   [ -n "$alive" ] || { echo gone; exit; }
-  sleep 0.3
+  sleep 0.5 || exit
 done
 """

@@ -121,6 +121,7 @@ class SpdyWire(Wire):
         self.accepted: set[int] = set()
         self.reset: set[int] = set()
         self._decoder = spdy.Decoder()
+        self._aborted: set[int] = set()
         self._pings = 0
 
     def send_frame(self, frame: spdy.Frame) -> None:
@@ -146,6 +147,10 @@ class SpdyWire(Wire):
     def send_eof(self, number: int) -> None:
         self.send_frame(spdy.Data(number, b"", fin=True))
 
+    def abort(self, number: int) -> None:
+        self._aborted.add(number)
+        self.send_frame(spdy.RstStream(number))
+
     def ping(self) -> None:
         self.send_frame(spdy.Ping(2 * self._pings + 1))
         self._pings += 1
@@ -157,6 +162,9 @@ class SpdyWire(Wire):
         for frame in self._decoder.receive(data):
             if self.farewell:
                 return
+            if isinstance(frame, spdy.Data) and frame.stream_id in self._aborted:
+                self._received -= len(frame.data)  # not kept, so not counted
+                continue
             self._keep(frame)
             match frame:
                 case spdy.Data(number, piece):

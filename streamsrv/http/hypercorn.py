@@ -11,6 +11,7 @@ from typing import Any
 import h2.errors
 import h2.events
 import h2.exceptions
+import h11
 import trio
 from hypercorn.app_wrappers import ASGIWrapper
 from hypercorn.config import Config
@@ -52,6 +53,12 @@ def _arguments(
     return ASGIWrapper(app), _CONFIG, WorkerContext(None), tasks, {}, True, None, None, send
 
 
+class _Http1(H11Protocol):
+    async def _send_h11_event(self, event: Any) -> None:
+        if not isinstance(event, h11.InformationalResponse):  # the gate has sent "100 Continue"
+            await super()._send_h11_event(event)
+
+
 async def serve_http1_request(
     link: SocketLink, request: bytes, peer: Peer, handler: Handler
 ) -> bool:
@@ -85,7 +92,7 @@ async def serve_http1_request(
             nursery.start_soon(outbox.run)
             nursery.start_soon(watch_for_hangup)
             async with TaskGroup() as tasks:
-                await H11Protocol(*_arguments(handler, peer, tasks, send)).handle(RawData(request))
+                await _Http1(*_arguments(handler, peer, tasks, send)).handle(RawData(request))
     return reusable
 
 
@@ -98,6 +105,11 @@ class _StreamBuffer(StreamBuffer):
         while len(self.buffer) >= BUFFER_HIGH_WATER:
             await self._paused.clear()
             await self._paused.wait()
+
+
+def _is_ascii(request: h2.events.RequestReceived) -> bool:
+    """Hypercorn takes this for granted."""
+    return all(value.isascii() for name, value in request.headers if name in (b":method", b":path"))
 
 
 class Http2Server(H2Protocol):
@@ -193,7 +205,7 @@ class Http2Server(H2Protocol):
                     stream.handle(event)
                     self._tasks.spawn(self._serve_tunnel, stream)
                     self._update_idle_deadline()
-                case h2.events.RequestReceived() if not dict(event.headers)[b":path"].isascii():
+                case h2.events.RequestReceived() if not _is_ascii(event):
                     with suppress(h2.exceptions.ProtocolError):
                         self.connection.reset_stream(
                             event.stream_id, h2.errors.ErrorCodes.PROTOCOL_ERROR

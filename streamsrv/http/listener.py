@@ -152,5 +152,7 @@ class HttpServer:
         return False
 
     def _record_refusal(self, peer: Peer, refusal: Refused) -> None:
-        entry = Entry(peer.address, user=peer.identity.user if peer.identity else "")
+        entry = Entry(peer.address)
+        if peer.identity:
+            entry.user, entry.groups = peer.identity.user, peer.identity.groups
         self._sessions.record_refusal(entry, metric_reason(refusal.status), str(refusal))

@@ -10,6 +10,11 @@ from prometheus_client import (
 )
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+SESSION_VERBS = ("exec", "attach", "run", "portforward", "logs")
+_REFUSAL_REASONS = (
+    *("tls", "unauthenticated", "forbidden", "bad_request", "not_found", "too_large"),
+    *("too_many_sessions", "too_many_connections", "unavailable", "error"),
+)
 
 
 class Metrics:
@@ -41,6 +46,11 @@ class Metrics:
             "streamsrv_refusals", "Refused requests and connections.", ["reason"], registry=registry
         )
         self.tasks = Gauge("streamsrv_tasks", "Live trio tasks.", registry=registry)
+        # A series that starts at its first event would hide that event from `increase()`.
+        for verb in SESSION_VERBS:
+            self.active.labels(verb)
+        for reason in _REFUSAL_REASONS:
+            self.refusals.labels(reason)
 
     def render(self) -> bytes:
         return generate_latest(self._registry)

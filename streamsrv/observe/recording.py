@@ -13,11 +13,13 @@ from ..protocols.remotecommand import TerminalSize
 from .audit import Entry
 
 _USUAL_SIZE = TerminalSize(80, 24)
+_PAGE = 4096
+_LEAST_ROOM = 64  # enough for any resize, or any one character
 _Utf8Decoder = codecs.getincrementaldecoder("utf-8")
 
 
 class Recording:
-    """Each event is one unbuffered write, so a crash leaves whole lines.
+    """Unbuffered, and no event crosses a page: a crash cuts there, so it leaves whole lines.
 
     A session that should be recorded and cannot be must not go on: methods raise `StreamError`.
     """
@@ -29,19 +31,20 @@ class Recording:
         self._length = 0
         # A character may be split between two reads.
         self._decoders = {kind: _Utf8Decoder("replace") for kind in ("oi" if with_input else "o")}
+        path = folder / f"{entry.id}.cast"
         try:
-            self._fd = os.open(
-                folder / f"{entry.id}.cast", os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600
-            )
+            self._fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
         except OSError as error:
             raise _failure(error) from None
         width, height = size if size and all(size) else _USUAL_SIZE
         header = {"version": 2, "width": width, "height": height, "timestamp": int(time.time())}
         title = f"{entry.user}: {entry.verb} {entry.namespace}/{entry.pod}/{entry.container}"
+        line = json.dumps({**header, "title": title, "command": shlex.join(entry.command)})
         try:
-            self._write({**header, "title": title, "command": shlex.join(entry.command)})
+            self._write(_padded(line, 0).encode())
         except StreamError:
             os.close(self._fd)
+            path.unlink()
             raise
 
     def output(self, data: bytes | bytearray) -> None:
@@ -61,20 +64,33 @@ class Recording:
         os.close(self._fd)
 
     def _event(self, kind: str, text: str) -> None:
-        if text:
-            self._write([round(time.monotonic() - self._began, 6), kind, text])
+        opening = f'[{time.monotonic() - self._began:.6f}, "{kind}", '
+        lines, start = "", 0
+        while start < len(text):
+            offset = self._length + len(lines)
+            size = room = _PAGE - offset % _PAGE - len(opening) - len("]\n")
+            while len(quoted := json.dumps(piece := text[start : start + size])) > room:
+                size = len(piece) * room // len(quoted)
+            lines += _padded(f"{opening}{quoted}]", offset)
+            start += len(piece)
+        self._write(lines.encode())
 
-    def _write(self, value: object) -> None:
-        line = json.dumps(value).encode() + b"\n"
+    def _write(self, lines: bytes) -> None:
         written = 0
         try:
-            while written < len(line):
-                written += os.pwrite(self._fd, line[written:], self._length + written)
+            while written < len(lines):
+                written += os.pwrite(self._fd, lines[written:], self._length + written)
         except OSError as error:
             with suppress(OSError):
                 os.ftruncate(self._fd, self._length)
             raise _failure(error) from None
         self._length += written
+
+
+def _padded(line: str, offset: int) -> str:
+    """End the line, filling its page with spaces if too little would be left for the next."""
+    left = -(offset + len(line) + 1) % _PAGE
+    return line + " " * (left if left < _LEAST_ROOM else 0) + "\n"
 
 
 def _failure(error: OSError) -> StreamError:

@@ -19,6 +19,7 @@ from ..transport.connection import Connection
 
 logger = logging.getLogger(__name__)
 
+_MAX_MESSAGE = 1024  # in the audit log
 _LAST_WORDS_TIMEOUT = 2  # at shutdown, for clients to take their failure status
 
 
@@ -125,6 +126,10 @@ class Sessions:
         self._quieter = Signal()
         self._closed = False
 
+    def close(self) -> None:
+        if self._audit:
+            self._audit.close()
+
     @contextmanager
     def open(self, entry: Entry) -> Iterator[Session]:
         """Raises `Refused` if there is no room for the session, or no record of it can be kept."""
@@ -155,7 +160,7 @@ class Sessions:
 
     def record_refusal(self, entry: Entry, reason: str, message: str) -> None:
         self.metrics.refusals.labels(reason).inc()
-        self._write_audit(entry, "refused", reason=reason, message=message[:1024])
+        self._write_audit(entry, "refused", reason=reason, message=message[:_MAX_MESSAGE])
 
     def record_end(self, session: Session, result: Result) -> None:
         entry = session.entry
@@ -172,7 +177,7 @@ class Sessions:
             bytes_in=session.bytes_in,
             bytes_out=session.bytes_out,
             duration=round(trio.current_time() - session.began, 6),
-            message=message,
+            message=message[:_MAX_MESSAGE],
         )
         logger.log(
             logging.WARNING if message else logging.DEBUG,
@@ -187,7 +192,10 @@ class Sessions:
             try:
                 self._audit.write(entry, outcome, **details)
             except OSError as error:
-                logger.error("cannot write to %s: %s", self._audit.path, error.strerror)
+                logger.error(
+                    "cannot write the %s line of %s to %s: %s",
+                    *(outcome, entry.id, self._audit.path, error.strerror),
+                )
                 return error.strerror
         return None
 

@@ -1,4 +1,5 @@
 import inspect
+import re
 import runpy
 import shlex
 import subprocess
@@ -37,7 +38,7 @@ def test_the_public_names():
     for module in (streamsrv, streamsrv.testing):
         for name in module.__all__:
             assert inspect.getdoc(getattr(module, name))
-            assert f"`{name}" in manual
+            assert re.search(rf"`(await )?{name}\b", manual)
     for kind, names in ((Client, "exec run"), (FakeCluster, "add_pod calls script")):
         assert [name for name in dir(kind) if name[0] != "_"] == names.split()
 

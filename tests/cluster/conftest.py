@@ -5,7 +5,6 @@ import pytest
 
 from tests.support.kubectl import Kubectl
 from tests.support.node import Node, api, registered_node, unique
-from tests.support.tools import LAB
 from tests.support.waiting import wait_until
 
 from .support import RBAC, is_allowed
@@ -14,8 +13,6 @@ from .support import RBAC, is_allowed
 @pytest.fixture(scope="session")
 def node(tmp_path_factory):
     """Shared, so a test may add pods but not stop it."""
-    if not LAB:
-        pytest.skip("needs the lab; see docs/testing.md")
     with registered_node(tmp_path_factory.mktemp("node")) as node:
         yield node
 

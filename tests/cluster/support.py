@@ -6,7 +6,7 @@ import yaml
 
 from streamsrv.certs.contexts import client_context
 from tests.support.node import api, unique
-from tests.support.tools import ROOT
+from tests.support.tools import LAB, ROOT
 from tests.support.waiting import wait_until
 
 DEPLOY = ROOT / "deploy"
@@ -68,12 +68,10 @@ def rule(verb, resource):
 
 
 @contextmanager
-def dead_end(listening=False):
-    """The URL of a port that refuses connections, or that takes them and never answers."""
+def dead_end():
+    """The URL of a port that refuses connections."""
     with socket.socket() as holder:
         holder.bind(("127.0.0.1", 0))
-        if listening:
-            holder.listen()
         yield f"https://127.0.0.1:{holder.getsockname()[1]}"
 
 
@@ -91,7 +89,8 @@ async def until(condition):
 
 
 def tls(server, pem=None):
-    return client_context((server.state / "ca.crt").read_bytes(), pem)
+    authorities = (folder / "ca.crt" for folder in (server.state, LAB))
+    return client_context(b"".join(path.read_bytes() for path in authorities), pem)
 
 
 def status(server, path, headers=None, pem=None):

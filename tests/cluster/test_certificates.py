@@ -4,6 +4,7 @@ import stat
 
 import pytest
 from cryptography import x509
+from cryptography.hazmat.primitives import hashes
 
 from streamsrv.cluster.certificates import NodeCertificate, renewal_time
 from tests.support.kubectl import Kubectl
@@ -15,6 +16,7 @@ from .support import RBAC, deployed, echoes, start
 
 pytestmark = pytest.mark.lab
 
+REQUESTS = "/apis/certificates.k8s.io/v1/certificatesigningrequests"
 NEARLY_OVER = -20, 1  # hours
 
 
@@ -116,10 +118,17 @@ def test_rotates_both_certificates_under_a_live_session(new_node, kubectl):
     assert echoes(session, b"before")
     assert served(node) == old["serving"]
 
-    for role, path in paths.items():
-        kubectl.output("certificate", "approve", awaited(node, role))
-        node.wait_for_log(f"got a {role} certificate")
-        assert read(path).public_key() != old[role].public_key()
+    kubectl.output("certificate", "approve", awaited(node, "client"))
+    node.wait_for_log("got a client certificate")
+    # The next request shows which certificate the node now presents.
+    api("DELETE", f"{REQUESTS}/{awaited(node, 'serving')}")
+    request = awaited(node, "serving", 2)
+    presented = read(paths["client"]).fingerprint(hashes.SHA256()).hex()
+    assert presented in str(api("GET", f"{REQUESTS}/{request}")["spec"]["extra"])
+    kubectl.output("certificate", "approve", request)
+    node.wait_for_log("got a serving certificate")
+
+    assert all(read(paths[role]).public_key() != old[role].public_key() for role in paths)
     assert served(node) == read(paths["serving"])
     assert echoes(session, b"after")
     assert session.communicate(timeout=30) == (b"", b"")
@@ -137,8 +146,8 @@ def test_the_deployed_binding_has_a_renewal_approved(new_node, create):
     store(new_node, "client", NEARLY_OVER)
     bootstrap(new_node, "not-needed")
     new_node.wait_for_log("got a client certificate")
-    path = f"/apis/certificates.k8s.io/v1/certificatesigningrequests/{awaited(new_node, 'client')}"
-    assert api("GET", path)["spec"]["username"] == f"system:node:{new_node.name}"
+    request = api("GET", f"{REQUESTS}/{awaited(new_node, 'client')}")
+    assert request["spec"]["username"] == f"system:node:{new_node.name}"
 
 
 def test_a_stored_certificate_counts_only_if_it_is_this_nodes_and_still_good(new_node):

@@ -5,7 +5,6 @@ import pytest
 
 from streamsrv import kubeconfig
 from streamsrv.certs.authority import Authority
-from tests.support.kubectl import Kubectl
 from tests.support.server import PODS
 
 from .support import dead_end
@@ -13,10 +12,10 @@ from .support import dead_end
 
 @pytest.fixture
 def flags(tmp_path):
-    """Those of a node whose API server never answers."""
+    """Those of a node whose API server is away."""
     certificate, key = Authority(tmp_path).issue_client("system:node:a")
     ca, config = tmp_path / "ca.crt", tmp_path / "cluster"
-    with dead_end(listening=True) as url:
+    with dead_end() as url:
         config.write_bytes(kubeconfig.render(url, ca.read_bytes(), "a", certificate, key))
         yield {
             "--runtime": "process",
@@ -47,11 +46,6 @@ def test_a_wrong_flag_is_named(serve, flags, change, message):
     server = serve("--register-node", *given, wait=False)
     assert server.process.wait(60) in (1, 2)
     assert message in server.log
-
-
-def test_an_api_server_that_never_answers_holds_up_no_local_client(serve, flags):
-    server = serve(f"--cluster-kubeconfig={flags['--cluster-kubeconfig']}", f"--pods={PODS}")
-    assert Kubectl(server.kubeconfig).sh("echo hello") == "hello\n"
 
 
 def test_a_server_without_a_cluster_does_not_load_its_client():

@@ -51,7 +51,8 @@ def test_is_not_ready_after_it_stops_and_ready_again_when_it_returns(new_node):
 
 def test_taints_a_node_that_was_made_for_it(new_node):
     api("POST", "/api/v1/nodes", {"metadata": {"name": new_node.name}})
-    new_node.start()
+    new_node.launch(f"--cluster-kubeconfig={LAB / 'admin.kubeconfig'}")
+    new_node.wait_ready()
     assert TAINT in new_node.get()["spec"]["taints"]
 
 

@@ -24,7 +24,7 @@ def test_a_compressed_or_huge_message_is_rejected_by_its_prefix(prefix, error):
         decode(grpc.MessageDecoder(), [prefix])
 
 
-@given(st.integers(0, 16), st.text("aé%+ \n\0\"😀"))
+@given(st.integers(0, 16), st.text('aé%+ \n\0"😀'))
 def test_a_status_survives_in_printable_headers(code, message):
     headers = grpc.status_headers(code, message)
     assert all(0x20 < byte < 0x7F for _, value in headers for byte in value)

@@ -56,7 +56,7 @@ def test_a_code_beyond_one_byte_is_still_a_failure(code):
 
 
 @pytest.mark.parametrize("version", [V4, Version()])
-@given(st.text("aé%+ \n\0\"😀"))
+@given(st.text('aé%+ \n\0"😀'))
 def test_a_failure_keeps_its_message(version, why):
     result = status.decode(status.encode(Failed(why), version), version)
     assert result == Failed(f"Internal error occurred: {why}")

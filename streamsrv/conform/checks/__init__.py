@@ -8,6 +8,7 @@ from . import (
     attach,
     channels,
     exits,
+    flood,
     forward,
     handshake,
     lifetime,
@@ -36,6 +37,7 @@ CHECKS: Sequence[Check] = [
     *forward.check.checks,
     *channels.check.checks,
     *logs.check.checks,
+    *flood.check.checks,  # last, or the rotations that they cause would lose the others' lines
 ]
 
 

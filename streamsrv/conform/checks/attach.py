@@ -1,28 +1,11 @@
 """Attach. No check here sends the main process a line, a signal or the end of its input."""
 
-import trio
-
-from ...limits import MiB
-from ...protocols.remotecommand import Stdio
-from ..check import REQUIRED, ROBUST, SPDY, Family, Skip, expect, require, show
+from ..check import REQUIRED, Family, Skip, expect, require, show
 from ..console import Console
-from ..probe import TERMINAL, Probe
+from ..probe import Probe
 from ..session import Session
 
 check = Family("attach", console=True)
-
-
-async def _attach(probe: Probe, console: Console, stdio: Stdio | None = None) -> Session:
-    """No message says when an attach has taken hold, so write until something comes through."""
-    stdio = stdio or Stdio(stderr=not console.spec.tty, tty=console.spec.tty)
-    session = await probe.session(probe.target.command_path(None, stdio), stdio)
-    knock = f"knock {probe.trace.connections}"
-    while knock.encode() not in session.stdout:
-        await console.say(knock)
-        with trio.move_on_after(0.5):
-            await session.see(knock.encode())
-        probe.trace.awaiting = "the container's output"
-    return session
 
 
 async def _hears(session: Session, console: Console, line: str) -> None:
@@ -31,18 +14,27 @@ async def _hears(session: Session, console: Console, line: str) -> None:
 
 def _need_idle_terminal(console: Console) -> None:
     spec = console.spec
-    if not (spec.stdin and spec.tty and not spec.stdin_once and console.main.is_shell):
-        raise Skip("needs a container that runs a bare sh, with stdin and tty but not stdinOnce")
+    if not (spec.stdin and spec.tty and console.main.is_shell):
+        raise Skip("needs a container that runs a bare sh, with stdin and tty")
 
 
 @check(REQUIRED)
 async def output(probe: Probe) -> None:
     """An attached client gets what the container writes from then on, in order."""
     console = Console(probe)
-    session = await _attach(probe, console)
+    session = await console.attach()
     await console.say("one", "two", "three")
     await session.wire.until(lambda: b"three" in console.lines(session.stdout), "three lines")
     expect("the lines", console.lines(session.stdout)[-3:], [b"one", b"two", b"three"])
+
+
+@check(REQUIRED)
+async def output_only(probe: Probe) -> None:
+    """A client may attach without stdin to a container that has one."""
+    console = Console(probe)
+    if not console.spec.stdin:
+        raise Skip("needs a container with stdin")
+    await console.attach(stdin=False)
 
 
 @check(REQUIRED)
@@ -55,7 +47,7 @@ async def stderr(probe: Probe) -> None:
         "cd /proc/$1/fd; [ -p 2 -a ! 1 -ef 2 ] && echo apart; :", console.main.pid
     ):
         raise Skip("the main process has sent its stderr elsewhere")
-    session = await _attach(probe, console)
+    session = await console.attach()
     await console.say("complaint", descriptor=2)
     await session.wire.until(lambda: console.lines(session.stderr), "a line on stderr")
     expect("stderr", console.lines(session.stderr), [b"complaint"])
@@ -65,10 +57,10 @@ async def stderr(probe: Probe) -> None:
 async def no_replay(probe: Probe) -> None:
     """What the container wrote before the attach is not sent again."""
     console = Console(probe)
-    first = await _attach(probe, console)
+    first = await console.attach()
     await console.say("earlier")
     await _hears(first, console, "earlier")
-    lines = console.lines((await _attach(probe, console)).stdout)
+    lines = console.lines((await console.attach()).stdout)
     require(b"earlier" not in lines, "only new lines", show(lines))
 
 
@@ -76,7 +68,7 @@ async def no_replay(probe: Probe) -> None:
 async def two_clients(probe: Probe) -> None:
     """Two attached clients each get all the output."""
     console = Console(probe)
-    sessions = [await _attach(probe, console), await _attach(probe, console)]
+    sessions = [await console.attach(), await console.attach()]
     await console.say("for both")
     for session in sessions:
         await _hears(session, console, "for both")
@@ -86,7 +78,7 @@ async def two_clients(probe: Probe) -> None:
 async def detach(probe: Probe) -> None:
     """When one client is killed, the container runs on and another stays attached."""
     console = Console(probe)
-    staying, leaving = await _attach(probe, console), await _attach(probe, console)
+    staying, leaving = await console.attach(), await console.attach()
     leaving.wire.drop()
     await staying.wire.read_for(0.3)
     await console.say("still here")
@@ -98,7 +90,7 @@ async def input_(probe: Probe) -> None:
     """What an attached client types reaches the container's terminal."""
     console = Console(probe)
     _need_idle_terminal(console)
-    session = await _attach(probe, console, TERMINAL)
+    session = await console.attach()
     word = console.tag[-9:-1][::-1]
     session.send(word)
     try:
@@ -113,26 +105,13 @@ async def resize(probe: Probe) -> None:
     """An attached client's size reaches the container's terminal."""
     console = Console(probe)
     _need_idle_terminal(console)
-    session = await _attach(probe, console, TERMINAL)
+    session = await console.attach()
     script = """
         exec </proc/$1/fd/1; set -- $(stty size 2>/dev/null || echo 0 0) 0 0; echo ready
-        for try in $(seq 100); do [ "$(stty size)" = '37 111' ] && break; sleep 0.2; done
+        for try in $(seq 99); do [ "$(stty size)" != '37 111' ] && sleep 0.2 || break; done
         seen=$(stty size); stty rows $1 cols $2; echo "$seen"
     """
     watcher = await probe.aside.exec(script, console.main.pid)
     await watcher.line()
     session.resize(111, 37)
     expect("the size", await watcher.line(), b"37 111")
-
-
-@check(ROBUST, over=SPDY, waits=5)
-async def stalled_client(probe: Probe) -> None:
-    """A client that stops reading holds up neither the container nor another client."""
-    console = Console(probe)
-    console.need_scratch_pod()
-    await _attach(probe, console)
-    reading = await _attach(probe, console)
-    flood = 'yes "$(printf %01000d 0)" | head -c $1; echo; echo "${tag}end"'
-    await probe.aside.exec(console.script(flood), 16 * MiB)
-    end = console.tag + b"end"
-    await reading.wire.until(lambda: end in reading.stdout[-4096:], "16 MiB for the other client")

@@ -1,10 +1,11 @@
 """Port-forward by pairs of SPDY streams, bare and tunnelled in a WebSocket."""
 
 import hashlib
+import math
 import random
 
 from ...limits import MiB
-from ...protocols import spdy
+from ...tasks import background
 from ..check import REQUIRED, ROBUST, WEBSOCKET, Family, expect
 from ..forwarding import Forwarded, Tunnel, closed_port, listen, open_tunnel
 from ..probe import Probe
@@ -78,7 +79,7 @@ async def reset(probe: Probe) -> None:
     tunnel, port = await _service(probe)
     connection = await tunnel.dial(port)
     await connection.echoes(b"up")
-    tunnel.wire.send_frame(spdy.RstStream(connection.number))
+    tunnel.wire.abort(connection.number)
     await probe.await_end("the process behind the socket to end", connection.pid)
 
 
@@ -182,11 +183,13 @@ async def aborted_download(probe: Probe) -> None:
     """After a large download is aborted, its socket is closed and the next connection works."""
     tunnel, port = await _service(probe)
     download = await tunnel.dial(port)
-    download.send(b"zeros %d\n" % (1024 * MiB))
+    download.send(b"endless\n")
     await download.take(MiB, "the start of the download")
-    tunnel.wire.send_frame(spdy.RstStream(download.number))
+    tunnel.wire.abort(download.number)
     await (await tunnel.dial(port)).echoes(b"a small page")
-    await probe.await_end("the process behind the aborted download to end", download.pid)
+    async with background() as nursery:
+        nursery.start_soon(tunnel.wire.read_for, math.inf)  # as kubectl does, to discard the rest
+        await probe.await_end("the process behind the aborted download to end", download.pid)
 
 
 @check(ROBUST, waits=15)
@@ -194,7 +197,7 @@ async def stalled_neighbour(probe: Probe) -> None:
     """An upload that the pod never reads does not hold up another connection for good."""
     tunnel, port = await _service(probe)
     upload, other = await tunnel.dial(port), await tunnel.dial(port)
-    await _upload(upload, bytes(24 * MiB), pause=200)
+    await _upload(upload, bytes(32 * MiB), pause=200)
     await other.echoes(b"a small page")
 
 

@@ -7,7 +7,7 @@ import trio
 from ...limits import MiB
 from ...protocols import websocket
 from ...protocols.remotecommand import V4, V5, Stdio
-from ..check import ROBUST, WEBSOCKET, Family, Skip, expect, require
+from ..check import MAY_HANG, ROBUST, WEBSOCKET, Family, Skip, expect, require
 from ..probe import INPUT, OUTPUT, TERMINAL, Probe
 from ..session import Session
 
@@ -15,7 +15,6 @@ check = Family("lifetime")
 
 _WITH_CHILD = "echo $$; sh -c 'echo $$; exec sleep 200'; true"
 _IDLE_LINK = 20  # the seconds after which an impatient relay drops a silent connection
-_HANG_UP = 1  # such checks wait out their deadline on many servers, so they keep no other waiting
 
 
 async def _ends_with_client(probe: Probe, stdio: Stdio, *, politely: bool = False) -> None:
@@ -38,25 +37,25 @@ async def _borrow_stdout(probe: Probe, pid: int, script: str, *, offer: Sequence
     return session
 
 
-@check(ROBUST, waits=_HANG_UP)
+@check(ROBUST, waits=MAY_HANG)
 async def hang_up(probe: Probe) -> None:
     """When its client is killed, a command and its children end, as under ssh."""
     await _ends_with_client(probe, OUTPUT)
 
 
-@check(ROBUST, waits=_HANG_UP)
+@check(ROBUST, waits=MAY_HANG)
 async def hang_up_terminal(probe: Probe) -> None:
     """When its client is killed, a command on a terminal and its children end."""
     await _ends_with_client(probe, TERMINAL)
 
 
-@check(ROBUST, waits=_HANG_UP)
+@check(ROBUST, waits=MAY_HANG)
 async def hang_up_after_goodbye(probe: Probe) -> None:
     """A command ends too when its client leaves in good order, by GOAWAY or a close frame."""
     await _ends_with_client(probe, OUTPUT, politely=True)
 
 
-@check(ROBUST, waits=_HANG_UP)
+@check(ROBUST, waits=MAY_HANG)
 async def output_held_open(probe: Probe) -> None:
     """A session ends with its command, though a background process holds the output open."""
     # A real background child would be orphaned, and stay in most pods as a zombie.
@@ -77,7 +76,7 @@ async def last_input(probe: Probe) -> None:
     expect("the count of bytes", await witness.line(), b"100000")
 
 
-@check(ROBUST, waits=_IDLE_LINK)
+@check(ROBUST, waits=2 * _IDLE_LINK)
 async def keep_alive(probe: Probe) -> None:
     """The server pings a silent session, so that relays which drop idle links leave it alone."""
     session = await probe.exec("echo up; read -r _", stdio=INPUT)
@@ -97,7 +96,7 @@ async def pongs_while_input_waits(probe: Probe) -> None:
     """Pongs keep coming while the command reads no stdin: kubectl gives up without them."""
     session = await probe.exec("echo up; sleep 200", stdio=INPUT)
     await session.line()
-    session.send(bytes(8 * MiB))
+    session.send(bytes(32 * MiB))  # more than the sockets on the way hold
     wire = session.wire
     wire.ping()
     await wire.until(

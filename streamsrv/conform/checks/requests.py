@@ -119,9 +119,9 @@ async def uid(probe: Probe) -> None:
     await _reaches_the_container(probe, replace(probe.target, uid=probe.subject.pod.metadata.uid))
 
 
-@check(REQUIRED)
+@check(ROBUST)
 async def wrong_uid(probe: Probe) -> None:
-    """A kubelet refuses a path whose uid is not the pod's."""
+    """A kubelet refuses a path with another uid, which was meant for an earlier pod of the name."""
     _need_dialect(probe, "kubelet")
     answer = await _try(probe, replace(probe.target, uid=_ABSENT))
     require(answer.status >= 400, "a refusal", str(answer))

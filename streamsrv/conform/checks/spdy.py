@@ -9,7 +9,7 @@ from ...limits import MiB
 from ...protocols import spdy
 from ...protocols.remotecommand import Stream
 from ...protocols.status import Failed
-from ..check import REQUIRED, ROBUST, SPDY, Family, expect, require, show
+from ..check import MAY_HANG, REQUIRED, ROBUST, SPDY, Family, expect, require, show
 from ..probe import INPUT, Probe
 from ..session import Session
 from ..trace import describe
@@ -109,7 +109,7 @@ async def _abandon_setup(probe: Probe) -> Session:
     return session
 
 
-@check(REQUIRED, waits=_CREATION_TIMEOUT)
+@check(ROBUST, waits=_CREATION_TIMEOUT)
 async def creation_timeout(probe: Probe) -> None:
     """A client that never opens all its streams is dropped, and its command never runs."""
     expect("stdout", (await _abandon_setup(probe)).stdout, b"")
@@ -190,7 +190,7 @@ async def reset_stdin(probe: Probe) -> None:
     session = await probe.exec("cat; echo after", stdio=INPUT)
     session.send(b"before ")
     await session.see(b"before ")
-    session.spdy.send_frame(spdy.RstStream(session.numbers[Stream.STDIN]))
+    session.spdy.abort(session.numbers[Stream.STDIN])
     await session.exits(stdout=b"before after\n")
 
 
@@ -225,7 +225,7 @@ async def streams_end(probe: Probe) -> None:
     await session.wire.until(lambda: numbers <= session.wire.ended, "FIN or RST on each stream")
 
 
-@check(ROBUST)
+@check(ROBUST, waits=MAY_HANG)
 async def corrupt_headers(probe: Probe) -> None:
     """A header block that does not inflate ends the connection, which cannot recover."""
     session = await probe.exec("true", streams=False)

@@ -5,7 +5,7 @@ import random
 
 from ...limits import MiB
 from ...protocols.remotecommand import Stdio
-from ..check import REQUIRED, ROBUST, Family, require, show
+from ..check import MAY_HANG, REQUIRED, ROBUST, Family, require, show
 from ..probe import INPUT, Probe
 
 check = Family("stdin")
@@ -91,7 +91,7 @@ async def after_stdout_closed(probe: Probe) -> None:
     await session.exits()
 
 
-@check(ROBUST)
+@check(ROBUST, waits=MAY_HANG)
 async def unread(probe: Probe) -> None:
     """A command that exits with input still on its way gets its output and exit code across."""
     session = await probe.exec("read -r _; echo enough; exit 4", stdio=INPUT)

@@ -63,7 +63,7 @@ async def exit_code(probe: Probe) -> None:
 async def interrupt(probe: Probe) -> None:
     """Ctrl-C raises SIGINT: the terminal is the command's controlling one."""
     session = await _terminal(
-        probe, "trap 'exit 8' INT; echo ready; for n in $(seq 99); do sleep 1; done"
+        probe, "trap 'exit 8' INT; echo ready; for n in $(seq 99); do sleep 1 || exit; done"
     )
     session.send(b"\x03")
     await session.exits(8)
@@ -114,7 +114,9 @@ async def resize(probe: Probe) -> None:
 @check(REQUIRED)
 async def resize_signal(probe: Probe) -> None:
     """A new size raises SIGWINCH."""
-    script = "trap 'echo winched' WINCH; echo ready; for n in $(seq 300); do sleep 0.3; done"
+    script = (
+        "trap 'echo winched' WINCH; echo ready; for n in $(seq 300); do sleep 0.3 || exit; done"
+    )
     session = await _terminal(probe, script)
     session.resize(90, 20)
     await session.see(b"winched")

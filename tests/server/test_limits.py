@@ -1,0 +1,190 @@
+"""Past each limit comes a quick refusal that names it; up to it, service."""
+
+import json
+
+import pytest
+from h2.errors import ErrorCodes
+from h2.settings import SettingCodes
+from websockets.frames import Frame, Opcode
+
+from streamsrv import limits
+from streamsrv.protocols import spdy
+from tests.support.kubectl import Kubectl
+from tests.support.waiting import wait_until
+
+from .wire import (
+    UPGRADES,
+    WAYS,
+    Exec,
+    Http2,
+    ask,
+    connect,
+    exec_path,
+    head,
+    read_response,
+    run_path,
+)
+
+RUN = "/run/default/sleeper/main"
+
+
+def upgraded(server, way):
+    sock = connect(server)
+    sock.sendall(head(exec_path("cat", input=1), headers=UPGRADES[way]))
+    assert read_response(sock).status == 101
+    return sock
+
+
+def spdy_frames(sock):
+    decoder = spdy.Decoder()
+    while data := sock.recv(65536):
+        yield from decoder.receive(data)
+
+
+def test_request_head(server):
+    room = limits.REQUEST_HEAD - len(head("/healthz", headers={"padding": ""}))
+    assert ask(server, "http/1.1", "/healthz", headers={"padding": "x" * room})[0] == 200
+    for size in (room + 1, 4 * room):
+        status, body = ask(server, "http/1.1", "/healthz", headers={"padding": "x" * size})
+        assert (status, body) == (431, b"the request head is over the limit of 524288 bytes")
+
+
+def test_request_head_over_http2(server):
+    with Http2(server) as client:
+        # Repeated headers are sent as one byte each, and still count in full.
+        fields = [(":method", "GET"), (":scheme", "https"), (":authority", "a"), (":path", "/")]
+        client.h2.send_headers(1, fields + [("padding", "x" * 2000)] * 250, end_stream=True)
+        assert client.status(1) == 404
+        client.h2.send_headers(3, fields + [("padding", "x" * 2000)] * 270, end_stream=True)
+        client.until(lambda: client.goaway)
+        assert client.goaway.error_code == ErrorCodes.ENHANCE_YOUR_CALM
+
+
+def test_request_body(server):
+    body = b"cmd=true&padding=".ljust(limits.REQUEST_BODY, b"x")
+    for extra, status in ((b"", 200), (b"x", 413)):
+        assert server.request(RUN, "POST", body=body + extra).status == status
+        with Http2(server) as client:
+            client.send(stream := client.request(RUN, "POST", end=False), body + extra)
+            client.h2.end_stream(stream)
+            assert client.status(stream) == status
+
+
+@pytest.mark.parametrize("flavour", ["websocket", "spdy"])
+def test_command_size(server, flavour):
+    kubectl, words = Kubectl(server.kubeconfig, flavour), ["x" * 65_000] * 4
+    assert len(kubectl.output("exec", "sleeper", "--", "echo", *words)) == 4 * 65_001
+    done = kubectl.run("exec", "sleeper", "--", "echo", *words, "x" * 3000)
+    assert b"the command is over the limit of 262144 bytes" in done.stderr
+
+
+def test_run_output(server):
+    status, body = ask(server, "http/1.1", run_path("yes"), "POST")
+    assert status == 500
+    assert body.endswith(b"the output is over the limit of 16777216 bytes")
+    wait_until(lambda: len(server.children) == 1)
+
+
+def test_max_sessions(start):
+    server = start("--max-sessions=2")
+    with Exec(server, "cat") as first, Exec(server, "cat") as second:
+        for way in WAYS[2:]:
+            assert ask(server, way, exec_path("true")) == (
+                429,
+                b"too many sessions: the limit is 2",
+            )
+        for path, method in [(run_path("true"), "POST"), (exec_path("true"), "GET")]:
+            headers = UPGRADES["websocket"] if method == "GET" else {}
+            assert server.request(path, method, headers).headers["Retry-After"] == "5"
+        assert server.metric('streamsrv_refusals_total{reason="too_many_sessions"}') == 5
+        first.finish()
+        assert server.request(run_path("true"), "POST").status == 200
+        second.echoes(b"unharmed")
+
+
+def test_spdy_streams(server):
+    encoder, last = spdy.Encoder(), 2 * limits.SPDY_STREAMS + 1
+    with upgraded(server, "spdy") as sock:
+        sock.sendall(b"".join(encoder.encode(spdy.SynStream(n, {})) for n in range(1, last + 1, 2)))
+        reset = next(frame for frame in spdy_frames(sock) if isinstance(frame, spdy.RstStream))
+    assert reset == spdy.RstStream(last, spdy.ResetStatus.REFUSED_STREAM)
+
+
+def test_http2_streams(server):
+    with Http2(server) as client:
+        streams = [client.request("/api/v1/pods?watch=1") for _ in range(limits.HTTP2_STREAMS)]
+        assert {client.status(stream) for stream in streams} == {200}
+        assert client.h2.remote_settings.max_concurrent_streams == limits.HTTP2_STREAMS
+        client.h2.remote_settings.max_concurrent_streams += 1
+        client.h2.remote_settings.acknowledge()
+        client.request("/healthz")
+        client.until(lambda: client.goaway)
+        assert client.goaway.error_code == ErrorCodes.PROTOCOL_ERROR
+
+
+@pytest.mark.parametrize(
+    ("frames", "cause"),
+    [
+        ([b"\x80\3\0\1\0\1\0\1"], "SPDY control frame over 65536 bytes"),
+        ([spdy.SynStream(3, {"a": "x" * 70_000})], "SPDY header block over 65536 bytes"),
+        (
+            [spdy.SynStream(3, dict.fromkeys(map(str, range(101)), ""))],
+            "more than 100 SPDY headers",
+        ),
+        ([spdy.Ping(1)] * 2001, "more than 1000 pings in 10 s"),
+    ],
+)
+def test_spdy_frames(server, audit, frames, cause):
+    encoder, frames = spdy.Encoder(), [spdy.SynStream(1, {"streamtype": "error"}), *frames]
+    with upgraded(server, "spdy") as sock:
+        sock.sendall(b"".join(f if isinstance(f, bytes) else encoder.encode(f) for f in frames))
+        told = next(frame for frame in spdy_frames(sock) if isinstance(frame, spdy.Data))
+    assert json.loads(bytes(told.data))["message"].endswith(cause)
+    assert (audit(2)[1]["outcome"], audit(2)[1]["message"]) == ("failed", cause)
+
+
+def test_websocket_pings(server):
+    with Exec(server, "cat") as session:
+        ping = Frame(Opcode.PING, b"").serialize(mask=True)
+        session.websocket.socket.sendall(ping * limits.RATE_EVENTS)
+        session.echoes(b"within the limit")
+        session.websocket.socket.sendall(ping * (limits.RATE_EVENTS + 1))
+        assert session.status()["message"].endswith("more than 1000 pings in 10 s")
+        assert session.websocket.close_code == 1008
+
+
+@pytest.mark.parametrize(
+    ("what", "send"),
+    [
+        ("pings", lambda client: client.h2.ping(bytes(8))),
+        ("resets", lambda client: client.h2.reset_stream(client.request("/healthz"))),
+        (
+            "settings frames",
+            lambda client: client.h2.update_settings({SettingCodes.ENABLE_PUSH: 0}),
+        ),
+    ],
+)
+def test_http2_rates(server, what, send):
+    with Http2(server) as client:
+        for _ in range(limits.RATE_EVENTS + 1):
+            send(client)
+        client.until(lambda: client.goaway)
+    assert client.goaway.error_code == ErrorCodes.ENHANCE_YOUR_CALM
+    assert client.goaway.additional_data == f"more than 1000 HTTP/2 {what} in 10 s".encode()
+
+
+def test_an_oversized_resize_ends_resizing_but_not_the_command(server):
+    with Exec(server, "sh", "-c", "echo ready; read a; stty size", tty=1) as session:
+        session.resize(100, 30)
+        session.expect(b"ready")
+        session.send(b'{"Width":1,"Height":1' + b" " * 2_000_000 + b"}", 4)
+        session.send(b"\n")
+        assert session.status()["status"] == "Success"
+        assert session.output.endswith(b"30 100\r\n")
+
+
+def test_a_watcher_that_is_too_far_behind_is_told_to_list_again(server):
+    version = json.loads(server.request("/api/v1/pods").body)["metadata"]["resourceVersion"]
+    path = f"/api/v1/pods?watch=1&resourceVersion={int(version) - limits.WATCH_HISTORY - 1}"
+    event = json.loads(server.request(path).body)
+    assert (event["type"], event["object"]["code"]) == ("ERROR", 410)

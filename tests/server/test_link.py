@@ -1,0 +1,52 @@
+"""The socket link keeps trio's contract for streams."""
+
+import socket
+from functools import partial
+
+import pytest
+import trio
+import trio.testing
+
+from streamsrv.certs.authority import Authority
+from streamsrv.certs.contexts import client_context, server_context
+from streamsrv.transport.sockets import SocketLink
+
+
+async def linked(folder=None):
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        near = SocketLink(socket.create_connection(listener.getsockname()))
+        far = SocketLink(listener.accept()[0])
+    if folder:
+        serving = server_context(folder / "server.crt", folder / "server.key", [])
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(far.start_tls, serving)
+            await near.start_tls(client_context((folder / "ca.crt").read_bytes()), "localhost")
+    return near, far
+
+
+@pytest.fixture
+def certificates(tmp_path):
+    Authority(tmp_path).keep_server(["localhost"])
+    return tmp_path
+
+
+async def test_over_tls(certificates):
+    await trio.testing.check_two_way_stream(partial(linked, certificates), None)
+
+
+async def test_over_tcp():
+    await trio.testing.check_half_closeable_stream(linked, None)
+
+
+async def test_when_the_peer_reads_nothing():
+    async def pair():
+        return tuple(map(SocketLink, socket.socketpair()))
+
+    async def clogged():
+        links = await pair()
+        for link in links:
+            while link.send_nowait(bytes(65536)):
+                pass
+        return links
+
+    await trio.testing.check_half_closeable_stream(pair, clogged)

@@ -1,0 +1,112 @@
+"""Recordings, played by the real asciinema."""
+
+import os
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from streamsrv.observe.audit import Entry
+from streamsrv.observe.recording import Recording
+from streamsrv.protocols.remotecommand import TerminalSize
+from tests.support.kubectl import Kubectl
+from tests.support.terminal import Terminal
+
+from .observing import json_lines
+from .wire import Exec
+
+
+def play(path):
+    argv = [sys.executable, "-m", "asciinema", "play", "--speed=1000", path]
+    environment = {
+        "ASCIINEMA_CONFIG_HOME": str(path.parent.parent / "asciinema"),
+        "LANG": "C.UTF-8",
+    }
+    with Terminal(argv, env=environment) as terminal:
+        assert terminal.finish() == 0, terminal.screen
+        return terminal.screen
+
+
+def events(path, kind):
+    return [text for _, found, text in json_lines(path)[1:] if found == kind]
+
+
+@pytest.mark.parametrize("flavour", ["websocket", "spdy"])
+def test_a_terminal_session_is_recorded_without_its_input(server, audit, flavour):
+    script = "stty -echo; trap 'stty size' WINCH; echo ready; until read a; do :; done; echo done"
+    with Kubectl(server.kubeconfig, flavour) as kubectl:
+        argv = ["exec", "-it", "sleeper", "--", "sh", "-c", script]
+        terminal = kubectl.on_terminal(*argv, rows=40, columns=132)
+        terminal.expect(b"ready")
+        terminal.resize(50, 100)
+        terminal.expect(b"50 100")
+        terminal.type(b"password\r")
+        assert terminal.finish() == 0
+    cast = server.casts / f"{audit(2)[0]['id']}.cast"
+    header, *rest = json_lines(cast)
+    # On a busy machine the first size may come too late for the header.
+    sizes = [f"{header['width']}x{header['height']}", *events(cast, "r")]
+    assert sizes[-2:] == ["132x40", "100x50"]
+    assert (header["version"], header["title"]) == (
+        2,
+        "streamsrv-client: exec default/sleeper/main",
+    )
+    assert abs(header["timestamp"] - time.time()) < 600
+    assert [event[0] for event in rest] == sorted(event[0] for event in rest)
+    assert cast.stat().st_mode & 0o777 == 0o600
+    assert "password" not in cast.read_text()
+    assert play(cast).split()[-4:] == [b"ready", b"50", b"100", b"done"]
+
+
+def test_a_session_without_a_terminal_is_not_recorded(server, audit):
+    with Exec(server, "echo", "hi") as session:
+        session.status()
+    assert not (server.casts / f"{audit(2)[0]['id']}.cast").exists()
+
+
+def test_split_characters_are_whole_and_input_is_recorded_on_request(start, tmp_path):
+    server = start(f"--record-dir={tmp_path}/casts", "--record-input")
+    with Exec(
+        server, "sh", "-c", "stty raw -echo; printf :; exec dd bs=1 count=8 status=none", tty=1
+    ) as session:
+        session.expect(b":")
+        for piece in (b"\xf0\x9f", b"\x98", b"\x80!\xff", b"\xe2\x82"):
+            session.echoes(piece)
+        session.status()
+    assert session.output == ":😀!".encode() + b"\xff\xe2\x82"
+    server.stop()
+    (cast,) = (tmp_path / "casts").iterdir()
+    assert "".join(events(cast, "i")) == "😀!\ufffd\ufffd"
+    assert "".join(events(cast, "o")) == ":😀!\ufffd\ufffd"
+
+
+@given(st.lists(st.tuples(st.text('a"é😀\x1b', min_size=1), st.integers(1, 900)), max_size=9))
+def test_no_event_crosses_a_page(writes):
+    """A write that is interrupted by SIGKILL or a power cut ends between two pages."""
+    with tempfile.TemporaryDirectory() as folder:
+        recording = Recording(Path(folder), Entry("peer", "id"), None, with_input=False)
+        for text, times in writes:
+            recording.output(text.encode() * times)
+            recording.resize(TerminalSize(65535, 65535))
+        recording.close()
+        cast = Path(folder, "id.cast")
+        assert set(cast.read_bytes()[4095::4096]) <= set(b"\n")
+        assert "".join(events(cast, "o")) == "".join(text * times for text, times in writes)
+        assert events(cast, "r") == ["65535x65535"] * len(writes)
+
+
+def test_a_recording_cut_by_a_crash_plays(start, tmp_path):
+    server = start(f"--record-dir={tmp_path}/casts")
+    with Exec(server, "seq", "inf", tty=1) as session:
+        session.expect(b"\n5000\r")
+        server.process.kill()
+        server.process.wait()
+    start(folder=server.state.parent)  # which ends the pod that was left
+    (cast,) = (tmp_path / "casts").iterdir()
+    assert play(cast).split()[:5000] == [b"%d" % number for number in range(1, 5001)]
+    os.truncate(cast, 8192)
+    assert play(cast).split()[:500] == [b"%d" % number for number in range(1, 501)]
