@@ -5,8 +5,8 @@ from pathlib import Path
 import click
 import durationpy
 
-FILE = click.Path(dir_okay=False, path_type=Path)
-FOLDER = click.Path(file_okay=False, path_type=Path)
+FILE = click.Path(dir_okay=False, readable=False, path_type=Path)
+FOLDER = click.Path(file_okay=False, readable=False, path_type=Path)
 
 
 class _Duration(click.ParamType[float]):

@@ -19,7 +19,8 @@ def flag(name: str, help: str, **options: Any) -> Callable[[Any], Any]:
 
 
 class _Names(click.types.StringParamType):
-    envvar_list_splitter = ","  # a name may have spaces in it
+    def split_envvar_value(self, rv: str) -> list[str]:
+        return [name.strip() for name in rv.split(",") if name.strip()]  # a name may hold spaces
 
 
 def _ip_address(text: str) -> str:

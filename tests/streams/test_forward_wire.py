@@ -47,6 +47,7 @@ def test_either_side_may_half_close_first(target, over, dialect):
         assert receive(pod) == b"ask"
         pod.sendall(b"answer")
     assert (client.read_to_end(data), client.read_to_end(error)) == (b"answer", b"")
+    listener.close()  # the next may get the same number, and IPv4 is tried first
 
     listener, port = listen(target, socket.AF_INET6)
     error, data = open_pair(client, port=port, requestid=1)

@@ -50,8 +50,8 @@ def test_the_options_of_kubectl(target):
 def test_long_lines_odd_bytes_and_no_final_newline(target):
     pod = finished_pod(target, r"printf 'a\n%040000d\n\377\000\376\r\n\nend' 7")
     long, rest = b"%040000d\n" % 7, b"\xff\0\xfe\r\n\nend"
-    if target.kind == "cri":  # containerd itself writes these lines so
-        rest = rest.replace(b"\r", b"") + b"\n"
+    if target.kind == "cri":  # containerd itself drops it
+        rest = rest.replace(b"\r", b"")
     assert target.kubectl.run("logs", pod).stdout == b"a\n" + long + rest
     assert target.kubectl.run("logs", pod, "--tail=4").stdout == long + rest
     stamped = target.kubectl.run("logs", pod, "--timestamps").stdout

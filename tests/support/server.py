@@ -33,10 +33,11 @@ class ServerView:
     def request(self, path, method="GET", headers=None, body=None, tls=None):
         """One HTTP/1.1 request by the standard library's client; the answer gets a `body`."""
         context = tls or load_kubeconfig(self.kubeconfig).endpoint().tls
-        connection = http.client.HTTPSConnection(
-            "127.0.0.1", self.port, context=context, timeout=30
-        )
+        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=30)
         try:
+            connection.connect()
+            name = self.endpoint.server_name or connection.host
+            connection.sock = context.wrap_socket(connection.sock, server_hostname=name)
             connection.request(method, path, body, headers or {})
             response = connection.getresponse()
             response.body = response.read()

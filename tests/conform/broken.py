@@ -1,0 +1,99 @@
+"""`streamsrv serve` with one fault put in: `python -m tests.conform.broken FAULT serve ...`"""
+
+import sys
+from dataclasses import replace
+
+from streamsrv.api.streaming import Streaming
+from streamsrv.cli import main
+from streamsrv.protocols import portforward, remotecommand
+from streamsrv.protocols.status import Exited
+from streamsrv.runtime.attachment import Console
+from streamsrv.runtime.children import Child
+from streamsrv.session.bridge import Bridge
+from streamsrv.session.logfiles import LogFiles
+from streamsrv.transport.channel import Channel
+from streamsrv.transport.sockets import SocketLink
+from streamsrv.transport.spdy import SpdyConnection
+from streamsrv.transport.websocket import WebSocketConnection
+
+
+def alter_arguments(owner, name, alter):
+    original = getattr(owner, name)
+    setattr(owner, name, lambda self, *arguments: original(self, *alter(*arguments)))
+
+
+async def do_nothing(*_):
+    pass
+
+
+def v4_websocket_has_no_status():
+    versions = remotecommand.WEBSOCKET_VERSIONS
+    versions[remotecommand.V4] = versions[remotecommand.V1]
+
+
+def prefers_its_newest_version():
+    remotecommand.negotiate = lambda offered, known: max({*offered} & {*known}, default=None)
+
+
+def drops_empty_arguments():
+    def alter(exchange, pod, container, argv, stdio):
+        return exchange, pod, container, [word for word in argv if word], stdio
+
+    alter_arguments(Streaming, "exec", alter)
+
+
+def ignores_spdy_pings():
+    SpdyConnection._receive_ping = lambda *_: None
+
+
+def sends_empty_pongs():
+    alter_arguments(WebSocketConnection, "_pong", lambda *_: ())
+
+
+def translates_line_ends_in_input():
+    alter_arguments(Channel, "deliver", lambda data: [bytes(data).replace(b"\r", b"\n")])
+
+
+def treats_output_as_text():
+    alter_arguments(
+        SpdyConnection,
+        "write_data",
+        lambda channel, data: (channel, bytes(data).decode(errors="replace").encode()),
+    )
+
+
+def always_tells_of_success():
+    Bridge._result_of = lambda *_: Exited(0)
+
+
+def swaps_width_and_height():
+    alter_arguments(Child, "resize", lambda size: [remotecommand.TerminalSize(*size[::-1])])
+
+
+def leaves_commands_running():
+    sys.argv.append("--on-disconnect=keep")
+
+
+def attaches_without_stderr():
+    alter_arguments(Console, "attach", lambda stdio: [replace(stdio, stderr=False)])
+
+
+def has_no_half_close():
+    SocketLink.send_eof = do_nothing
+
+
+def sends_the_port_big_endian():
+    portforward.port_prefix = lambda port: port.to_bytes(2, "big")
+
+
+def ignores_tail_lines():
+    LogFiles.seek_to_tail = do_nothing
+
+
+def misses_log_rotation():
+    LogFiles.look_ahead = lambda _: None
+
+
+if __name__ == "__main__":
+    globals()[sys.argv.pop(1)]()
+    main()

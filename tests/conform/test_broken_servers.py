@@ -1,0 +1,49 @@
+"""The suite can fail: each family finds a fault of its kind, and blames only the right check."""
+
+import sys
+
+import pytest
+
+from streamsrv.conform.checks import CHECKS
+from tests.support.server import PODS
+from tests.support.tools import ROOT
+
+from .support import outcomes
+
+# The fault in broken.py, a check that finds it, and one nearby that it must not disturb
+CASES = [
+    ("v4_websocket_has_no_status", "version.exec.v4.websocket", "version.exec.v4.spdy"),
+    ("prefers_its_newest_version", "handshake.client-order", "handshake.unknown-offer"),
+    ("drops_empty_arguments", "request.arguments", "request.flag-off"),
+    ("ignores_spdy_pings", "spdy.ping", "spdy.empty-frame"),
+    ("sends_empty_pongs", "websocket.ping", "websocket.unasked-pong"),
+    ("translates_line_ends_in_input", "stdin.every-byte", "stdin.eof"),
+    ("treats_output_as_text", "output.every-byte", "output.stderr-alone"),
+    ("always_tells_of_success", "exit.code", "exit.success"),
+    ("swaps_width_and_height", "tty.resize", "tty.exit-code"),
+    ("leaves_commands_running", "lifetime.hang-up", "lifetime.last-input"),
+    ("attaches_without_stderr", "attach.stderr", "attach.output"),
+    ("has_no_half_close", "forward.half-close", "forward.pod-closes"),
+    ("sends_the_port_big_endian", "channels.port-prefix", "channels.bad-port"),
+    ("ignores_tail_lines", "logs.tail-lines", "logs.lines"),
+    ("misses_log_rotation", "flood.log-rotation", "logs.follow"),
+]
+
+
+def family(name):
+    return name.partition(".")[0]
+
+
+def test_every_family_has_a_broken_server():
+    assert {family(case[1]) for case in CASES} == {family(check.name) for check in CHECKS}
+
+
+@pytest.mark.lab  # for busybox
+@pytest.mark.parametrize(("fault", "finder", "bystander"), CASES, ids=[case[0] for case in CASES])
+def test_a_fault_is_found(serve, fault, finder, bystander):
+    program = [sys.executable, "-m", "tests.conform.broken", fault]
+    server = serve(f"--pods={PODS}", program=program, cwd=ROOT)
+    only = [f"--only={finder}", f"--only={bystander}"]
+    found = outcomes(server.kubeconfig, "--pod=sleeper", "--timeout=10s", *only)
+    assert (list(found["fail"]), list(found["pass"])) == ([finder], [bystander])
+    assert "expected" in found["fail"][finder]
