@@ -1,4 +1,4 @@
-"""WebSocket frames: wsproto parses and validates them, with the masking done in C."""
+"""WebSocket frames. wsproto parses and validates all but the plainest kind; masking is in C."""
 
 import os
 import struct
@@ -16,6 +16,9 @@ PROTOCOL_ERROR = 1002
 NO_STATUS = 1005
 POLICY_VIOLATION = 1008
 INTERNAL_ERROR = 1011
+
+_WHOLE_BINARY = 0x82  # a frame's first byte, in section 5.2: FIN, and the opcode
+_LONGEST_HEAD = 14
 
 TOKEN_PREFIX = "base64url.bearer.authorization.k8s.io."
 
@@ -48,11 +51,16 @@ class Close:
 Event = Fragment | Ping | Pong | Close
 
 
+def _unmask(data: bytearray | memoryview, key: bytes) -> tuple[bytes, bytes]:
+    """The plain bytes, and the key for those that follow them."""
+    turn = len(data) % 4
+    return apply_mask(data, key), key[turn:] + key[:turn]
+
+
 class _Masker(XorMaskerSimple):
     def process(self, data: bytearray) -> bytearray:
-        key, turn = self._masking_key, len(data) % 4
-        self._masking_key = bytes(key[turn:] + key[:turn])
-        return apply_mask(data, key)  # type: ignore[return-value]  # bytes saves wsproto a copy
+        plain, self._masking_key = _unmask(data, bytes(self._masking_key))
+        return plain  # type: ignore[return-value]  # bytes saves wsproto a copy
 
 
 class _FrameDecoder(FrameDecoder):
@@ -62,22 +70,67 @@ class _FrameDecoder(FrameDecoder):
             self.masker = _Masker(self.masker._masking_key)
         return parsed
 
+    @property
+    def wanted(self) -> int:
+        """How much it can be given without getting far into the next frame."""
+        if not self.header:
+            return _LONGEST_HEAD
+        return self.header.payload_len - self.payload_consumed - len(self.buffer)
+
 
 class Codec:
-    """One end of a connection, after the handshake. No extension is ever negotiated."""
+    """One end of a connection, after the handshake. No extension is ever negotiated.
+
+    A binary message in one frame, as nearly all are, is read here: wsproto would copy it twice
+    more, and take longer over its head than TLS takes over its payload.
+    """
 
     def __init__(self, *, client: bool) -> None:
         self._client = client
         self._frames = FrameProtocol(client, extensions=[])
-        self._frames._frame_decoder = _FrameDecoder(client)
+        self._frames._frame_decoder = self._decoder = _FrameDecoder(client)
+        self._between_messages = True
+        self._closed = False
+        self._left = 0  # of such a message
+        self._key = b""
 
     def receive(self, data: bytes | bytearray | memoryview) -> Iterator[Event]:
+        view = memoryview(data)
+        while view and not self._closed:
+            if self._left:
+                piece, view = view[: self._left], view[self._left :]
+                self._left -= len(piece)
+                plain, self._key = _unmask(piece, self._key) if self._key else (bytes(piece), b"")
+                yield Fragment(plain, not self._left)
+            elif self._between_messages and (size := self._read_plain_head(view)):
+                view = view[size:]
+            else:
+                size = self._decoder.wanted
+                yield from self._parse(view[:size])
+                view = view[size:]
+
+    def _read_plain_head(self, view: memoryview) -> int:
+        """The size of the head, or 0 to leave the frame to wsproto, whatever is wrong with it."""
+        if len(view) < 2 or view[0] != _WHOLE_BINARY or view[1] >> 7 == self._client:
+            return 0
+        length, least, key_at = view[1] & 0x7F, 1, 2
+        if length >= 126:
+            least, key_at = (126, 4) if length == 126 else (1 << 16, 10)
+            length = int.from_bytes(view[2:key_at])
+        size = key_at if self._client else key_at + 4
+        if len(view) < size or not least <= length < 1 << 63:
+            return 0
+        self._left, self._key = length, bytes(view[key_at:size])
+        return size
+
+    def _parse(self, data: memoryview) -> Iterator[Event]:
         self._frames.receive_bytes(data)  # type: ignore[arg-type]  # it takes any buffer
         try:
             for opcode, payload, _, finished in self._frames.received_frames():
                 if isinstance(payload, str):
                     yield Fragment(payload.encode(), finished, text=True)
                 elif isinstance(payload, tuple):
+                    self._closed = True
                     yield Close(int(payload[0]), payload[1])
                 elif opcode is Opcode.BINARY:
                     yield Fragment(payload, finished)
@@ -85,13 +138,15 @@ class Codec:
                     yield Ping(payload) if opcode is Opcode.PING else Pong(payload)
         except ParseFailed as error:
             raise ProtocolError(f"malformed WebSocket frame: {error}") from None
+        in_frame = self._decoder.header or len(self._decoder.buffer)
+        self._between_messages = not in_frame and self._frames._message_decoder.opcode is None
 
     def message(
         self, prefix: bytes, data: bytes | bytearray | memoryview, *, text: bool = False
     ) -> bytes:
         """A whole message of `prefix` and `data`, built with one copy of the data."""
         # RFC 6455 section 5.2
-        first = 0x80 | (Opcode.TEXT if text else Opcode.BINARY)
+        first = 0x80 | Opcode.TEXT if text else _WHOLE_BINARY
         masked, size = self._client << 7, len(prefix) + len(data)
         if size < 126:
             head = struct.pack("!BB", first, masked | size)

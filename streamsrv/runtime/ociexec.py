@@ -19,6 +19,8 @@ import trio
 from ..errors import StreamError, Unavailable
 from ..process import Process
 from ..protocols.remotecommand import Stdio
+from ..tasks import Signal
+from .cgroups import rehearse_move
 from .children import (
     Child,
     adopting_orphans,
@@ -56,12 +58,14 @@ class Launcher:
         self._children: dict[int, Child] = {}
         self._starts: dict[Child, float] = {}  # when each began, oldest first
         self._limiter = trio.CapacityLimiter(_STARTS_AT_ONCE)
+        self._starting = Signal()
 
     async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
         stop_passing_on_signal_state()
         strays: dict[int, float] = {}
         with adopting_orphans():
             async with trio.open_nursery() as self._reapers:
+                self._reapers.start_soon(self._prepare_cgroups)
                 task_status.started()
                 while True:
                     await trio.sleep(_SWEEP_INTERVAL)
@@ -99,6 +103,7 @@ class Launcher:
                 argv += ["--", container.id]
                 runtime.pid = start_process(argv, fds, env=env, umask=container.umask)
             self._own(runtime)
+            self._starting.notify()
             try:
                 with trio.move_on_after(START_TIMEOUT):
                     await runtime.exited.wait()
@@ -113,6 +118,12 @@ class Launcher:
             self._own(child)
             if console:
                 _take_terminal(child, console, stdio)
+
+    async def _prepare_cgroups(self) -> None:
+        while True:
+            await self._starting.wait()
+            with suppress(RuntimeError):  # no thread is to be had
+                await trio.to_thread.run_sync(rehearse_move, abandon_on_cancel=True)
 
     def _own(self, child: Child) -> None:
         async def reap() -> None:

@@ -4,6 +4,7 @@ import errno
 import fcntl
 import os
 import termios
+from collections.abc import Sequence
 from contextlib import suppress
 
 import trio
@@ -14,6 +15,7 @@ from ..protocols.remotecommand import TerminalSize
 _DEFAULT_CAPACITY = 64 * limits.KiB
 _BUSY_CAPACITY = 1 * limits.MiB
 _READ_SIZE = 256 * limits.KiB
+_MAX_PIECES = 1024  # IOV_MAX
 
 
 class _Descriptor(trio.abc.AsyncResource):
@@ -71,9 +73,9 @@ class Reader(_Descriptor, trio.abc.ReceiveStream):
 
 
 class Writer(_Descriptor, trio.abc.SendStream):
-    def send_nowait(self, data: bytes | bytearray | memoryview) -> int:
+    def send_nowait(self, pieces: Sequence[bytes | bytearray | memoryview]) -> int:
         try:
-            return os.write(self.fileno(), data)
+            return os.writev(self.fileno(), pieces[:_MAX_PIECES])
         except BlockingIOError:
             return 0
         except OSError as error:
@@ -83,7 +85,7 @@ class Writer(_Descriptor, trio.abc.SendStream):
         # Write first and yield afterwards: the task switch is then not part of the latency.
         await trio.lowlevel.checkpoint_if_cancelled()
         view = memoryview(data)
-        while view := view[self.send_nowait(view) :]:
+        while view := view[self.send_nowait([view]) :]:
             self._grow()
             await trio.lowlevel.wait_writable(self._fd)
         await trio.lowlevel.cancel_shielded_checkpoint()

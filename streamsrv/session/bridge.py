@@ -1,9 +1,10 @@
 """Carrying one command's streams, and deciding its fate when the session ends first."""
 
 import signal
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AbstractAsyncContextManager, ExitStack, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 
 import trio
 
@@ -188,8 +189,11 @@ class Bridge:
         return send
 
     async def _carry_input(self, channel: Channel, stdin: trio.abc.SendStream | None) -> None:
+        shortcut = None
+        if isinstance(stdin, Writer) and not (self._recording and self._settings.record_input):
+            shortcut = partial(self._write_at_once, stdin)
         with self._session.failing_on_error(self._context), suppress(*STREAM_GONE):
-            while data := await channel.receive_some():
+            while data := await channel.receive_surplus(shortcut):
                 self._session.bytes_in += len(data)
                 if self._recording:
                     self._recording.input(data)
@@ -210,6 +214,14 @@ class Bridge:
             with suppress(*STREAM_GONE):
                 await stdin.aclose()
         self._fed.set()
+
+    def _write_at_once(self, stdin: Writer, pieces: Sequence[Buffer]) -> int:
+        try:
+            size = stdin.send_nowait(pieces)
+        except STREAM_GONE:
+            return 0
+        self._session.bytes_in += size
+        return size
 
     def _unread(self, stdin: Writer) -> bool:
         return not self._command.stdio.tty and stdin.unread() > 0

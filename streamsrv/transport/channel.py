@@ -1,6 +1,6 @@
 """One of the byte streams that a connection carries."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Protocol
 
 import trio
@@ -10,6 +10,9 @@ from ..tasks import Signal
 from .link import Buffer, Outbox
 
 MAX_FRAME = 256 * limits.KiB
+
+# Takes what it can of these pieces without waiting, and says how many bytes that was
+Shortcut = Callable[[Sequence[Buffer]], int]
 
 
 class Carrier(Protocol):
@@ -37,6 +40,8 @@ class Channel(trio.abc.HalfCloseableStream):
         self.on_reset: Callable[[], None] | None = None
         self._carrier = carrier
         self._inbox = bytearray()
+        self._fresh: list[Buffer] = []
+        self._shortcut: Shortcut | None = None
         self._cut = False
         self._discarding = False
         self._arrived = Signal()
@@ -61,6 +66,7 @@ class Channel(trio.abc.HalfCloseableStream):
 
     def discard_input(self) -> None:
         self._discarding = True
+        self._fresh.clear()
         self._take(len(self._inbox))
         self._arrived.notify()
 
@@ -96,6 +102,14 @@ class Channel(trio.abc.HalfCloseableStream):
             raise trio.BrokenResourceError("the connection is lost")
         return self._take(max_bytes or len(self._inbox))
 
+    async def receive_surplus(self, shortcut: Shortcut | None) -> bytearray:
+        """Receive what `shortcut` leaves. What it takes costs no copy and no task switch."""
+        self._shortcut = shortcut
+        try:
+            return await self.receive_some()
+        finally:
+            self._shortcut = None
+
     async def aclose(self) -> None:
         self.discard_input()
         await self.send_eof()
@@ -124,10 +138,21 @@ class Channel(trio.abc.HalfCloseableStream):
         await self._taken.wait()
 
     def deliver(self, data: Buffer) -> None:
+        """`data` is borrowed until `settle`, which must come before the next `await`."""
         if not (self._discarding or self.received_eof):
-            self._inbox += data
-            self._carrier.buffered += len(data)
-            self._arrived.notify()
+            self._fresh.append(data)
+
+    def settle(self) -> None:
+        pieces, self._fresh = self._fresh, []
+        taken = self._shortcut(pieces) if self._shortcut and pieces and not self._inbox else 0
+        for piece in pieces:
+            if taken < len(piece):
+                self._inbox += memoryview(piece)[taken:]
+                self._carrier.buffered += len(piece) - taken
+                self._arrived.notify()
+                taken = 0
+            else:
+                taken -= len(piece)
 
     def deliver_eof(self, *, cut: bool = False) -> None:
         if not self.received_eof:

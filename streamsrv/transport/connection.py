@@ -136,6 +136,9 @@ class Connection(ABC):
             self._receive(data)
         except ProtocolError as error:
             self.violation = error.with_traceback(None)
+        for channel in self._touched:
+            channel.settle()
+        if self.violation:
             self._end_channels()
 
     async def _wait_for_room(self, channel: Channel) -> None:
