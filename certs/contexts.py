@@ -41,6 +41,7 @@ def server_context(certificate: Path, key: Path, client_cas: Sequence[Path]) -> 
     # A resumed session would outlive the removal of its CA.
     context.options |= ssl.OP_NO_TICKET | ssl.OP_NO_RENEGOTIATION
     context.num_tickets = 0
+    context.options &= ~ssl.OP_CIPHER_SERVER_PREFERENCE  # Go clients then get the faster AES-128
     context.set_alpn_protocols(["h2", "http/1.1"])
     with _naming(f"the certificate {certificate} with the key {key}"):
         # The empty password keeps OpenSSL from prompting for one.
