@@ -92,10 +92,14 @@ class GoAway:
 Frame = Data | SynStream | SynReply | Headers | RstStream | Ping | GoAway
 
 
-def encode_data(stream_id: int, data: bytes | bytearray | memoryview, fin: bool = False) -> bytes:
-    if len(data) > MAX_DATA_FRAME:
+def data_head(stream_id: int, size: int, fin: bool = False) -> bytes:
+    if size > MAX_DATA_FRAME:
         raise ValueError(f"a SPDY frame holds at most {MAX_DATA_FRAME} bytes")
-    return _HEAD.pack(stream_id, fin << 24 | len(data)) + data
+    return _HEAD.pack(stream_id, fin << 24 | size)
+
+
+def encode_data(stream_id: int, data: bytes | bytearray | memoryview, fin: bool = False) -> bytes:
+    return data_head(stream_id, len(data), fin) + data
 
 
 def encode_control(frame_type: int, payload: bytes, fin: bool = False) -> bytes:
@@ -164,19 +168,21 @@ class Decoder:
 
     def _read_head(self, view: memoryview) -> memoryview:
         missing = _HEAD.size - len(self._partial)
-        self._partial += view[:missing]
-        if len(self._partial) == _HEAD.size:
-            word, flags_and_length = _HEAD.unpack(self._partial)
-            self._partial.clear()
-            self._head = word, bool(flags_and_length >> 24 & _FIN)
-            self._remaining = flags_and_length & MAX_DATA_FRAME
-            if word & _CONTROL:
-                if (version := word >> 16 & 0x7FFF) != _VERSION:
-                    raise ProtocolError(f"unsupported SPDY version {version}")
-                if self._remaining > MAX_CONTROL_FRAME:
-                    raise LimitExceeded(f"SPDY control frame over {MAX_CONTROL_FRAME} bytes")
-            elif word == 0:
-                raise ProtocolError("SPDY data frame on stream 0")
+        if len(view) < missing:
+            self._partial += view
+            return view[:0]
+        head = self._partial + view[:missing] if self._partial else view
+        word, flags_and_length = _HEAD.unpack_from(head)
+        self._partial.clear()
+        self._head = word, bool(flags_and_length >> 24 & _FIN)
+        self._remaining = flags_and_length & MAX_DATA_FRAME
+        if word & _CONTROL:
+            if (version := word >> 16 & 0x7FFF) != _VERSION:
+                raise ProtocolError(f"unsupported SPDY version {version}")
+            if self._remaining > MAX_CONTROL_FRAME:
+                raise LimitExceeded(f"SPDY control frame over {MAX_CONTROL_FRAME} bytes")
+        elif word == 0:
+            raise ProtocolError("SPDY data frame on stream 0")
         return view[missing:]
 
     def _parse_control(self, frame_type: int, payload: bytes, fin: bool) -> Frame | None:

@@ -144,7 +144,12 @@ class Codec:
     def message(
         self, prefix: bytes, data: bytes | bytearray | memoryview, *, text: bool = False
     ) -> bytes:
-        """A whole message of `prefix` and `data`, built with one copy of the data."""
+        return b"".join(self.message_parts(prefix, data, text=text))
+
+    def message_parts(
+        self, prefix: bytes, data: bytes | bytearray | memoryview, *, text: bool = False
+    ) -> tuple[bytes, bytes | bytearray | memoryview]:
+        """A whole message of `prefix` and `data`. From a server, the second part is `data`."""
         # RFC 6455 section 5.2
         first = 0x80 | Opcode.TEXT if text else _WHOLE_BINARY
         masked, size = self._client << 7, len(prefix) + len(data)
@@ -155,9 +160,9 @@ class Codec:
         else:
             head = struct.pack("!BBQ", first, masked | 127, size)
         if not masked:
-            return head + prefix + data
+            return head + prefix, data
         key = os.urandom(4)
-        return head + key + apply_mask(prefix + data, key)
+        return head + key, apply_mask(prefix + data, key)
 
     def control(self, event: Ping | Pong | Close) -> bytes:
         match event:

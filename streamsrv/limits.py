@@ -17,6 +17,7 @@ HTTP2_STREAMS = 250
 HTTP2_WINDOW = 256 * KiB
 WATCH_HISTORY = 1000
 
+FRAME_HEAD = 32  # a read leaves this much room, or its frame would spill into one more TLS record
 CHANNEL_BUFFER = 256 * KiB  # received, and not yet taken by its consumer
 CONNECTION_BUFFER = 16 * MiB  # the same, for all the channels of a connection
 SEND_BACKLOG = 1 * MiB  # past this a peer's requests are not read until it takes our replies

@@ -18,6 +18,7 @@ class Output:
 
     def __init__(self, stream: trio.abc.ReceiveStream) -> None:
         self._stream = stream
+        self._pipe = stream if isinstance(stream, Reader) else None
         self._waiting: trio.CancelScope | None = None
         self._patience = math.inf
         self._limited_at = math.inf
@@ -31,8 +32,13 @@ class Output:
         self._overdue_at = self._limited_at + seconds
         if self._waiting:
             self._waiting.deadline = self._overdue_at
+        elif self._pipe:
+            self._pipe.wake()
 
     async def receive_some(self, max_bytes: int | None = None) -> bytes | bytearray:
+        while self._pipe and self._patience == math.inf:  # a cancel scope would slow every echo
+            if (piece := await self._pipe.receive_once(max_bytes)) is not None:
+                return piece
         began = trio.current_time()
         if began > self._overdue_at and self._since_limit > _LEFT_TO_CHILDREN:
             self._patience = 0
@@ -48,8 +54,8 @@ class Output:
 
     def _what_is_left(self, max_bytes: int | None) -> bytes:
         """The time may have gone on other sessions' work, with data waiting all along."""
-        if not isinstance(self._stream, Reader) or self._since_timeout > _LEFT_BY_COMMAND:
+        if not self._pipe or self._since_timeout > _LEFT_BY_COMMAND:
             return b""
-        data = self._stream.receive_nowait(max_bytes) or b""
+        data = self._pipe.receive_nowait(max_bytes) or b""
         self._since_timeout += len(data)
         return data

@@ -14,7 +14,7 @@ from ..protocols.remotecommand import TerminalSize
 
 _DEFAULT_CAPACITY = 64 * limits.KiB
 _BUSY_CAPACITY = 1 * limits.MiB
-_READ_SIZE = 256 * limits.KiB
+_READ_SIZE = 256 * limits.KiB - limits.FRAME_HEAD
 _MAX_PIECES = 1024  # IOV_MAX
 
 
@@ -51,10 +51,21 @@ class _Descriptor(trio.abc.AsyncResource):
 
 class Reader(_Descriptor, trio.abc.ReceiveStream):
     async def receive_some(self, max_bytes: int | None = None) -> bytes:
-        while True:
+        while (data := await self.receive_once(max_bytes)) is None:
+            pass
+        return data
+
+    async def receive_once(self, max_bytes: int | None = None) -> bytes | None:
+        """None if the wait ended with nothing to read, as it does at `wake`."""
+        try:  # noqa: SIM105  # this is on the path of every keystroke
             await trio.lowlevel.wait_readable(self.fileno())
-            if (data := self.receive_nowait(max_bytes)) is not None:
-                return data
+        except trio.ClosedResourceError:
+            pass
+        return self.receive_nowait(max_bytes)
+
+    def wake(self) -> None:
+        if self._fd >= 0:
+            trio.lowlevel.notify_closing(self._fd)
 
     def receive_nowait(self, max_bytes: int | None = None) -> bytes | None:
         """None if there is nothing to read now."""

@@ -9,8 +9,8 @@ from ..errors import StreamError
 from ..pods import Pod
 from ..runtime.base import Runtime
 from ..tasks import STREAM_GONE, background
-from ..transport.channel import MAX_FRAME, Channel
-from ..transport.sockets import SocketLink
+from ..transport.channel import Channel
+from ..transport.sockets import LONG_TURN, TURN, SocketLink
 from .registry import Session
 
 logger = logging.getLogger(__name__)
@@ -18,6 +18,7 @@ logger = logging.getLogger(__name__)
 _UPLOAD_PIECE = 128 * limits.KiB  # small enough that a slow pod is seen to make progress
 _DOWNLOAD_UNDER_WAY = 64 * limits.KiB
 _READER_IS_REAL = 0.1  # a client that pushes back this long is not just discarding
+_FAST_LINK = 0.005
 _LAST_UPLOAD_TIMEOUT = 2
 
 
@@ -112,7 +113,8 @@ class Pair:
     async def _download(self, data: Channel, socket: trio.abc.ReceiveStream) -> None:
         # A view is safe here, because `send_frame` has copied it before it first waits.
         receive = socket.receive_view if isinstance(socket, SocketLink) else socket.receive_some
-        while piece := await receive(MAX_FRAME):
+        size = TURN
+        while piece := await receive(size - limits.FRAME_HEAD):
             self._session.bytes_out += len(piece)
             self._reply_size += len(piece)
             began, self._sending = trio.current_time(), True
@@ -121,8 +123,11 @@ class Pair:
             except STREAM_GONE:
                 return
             self._sending = False
-            if self._maybe_aborted and trio.current_time() - began > _READER_IS_REAL:
+            took = trio.current_time() - began
+            if took > _READER_IS_REAL:
                 self._maybe_aborted = False
+            # Long frames cost less, but on a slow link they would keep other connections waiting.
+            size = LONG_TURN if len(piece) > TURN // 2 and took < _FAST_LINK else TURN
             del piece
 
     async def _upload(self, data: Channel, socket: trio.abc.HalfCloseableStream) -> None:

@@ -90,9 +90,9 @@ class Connection(ABC):
     @abstractmethod
     def _say_goodbye(self) -> None: ...
 
-    def _write(self, data: Buffer) -> None:
+    def _write(self, head: bytes, body: Buffer = b"") -> None:
         if not self._said_goodbye:
-            self.outbox.write(data)
+            self.outbox.write(head, body)
 
     def _deliver(self, channel: Channel, data: Buffer) -> None:
         channel.deliver(data)

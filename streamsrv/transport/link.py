@@ -13,8 +13,8 @@ Buffer = bytes | bytearray | memoryview
 class Link(trio.abc.Stream):
     """A trio stream, with what a socket can offer beyond that. The defaults suit any stream."""
 
-    def send_nowait(self, data: Buffer) -> int:
-        """Send what can go at once, and say how much that was."""
+    def send_nowait(self, head: bytes, body: Buffer = b"") -> int:
+        """Send as much of the two as can go at once, and say how much that was."""
         return 0
 
     async def receive_view(self) -> Buffer:
@@ -48,25 +48,24 @@ class Outbox:
         self.broken = False
         self._link = link
         self._on_broken = on_broken
-        self._backlog: deque[Buffer] = deque()
+        self._backlog: deque[bytes] = deque()
         self._sent = 0  # through the backlog, ever
         self._filled = Signal()
         self._moved = Signal()
 
-    def write(self, data: Buffer) -> None:
-        if self.broken or not data:
+    def write(self, head: bytes, body: Buffer = b"") -> None:
+        """`body` is only borrowed, and is not copied unless the link pushes back."""
+        if self.broken:
             return
-        if not self.size:
-            try:
-                sent = self._link.send_nowait(data)
-            except STREAM_GONE:
-                return self.abandon()
-            if sent == len(data):
-                return
-            data = memoryview(data)[sent:]
+        try:
+            sent = 0 if self.size else self._link.send_nowait(head, body)
+        except STREAM_GONE:
+            return self.abandon()
+        if sent < len(head) + len(body):
+            rest = head[sent:] + memoryview(body)[max(0, sent - len(head)) :]
+            self._backlog.append(rest)
+            self.size += len(rest)
             self._filled.notify()
-        self._backlog.append(data)
-        self.size += len(data)
 
     async def drain(self) -> None:
         """Wait until the link has taken all that was written so far."""

@@ -19,10 +19,13 @@ from .. import limits
 from .link import Buffer, Link
 
 TURN = 256 * limits.KiB  # the most that one connection reads before the others get their turn
+LONG_TURN = 1 * limits.MiB
 _TLS_RECORD = 16 * limits.KiB
+_KEYSTROKES = 256
 _UNSENT_LIMIT = 512 * limits.KiB
 # Retransmissions, unanswered probes and milliseconds since the last ACK, in `struct tcp_info`
 _TCP_INFO = struct.Struct("2xBB52xI")
+_ZERO = bytes(4)
 _WOULD_BLOCK = (ssl.SSLWantReadError, ssl.SSLWantWriteError, BlockingIOError)
 
 
@@ -30,7 +33,7 @@ class _Scratch(threading.local):
     """One receive buffer serves every link, so an idle connection has none."""
 
     def __init__(self) -> None:
-        self.view = memoryview(bytearray(TURN))
+        self.view = memoryview(bytearray(LONG_TURN))
 
 
 _scratch = _Scratch()
@@ -83,7 +86,7 @@ class SocketLink(Link, trio.abc.HalfCloseableStream):
     async def receive_some(self, max_bytes: int | None = None) -> bytes:
         if max_bytes is not None and max_bytes < 1:
             raise ValueError("max_bytes must be at least 1")
-        return bytes(await self.receive_view(max_bytes or TURN))
+        return bytes(await self.receive_view(min(max_bytes or TURN, TURN)))
 
     async def receive_view(self, max_bytes: int = TURN) -> Buffer:
         if self._receiving:
@@ -112,6 +115,10 @@ class SocketLink(Link, trio.abc.HalfCloseableStream):
                 raise self._read_error
             while size < len(buffer) and (count := receive_into(buffer[size:])):
                 size += count
+                # After a keystroke, asking is cheaper than the exception of one more read.
+                if size < _KEYSTROKES < len(buffer) and not self._queued(termios.FIONREAD):
+                    self._drained = True
+                    break
         except _WOULD_BLOCK:
             # Without renegotiation a read never has to wait for a write, nor a write for a read.
             self._drained = True
@@ -121,24 +128,37 @@ class SocketLink(Link, trio.abc.HalfCloseableStream):
             self._read_error = error.with_traceback(None)  # the data before it comes first
         return buffer[:size]
 
-    def send_nowait(self, data: Buffer) -> int:
-        # OpenSSL writes each record by itself; corked, they leave as full-size segments.
-        cork = self._tcp and len(data) > 2 * _TLS_RECORD
-        sent, view, send = 0, memoryview(data), self.socket.send
+    def send_nowait(self, head: bytes, body: Buffer = b"") -> int:
         try:
-            if cork:
-                self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_CORK, 1)
-            try:
-                while sent < len(view):
-                    sent += send(view[sent:])
-            except _WOULD_BLOCK:
-                pass
-            if cork:
-                self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_CORK, 0)
+            if len(body) <= 2 * _TLS_RECORD:
+                return self._send_each(head + body)
+            # The head shares a record with the body's start. What is sent again has no head, and
+            # must not be split: OpenSSL refuses a second try that is shorter than the first.
+            view, joined = memoryview(body), -len(head) % _TLS_RECORD
+            # OpenSSL writes each record by itself; corked, they leave as full-size segments.
+            self._cork(True)
+            sent = self._send_each(head + view[:joined], view[joined:])
+            self._cork(False)
+            return sent
         except OSError as error:
             self._descriptor()
             raise trio.BrokenResourceError(str(error)) from error
+
+    def _send_each(self, *parts: Buffer) -> int:
+        sent, send = 0, self.socket.send
+        try:
+            for part in parts:
+                view = memoryview(part)
+                while view:
+                    sent += (count := send(view))
+                    view = view[count:]
+        except _WOULD_BLOCK:
+            pass
         return sent
+
+    def _cork(self, on: bool) -> None:
+        if self._tcp:
+            self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_CORK, on)
 
     async def send_all(self, data: bytes | bytearray | memoryview) -> None:
         """Once cancelled, the link is only fit to be closed; `Outbox` is the way around that."""
@@ -149,7 +169,7 @@ class SocketLink(Link, trio.abc.HalfCloseableStream):
                 raise trio.ClosedResourceError("this side of the link is closed")
             self._descriptor()
             view = memoryview(data)
-            while view := view[self.send_nowait(view) :]:
+            while view := view[self.send_nowait(b"", view) :]:
                 await wait_writable(self.socket)
         finally:
             self._sending = False
@@ -176,7 +196,10 @@ class SocketLink(Link, trio.abc.HalfCloseableStream):
             self._sending = False
 
     def has_undelivered(self) -> bool:
-        return fcntl.ioctl(self.socket, termios.TIOCOUTQ, bytes(4)) != bytes(4)
+        return self._queued(termios.TIOCOUTQ)
+
+    def _queued(self, queue: int) -> bool:
+        return fcntl.ioctl(self.socket, queue, _ZERO) != _ZERO
 
     def is_dead(self) -> bool:
         # TCP_USER_TIMEOUT would be simpler, but it also cuts off a live peer that is not reading.

@@ -41,10 +41,10 @@ class SpdyConnection(Connection):
             await self._answered.wait()
 
     def write_data(self, channel: Channel, data: Buffer) -> None:
-        self._write(spdy.encode_data(channel.number, data))
+        self._write(spdy.data_head(channel.number, len(data)), data)
 
     def write_eof(self, channel: Channel) -> None:
-        self._write(spdy.encode_data(channel.number, b"", fin=True))
+        self._write(spdy.data_head(channel.number, 0, fin=True))
         self._forget_if_done(channel)
 
     def write_reset(self, channel: Channel) -> None:
@@ -130,8 +130,8 @@ class TunnelledSpdyConnection(SpdyConnection):
         super().__init__(link, client=client)
         self._codec = websocket.Codec(client=client)
 
-    def _write(self, data: Buffer) -> None:
-        super()._write(self._codec.message(b"", data))
+    def _write(self, head: bytes, body: Buffer = b"") -> None:
+        super()._write(*self._codec.message_parts(head, body))
 
     def _receive(self, data: Buffer) -> None:
         for event in self._codec.receive(data):

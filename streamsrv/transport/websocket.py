@@ -30,7 +30,7 @@ class WebSocketConnection(Connection):
 
     def write_data(self, channel: Channel, data: Buffer) -> None:
         prefix, body = self._encode(channel, data)
-        self._write(self._codec.message(prefix, body, text=self._framing.base64))
+        self._write(*self._codec.message_parts(prefix, body, text=self._framing.base64))
         self._sent_since_pong += len(body)
         if self._sent_since_pong >= _BYTES_PER_PONG and not self.client:
             self._pong()
