@@ -23,7 +23,7 @@ lint: .venv/installed-dev
 	$(BIN)/mypy
 
 bench: .venv/installed-dev
-	tests/lab/lab with $(BIN)/python -m bench $(ARGS)
+	tests/lab/lab with env OPENSSL_CONF=$(CURDIR)/bench/openssl.cnf $(BIN)/python -m bench $(ARGS)
 
 soak: .venv/installed-dev
 	$(BIN)/python -m bench.soak $(ARGS)

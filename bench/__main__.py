@@ -70,10 +70,10 @@ class Bench:
         self._compare("Upload", "MiB/s", 1.8, workloads.upload, cpu=True)
 
     def exec(self):
-        self._compare("Exec true", "ms", 1.4, workloads.exec_true)
+        self._compare("Exec true", "ms", 1.4, workloads.exec_true, turns=3)
 
     def keystroke(self):
-        self._compare("Keystroke echo", "us", 1.4, workloads.keystroke)
+        self._compare("Keystroke echo", "us", 1.4, workloads.keystroke, turns=8)
 
     def eight(self):
         self._compare("Eight downloads at once", "MiB/s", 1.5, workloads.eight_downloads)
@@ -83,7 +83,7 @@ class Bench:
 
     def forward(self):
         workloads.prepare_web_server(self._doors["spdy"])
-        self._compare("Port-forward download", "MiB/s", 1.5, workloads.forward_download)
+        self._compare("Port-forward download", "MiB/s", 1.5, workloads.forward_download, turns=2)
 
     def runc(self):
         with Kubectl(self._server.kubeconfig) as kubectl:
@@ -138,7 +138,8 @@ class Bench:
             if figures[1000][index] > GROWTH_CEILING * figures[100][index]:
                 self.problems.append(f"{name} does not grow linearly")
 
-    def _compare(self, title, unit, floor, workload, cpu=False):
+    def _compare(self, title, unit, floor, workload, cpu=False, turns=1):
+        """A brief workload takes more `turns`, which evens out the moods of the machine."""
         cost = Row(f"{title}, CPU of the servers", "s/GiB")
 
         def measure(name):
@@ -148,14 +149,15 @@ class Bench:
             cost.samples[name].append(spent * 1024 / workloads.BULK)
             return sample
 
-        row = self._alternate(title, unit, floor, {n: partial(measure, n) for n in self._doors})
+        contenders = {name: partial(measure, name) for name in self._doors}
+        row = self._alternate(title, unit, floor, contenders, turns)
         if cpu:
             self._add(cost)
         return row
 
-    def _alternate(self, title, unit, floor, contenders):
+    def _alternate(self, title, unit, floor, contenders, turns=1):
         with self._row(title, unit, floor) as row:
-            for _ in range(self._rounds):
+            for _ in range(self._rounds * turns):
                 for name, measure in contenders.items():
                     row.samples[name].append(measure())
         return row

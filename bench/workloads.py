@@ -68,7 +68,7 @@ def exec_true(door):
         with session:
             return watch.seconds * 1e3
 
-    return statistics.median(once() for _ in range(20))
+    return statistics.median(once() for _ in range(10))
 
 
 def idle_session(door):
@@ -97,7 +97,7 @@ def _type(door, count, pause=0.0):
 
 
 def keystroke(door):
-    return statistics.median(_type(door, 3000))
+    return statistics.median(_type(door, 1000))
 
 
 def keystroke_under_load(door):

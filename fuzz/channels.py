@@ -2,6 +2,8 @@
 
 from unittest.mock import patch
 
+from wsproto.frame_protocol import FrameProtocol, ParseFailed
+
 from streamsrv.protocols import channels, websocket
 from streamsrv.protocols.channels import ChannelClosed, ChannelData, Framing
 from streamsrv.protocols.errors import ProtocolError
@@ -50,6 +52,18 @@ def unframe(pieces: list[bytes]) -> tuple[list[tuple[bytes, bool]], bool]:
     return fragments, False
 
 
+def unframe_by_wsproto(data: bytes) -> tuple[list[tuple[bytes, bool]], bool]:
+    frames, fragments = FrameProtocol(client=False, extensions=[]), []
+    frames.receive_bytes(data)
+    try:
+        for opcode, payload, _, last in frames.received_frames():
+            if not opcode.iscontrol():
+                fragments.append((payload.encode() if isinstance(payload, str) else payload, last))
+    except ParseFailed:
+        return fragments, True
+    return fragments, False
+
+
 def check(data: bytes) -> None:
     framing, data = _FRAMINGS[sum(data[:1]) % len(_FRAMINGS)], data[1:]
     messages = data.split(_BETWEEN, 8)
@@ -60,8 +74,10 @@ def check(data: bytes) -> None:
         assert decode(framing, framed) == decode(framing, [(each, True) for each in messages])
         # Taken as frames, too. How much precedes a rejection depends on the split.
         (whole, rejected), (split, split_rejected) = unframe([data]), unframe(cut(data))
-        assert rejected == split_rejected
-        assert rejected or decode(framing, whole) == decode(framing, split)
+        theirs, they_rejected = unframe_by_wsproto(data)
+        assert rejected == split_rejected == they_rejected
+        meanings = [decode(framing, fragments) for fragments in (whole, split, theirs)]
+        assert rejected or meanings[0] == meanings[1] == meanings[2]
     prefix, body = channels.encode(framing, 2, data)
     event = channels.Decoder(framing).receive(prefix + body, True)
     assert event == ChannelData(2, data)

@@ -26,7 +26,7 @@ from .registry import Completed, Disconnected, Result, Session
 Sink = Callable[[Buffer], Awaitable[None]]
 
 _POLL_INTERVAL = 0.02
-_FIRST_SIZE_TIMEOUT = 0.25
+_FIRST_SIZE_TIMEOUT = 0.25 - _POLL_INTERVAL
 _OUTPUT_AFTER_FAILURE_TIMEOUT = 1
 # How long a command may leave untouched the input of a client that said goodbye after sending it
 _LAST_INPUT_TIMEOUT = 10
@@ -229,8 +229,10 @@ class Bridge:
     async def _first_size(self) -> TerminalSize | None:
         """A command that asks for the size at once must not find a terminal without one."""
         if self._command.stdio.tty and self._client.resize and not self._command.attached_to:
-            with trio.move_on_after(_FIRST_SIZE_TIMEOUT):
-                return await self._next_size()
+            # On a busy node the size may be waiting, unread, when the time runs out.
+            for patience in _FIRST_SIZE_TIMEOUT, _POLL_INTERVAL:
+                with trio.move_on_after(patience):
+                    return await self._next_size()
         return None
 
     async def _carry_sizes(self, process: Process) -> None:

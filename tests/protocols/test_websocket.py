@@ -35,9 +35,9 @@ def test_unmasking_in_c_agrees_with_wsproto_on_odd_splits(key, pieces):
 
 
 def test_the_masker_of_wsproto_is_not_used(monkeypatch):
-    wire = FrameProtocol(client=True, extensions=[]).send_data(b"hello")
+    wire = FrameProtocol(client=True, extensions=[]).send_data("hello")
     monkeypatch.delattr(XorMaskerSimple, "process")
-    assert decode(websocket.Codec(client=False), [wire]) == [websocket.Fragment(b"hello")]
+    assert messages(decode(websocket.Codec(client=False), [wire])) == ["hello"]
 
 
 @both_roles
@@ -49,6 +49,24 @@ def test_messages_from_wsproto_survive_any_split(client, sent):
     )
     for pieces in splits(wire):
         assert messages(decode(websocket.Codec(client=client), pieces)) == sent
+
+
+@both_roles
+@given(st.lists(st.tuples(st.binary(max_size=140), st.booleans()), max_size=4))
+def test_whole_and_fragmented_messages_may_take_turns(client, sent):
+    peer, wire = FrameProtocol(client=not client, extensions=[]), b""
+    for message, whole in sent:
+        wire += peer.send_data(message, fin=whole) + (b"" if whole else peer.send_data(b""))
+    for pieces in splits(wire):
+        events = decode(websocket.Codec(client=client), pieces)
+        assert messages(events) == [message for message, _ in sent]
+
+
+def test_nothing_is_read_after_a_close():
+    client = websocket.Codec(client=True)
+    wire = client.control(websocket.Close()) + client.message(b"", b"late") * 3
+    for pieces in splits(wire):
+        assert decode(websocket.Codec(client=False), pieces) == [websocket.Close()]
 
 
 @both_roles
@@ -92,6 +110,9 @@ def test_a_ping_may_come_inside_a_message():
         pytest.param(b"\x80\x80\0\0\0\0", id="continuation of nothing"),
         pytest.param(b"\x81\x81\0\0\0\0\xff", id="text that is not UTF-8"),
         pytest.param(b"\x89\xfe\0\x7e\0\0\0\0", id="long ping"),
+        pytest.param(b"\x82\xfe\0\1\0\0\0\0a", id="length in more bytes than it needs"),
+        pytest.param(b"\x82\xff\x80" + bytes(11), id="length with its top bit set"),
+        pytest.param(b"\x02\x80\0\0\0\0\x82\x81\0\0\0\0a", id="message inside another"),
     ],
 )
 def test_bad_frames_are_rejected(wire):

@@ -45,7 +45,7 @@ async def test_when_the_peer_reads_nothing():
     async def clogged():
         links = await pair()
         for link in links:
-            while link.send_nowait(bytes(65536)):
+            while link.send_nowait(b"", bytes(65536)):
                 pass
         return links
 
