@@ -3,6 +3,8 @@ import subprocess
 
 from tests.support.tools import STREAMSRV
 
+SCRATCH = {"streamsrv-conform": "scratch"}
+
 
 def conform(kubeconfig, *flags):
     argv = [*STREAMSRV, "conform", f"--kubeconfig={kubeconfig}", *flags]

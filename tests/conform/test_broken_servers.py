@@ -1,14 +1,15 @@
 """The suite can fail: each family finds a fault of its kind, and blames only the right check."""
 
+import json
 import sys
 
 import pytest
 
 from streamsrv.conform.checks import CHECKS
-from tests.support.server import PODS
+from tests.streams.targets import manifest
 from tests.support.tools import ROOT
 
-from .support import outcomes
+from .support import SCRATCH, outcomes
 
 # The fault in broken.py, a check that finds it, and one nearby that it must not disturb
 CASES = [
@@ -40,9 +41,11 @@ def test_every_family_has_a_broken_server():
 
 @pytest.mark.lab  # for busybox
 @pytest.mark.parametrize(("fault", "finder", "bystander"), CASES, ids=[case[0] for case in CASES])
-def test_a_fault_is_found(serve, fault, finder, bystander):
+def test_a_fault_is_found(serve, tmp_path, fault, finder, bystander):
     program = [sys.executable, "-m", "tests.conform.broken", fault]
-    server = serve(f"--pods={PODS}", program=program, cwd=ROOT)
+    pods = tmp_path / "pods.json"
+    pods.write_text(json.dumps(manifest("sleeper", "exec sleep inf", labels=SCRATCH)))
+    server = serve(f"--pods={pods}", program=program, cwd=ROOT)
     only = [f"--only={finder}", f"--only={bystander}"]
     found = outcomes(server.kubeconfig, "--pod=sleeper", "--timeout=10s", *only)
     assert (list(found["fail"]), list(found["pass"])) == ([finder], [bystander])

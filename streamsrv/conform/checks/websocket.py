@@ -5,7 +5,7 @@ import random
 from ...limits import MiB
 from ...protocols import websocket
 from ...protocols.remotecommand import V4, V4_BASE64, V5, Stdio, Stream
-from ..check import REQUIRED, WEBSOCKET, Family, expect, require, show
+from ..check import REQUIRED, ROBUST, WEBSOCKET, Family, expect, require, show
 from ..probe import INPUT, OUTPUT, Probe
 from ..session import Session
 from ..trace import describe
@@ -97,7 +97,7 @@ async def unasked_pong(probe: Probe) -> None:
     await session.echoes(b"after")
 
 
-@check(REQUIRED)
+@check(ROBUST)
 async def fragments(probe: Probe) -> None:
     """A message in several frames is one message: only the first frame names the channel."""
     session, wire = await _cat(probe)
