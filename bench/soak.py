@@ -1,4 +1,4 @@
-"""Many sessions at once, then many in a row with links cut, against a server on loopback.
+"""Many sessions in a row with links cut, then many at once, against a server on loopback.
 
 Exits 1 if a byte is lost or mixed up, if a failure is told as success, or if the server does not
 return to where it began.
@@ -30,10 +30,15 @@ from streamsrv.transport.sockets import take_over
 from tests.support.server import PODS, ServerProcess
 from tests.support.waiting import wait_until
 
-MiB = 2**20
-MEMORY_SLACK = 8 * MiB  # what allocators may keep of the memory that was freed
+from .workloads import MiB, Stopwatch
+
+CROWDS = 3
+# Python's allocator keeps some of what was freed, for reuse. A leak would add up over the crowds.
+MEMORY_SLACK = 8 * MiB
+KEPT_OF_A_CROWD = 96 * 1024  # for each session
 _HANDSHAKES = 3000  # roughly the bytes that go each way ahead of the first data
 _DEADLINE = 300
+_RECLAIMED_WITHIN = 3
 _STDIO = Stdio(stdin=True)
 
 
@@ -80,15 +85,15 @@ class Job:
             raise Wrong(f"session {self.number} over {self.transport} told of exit {code} wrongly")
 
 
-async def at_once(endpoint, jobs):
-    """No session gets its input until all are open."""
+async def at_once(server, jobs):
+    """No session gets its input until all are open. Returns the server's memory at that moment."""
     opening, everyone, opened = trio.Semaphore(50), trio.Event(), []
 
     async def run(job):
         await opening.acquire()
-        async with job.open(endpoint) as process:
+        async with job.open(server.endpoint) as process:
             opening.release()
-            opened.append(job)
+            opened.append(server.memory)
             if len(opened) == len(jobs):
                 everyone.set()
             await everyone.wait()
@@ -98,6 +103,7 @@ async def at_once(endpoint, jobs):
         async with trio.open_nursery() as nursery:
             for job in jobs:
                 nursery.start_soon(run, job)
+    return opened[-1]
 
 
 @asynccontextmanager
@@ -171,7 +177,9 @@ def check_audit_log(path):
 
 
 def holdings(server):
-    return server.descriptors, len(server.children), int(server.metric("streamsrv_tasks"))
+    """The server itself counts, so that the connection which asks is always among them."""
+    descriptors, tasks = (int(server.metric(n)) for n in ("process_open_fds", "streamsrv_tasks"))
+    return descriptors, len(server.children), tasks
 
 
 def report(when, server):
@@ -179,15 +187,16 @@ def report(when, server):
     print(f"{when}: {counts}, {server.memory / MiB:.1f} MiB", flush=True)
 
 
-def settle(when, server, counts, memory):
+def settle(server, counts, memory):
     def is_back():
         pairs = zip(holdings(server), counts, strict=True)
-        return all(now <= then for now, then in pairs) and server.memory < memory + MEMORY_SLACK
+        return all(now <= then for now, then in pairs) and server.memory < memory
 
     try:
-        wait_until(is_back, 90, "the server to return to where it began")
+        wait_until(is_back, 30, "the server to return to where it began")
+        time.sleep(_RECLAIMED_WITHIN)  # only so that the figure is the final one
     finally:
-        report(when, server)
+        report("  then", server)
 
 
 @click.command(help=__doc__)
@@ -201,19 +210,24 @@ def main(together, count, seed):
     with tempfile.TemporaryDirectory() as folder:
         audit = Path(folder, "audit.jsonl")
         with ServerProcess(Path(folder), f"--pods={PODS}", f"--audit-log={audit}") as server:
-            start = holdings(server), server.memory
+            counts, memory = holdings(server), server.memory
             report("At the start", server)
 
-            began = time.monotonic()
-            trio.run(at_once, server.endpoint, [Job.random(n, chance) for n in range(together)])
-            print(f"{together} sessions at once, all right, in {time.monotonic() - began:.0f} s")
-            settle("After them", server, *start)
+            with Stopwatch() as watch:
+                cut = trio.run(in_a_row, server, range(count), chance)
+            print(
+                f"{count} in a row in {watch.seconds:.0f} s: {cut} cut and told so, the rest right"
+            )
+            settle(server, counts, memory + MEMORY_SLACK)
 
-            began = time.monotonic()
-            cut = trio.run(in_a_row, server, range(together, together + count), chance)
-            seconds = time.monotonic() - began
-            print(f"{count} in a row in {seconds:.0f} s: {cut} cut and told so, the rest right")
-            settle("After them", server, *start)
+            for _ in range(CROWDS):
+                jobs = [Job.random(number, chance) for number in range(together)]
+                with Stopwatch() as watch:
+                    peak = trio.run(at_once, server, jobs)
+                print(
+                    f"{together} at once in {watch.seconds:.0f} s, at {peak / MiB:.0f} MiB: all right"
+                )
+                settle(server, counts, memory + MEMORY_SLACK + together * KEPT_OF_A_CROWD)
         check_audit_log(audit)
 
 

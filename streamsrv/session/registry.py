@@ -16,6 +16,7 @@ from ..protocols.status import Exited, Failed
 from ..settings import Settings
 from ..tasks import Signal
 from ..transport.connection import Connection
+from .memory import Reclaimer
 
 logger = logging.getLogger(__name__)
 
@@ -207,9 +208,11 @@ class Sessions:
                 session.fail(f"the session was idle for {timeout:g}s and timed out")
 
     async def keep_sweeping(self) -> None:
+        reclaimer = Reclaimer()
         while True:
             await trio.sleep(min(1, self.settings.idle_timeout / 4 or 1))
             self.sweep()
+            reclaimer.observe(self._busy)
 
     async def shut_down(self, grace: trio.CancelScope) -> None:
         """Let sessions run until `grace` is cancelled, then fail the rest."""
