@@ -224,9 +224,7 @@ def main(together, count, seed):
                 jobs = [Job.random(number, chance) for number in range(together)]
                 with Stopwatch() as watch:
                     peak = trio.run(at_once, server, jobs)
-                print(
-                    f"{together} at once in {watch.seconds:.0f} s, at {peak / MiB:.0f} MiB: all right"
-                )
+                print(f"{together} at once in {watch.seconds:.0f} s, at {peak // MiB} MiB: right")
                 settle(server, counts, memory + MEMORY_SLACK + together * KEPT_OF_A_CROWD)
         check_audit_log(audit)
 

@@ -19,10 +19,6 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 
 
-def pytest_configure(config):
-    config.addinivalue_line("markers", "under_kubelet: needs the lab's kubelet to run on streamsrv")
-
-
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(items):
     """Spread the slow tests over the first half, so that others run while they wait."""
