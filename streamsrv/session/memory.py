@@ -2,7 +2,6 @@
 
 import ctypes
 import gc
-import sys
 
 _CROWD = 50
 
@@ -19,7 +18,6 @@ class Reclaimer:
         steady, self._last = abs(sessions - self._last) <= sessions // 10, sessions
         if steady and self._peak - sessions >= max(_CROWD, sessions):
             self._peak = sessions
-            sys._clear_type_cache()  # its scattered names keep whole arenas alive
             gc.collect()
             if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):  # only glibc has it
                 trim(0)
