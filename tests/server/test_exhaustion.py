@@ -3,6 +3,7 @@ made short: by its rlimits, or by mounts in a namespace of its own."""
 
 import os
 import resource
+import subprocess
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -87,15 +88,22 @@ def test_terminals(start):
 
 
 def test_processes(start):
-    # The limit binds neither a real root nor the holder of these capabilities.
-    ordinary = [need("setpriv"), "--ruid=65534", "--bounding-set=-sys_resource,-sys_admin"]
-    server = start(program=[*ordinary, *STREAMSRV] if os.geteuid() == 0 else STREAMSRV)
+    def allow(processes):  # as the server's own user, which takes no privilege
+        limit = [need("prlimit"), f"--pid={server.pid}", f"--nproc={processes}:"]
+        subprocess.run([*ordinary, *limit], check=True)
+
+    ordinary = []
+    if os.geteuid() == 0:  # the limit does not bind root
+        reading = ["--inh-caps=+dac_override", "--ambient-caps=+dac_override"]
+        ordinary = [need("setpriv"), "--reuid=65534", *reading]
+    server = start(program=[*ordinary, *STREAMSRV])
     with Exec(server, "cat") as session:
         session.echoes(b"before")
-        with limited(server, resource.RLIMIT_NPROC, 1):
-            for tty in (0, 1):
-                assert "Resource temporarily unavailable" in attempt(server, tty=tty)
-            session.echoes(b"during")
+        allow(1)
+        for tty in (0, 1):
+            assert "Resource temporarily unavailable" in attempt(server, tty=tty)
+        session.echoes(b"during")
+    allow(resource.getrlimit(resource.RLIMIT_NPROC)[0])
     assert attempt(server) == "Success"
 
 

@@ -3,6 +3,7 @@
 import ctypes
 import math
 import os
+import re
 import secrets
 import select
 import signal
@@ -52,6 +53,12 @@ class Sleep:
         if pid := self.pid:
             with suppress(ProcessLookupError):
                 os.kill(pid, signal.SIGKILL)
+
+
+def signal_masks(status):
+    """The blocked and ignored signals in /proc/PID/status, but for the C library's own two."""
+    masks = re.findall(r"Sig(?:Blk|Ign):\s+(\w+)", status)
+    return [int(mask, 16) & ~(0b11 << 31) for mask in masks]
 
 
 def init_of(pid_namespace):

@@ -133,5 +133,5 @@ def test_a_character_split_between_writes_is_unchanged(target):
 @on(OWN_PROCESSES, ONCE)
 def test_a_command_has_default_signals_and_three_descriptors(target):
     status = target.run("grep", "-E", "Sig(Blk|Ign)", "/proc/self/status").stdout
-    assert [int(mask, 16) for mask in status.split()[1::2]] == [0, 0]
+    assert host.signal_masks(status.decode()) == [0, 0]
     assert target.kubectl.sh("ls /proc/$$/fd; true").split() == ["0", "1", "2"]

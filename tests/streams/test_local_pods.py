@@ -65,7 +65,8 @@ def test_children_inherit_nothing_from_a_server_that_was_started_carelessly(serv
         assert terminal.finish() == 0
     for output in (kubectl.output("logs", "p"), kubectl.sh(report, "p"), terminal.screen.decode()):
         words = output.split()
-        assert words[:8] == ["SigBlk:", "0" * 16, "SigIgn:", "0" * 16, "0", "1", "2", str(tmp_path)]
+        assert host.signal_masks(output) == [0, 0]
+        assert words[4:8] == ["0", "1", "2", str(tmp_path)]
         assert {"GREETING=hello", "HOSTNAME=p"} <= set(words)
         assert "SECRET_TOKEN" not in output
 
