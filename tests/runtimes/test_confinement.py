@@ -3,6 +3,7 @@
 import os
 import resource
 import signal
+from pathlib import Path
 
 import pytest
 
@@ -60,3 +61,10 @@ def test_as_under_the_kubelet(serve, connect, admin, start_pod, restricted):
         assert seen.splitlines() == report(admin, pod, tty).splitlines()
         facts = ["uid=1234", ",5678", "NoNewPrivs:\t1", "Seccomp:\t2", "CapBnd:\t0000000000000400"]
         assert [fact in seen for fact in facts] == [restricted] * len(facts), seen
+
+
+def test_the_server_stays_in_its_own_cgroups(serve, connect):
+    server = serve("--runtime=cri", "--exec-via=direct")
+    for _ in range(2):
+        assert connect(server).sh("echo hi") == "hi\n"
+    assert Path(f"/proc/{server.pid}/cgroup").read_text() == Path("/proc/self/cgroup").read_text()

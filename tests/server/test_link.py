@@ -1,5 +1,6 @@
 """The socket link keeps trio's contract for streams."""
 
+import random
 import socket
 from functools import partial
 
@@ -9,6 +10,8 @@ import trio.testing
 
 from streamsrv.certs.authority import Authority
 from streamsrv.certs.contexts import client_context, server_context
+from streamsrv.tasks import background
+from streamsrv.transport.link import Outbox
 from streamsrv.transport.sockets import SocketLink
 
 
@@ -50,3 +53,26 @@ async def test_when_the_peer_reads_nothing():
         return links
 
     await trio.testing.check_half_closeable_stream(pair, clogged)
+
+
+async def test_borrowed_frames_of_any_size_survive_push_back(certificates):
+    chance, scratch, sent, received = random.Random(0), bytearray(2**20), bytearray(), bytearray()
+    near, far = await linked(certificates)
+    outbox = Outbox(far)
+
+    async def write():
+        for _ in range(100):
+            head, size = chance.randbytes(chance.randrange(20)), int(2 ** chance.uniform(10, 20))
+            scratch[:size] = chance.randbytes(size)
+            sent.extend(head + scratch[:size])
+            outbox.write(head, memoryview(scratch)[:size])
+            scratch[:size] = bytes(size)
+            await outbox.drain()
+        await far.aclose()
+
+    async with near, background() as nursery:
+        nursery.start_soon(outbox.run)
+        nursery.start_soon(write)
+        while data := await near.receive_some(chance.randrange(1, 40_000)):
+            received += data
+    assert received == sent
