@@ -1,5 +1,6 @@
 """What SPDY and WebSocket connections share: the reader, back-pressure, pings and the close."""
 
+import time
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
@@ -15,6 +16,8 @@ from .link import Buffer, Link, Outbox
 
 _PROBE_INTERVAL = 1
 _BRIEF_CLOSE_TIMEOUT = 2
+_KEYSTROKE = 64  # bytes, with the framing
+_ECHO_TIME = 150e-6
 
 
 class Connection(ABC):
@@ -36,6 +39,7 @@ class Connection(ABC):
         self._touched: set[Channel] = set()
         self._heard_at = 0.0
         self._heard_lately = False
+        self._replied = False
         self._said_goodbye = False
         self._heard_goodbye = False
         self._reading = trio.CancelScope()
@@ -93,6 +97,7 @@ class Connection(ABC):
     def _write(self, head: bytes, body: Buffer = b"") -> None:
         if not self._said_goodbye:
             self.outbox.write(head, body)
+            self._replied = True
 
     def _deliver(self, channel: Channel, data: Buffer) -> None:
         channel.deliver(data)
@@ -121,6 +126,8 @@ class Connection(ABC):
                         self._heard_at = trio.current_time()
                     if not self.violation:
                         self._receive_or_give_up(data)
+                    if len(data) < _KEYSTROKE and self._touched and not self.client:
+                        await self._stay_awake_for_echo()
                     del data  # an idle connection holds no buffer
                     while self._touched and not self._heard_goodbye:
                         if (channel := self._touched.pop()).is_full:
@@ -140,6 +147,12 @@ class Connection(ABC):
             channel.settle()
         if self.violation:
             self._end_channels()
+
+    async def _stay_awake_for_echo(self) -> None:
+        """Waking a core that has gone idle takes about as long as the echo itself."""
+        self._replied, until = False, time.monotonic() + _ECHO_TIME
+        while not self._replied and time.monotonic() < until:
+            await trio.lowlevel.cancel_shielded_checkpoint()  # other sessions go on
 
     async def _wait_for_room(self, channel: Channel) -> None:
         """There is no flow control but TCP's: while a channel is full, nothing is read."""
