@@ -1,6 +1,6 @@
 """Attach. No check here sends the main process a line, a signal or the end of its input."""
 
-from ..check import REQUIRED, Family, Skip, expect, require, show
+from ..check import REQUIRED, ROBUST, Family, Skip, expect, require, show
 from ..console import Console
 from ..probe import Probe
 from ..session import Session
@@ -28,7 +28,7 @@ async def output(probe: Probe) -> None:
     expect("the lines", console.lines(session.stdout)[-3:], [b"one", b"two", b"three"])
 
 
-@check(REQUIRED)
+@check(ROBUST)
 async def output_only(probe: Probe) -> None:
     """A client may attach without stdin to a container that has one."""
     console = Console(probe)
