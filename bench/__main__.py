@@ -67,10 +67,10 @@ class Bench:
                 self.problems.append(f"download over {name} against bare TLS")
 
     def upload(self):
-        self._compare("Upload", "MiB/s", 1.8, workloads.upload, cpu=True)
+        self._compare("Upload", "MiB/s", 1.8, workloads.upload, cpu=True, turns=2)
 
     def exec(self):
-        self._compare("Exec true", "ms", 1.4, workloads.exec_true, turns=3)
+        self._compare("Exec true", "ms", 1.4, workloads.exec_true, turns=4)
 
     def keystroke(self):
         self._compare("Keystroke echo", "us", 1.4, workloads.keystroke, turns=8)
@@ -139,7 +139,7 @@ class Bench:
                 self.problems.append(f"{name} does not grow linearly")
 
     def _compare(self, title, unit, floor, workload, cpu=False, turns=1):
-        """A brief workload takes more `turns`, which evens out the moods of the machine."""
+        """A noisy workload takes more `turns`, which evens out the moods of the machine."""
         cost = Row(f"{title}, CPU of the servers", "s/GiB")
 
         def measure(name):

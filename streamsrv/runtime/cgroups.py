@@ -6,16 +6,24 @@ nothing, and lets it pass while the runtime is still loading.
 """
 
 import os
+import time
+from collections.abc import Callable
 from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 
+_INTERVAL = 0.003  # the kernel stays ready for one more grace period, which is longer than this
+_LONGEST = 0.04
 
-def rehearse_move() -> None:
-    """Blocks for that grace period."""
+
+def rehearse_move(awaited: Callable[[], object]) -> None:
+    """Blocks, and keeps the kernel ready while the real move is `awaited`."""
+    until = time.monotonic() + _LONGEST
     with suppress(OSError):  # it only ever saves time
         if members := _own_member_list(Path("/proc/self/cgroup").read_bytes()):
-            members.write_bytes(b"0")
+            while awaited() and time.monotonic() < until:
+                members.write_bytes(b"0")
+                time.sleep(_INTERVAL)
 
 
 @lru_cache(1)

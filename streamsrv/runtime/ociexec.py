@@ -123,7 +123,7 @@ class Launcher:
         while True:
             await self._starting.wait()
             with suppress(RuntimeError):  # no thread is to be had
-                await trio.to_thread.run_sync(rehearse_move, abandon_on_cancel=True)
+                await trio.to_thread.run_sync(rehearse_move, lambda: self._starts)
 
     def _own(self, child: Child) -> None:
         async def reap() -> None:
