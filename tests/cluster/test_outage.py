@@ -1,25 +1,13 @@
-import subprocess
-from contextlib import contextmanager
-
 import pytest
 
 from tests.support.kubectl import Kubectl
+from tests.support.lab import stopped
 from tests.support.node import api, lab_certificate
-from tests.support.tools import LAB, ROOT
 from tests.support.waiting import wait_until
 
 from .support import container, echoes, in_phase, rule, start, status, wait_for_event
 
 pytestmark = [pytest.mark.lab, pytest.mark.disruptive]
-
-
-@contextmanager
-def api_server_stopped():
-    try:
-        subprocess.run([ROOT / "tests/lab/lab", "stop", LAB, "apiserver"], check=True)
-        yield
-    finally:
-        subprocess.run([ROOT / "tests/lab/lab", "start", LAB, "apiserver"], check=True)
 
 
 def test_sessions_and_pods_go_on_without_the_api_server(new_node, account, tmp_path):
@@ -36,7 +24,7 @@ def test_sessions_and_pods_go_on_without_the_api_server(new_node, account, tmp_p
         direct.argv.append(f"--namespace={node.namespace}")
         session = direct.start("exec", "-i", "steady", "--", "cat")
         assert echoes(session, b"before")
-        with api_server_stopped():
+        with stopped("apiserver"):
             gate.touch()
             node.wait_for_log("cannot follow the node's pods")
             node.wait_for_log(f"cannot report pod {node.namespace}/job")

@@ -7,6 +7,7 @@ import pytest
 from streamsrv.cluster import watch
 from streamsrv.cluster.api import Cluster
 from streamsrv.tasks import background
+from tests.support.lab import stopped
 from tests.support.node import api
 from tests.support.tools import LAB
 
@@ -90,7 +91,10 @@ async def test_resumes_from_a_bookmark_without_listing_again(cluster, pods, monk
     assert calls.count(("replace",)) == 1
 
 
+@pytest.mark.disruptive
 async def test_lists_again_after_410(cluster, pods, caplog):
+    with stopped("apiserver"):
+        pass  # a young one may still remember version 1
     cluster.versions = ["1"]
     async with following(cluster, pods) as calls:
         await until(lambda: len(cluster.watches) == 2)

@@ -2,13 +2,13 @@
 
 import json
 import socket
-import subprocess
 from pathlib import Path
 
 import pytest
 
 from streamsrv.runtime.children import process_stat
-from tests.support.tools import CONTAINERD, LAB, ROOT
+from tests.support.lab import lab
+from tests.support.tools import CONTAINERD
 from tests.support.waiting import wait_until
 
 REAL_SOCKET = Path(CONTAINERD.removeprefix("unix://"))
@@ -115,13 +115,13 @@ def test_a_restart_of_containerd(serve, connect):
     direct = connect(serve("--runtime=cri"))
     stream = connect(serve("--runtime=cri", "--exec-via=stream"))
     survivor, victim = started(direct, "sleeper", "cat"), started(stream, "sleeper", "head -1")
-    subprocess.run([ROOT / "tests/lab/lab", "stop", LAB, "containerd"], check=True)
+    lab("stop", "containerd")
     try:
         assert victim.wait(30) == 1
         assert b"without a status" in victim.stderr.read()
         assert bytes(REAL_SOCKET) in direct.run("exec", "sleeper", "--", "true").stderr
     finally:
-        subprocess.run([ROOT / "tests/lab/lab", "start", LAB, "containerd"], check=True)
+        lab("start", "containerd")
     wait_until(lambda: stream.run("exec", "sleeper", "--", "true").returncode == 0)
     assert direct.sh("echo back") == "back\n"
     assert survivor.communicate(b"still here", 30)[0] == b"still here"

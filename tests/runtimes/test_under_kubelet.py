@@ -5,14 +5,11 @@ import subprocess
 
 import pytest
 
-from tests.support.tools import CONTAINERD, LAB, ROOT
+from tests.support.lab import lab
+from tests.support.tools import CONTAINERD
 from tests.support.waiting import wait_until
 
 SOCKET = "unix:///run/streamsrv-restarts.sock"
-
-
-def lab(action, argument):
-    subprocess.run([ROOT / "tests/lab/lab", action, LAB, argument], check=True)
 
 
 @pytest.mark.lab

@@ -47,7 +47,7 @@ def test_resizing_signals_the_command(target):
     assert terminal.finish() == 130
 
 
-@on(OWN_PROCESSES)
+@on(OWN_PROCESSES - {"crun"})  # crun sets the size while the command is already starting
 def test_the_first_size_is_there_from_the_start(target):
     for _ in range(scaled(3, 100)):
         with run(target, "stty", "size", rows=40, columns=132) as terminal:
