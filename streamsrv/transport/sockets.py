@@ -56,10 +56,6 @@ class SocketLink(Link, trio.abc.HalfCloseableStream):
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _UNSENT_LIMIT)
             sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, limits.DEAD_PEER_TIMEOUT)
-            if sock.getsockname()[0] in ("127.0.0.1", "::1"):
-                # Where BBR is the default it paces even loopback, at a timer for each segment.
-                with suppress(OSError):
-                    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"reno")
 
     async def start_tls(self, context: ssl.SSLContext, hostname: str | None = None) -> None:
         """Shake hands: as a client if `hostname` is given. Raises `OSError`."""
