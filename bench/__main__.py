@@ -24,6 +24,7 @@ POD = "web" if LAB else "sleeper"
 KUBELET_PORT = 10250
 TLS_FLOOR = 0.45  # of bare TLS, for a download
 GROWTH_CEILING = 1.5  # of what a session costs among 1,000, over what it costs among 100
+NOISY = 0.05  # of the CPU time, stolen from a virtual machine
 
 
 class Bench:
@@ -194,12 +195,22 @@ def main(only, rounds, json_file):
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     versions = machine.versions(["kubelet", "containerd", "runc"] if LAB else [])
     print(", ".join(map(" ".join, versions.items())))
+    stolen = {}
     with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
         bench = Bench(Path(folder), rounds, stack)
         for step in only or STEPS:
-            getattr(bench, step)()
+            before = machine.stolen_seconds()
+            with workloads.Stopwatch() as watch:
+                getattr(bench, step)()
+            stolen[step] = (machine.stolen_seconds() - before) / watch.seconds
+            if stolen[step] > NOISY:
+                print(f"  noisy: the hypervisor withheld {stolen[step]:.0%} of the CPU time")
     json_file.parent.mkdir(exist_ok=True)
-    results = {"versions": versions, "rows": [row.as_json() for row in bench.rows]}
+    results = {
+        "versions": versions,
+        "stolen": stolen,
+        "rows": [row.as_json() for row in bench.rows],
+    }
     json_file.write_text(json.dumps(results, indent=1) + "\n")
     if LAB and not only:
         (ROOT / "docs/speed.svg").write_text(chart(bench.rows))

@@ -27,6 +27,12 @@ def cpu_seconds(pids):
     return sum(int(fields[11]) + int(fields[12]) for fields in stats) / os.sysconf("SC_CLK_TCK")
 
 
+def stolen_seconds():
+    """How long the average core has waited for the hypervisor."""
+    ticks = int(Path("/proc/stat").read_text().split()[8])
+    return ticks / os.sysconf("SC_CLK_TCK") / os.cpu_count()
+
+
 def versions(programs):
     def version(program):
         printed = subprocess.check_output([program, "--version"], text=True)
