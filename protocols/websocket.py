@@ -51,16 +51,15 @@ class Close:
 Event = Fragment | Ping | Pong | Close
 
 
-def _unmask(data: bytearray | memoryview, key: bytes) -> tuple[bytes, bytes]:
-    """The plain bytes, and the key for those that follow them."""
-    turn = len(data) % 4
-    return apply_mask(data, key), key[turn:] + key[:turn]
+def _key_after(size: int, key: bytes) -> bytes:
+    return key[size % 4 :] + key[: size % 4]
 
 
 class _Masker(XorMaskerSimple):
     def process(self, data: bytearray) -> bytearray:
-        plain, self._masking_key = _unmask(data, bytes(self._masking_key))
-        return plain  # type: ignore[return-value]  # bytes saves wsproto a copy
+        key = bytes(self._masking_key)
+        self._masking_key = _key_after(len(data), key)
+        return apply_mask(data, key)  # type: ignore[return-value]  # bytes saves wsproto a copy
 
 
 class _FrameDecoder(FrameDecoder):
@@ -100,7 +99,9 @@ class Codec:
             if self._left:
                 piece, view = view[: self._left], view[self._left :]
                 self._left -= len(piece)
-                plain, self._key = _unmask(piece, self._key) if self._key else (bytes(piece), b"")
+                plain = apply_mask(piece, self._key) if self._key else piece.tobytes()
+                if self._left:
+                    self._key = _key_after(len(piece), self._key)
                 yield Fragment(plain, not self._left)
             elif self._between_messages and (size := self._read_plain_head(view)):
                 view = view[size:]
@@ -111,16 +112,17 @@ class Codec:
 
     def _read_plain_head(self, view: memoryview) -> int:
         """The size of the head, or 0 to leave the frame to wsproto, whatever is wrong with it."""
-        if len(view) < 2 or view[0] != _WHOLE_BINARY or view[1] >> 7 == self._client:
+        head = view[:_LONGEST_HEAD].tobytes()
+        if len(head) < 2 or head[0] != _WHOLE_BINARY or head[1] >> 7 == self._client:
             return 0
-        length, least, key_at = view[1] & 0x7F, 1, 2
+        length, least, key_at = head[1] & 0x7F, 1, 2
         if length >= 126:
             least, key_at = (126, 4) if length == 126 else (1 << 16, 10)
-            length = int.from_bytes(view[2:key_at])
+            length = int.from_bytes(head[2:key_at])
         size = key_at if self._client else key_at + 4
-        if len(view) < size or not least <= length < 1 << 63:
+        if len(head) < size or not least <= length < 1 << 63:
             return 0
-        self._left, self._key = length, bytes(view[key_at:size])
+        self._left, self._key = length, head[key_at:size]
         return size
 
     def _parse(self, data: memoryview) -> Iterator[Event]:

@@ -11,6 +11,7 @@ import struct
 import termios
 import threading
 from contextlib import suppress
+from typing import Any
 
 import trio
 from trio.lowlevel import checkpoint, wait_readable, wait_writable
@@ -18,7 +19,9 @@ from trio.lowlevel import checkpoint, wait_readable, wait_writable
 from .. import limits
 from .link import Buffer, Link
 
-TURN = 256 * limits.KiB  # the most that one connection reads before the others get their turn
+# The most that one connection reads before the others get their turn
+TURN = 256 * limits.KiB
+_BORROWED_TURN = 512 * limits.KiB  # a view is not copied, so it takes less time
 LONG_TURN = 1 * limits.MiB
 _TLS_RECORD = 16 * limits.KiB
 _KEYSTROKES = 256
@@ -88,7 +91,7 @@ class SocketLink(Link, trio.abc.HalfCloseableStream):
             raise ValueError("max_bytes must be at least 1")
         return bytes(await self.receive_view(min(max_bytes or TURN, TURN)))
 
-    async def receive_view(self, max_bytes: int = TURN) -> Buffer:
+    async def receive_view(self, max_bytes: int = _BORROWED_TURN) -> Buffer:
         if self._receiving:
             raise trio.BusyResourceError("another task is receiving from this link")
         self._receiving = True
@@ -108,15 +111,21 @@ class SocketLink(Link, trio.abc.HalfCloseableStream):
             self._receiving = False
 
     def _read(self, buffer: memoryview) -> memoryview:
-        size, receive_into = 0, self.socket.recv_into
+        size, room, sock = 0, len(buffer), self.socket
+        # A call takes one TLS record, and `recv_into` is a costly wrapper around `read`. That
+        # works until `stop_sending` ends TLS, and returns a count, which its stub does not know.
+        tls: Any = sock if isinstance(sock, ssl.SSLSocket) and sock.version() else None
         self._drained = False
         try:
             if self._read_error:
                 raise self._read_error
-            while size < len(buffer) and (count := receive_into(buffer[size:])):
+            while size < room:
+                free = buffer[size:]
+                if not (count := tls.read(room - size, free) if tls else sock.recv_into(free)):
+                    break
                 size += count
                 # After a keystroke, asking is cheaper than the exception of one more read.
-                if size < _KEYSTROKES < len(buffer) and not self._queued(termios.FIONREAD):
+                if size < _KEYSTROKES < room and not self._queued(termios.FIONREAD):
                     self._drained = True
                     break
         except _WOULD_BLOCK:

@@ -47,16 +47,15 @@ class WebSocketConnection(Connection):
 
     def _receive(self, data: Buffer) -> None:
         for event in self._codec.receive(data):
-            match event:
-                case websocket.Fragment():
-                    self._receive_fragment(event)
-                case websocket.Ping():
-                    if not self.client:  # a client that has fallen behind finds many at once
-                        self._pings.count()
-                    self._pong(event.payload)
-                case websocket.Close():
-                    normal = event.code in (websocket.NORMAL_CLOSURE, websocket.NO_STATUS)
-                    self._hear_goodbye(orderly=normal)
+            if isinstance(event, websocket.Fragment):
+                self._receive_fragment(event)
+            elif isinstance(event, websocket.Ping):
+                if not self.client:  # a client that has fallen behind finds many at once
+                    self._pings.count()
+                self._pong(event.payload)
+            elif isinstance(event, websocket.Close):
+                normal = event.code in (websocket.NORMAL_CLOSURE, websocket.NO_STATUS)
+                self._hear_goodbye(orderly=normal)
 
     def _receive_fragment(self, fragment: websocket.Fragment) -> None:
         event = self._decoder.receive(fragment.data, fragment.last)
