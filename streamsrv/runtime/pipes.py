@@ -14,7 +14,7 @@ from ..protocols.remotecommand import TerminalSize
 
 _DEFAULT_CAPACITY = 64 * limits.KiB
 _BUSY_CAPACITY = 1 * limits.MiB
-_READ_SIZE = 256 * limits.KiB - limits.FRAME_HEAD
+_READ_SIZE = 2 * limits.FRAME
 _MAX_PIECES = 1024  # IOV_MAX
 
 

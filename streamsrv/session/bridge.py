@@ -19,7 +19,7 @@ from ..protocols.status import Exited, Failed
 from ..runtime.drain import Output
 from ..runtime.pipes import Writer
 from ..tasks import STREAM_GONE, background
-from ..transport.channel import MAX_FRAME, Channel
+from ..transport.channel import Channel
 from ..transport.link import Buffer
 from .registry import Completed, Disconnected, Result, Session
 
@@ -168,14 +168,16 @@ class Bridge:
             while data := await output.receive_some(None):
                 if self._recording and not session.result:
                     self._recording.output(data)
-                while sink and data and not session.result:
-                    frame, data = data[:MAX_FRAME], data[MAX_FRAME:]
+                rest = memoryview(data)
+                while sink and rest and not session.result:
+                    frame, rest = rest[: limits.FRAME], rest[limits.FRAME :]
                     session.bytes_out += len(frame)
                     try:
                         await sink(frame)
                     except STREAM_GONE:
                         sink = None
                     del frame
+                del data, rest  # an idle session holds no buffer
 
     def _dropping_when_stalled(self, sink: Sink) -> Sink:
         """The container and its other clients are waiting too."""

@@ -9,8 +9,6 @@ from .. import limits
 from ..tasks import Signal
 from .link import Buffer, Outbox
 
-MAX_FRAME = 256 * limits.KiB
-
 # Takes what it can of these pieces without waiting, and says how many bytes that was
 Shortcut = Callable[[Sequence[Buffer]], int]
 
@@ -83,8 +81,8 @@ class Channel(trio.abc.HalfCloseableStream):
     async def send_all(self, data: bytes | bytearray | memoryview) -> None:
         await trio.lowlevel.checkpoint()
         view = memoryview(data)
-        for start in range(0, len(view), MAX_FRAME):
-            await self.send_frame(view[start : start + MAX_FRAME])
+        for start in range(0, len(view), limits.FRAME):
+            await self.send_frame(view[start : start + limits.FRAME])
 
     async def wait_send_all_might_not_block(self) -> None:
         await self._carrier.outbox.drain()
