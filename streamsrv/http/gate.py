@@ -158,5 +158,5 @@ async def _linger(link: SocketLink) -> None:
     """Closing with input unread sends a reset, which may wipe out the answer."""
     link.stop_sending()
     with trio.move_on_after(_LINGER), suppress(*STREAM_GONE):
-        while await link.receive_view():
+        while await link.receive_some():
             pass

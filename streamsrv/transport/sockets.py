@@ -11,7 +11,6 @@ import struct
 import termios
 import threading
 from contextlib import suppress
-from typing import Any
 
 import trio
 from trio.lowlevel import checkpoint, wait_readable, wait_writable
@@ -21,8 +20,7 @@ from .link import Buffer, Link
 
 # The most that one connection reads before the others get their turn
 TURN = 256 * limits.KiB
-_BORROWED_TURN = 512 * limits.KiB  # a view is not copied, so it takes less time
-LONG_TURN = 1 * limits.MiB
+LONG_TURN = 1 * limits.MiB  # for a view, which is not copied and so takes less time
 _TLS_RECORD = 16 * limits.KiB
 _KEYSTROKES = 256
 _UNSENT_LIMIT = 512 * limits.KiB
@@ -91,7 +89,7 @@ class SocketLink(Link, trio.abc.HalfCloseableStream):
             raise ValueError("max_bytes must be at least 1")
         return bytes(await self.receive_view(min(max_bytes or TURN, TURN)))
 
-    async def receive_view(self, max_bytes: int = _BORROWED_TURN) -> Buffer:
+    async def receive_view(self, max_bytes: int = LONG_TURN) -> Buffer:
         if self._receiving:
             raise trio.BusyResourceError("another task is receiving from this link")
         self._receiving = True
@@ -112,9 +110,8 @@ class SocketLink(Link, trio.abc.HalfCloseableStream):
 
     def _read(self, buffer: memoryview) -> memoryview:
         size, room, sock = 0, len(buffer), self.socket
-        # A call takes one TLS record, and `recv_into` is a costly wrapper around `read`. That
-        # works until `stop_sending` ends TLS, and returns a count, which its stub does not know.
-        tls: Any = sock if isinstance(sock, ssl.SSLSocket) and sock.version() else None
+        # A call takes only one TLS record, so the layers of Python in `recv_into` add up.
+        tls = getattr(sock, "_sslobj", None)
         self._drained = False
         try:
             if self._read_error:
@@ -131,6 +128,8 @@ class SocketLink(Link, trio.abc.HalfCloseableStream):
         except _WOULD_BLOCK:
             # Without renegotiation a read never has to wait for a write, nor a write for a read.
             self._drained = True
+        except ssl.SSLEOFError:
+            pass  # an end without close_notify is an end, as it is to `recv_into`
         except OSError as error:
             if not size:
                 raise trio.BrokenResourceError(str(error)) from error
