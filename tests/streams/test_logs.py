@@ -82,8 +82,9 @@ def rotate_as_the_kubelet_does(target, pod, number):
 def test_following_across_ten_rotations(target):
     if target.kind == "process":
         target.configure("--log-max-size=10000")
-    pod = target.start_pod("while read range; do seq $range; done", stdin=True)
+    pod = target.start_pod("echo ready; while read range; do seq $range; done", stdin=True)
     follower = target.kubectl.start("logs", "-f", pod)
+    assert host.read_line(follower.stdout) == b"ready\n"  # or it could start after a rotation
     with open("/dev/null", "wb") as nowhere:
         writer = target.kubectl.start("attach", "-qi", pod, bufsize=0, stdout=nowhere)
     for turn in range(11):
@@ -92,7 +93,7 @@ def test_following_across_ten_rotations(target):
         if target.kind == "cri" and turn:
             rotate_as_the_kubelet_does(target, pod, turn)
         assert host.read(follower.stdout, len(numbers(first, last))) == numbers(first, last)
-    assert not target.kubectl.output("logs", pod).startswith("0\n")
+    assert not target.kubectl.output("logs", pod).startswith("ready\n")
 
 
 def test_a_burst_does_not_outrun_a_follower_and_old_files_are_deleted(target):
