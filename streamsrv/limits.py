@@ -18,7 +18,7 @@ HTTP2_WINDOW = 256 * KiB
 WATCH_HISTORY = 1000
 
 FRAME_HEAD = 32  # a read leaves this much room, or its frame would spill into one more TLS record
-FRAME = 256 * KiB - FRAME_HEAD  # the most data in a frame of output
+FRAME = 256 * KiB - FRAME_HEAD  # the most of a command's input or output that we put in a frame
 CHANNEL_BUFFER = 256 * KiB  # received, and not yet taken by its consumer
 CONNECTION_BUFFER = 16 * MiB  # the same, for all the channels of a connection
 SEND_BACKLOG = 1 * MiB  # past this a peer's requests are not read until it takes our replies

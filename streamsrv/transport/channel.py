@@ -143,7 +143,7 @@ class Channel(trio.abc.HalfCloseableStream):
     def settle(self) -> None:
         pieces, self._fresh = self._fresh, []
         taken = self._shortcut(pieces) if self._shortcut and pieces and not self._inbox else 0
-        if taken == sum(map(len, pieces)):
+        if taken == sum(map(len, pieces)):  # as is usual in an upload, which is spared the loop
             return
         for piece in pieces:
             if taken < len(piece):

@@ -18,9 +18,9 @@ from trio.lowlevel import checkpoint, wait_readable, wait_writable
 from .. import limits
 from .link import Buffer, Link
 
-# The most that one connection reads before the others get their turn
+# How much one connection reads before the others get their turn
 TURN = 256 * limits.KiB
-LONG_TURN = 1 * limits.MiB  # for a view, which is not copied and so takes less time
+LONG_TURN = 1 * limits.MiB  # for bulk data that is passed on as a view
 _TLS_RECORD = 16 * limits.KiB
 _KEYSTROKES = 256
 _UNSENT_LIMIT = 512 * limits.KiB

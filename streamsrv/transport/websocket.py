@@ -47,7 +47,7 @@ class WebSocketConnection(Connection):
 
     def _receive(self, data: Buffer) -> None:
         for event in self._codec.receive(data):
-            if isinstance(event, websocket.Fragment):
+            if isinstance(event, websocket.Fragment):  # `match` is slower, and this is hot
                 self._receive_fragment(event)
             elif isinstance(event, websocket.Ping):
                 if not self.client:  # a client that has fallen behind finds many at once
