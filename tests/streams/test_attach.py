@@ -81,7 +81,8 @@ def test_a_terminal(target):
 
 @on(WITH_PODS)
 def test_a_client_that_stops_reading_is_dropped_and_the_rest_go_on(target):
-    size = 64 * 2**20
+    # More than the sockets on the way can hold, which is up to 36 MiB for each hop.
+    size = (64 if target.kind in MAIN else 160) * 2**20
     flood = f"yes $(printf %01023d 0) | head -c {size}"
     pod = target.start_pod(
         f'while read line; do [ $line = go ] && {flood}; echo "$line"; done', stdin=True
