@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from .process import Process
     from .protocols.remotecommand import Stdio, TerminalSize
     from .runtime.base import Runtime
-    from .server import Server, open_server
+    from .server.lifecycle import Server, open_server
     from .settings import Settings
 
 __all__ = [
@@ -46,7 +46,7 @@ _HOMES = {
     "process": ("Process",),
     "protocols.remotecommand": ("Stdio", "TerminalSize"),
     "runtime.base": ("Runtime",),
-    "server": ("Server", "open_server"),
+    "server.lifecycle": ("Server", "open_server"),
     "settings": ("Settings",),
 }
 

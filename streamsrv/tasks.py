@@ -26,7 +26,7 @@ async def background() -> AsyncIterator[trio.Nursery]:
         del error  # a traceback that holds its own exception is a cycle
 
 
-class Signal:
+class Notifier:
     """Wakes whoever waits now. Unlike an event it has no state, so wait for it in a loop."""
 
     __slots__ = ("_lot",)

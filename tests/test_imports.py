@@ -11,17 +11,15 @@ from tests.support.tools import ROOT
 LAYERS = [
     "protocols certs",
     "errors tasks pods",
-    "limits process settings kubeconfig state",
-    "trust transport",
-    "client",
-    "runtime observe",
-    "session",
+    "limits process settings",
+    "request transport",
+    "client unix observe",
+    "runtime job",
+    "session relay",
     "api",
     "http",
-    "cri",
     "server",
     "cluster testing conform",
-    "daemon",
     "cli",
     "__init__ __main__",
 ]
@@ -58,6 +56,6 @@ def test_protocols_do_no_io():
     assert not libraries("protocols") & {"trio", "asyncio", "socket", "ssl", "select", "subprocess"}
 
 
-@pytest.mark.parametrize("library, home", [("hypercorn", "http"), ("google", "cri")])
+@pytest.mark.parametrize("library, home", [("hypercorn", "http")])
 def test_a_library_has_one_home(library, home):
     assert [part for part in PARTS if library in libraries(part)] == [home]

@@ -7,7 +7,7 @@ import pytest
 import yaml
 
 from streamsrv.errors import ConfigError
-from streamsrv.runtime.manifests import load_manifests
+from streamsrv.runtime.local.manifests import load_manifests
 from tests.support.kubectl import Kubectl
 from tests.support.waiting import wait_until
 

@@ -14,7 +14,7 @@ from .. import limits
 from ..errors import Refused, StreamError
 from ..pods import Pod
 from ..runtime.base import Runtime
-from ..tasks import Signal
+from ..tasks import Notifier
 
 logger = logging.getLogger(__name__)
 
@@ -34,7 +34,7 @@ class PodIndex:
         # Starting from the clock, a version from before a restart reads as too old.
         self.version = time.time_ns() // 1000
         self._pods: dict[tuple[str, str], Change] = {}  # the last change of each present pod
-        self.changed = Signal()
+        self.changed = Notifier()
         self._runtime = runtime
         self._history: deque[Change] = deque(maxlen=limits.WATCH_HISTORY)
         self._asked_at = self._trusted_from = -float("inf")

@@ -164,7 +164,7 @@ class Streaming:
                     await LogSender(session, files, options, is_running, channel.send_all).run()
                     if isinstance(session.result, Failed):
                         why = session.result.message
-                        connection.farewell = websocket.Close(websocket.INTERNAL_ERROR, why)
+                        connection.close_frame = websocket.Close(websocket.INTERNAL_ERROR, why)
                     await session.close(connection)
 
     async def _open_log(self, pod: Pod, container: Container, previous: bool) -> LogFiles:

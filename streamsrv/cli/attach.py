@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import click
 
-from ..client.cluster import Cluster
+from ..client.cluster import PodClient
 from ..protocols.remotecommand import TerminalSize
 from . import console
 from .interactive import choose_stdio, interact, stream_options
@@ -48,7 +48,7 @@ Examples:
 )
 @cluster_options
 def command(
-    cluster: Cluster,
+    cluster: PodClient,
     target: str,
     container: str | None,
     stdin: bool,

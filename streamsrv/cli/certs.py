@@ -41,11 +41,11 @@ def command(
 
     import yaml
 
-    from .. import kubeconfig
+    from ..certs import kubeconfig
     from ..certs.authority import Authority
     from ..certs.contexts import CertificateError
     from ..certs.files import write_atomically
-    from ..trust import OWN_NAME
+    from ..server.trust import OWN_NAME
 
     if not (state_dir / "kubeconfig").exists():
         raise ConfigError(f"no server has run with the state folder {state_dir}; start one first")

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import click
 
-from ..client.cluster import Cluster
+from ..client.cluster import PodClient
 from ..client.copy import Copier, size_of
 from . import console
 from .target import ClientCommand, choose_container, cluster_options, container_option
@@ -82,7 +82,7 @@ Examples:
 @click.option("--no-preserve", is_flag=True, help="Do not keep owners and modes in the container.")
 @cluster_options
 def command(
-    cluster: Cluster, source: str, target: str, container: str | None, no_preserve: bool
+    cluster: PodClient, source: str, target: str, container: str | None, no_preserve: bool
 ) -> None:
     """Copy a file or folder to or from a container.
 

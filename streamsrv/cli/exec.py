@@ -2,7 +2,7 @@
 
 import click
 
-from ..client.cluster import Cluster
+from ..client.cluster import PodClient
 from . import console
 from .interactive import choose_stdio, interact, stream_options
 from .target import ClientCommand, choose_container, cluster_options, container_option, pod_argument
@@ -23,7 +23,7 @@ Examples:
 @stream_options
 @cluster_options
 def command(
-    cluster: Cluster,
+    cluster: PodClient,
     target: str,
     argv: tuple[str, ...],
     container: str | None,

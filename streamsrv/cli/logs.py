@@ -4,7 +4,7 @@ import math
 
 import click
 
-from ..client.cluster import Cluster
+from ..client.cluster import PodClient
 from ..client.logs import read_log
 from . import console
 from .params import DURATION
@@ -32,7 +32,7 @@ Examples:
 @click.option("--limit-bytes", type=click.IntRange(0), help="Stop after this many bytes.")
 @cluster_options
 def command(
-    cluster: Cluster,
+    cluster: PodClient,
     target: str,
     named: str | None,
     container: str | None,

@@ -8,7 +8,7 @@ from functools import partial
 import click
 import trio
 
-from ..client.cluster import Cluster, Json, containers
+from ..client.cluster import Json, PodClient, containers
 from ..client.forward import Forwarder, listen
 from ..client.workloads import Workload
 from ..errors import ConfigError, StreamError
@@ -39,7 +39,7 @@ Examples:
 )
 @cluster_options
 def command(
-    cluster: Cluster, target: str, ports: tuple[str, ...], addresses: tuple[str, ...]
+    cluster: PodClient, target: str, ports: tuple[str, ...], addresses: tuple[str, ...]
 ) -> None:
     """Forward local ports to a pod, until interrupted.
 

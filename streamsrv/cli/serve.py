@@ -1,4 +1,4 @@
-"""`streamsrv serve`: the flags. What they start is in `streamsrv.daemon`."""
+"""`streamsrv serve`: the flags. What they start is in `daemon.py`."""
 
 import ipaddress
 from collections.abc import Callable
@@ -156,7 +156,7 @@ Examples:
 @click.pass_context
 def command(context: click.Context, /, **flags: Any) -> None:
     """Serve exec, attach, port-forward and logs to kubectl and other clients."""
-    from .. import daemon
+    from . import daemon
 
     given = {
         name

@@ -8,7 +8,7 @@ from typing import Any
 import click
 import trio
 
-from ..client.cluster import Cluster, Json, containers, default_container
+from ..client.cluster import Json, PodClient, containers, default_container
 from ..client.config import load_kubeconfig
 from ..client.wire import TRANSPORTS, Wire
 from ..client.workloads import Workload
@@ -38,7 +38,7 @@ class ClientCommand(click.Command):
 
 
 def cluster_options(function: Callable[..., None]) -> Callable[..., None]:
-    """Passes the flags on as one `Cluster`."""
+    """Passes the flags on as one `PodClient`."""
 
     @click.option("-n", "--namespace", help="Default: that of the context.")
     @click.option(
@@ -61,14 +61,14 @@ def cluster_options(function: Callable[..., None]) -> Callable[..., None]:
     return with_cluster
 
 
-def _take_cluster(params: dict[str, Any]) -> Cluster:
+def _take_cluster(params: dict[str, Any]) -> PodClient:
     config = load_kubeconfig(params.pop("kubeconfig"), params.pop("context"))
     wire = Wire(params.pop("transport") or "auto", params.pop("protocol"))
-    return Cluster(config, params.pop("namespace"), wire)
+    return PodClient(config, params.pop("namespace"), wire)
 
 
 def _completing(
-    candidates: Callable[[Cluster, str], Awaitable[list[str]]],
+    candidates: Callable[[PodClient, str], Awaitable[list[str]]],
 ) -> Callable[[click.Context, click.Parameter, str], list[str]]:
     async def ask(ctx: click.Context, typed: str) -> list[str]:
         # In a line that ends with a flag, click has not yet given out the arguments.
@@ -85,12 +85,12 @@ def _completing(
     return complete
 
 
-async def _pod_names(cluster: Cluster, typed: str) -> list[str]:
+async def _pod_names(cluster: PodClient, typed: str) -> list[str]:
     pods = (await cluster.get_json(cluster.object_path("pods")))["items"]
     return [("pod/" if "/" in typed else "") + pod["metadata"]["name"] for pod in pods]
 
 
-async def _container_names(cluster: Cluster, target: str) -> list[str]:
+async def _container_names(cluster: PodClient, target: str) -> list[str]:
     pod = await cluster.pod(await Workload.parse(target).pod(cluster))
     return [container["name"] for container in containers(pod)]
 
@@ -105,7 +105,7 @@ container_option = click.option(
 
 
 async def choose_container(
-    cluster: Cluster, target: str, asked: str | None, *, quiet: bool = False
+    cluster: PodClient, target: str, asked: str | None, *, quiet: bool = False
 ) -> tuple[str, Json]:
     """A pod's name and a container's spec, which is a guess for a user who may not see the pod."""
     name = await Workload.parse(target).pod(cluster)

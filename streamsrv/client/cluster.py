@@ -28,7 +28,7 @@ _MAX_OBJECT = 64 * limits.MiB
 _OUTCOME_UNKNOWN = (502, 504)
 
 
-class Cluster:
+class PodClient:
     def __init__(self, config: Kubeconfig, namespace: str | None, wire: Wire) -> None:
         self.namespace = namespace or config.namespace
         self.wire = wire

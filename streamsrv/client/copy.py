@@ -22,7 +22,7 @@ from ..errors import StreamError
 from ..protocols.remotecommand import Stdio
 from ..tasks import STREAM_GONE, background
 from .archive import BLOCK, Incomplete, Unpacker, move_into_place
-from .cluster import Cluster
+from .cluster import PodClient
 from .conversation import Reporting, converse
 
 _STAGE_PREFIX = ".streamsrv-cp-"
@@ -100,7 +100,7 @@ class _Blocking(io.RawIOBase):
 
 @dataclass(frozen=True)
 class Copier:
-    cluster: Cluster
+    cluster: PodClient
     pod: str
     container: str | None
     on_progress: Callable[[int], None]  # told of each batch of bytes, from any thread

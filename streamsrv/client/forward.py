@@ -14,7 +14,7 @@ from ..settings import join_address
 from ..tasks import STREAM_GONE, background
 from ..transport.channel import Channel
 from ..transport.sockets import SocketLink
-from .cluster import Cluster
+from .cluster import PodClient
 from .tunnels import ChannelTunnels, Pair, Tunnels
 from .workloads import Workload
 
@@ -56,7 +56,11 @@ class Forwarder:
     """`report` hears of each connection that fails. None of them ends the forward."""
 
     def __init__(
-        self, cluster: Cluster, pod: Workload, nursery: trio.Nursery, report: Callable[[str], None]
+        self,
+        cluster: PodClient,
+        pod: Workload,
+        nursery: trio.Nursery,
+        report: Callable[[str], None],
     ) -> None:
         protocols = cluster.wire.for_port_forward()[0].protocols
         self._by_channels = protocols[0] in portforward.CHANNEL_VERSIONS

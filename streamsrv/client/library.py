@@ -13,7 +13,7 @@ from ..errors import StreamError
 from ..process import Process
 from ..protocols.remotecommand import Stdio
 from ..tasks import STREAM_GONE
-from .cluster import Cluster, default_container
+from .cluster import PodClient, default_container
 from .config import load_kubeconfig
 from .conversation import Reporting, converse
 from .wire import Wire
@@ -42,7 +42,7 @@ class Client:
         namespace: str | None = None,
         transport: Literal["auto", "websocket", "spdy", "h2"] = "auto",
     ) -> None:
-        self._cluster = Cluster(load_kubeconfig(kubeconfig, context), namespace, Wire(transport))
+        self._cluster = PodClient(load_kubeconfig(kubeconfig, context), namespace, Wire(transport))
 
     async def run(
         self,

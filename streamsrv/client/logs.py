@@ -8,13 +8,13 @@ from ..protocols import websocket
 from ..protocols.errors import ProtocolError
 from ..tasks import STREAM_GONE
 from ..transport.link import Link
-from .cluster import Cluster, Query
+from .cluster import PodClient, Query
 from .conversation import Sink
 from .http import Endpoint
 from .upgrade import Transport, Upgraded, upgrade
 
 
-async def read_log(cluster: Cluster, pod: str, query: Query, sink: Sink) -> None:
+async def read_log(cluster: PodClient, pod: str, query: Query, sink: Sink) -> None:
     """Raises `StreamError` if the log is cut short."""
     path = cluster.path(pod, "log", query)
 

@@ -14,7 +14,7 @@ from ..transport.channel import Channel
 from ..transport.connection import Connection
 from ..transport.spdy import SpdyConnection, TunnelledSpdyConnection
 from ..transport.websocket import WebSocketConnection
-from .cluster import Cluster
+from .cluster import PodClient
 from .http import TIMEOUT, Endpoint
 from .upgrade import Transport, upgrade
 from .workloads import Workload
@@ -49,7 +49,7 @@ class _Slot:
 class Tunnels:
     """Pairs of SPDY streams, bare or inside a WebSocket."""
 
-    def __init__(self, cluster: Cluster, workload: Workload, nursery: trio.Nursery) -> None:
+    def __init__(self, cluster: PodClient, workload: Workload, nursery: trio.Nursery) -> None:
         self._cluster = cluster
         self._offers = cluster.wire.for_port_forward()
         self._workload = workload
@@ -123,7 +123,7 @@ class Tunnels:
 class ChannelTunnels:
     """The older form: a WebSocket for each connection. It cannot half-close."""
 
-    def __init__(self, cluster: Cluster, workload: Workload) -> None:
+    def __init__(self, cluster: PodClient, workload: Workload) -> None:
         self._cluster = cluster
         self._offers = cluster.wire.for_port_forward()
         self._workload = workload

@@ -5,7 +5,7 @@ from typing import Self
 from urllib.parse import urlencode
 
 from ..errors import ConfigError, StreamError
-from .cluster import Cluster, Json
+from .cluster import Json, PodClient
 
 # Each kind's API, and kubectl's short name for it
 _KINDS = {
@@ -35,11 +35,11 @@ class Workload:
         shorts = ", ".join(short for _, short in _KINDS.values())
         raise ConfigError(f"{text} has no pods; write NAME, or KIND/NAME with one of {shorts}")
 
-    async def spec(self, cluster: Cluster) -> Json:
+    async def spec(self, cluster: PodClient) -> Json:
         path = cluster.object_path(self.kind, self.name, _KINDS[self.kind][0])
         return dict((await cluster.get_json(path)).get("spec", {}))
 
-    async def pod(self, cluster: Cluster) -> str:
+    async def pod(self, cluster: PodClient) -> str:
         """The name of the pod that is most likely to serve."""
         if self.kind == "pods":
             return self.name

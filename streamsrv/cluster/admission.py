@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ..errors import ConfigError
-from ..runtime.manifests import Manifest, parse_manifest
+from ..runtime.local.manifests import Manifest, parse_manifest
 from .api import Json
 
 # Injected into nearly every pod, whether or not it talks to the API server.

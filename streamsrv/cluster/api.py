@@ -34,7 +34,7 @@ _KEEPALIVE = [  # a quiet watch must notice that its server has vanished
 ]
 
 
-class Cluster:
+class ApiClient:
     """Calls raise `Refused` for the API server's own errors, and `Unavailable` without one."""
 
     def __init__(self, credentials: Callable[[], Endpoint]) -> None:
@@ -43,7 +43,7 @@ class Cluster:
         self._read_at = trio.current_time()
 
     @classmethod
-    def from_kubeconfig(cls, path: Path) -> "Cluster":
+    def from_kubeconfig(cls, path: Path) -> "ApiClient":
         return cls(lambda: load_kubeconfig(path).endpoint())
 
     def reload_credentials(self) -> None:

@@ -14,7 +14,7 @@ from cryptography.hazmat.primitives import hashes, serialization
 from ..certs import issue
 from ..certs.files import write_atomically
 from ..errors import StreamError, Unavailable
-from .api import Cluster, Json
+from .api import ApiClient, Json
 from .backoff import Backoff
 
 logger = logging.getLogger(__name__)
@@ -66,7 +66,7 @@ class NodeCertificate:
         write_atomically(self.path, issue.certificate_pem(certificate) + issue.key_pem(key))
 
     async def keep_rotated(
-        self, requester: Callable[[], Cluster], on_rotation: Callable[[], None] = lambda: None
+        self, requester: Callable[[], ApiClient], on_rotation: Callable[[], None] = lambda: None
     ) -> None:
         while True:
             if certificate := self.current():
@@ -78,7 +78,7 @@ class NodeCertificate:
             on_rotation()
             await trio.sleep(_CLOCK_CHECK_INTERVAL)  # a CA about to expire issues ones already due
 
-    async def obtain(self, requester: Callable[[], Cluster]) -> None:
+    async def obtain(self, requester: Callable[[], ApiClient]) -> None:
         backoff = Backoff(f"get a {self._role} certificate", first=2, longest=32, jitter=0.1)
         while True:
             try:
@@ -86,7 +86,7 @@ class NodeCertificate:
             except (StreamError, OSError, ValueError) as error:
                 await backoff.wait(error)
 
-    async def _request(self, cluster: Cluster) -> None:
+    async def _request(self, cluster: ApiClient) -> None:
         key = issue.new_key()
         name = (await cluster.create(_REQUESTS, self._signing_request(key)))["metadata"]["name"]
         chain = await self._wait_for_signature(cluster, name)
@@ -110,7 +110,7 @@ class NodeCertificate:
             "spec": {**spec, "request": base64.b64encode(pem).decode()},
         }
 
-    async def _wait_for_signature(self, cluster: Cluster, name: str) -> bytes:
+    async def _wait_for_signature(self, cluster: ApiClient, name: str) -> bytes:
         chain, approved = b"", False
 
         def look(change: str, request: Json) -> None:

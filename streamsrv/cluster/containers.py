@@ -6,7 +6,7 @@ from functools import partial
 import trio
 
 from ..pods import Container, Pod
-from ..runtime.local import ProcessRuntime
+from ..runtime.local.runtime import ProcessRuntime
 from .api import Json
 from .events import Event, Events
 from .probes import Prober

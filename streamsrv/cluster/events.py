@@ -10,7 +10,7 @@ import trio
 
 from ..api.objects import timestamp
 from ..errors import Refused, Unavailable
-from .api import Cluster, Json, unless
+from .api import ApiClient, Json, unless
 from .recent import Recent
 
 logger = logging.getLogger(__name__)
@@ -52,7 +52,7 @@ class _Series:
 
 
 class Events:
-    def __init__(self, cluster: Cluster, node: str) -> None:
+    def __init__(self, cluster: ApiClient, node: str) -> None:
         self._cluster = cluster
         self._node = node
         self._queue, self._queued = trio.open_memory_channel[tuple[Event, datetime]](_QUEUE)

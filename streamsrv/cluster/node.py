@@ -10,18 +10,18 @@ import trio
 
 from ..client.config import Section, load_kubeconfig
 from ..errors import ConfigError
-from ..runtime.local import ProcessRuntime
-from ..server import Server, serving
+from ..runtime.local.runtime import ProcessRuntime
+from ..server.lifecycle import Server, serving
 from ..settings import Settings
 from ..tasks import background
-from .api import Cluster
+from .api import ApiClient
 from .certificates import NodeCertificate
 from .events import Events
 from .pods import Pods
+from .podworker import Node
 from .registration import Registration
 from .reviews import ClusterReviewer
 from .watch import PodWatch
-from .worker import Node
 
 # A certificate's CN holds 64 characters, and "system:node:" takes 12.
 _NODE_NAME = re.compile(r"(?=.{1,52}$)[a-z0-9]+((\.|-+)[a-z0-9]+)*")
@@ -42,7 +42,7 @@ async def serving_as_node(
         if bootstrap:
             cluster = await _join(kubeconfig, NodeCertificate(folder, name), rotation)
         else:
-            cluster = Cluster.from_kubeconfig(kubeconfig)
+            cluster = ApiClient.from_kubeconfig(kubeconfig)
         certificate = None
         if not settings.tls_cert:
             certificate = NodeCertificate(folder, name, [ip, *settings.tls_san])
@@ -67,17 +67,19 @@ async def serving_as_node(
             yield server
 
 
-async def _join(kubeconfig: Path, certificate: NodeCertificate, rotation: trio.Nursery) -> Cluster:
+async def _join(
+    kubeconfig: Path, certificate: NodeCertificate, rotation: trio.Nursery
+) -> ApiClient:
     """The cluster, as reached with the node's client certificate."""
     config, path = load_kubeconfig(kubeconfig), certificate.path.absolute()
     user = Section({"client-certificate": str(path), "client-key": str(path)}, path)
     if not certificate.current():
-        newcomer = Cluster.from_kubeconfig(kubeconfig)
+        newcomer = ApiClient.from_kubeconfig(kubeconfig)
         await certificate.obtain(lambda: newcomer)
-    cluster = Cluster(replace(config, user=user).endpoint)
+    cluster = ApiClient(replace(config, user=user).endpoint)
 
-    def requester() -> Cluster:
-        return cluster if certificate.current() else Cluster.from_kubeconfig(kubeconfig)
+    def requester() -> ApiClient:
+        return cluster if certificate.current() else ApiClient.from_kubeconfig(kubeconfig)
 
     rotation.start_soon(certificate.keep_rotated, requester, cluster.reload_credentials)
     return cluster

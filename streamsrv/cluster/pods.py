@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import trio
 
 from .api import Json
-from .worker import Node, PodWorker
+from .podworker import Node, PodWorker
 
 
 class Pods:

@@ -10,7 +10,7 @@ from .. import __version__
 from ..api.apiserver import KUBERNETES_VERSION
 from ..api.objects import timestamp
 from ..errors import ConfigError, Refused, Unavailable
-from .api import Cluster, Json, unless
+from .api import ApiClient, Json, unless
 from .backoff import Backoff
 
 logger = logging.getLogger(__name__)
@@ -27,7 +27,7 @@ _UNMEASURED = ("MemoryPressure", "DiskPressure", "PIDPressure")
 
 
 class Registration:
-    def __init__(self, cluster: Cluster, name: str, ip: str, port: int) -> None:
+    def __init__(self, cluster: ApiClient, name: str, ip: str, port: int) -> None:
         self._cluster = cluster
         self._name = name
         self._ip = ip

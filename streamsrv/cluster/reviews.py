@@ -8,7 +8,7 @@ import trio
 
 from ..api.access import Action, User
 from ..errors import Unavailable
-from .api import TIMEOUT, Cluster, Json
+from .api import TIMEOUT, ApiClient, Json
 from .recent import Recent
 
 _TOKEN_LIFETIME = 120
@@ -21,7 +21,7 @@ class _Reviews:
     """One kind of review. Each has its own queue, so strangers' tokens hold up no known user."""
 
     def __init__(
-        self, cluster: Cluster, group: str, kind: str, lifetime: Callable[[Json], float]
+        self, cluster: ApiClient, group: str, kind: str, lifetime: Callable[[Json], float]
     ) -> None:
         self._cluster = cluster
         self._path = f"/apis/{group}/v1/{kind.lower()}s"
@@ -48,7 +48,7 @@ class _Reviews:
 class ClusterReviewer:
     """Both reviews answer 201 for "no", and may leave out the key that says so."""
 
-    def __init__(self, cluster: Cluster) -> None:
+    def __init__(self, cluster: ApiClient) -> None:
         self._tokens = _Reviews(
             cluster, "authentication.k8s.io", "TokenReview", lambda _: _TOKEN_LIFETIME
         )

@@ -8,7 +8,7 @@ from typing import Protocol
 import trio
 
 from ..errors import Refused, StreamError, Unavailable
-from .api import Cluster, Json
+from .api import ApiClient, Json
 from .backoff import Backoff
 
 logger = logging.getLogger(__name__)
@@ -26,7 +26,7 @@ class Follower(Protocol):
 
 
 class PodWatch:
-    def __init__(self, cluster: Cluster, node: str, follower: Follower) -> None:
+    def __init__(self, cluster: ApiClient, node: str, follower: Follower) -> None:
         self.version = "0"  # any will do for the first list
         self._cluster = cluster
         self._selector = {"fieldSelector": f"spec.nodeName={node}"}

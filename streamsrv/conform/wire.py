@@ -31,7 +31,7 @@ class Wire(ABC):
         self.data: defaultdict[int, bytearray] = defaultdict(bytearray)  # by stream or channel
         self.names: dict[int, str] = {}
         self.ended: set[int] = set()
-        self.farewell: spdy.GoAway | websocket.Close | None = None
+        self.close_frame: spdy.GoAway | websocket.Close | None = None
         self.closed = False
         self._link = link
         self._trace = trace
@@ -40,8 +40,8 @@ class Wire(ABC):
 
     @property
     def over(self) -> bool:
-        """Stock clients read nothing after a farewell."""
-        return self.closed or self.farewell is not None
+        """Stock clients read nothing after a close frame."""
+        return self.closed or self.close_frame is not None
 
     def write(self, data: bytes, what: Frame | str) -> None:
         self._trace.note(self._number, ">", what)
@@ -81,7 +81,7 @@ class Wire(ABC):
         self._trace.so_far = lambda: otherwise or self.summary()
         while not condition():
             if self.over:
-                how = describe(self.farewell) if self.farewell else "the connection close"
+                how = describe(self.close_frame) if self.close_frame else "the connection close"
                 raise Failure(expected, f"{how} after {self.summary()}")
             await self.read()
 
@@ -160,7 +160,7 @@ class SpdyWire(Wire):
 
     def _receive(self, data: bytes) -> None:
         for frame in self._decoder.receive(data):
-            if self.farewell:
+            if self.close_frame:
                 return
             if isinstance(frame, spdy.Data) and frame.stream_id in self._aborted:
                 self._received -= len(frame.data)  # not kept, so not counted
@@ -178,7 +178,7 @@ class SpdyWire(Wire):
                 case spdy.Ping(number) if number % 2 == 0:
                     self.send_frame(frame)
                 case spdy.GoAway():
-                    self.farewell = frame
+                    self.close_frame = frame
             if isinstance(frame, spdy.Data | spdy.SynReply | spdy.Headers) and frame.fin:
                 self.ended.add(frame.stream_id)
 
@@ -204,7 +204,7 @@ class TunnelWire(SpdyWire):
                     self.outbox.write(self._codec.control(websocket.Pong(payload)))
                 case websocket.Close():
                     self._keep(event)
-                    self.farewell = self.farewell or event
+                    self.close_frame = self.close_frame or event
 
 
 class WebSocketWire(Wire):
@@ -242,7 +242,7 @@ class WebSocketWire(Wire):
 
     def _receive(self, data: bytes) -> None:
         for event in self._codec.receive(data):
-            if self.farewell:
+            if self.close_frame:
                 return
             if isinstance(event, websocket.Fragment):
                 self._fragments.append(event.data)
@@ -253,7 +253,7 @@ class WebSocketWire(Wire):
             if isinstance(event, websocket.Ping):
                 self.send_control(websocket.Pong(event.payload))
             elif isinstance(event, websocket.Close):
-                self.farewell = event
+                self.close_frame = event
 
     def _receive_message(self, message: websocket.Fragment) -> None:
         self._fragments.clear()

@@ -16,11 +16,11 @@ from ..process import Process
 from ..protocols.errors import ProtocolError
 from ..protocols.remotecommand import ResizeDecoder, Stdio, TerminalSize
 from ..protocols.status import Exited, Failed
-from ..runtime.drain import Output
-from ..runtime.pipes import Writer
 from ..tasks import STREAM_GONE, background
 from ..transport.channel import Channel
 from ..transport.link import Buffer
+from ..unix.drain import OutputDrain
+from ..unix.pipes import PipeWriter
 from .registry import Completed, Disconnected, Result, Session
 
 Sink = Callable[[Buffer], Awaitable[None]]
@@ -137,7 +137,7 @@ class Bridge:
                 (process.stderr, self._client.stderr),
             ):
                 if stream:
-                    outputs.append(output := Output(stream))
+                    outputs.append(output := OutputDrain(stream))
                     nursery.start_soon(self._copy, output, sink)
             try:
                 with self._exit_wait:
@@ -159,7 +159,7 @@ class Bridge:
             return Failed(f"{self._context}: the container was killed (exit code {code})")
         return Completed()
 
-    async def _copy(self, output: Output, sink: Sink | None) -> None:
+    async def _copy(self, output: OutputDrain, sink: Sink | None) -> None:
         session = self._session
         if sink and self._command.attached_to:
             sink = self._dropping_when_stalled(sink)
@@ -192,10 +192,10 @@ class Bridge:
 
     async def _carry_input(self, channel: Channel, stdin: trio.abc.SendStream | None) -> None:
         shortcut = None
-        if isinstance(stdin, Writer) and not (self._recording and self._settings.record_input):
+        if isinstance(stdin, PipeWriter) and not (self._recording and self._settings.record_input):
             shortcut = partial(self._write_at_once, stdin)
         with self._session.failing_on_error(self._context), suppress(*STREAM_GONE):
-            while data := await channel.receive_surplus(shortcut):
+            while data := await channel.receive_remainder(shortcut):
                 self._session.bytes_in += len(data)
                 if self._recording:
                     self._recording.input(data)
@@ -211,13 +211,13 @@ class Bridge:
             self._exit_wait.cancel()
         elif stdin:
             # Closing at once would hide whether the command has taken what a client left it.
-            while self._session.result and isinstance(stdin, Writer) and self._unread(stdin):
+            while self._session.result and isinstance(stdin, PipeWriter) and self._unread(stdin):
                 await trio.sleep(_POLL_INTERVAL)
             with suppress(*STREAM_GONE):
                 await stdin.aclose()
         self._fed.set()
 
-    def _write_at_once(self, stdin: Writer, pieces: Sequence[Buffer]) -> int:
+    def _write_at_once(self, stdin: PipeWriter, pieces: Sequence[Buffer]) -> int:
         try:
             size = stdin.send_nowait(pieces)
         except STREAM_GONE:
@@ -225,7 +225,7 @@ class Bridge:
         self._session.bytes_in += size
         return size
 
-    def _unread(self, stdin: Writer) -> bool:
+    def _unread(self, stdin: PipeWriter) -> bool:
         return not self._command.stdio.tty and stdin.unread() > 0
 
     async def _first_size(self) -> TerminalSize | None:

@@ -69,7 +69,7 @@ def _start_bridge(
         stderr=stderr.send_frame if stderr else None,
         stdin=channels.get(Stream.STDIN),
         resize=channels.get(Stream.RESIZE),
-        said_goodbye=lambda: connection.orderly,
+        said_goodbye=lambda: connection.closed_cleanly,
     )
     session.sessions.workers.start_soon(Bridge(session, command, client).run)
 

@@ -9,7 +9,7 @@ from ..protocols import portforward, websocket
 from ..protocols.errors import ProtocolError
 from ..protocols.status import Failed
 from ..runtime.base import Runtime
-from ..tasks import Signal, background
+from ..tasks import Notifier, background
 from ..transport.channel import Channel
 from ..transport.connection import Connection
 from ..transport.spdy import SpdyConnection
@@ -26,7 +26,7 @@ class _Forwarder:
         self._runtime = runtime
         self._pod = pod
         self._pairs: dict[str, Pair] = {}
-        self._fewer_pairs = Signal()
+        self._fewer_pairs = Notifier()
 
     def _add_pair(self, name: str, port: int) -> Pair:
         entry = self._session.entry
@@ -117,7 +117,7 @@ class ChannelForwarder(_Forwarder):
                     channel.write(portforward.port_prefix(port))
                 nursery.start_soon(self._serve, str(index), pair)
             if isinstance(result := await self._session.wait(), Failed):
-                connection.farewell = websocket.Close(websocket.INTERNAL_ERROR, result.message)
+                connection.close_frame = websocket.Close(websocket.INTERNAL_ERROR, result.message)
             await self._conclude(connection, result)
 
     async def _serve(self, name: str, pair: Pair) -> None:

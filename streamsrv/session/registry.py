@@ -14,7 +14,7 @@ from ..observe.audit import AuditLog, Entry
 from ..observe.metrics import Metrics
 from ..protocols.status import Exited, Failed
 from ..settings import Settings
-from ..tasks import Signal
+from ..tasks import Notifier
 from ..transport.connection import Connection
 from .memory import Reclaimer
 
@@ -124,7 +124,7 @@ class Sessions:
         self._audit = AuditLog(settings.audit_log) if settings.audit_log else None
         self._active: set[Session] = set()
         self._busy = 0
-        self._quieter = Signal()
+        self._quieter = Notifier()
         self._closed = False
 
     def close(self) -> None:

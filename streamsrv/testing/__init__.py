@@ -5,8 +5,8 @@ With pytest, `pytest_plugins = ["streamsrv.testing"]` provides the fixture `fake
 
 from importlib.util import find_spec
 
-from ..runtime.contract import check_runtime
 from .cluster import FakeCluster
+from .contract import check_runtime
 from .scripts import Call
 
 if find_spec("pytest"):

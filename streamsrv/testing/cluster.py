@@ -17,11 +17,11 @@ from ..api.index import PodIndex
 from ..api.streaming import Streaming
 from ..http.listener import HttpServer, accept_forever, listen_tcp
 from ..pods import Container, Pod
+from ..server.trust import Trust
 from ..session.registry import Sessions
 from ..settings import Settings
 from ..tasks import background
 from ..transport.sockets import SocketLink
-from ..trust import Trust
 from .scripts import Call, Script, ScriptedRuntime, current_link
 
 _HOST = "127.0.0.1"

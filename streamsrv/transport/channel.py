@@ -6,7 +6,7 @@ from typing import Protocol
 import trio
 
 from .. import limits
-from ..tasks import Signal
+from ..tasks import Notifier
 from .link import Buffer, Outbox
 
 # Takes what it can of these pieces without waiting, and says how many bytes that was
@@ -42,8 +42,8 @@ class Channel(trio.abc.HalfCloseableStream):
         self._shortcut: Shortcut | None = None
         self._cut = False
         self._discarding = False
-        self._arrived = Signal()
-        self._taken = Signal()
+        self._arrived = Notifier()
+        self._taken = Notifier()
 
     def write(self, data: Buffer) -> None:
         """Queue one frame without waiting. It is dropped if the channel has ended."""
@@ -100,7 +100,7 @@ class Channel(trio.abc.HalfCloseableStream):
             raise trio.BrokenResourceError("the connection is lost")
         return self._take(max_bytes or len(self._inbox))
 
-    async def receive_surplus(self, shortcut: Shortcut | None) -> bytearray:
+    async def receive_remainder(self, shortcut: Shortcut | None) -> bytearray:
         """Receive what `shortcut` leaves. What it takes costs no copy and no task switch."""
         self._shortcut = shortcut
         try:

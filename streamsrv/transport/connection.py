@@ -29,7 +29,7 @@ class Connection(ABC):
         self.outbox = Outbox(link, self._end)
         self.buffered = 0
         self.ended = trio.Event()  # the peer has left, or has broken the protocol
-        self.orderly = False  # it said goodbye
+        self.closed_cleanly = False  # it said goodbye
         self.violation: ProtocolError | None = None
         self.on_end: Callable[[], None] | None = None
         # Told how long a full channel has been holding up the reader with nothing taken from it
@@ -103,8 +103,8 @@ class Connection(ABC):
         channel.deliver(data)
         self._touched.add(channel)
 
-    def _hear_goodbye(self, *, orderly: bool) -> None:
-        self._heard_goodbye, self.orderly = True, orderly
+    def _hear_goodbye(self, *, closed_cleanly: bool) -> None:
+        self._heard_goodbye, self.closed_cleanly = True, closed_cleanly
 
     def _end(self) -> None:
         if not self.ended.is_set():
@@ -114,7 +114,7 @@ class Connection(ABC):
 
     def _end_channels(self) -> None:
         for channel in self.channels.values():
-            channel.deliver_eof(cut=not self.orderly)
+            channel.deliver_eof(cut=not self.closed_cleanly)
         self._end()
 
     async def _read(self) -> None:

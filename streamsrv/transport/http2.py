@@ -13,7 +13,7 @@ import h2.settings
 import trio
 
 from .. import limits
-from ..tasks import STREAM_GONE, Signal, background
+from ..tasks import STREAM_GONE, Notifier, background
 from .link import Link, Outbox
 
 Header = tuple[bytes, bytes]
@@ -33,7 +33,7 @@ class Http2Stream(Link):
         self._h2 = streams.h2
         self._id = stream_id
         self._inbox = bytearray()
-        self._changed = Signal()
+        self._changed = Notifier()
 
     def send_headers(self, headers: Iterable[Header], *, end: bool = False) -> None:
         with self._sending():

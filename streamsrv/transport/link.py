@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import trio
 
-from ..tasks import STREAM_GONE, Signal
+from ..tasks import STREAM_GONE, Notifier
 
 Buffer = bytes | bytearray | memoryview
 
@@ -50,8 +50,8 @@ class Outbox:
         self._on_broken = on_broken
         self._backlog: deque[bytes] = deque()
         self._sent = 0  # through the backlog, ever
-        self._filled = Signal()
-        self._moved = Signal()
+        self._filled = Notifier()
+        self._moved = Notifier()
 
     def write(self, head: bytes, body: Buffer = b"") -> None:
         """`body` is only borrowed, and is not copied unless the link pushes back."""

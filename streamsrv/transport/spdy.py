@@ -7,7 +7,7 @@ import trio
 from .. import limits
 from ..protocols import spdy, websocket
 from ..protocols.errors import ProtocolError
-from ..tasks import Signal
+from ..tasks import Notifier
 from .channel import Channel
 from .connection import Connection
 from .link import Buffer, Link
@@ -23,7 +23,7 @@ class SpdyConnection(Connection):
         self._last_stream_id = -1
         self._last_ping_id = -1 if client else 0
         self._unanswered: set[int] = set()
-        self._answered = Signal()
+        self._answered = Notifier()
 
     def start_stream(self, headers: Mapping[str, str]) -> Channel:
         """As a client, ask for a stream. Write to it only after `wait_accepted`."""
@@ -80,7 +80,7 @@ class SpdyConnection(Connection):
                         self._receive_ping(frame)
                     continue
                 case spdy.GoAway():
-                    return self._hear_goodbye(orderly=frame.status == 0)
+                    return self._hear_goodbye(closed_cleanly=frame.status == 0)
             if frame.fin and (channel := self.channels.get(frame.stream_id)):
                 channel.deliver_eof()
                 self._forget_if_done(channel)
@@ -144,7 +144,7 @@ class TunnelledSpdyConnection(SpdyConnection):
                     self._pings.count()
                     super()._write(self._codec.control(websocket.Pong(event.payload)))
                 case websocket.Close():
-                    self._hear_goodbye(orderly=event.code == websocket.NORMAL_CLOSURE)
+                    self._hear_goodbye(closed_cleanly=event.code == websocket.NORMAL_CLOSURE)
 
     def _say_goodbye(self) -> None:
         super()._say_goodbye()

@@ -17,7 +17,7 @@ _BYTES_PER_PONG = 512 * limits.KiB
 class WebSocketConnection(Connection):
     def __init__(self, link: Link, framing: channels.Framing, *, client: bool) -> None:
         super().__init__(link, client=client)
-        self.farewell = websocket.Close()
+        self.close_frame = websocket.Close()
         self._framing = framing
         self._codec = websocket.Codec(client=client)
         self._decoder = channels.Decoder(framing)
@@ -55,7 +55,7 @@ class WebSocketConnection(Connection):
                 self._pong(event.payload)
             elif isinstance(event, websocket.Close):
                 normal = event.code in (websocket.NORMAL_CLOSURE, websocket.NO_STATUS)
-                self._hear_goodbye(orderly=normal)
+                self._hear_goodbye(closed_cleanly=normal)
 
     def _receive_fragment(self, fragment: websocket.Fragment) -> None:
         event = self._decoder.receive(fragment.data, fragment.last)
@@ -78,8 +78,8 @@ class WebSocketConnection(Connection):
         if self.violation:
             too_much = isinstance(self.violation, LimitExceeded)
             code = websocket.POLICY_VIOLATION if too_much else websocket.PROTOCOL_ERROR
-            self.farewell = websocket.Close(code, str(self.violation))
-        self._write(self._codec.control(self.farewell))
+            self.close_frame = websocket.Close(code, str(self.violation))
+        self._write(self._codec.control(self.close_frame))
 
 
 class LogConnection(WebSocketConnection):

@@ -10,7 +10,7 @@ import pytest
 import trio
 
 from streamsrv import StreamError
-from streamsrv.client.cluster import Cluster
+from streamsrv.client.cluster import PodClient
 from streamsrv.client.config import load_kubeconfig
 from streamsrv.client.copy import Copier
 from streamsrv.client.wire import Wire
@@ -44,7 +44,7 @@ class Copy:
 
     def __init__(self, kubeconfig, pod):
         self.warnings = []
-        cluster = Cluster(load_kubeconfig(kubeconfig), None, Wire())
+        cluster = PodClient(load_kubeconfig(kubeconfig), None, Wire())
         self._copier = Copier(cluster, pod, "main", lambda size: None, self.warnings.append)
 
     def up(self, source, target):

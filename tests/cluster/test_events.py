@@ -5,7 +5,7 @@ import trio
 
 from streamsrv.client.config import load_kubeconfig
 from streamsrv.cluster import events as module
-from streamsrv.cluster.api import Cluster
+from streamsrv.cluster.api import ApiClient
 from streamsrv.cluster.events import Event, Events
 from streamsrv.errors import Unavailable
 from tests.support.node import api, unique
@@ -19,7 +19,7 @@ class Recorder:
 
     def __init__(self, node, nursery):
         self.endpoint = load_kubeconfig(LAB / "admin.kubeconfig").endpoint()
-        self.cluster = Cluster(lambda: self.endpoint)
+        self.cluster = ApiClient(lambda: self.endpoint)
         self.pod = unique("pod")
         self._node = node
         self._events = Events(self.cluster, node.name)

@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from streamsrv import kubeconfig
+from streamsrv.certs import kubeconfig
 from streamsrv.certs.authority import Authority
 from tests.support.server import PODS
 

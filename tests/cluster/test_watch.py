@@ -5,7 +5,7 @@ from contextlib import asynccontextmanager
 import pytest
 
 from streamsrv.cluster import watch
-from streamsrv.cluster.api import Cluster
+from streamsrv.cluster.api import ApiClient
 from streamsrv.tasks import background
 from tests.support.lab import stopped
 from tests.support.node import api
@@ -30,7 +30,7 @@ class Follower:
         self.calls.append(("remove", pod["metadata"]["name"]))
 
 
-class Spy(Cluster):
+class Spy(ApiClient):
     """Notes where each watch began and what it brought; `versions` override the former."""
 
     def __init__(self, credentials):

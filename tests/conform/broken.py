@@ -7,14 +7,14 @@ from streamsrv.api.streaming import Streaming
 from streamsrv.cli import main
 from streamsrv.protocols import portforward, remotecommand
 from streamsrv.protocols.status import Exited
-from streamsrv.runtime.attachment import Console
-from streamsrv.runtime.children import Child
+from streamsrv.runtime.local.console import Console
 from streamsrv.session.bridge import Bridge
 from streamsrv.session.logfiles import LogFiles
 from streamsrv.transport.channel import Channel
 from streamsrv.transport.sockets import SocketLink
 from streamsrv.transport.spdy import SpdyConnection
 from streamsrv.transport.websocket import WebSocketConnection
+from streamsrv.unix.children import ChildProcess
 
 
 def alter_arguments(owner, name, alter):
@@ -67,7 +67,7 @@ def always_tells_of_success():
 
 
 def swaps_width_and_height():
-    alter_arguments(Child, "resize", lambda size: [remotecommand.TerminalSize(*size[::-1])])
+    alter_arguments(ChildProcess, "resize", lambda size: [remotecommand.TerminalSize(*size[::-1])])
 
 
 def leaves_commands_running():

@@ -4,11 +4,11 @@ from contextlib import asynccontextmanager
 
 import pytest
 
-from streamsrv.cri.runtime import CriRuntime
-from streamsrv.runtime.contract import check_runtime
-from streamsrv.runtime.local import ProcessRuntime
-from streamsrv.runtime.manifests import load_manifests
-from streamsrv.runtime.oci import OciRuntime
+from streamsrv.runtime.cri.runtime import CriRuntime
+from streamsrv.runtime.local.manifests import load_manifests
+from streamsrv.runtime.local.runtime import ProcessRuntime
+from streamsrv.runtime.oci.runtime import OciRuntime
+from streamsrv.testing.contract import check_runtime
 from tests.support.oci import bare_containers
 from tests.support.server import PODS
 from tests.support.tools import CONTAINERD

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from streamsrv.runtime.children import process_stat
+from streamsrv.unix.children import process_stat
 from tests.support.lab import lab
 from tests.support.tools import CONTAINERD
 from tests.support.waiting import wait_until

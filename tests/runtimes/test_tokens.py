@@ -11,8 +11,8 @@ from websockets.sync.client import connect as websocket
 
 from streamsrv.api.exchange import Exchange, Peer
 from streamsrv.api.tokens import Tokens
-from streamsrv.cri import api_pb2 as api
 from streamsrv.observe.audit import Entry
+from streamsrv.runtime.cri import api_pb2 as api
 from streamsrv.session.registry import Sessions
 from streamsrv.settings import Settings
 

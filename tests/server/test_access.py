@@ -7,7 +7,7 @@ from datetime import timedelta
 import pytest
 
 from streamsrv.certs.authority import Authority
-from streamsrv.trust import OWNER
+from streamsrv.server.trust import OWNER
 
 from .wire import WAYS, ask, credentials, exec_path
 

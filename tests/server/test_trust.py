@@ -12,7 +12,7 @@ from streamsrv.certs import authority
 from streamsrv.certs.authority import Authority
 from streamsrv.certs.contexts import CertificateError
 from streamsrv.certs.files import write_atomically
-from streamsrv.trust import OWNER
+from streamsrv.server.trust import OWNER
 from tests.support.kubectl import Kubectl
 from tests.support.tools import need
 from tests.support.waiting import wait_until

@@ -74,5 +74,5 @@ async def pod_closes(probe: Probe) -> None:
     """When the last port's connection ends, its data is delivered and the WebSocket is closed."""
     (connection,) = await open_channels(probe, await listen(probe))
     connection.send(b"zeros 100000\n")
-    await connection.wire.until(lambda: connection.wire.farewell, "a close frame")
+    await connection.wire.until(lambda: connection.wire.close_frame, "a close frame")
     expect("the download", connection.received, bytes(100_000))

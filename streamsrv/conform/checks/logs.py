@@ -160,7 +160,7 @@ async def _over_websocket(probe: Probe, protocol: str) -> tuple[Console, list[by
     console = await write_log(probe, "one", "two")
     wire = await probe.connect(log_path(probe, tailLines=20), [protocol])
     assert isinstance(wire, WebSocketWire)
-    await wire.until(lambda: wire.farewell, "a close frame")
+    await wire.until(lambda: wire.close_frame, "a close frame")
     return console, [message.data for message in wire.messages]
 
 

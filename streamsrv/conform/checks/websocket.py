@@ -64,7 +64,7 @@ async def status_is_last(probe: Probe) -> None:
 @check(REQUIRED)
 async def close_code(probe: Probe) -> None:
     """A session ends with a close frame of code 1000, even when the command has failed."""
-    close = (await _finished(probe)).farewell
+    close = (await _finished(probe)).close_frame
     normal = isinstance(close, websocket.Close) and close.code == websocket.NORMAL_CLOSURE
     require(normal, "Close code=1000", describe(close or "no close frame"))
 

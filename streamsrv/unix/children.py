@@ -14,18 +14,18 @@ import trio
 from ..errors import StreamError
 from ..process import Process
 from ..protocols.remotecommand import Stdio, TerminalSize
-from .pipes import Reader, Writer, set_terminal_size
+from .pipes import PipeReader, PipeWriter, set_terminal_size
 
 _PR_SET_CHILD_SUBREAPER = 36
 _PF_EXITING = 4
 
 
-class Child(Process):
+class ChildProcess(Process):
     """A process with a group of its own, which we must reap. Owns its streams until `close`."""
 
-    stdin: Writer | None
-    stdout: Reader | None
-    stderr: Reader | None
+    stdin: PipeWriter | None
+    stdout: PipeReader | None
+    stderr: PipeReader | None
 
     def __init__(self) -> None:
         self.pid = 0
@@ -46,19 +46,19 @@ class Child(Process):
             fds = [subprocess.DEVNULL] * 3
             if stdio.stdin:
                 read, write = os.pipe()
-                fds[0], self.stdin = their_end(read), Writer(write)
+                fds[0], self.stdin = their_end(read), PipeWriter(write)
             if stdio.stdout:
                 read, write = os.pipe()
-                self.stdout, fds[1] = Reader(read), their_end(write)
+                self.stdout, fds[1] = PipeReader(read), their_end(write)
             if stdio.stderr:
                 read, write = os.pipe()
-                self.stderr, fds[2] = Reader(read), their_end(write)
+                self.stderr, fds[2] = PipeReader(read), their_end(write)
             yield fds
 
     def take_terminal(self, master: int, stdio: Stdio) -> None:
-        self.stdout, self._terminal = Reader(master), True
+        self.stdout, self._terminal = PipeReader(master), True
         if stdio.stdin:
-            self.stdin = Writer(os.dup(master))  # so that closing stdin hangs nothing up
+            self.stdin = PipeWriter(os.dup(master))  # so that closing stdin hangs nothing up
 
     async def reap(self) -> None:
         """Wait for the exit. Run it apart from the session, which may end first."""

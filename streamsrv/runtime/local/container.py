@@ -14,18 +14,18 @@ from typing import Any
 
 import trio
 
-from .. import limits
-from ..errors import StreamError
-from ..pods import Container
-from ..process import Process
-from ..protocols.remotecommand import Stdio
-from . import leftovers
-from .attachment import Console
-from .children import Child, start_process
-from .drain import Output
+from ... import limits
+from ...errors import StreamError
+from ...pods import Container
+from ...process import Process
+from ...protocols.remotecommand import Stdio
+from ...unix import leftovers
+from ...unix.children import ChildProcess, start_process
+from ...unix.drain import OutputDrain
+from ...unix.pipes import set_terminal_size
+from .console import Console
 from .logwriter import LogWriter, Rotation
 from .manifests import ContainerSpec, Manifest, environment, expand
-from .pipes import set_terminal_size
 
 logger = logging.getLogger(__name__)
 
@@ -74,7 +74,7 @@ class LocalContainer:
         self._env = {"PATH": os.defpath, **inherited, "HOSTNAME": manifest.metadata.name, **own}
         self._cwd = os.path.abspath(spec.working_dir)
         self._console: Console | None = None
-        self._execs: set[Child] = set()
+        self._execs: set[ChildProcess] = set()
         self._strays = leftovers.Strays(host.reapers)
         self._stopping = trio.Event()
 
@@ -93,7 +93,7 @@ class LocalContainer:
         with closing(child):
             yield child
 
-    async def _reap_command(self, child: Child, tty: bool) -> None:
+    async def _reap_command(self, child: ChildProcess, tty: bool) -> None:
         await child.reap()
         self._execs.remove(child)
         with suppress(OSError):
@@ -167,7 +167,7 @@ class LocalContainer:
             self.tried.set()
             async with trio.open_nursery() as nursery:
                 readers = {b"stdout": child.stdout, b"stderr": child.stderr}
-                outputs = {name: Output(reader) for name, reader in readers.items() if reader}
+                outputs = {name: OutputDrain(reader) for name, reader in readers.items() if reader}
                 for name, output in outputs.items():
                     nursery.start_soon(_copy_output, name, output, log, console)
                 await child.exited.wait()
@@ -183,7 +183,7 @@ class LocalContainer:
             if note:
                 note.unlink(missing_ok=True)
 
-    async def _kill_everything(self, main: Child) -> None:
+    async def _kill_everything(self, main: ChildProcess) -> None:
         """As in a real container, nothing outlives the main process."""
         self._console = None
         for child in self._execs:
@@ -193,8 +193,8 @@ class LocalContainer:
             leaders = {child.pid for child in (main, *self._execs)}
             await leftovers.kill_sessions(leaders | self._strays.sessions())
 
-    def _start(self, command: Sequence[str], stdio: Stdio) -> Child:
-        child = Child()
+    def _start(self, command: Sequence[str], stdio: Stdio) -> ChildProcess:
+        child = ChildProcess()
         try:
             self._check_startable(command[0])
             if stdio.tty:
@@ -220,7 +220,7 @@ class LocalContainer:
             number = errno.EACCES if os.path.exists(path) else errno.ENOENT
             raise OSError(number, os.strerror(number))
 
-    def _start_on_terminal(self, child: Child, command: Sequence[str], stdio: Stdio) -> int:
+    def _start_on_terminal(self, child: ChildProcess, command: Sequence[str], stdio: Stdio) -> int:
         # Claiming the terminal in a `preexec_fn` would force a full fork, five times slower.
         if not (setsid := shutil.which("setsid") or shutil.which("setsid", path=os.defpath)):
             raise OSError(errno.ENOENT, "terminals need the setsid program of util-linux")
@@ -247,7 +247,9 @@ class LocalContainer:
         self._host.on_change()
 
 
-async def _copy_output(stream: bytes, output: Output, log: LogWriter, console: Console) -> None:
+async def _copy_output(
+    stream: bytes, output: OutputDrain, log: LogWriter, console: Console
+) -> None:
     unlogged = b""
     while True:
         with trio.move_on_after(_LINE_WAIT if unlogged else float("inf")) as pause:

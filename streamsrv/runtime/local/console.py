@@ -5,10 +5,10 @@ from contextlib import contextmanager, suppress
 
 import trio
 
-from ..process import Process
-from ..protocols.remotecommand import Stdio, TerminalSize
-from ..tasks import STREAM_GONE
-from .children import Child
+from ...process import Process
+from ...protocols.remotecommand import Stdio, TerminalSize
+from ...tasks import STREAM_GONE
+from ...unix.children import ChildProcess
 
 
 class _Tap(trio.abc.ReceiveStream):
@@ -64,7 +64,7 @@ class _Attachment(Process):
 class Console:
     """The streams of one run of a container."""
 
-    def __init__(self, child: Child, *, stdin_once: bool) -> None:
+    def __init__(self, child: ChildProcess, *, stdin_once: bool) -> None:
         self.child = child
         self.stdin_turn = trio.Lock()
         self.closed = trio.Event()

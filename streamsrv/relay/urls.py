@@ -12,9 +12,9 @@ from ..observe.audit import Entry
 from ..pods import Container, Pod
 from ..protocols.grpc import Code
 from ..protocols.remotecommand import Stdio
-from . import api_pb2 as api
-from .inventory import Inventory
-from .rpc import M, RpcError
+from ..runtime.cri import api_pb2 as api
+from ..runtime.cri.inventory import Inventory
+from ..runtime.cri.rpc import M, RpcError
 
 USER = "cri-socket"  # CRI carries no identity
 

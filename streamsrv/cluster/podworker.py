@@ -10,10 +10,10 @@ import trio
 
 from ..errors import ConfigError, Refused, StreamError
 from ..pods import Pod
-from ..runtime.local import ProcessRuntime
-from ..tasks import Signal, background
+from ..runtime.local.runtime import ProcessRuntime
+from ..tasks import Notifier, background
 from .admission import admit
-from .api import Cluster, Json
+from .api import ApiClient, Json
 from .backoff import Backoff
 from .containers import Containers
 from .events import Event, Events
@@ -28,7 +28,7 @@ _LEAST_GRACE = 1
 class Node:
     """What the pods of a node share."""
 
-    cluster: Cluster
+    cluster: ApiClient
     runtime: ProcessRuntime
     events: Events
 
@@ -47,7 +47,7 @@ class PodWorker:
         self._failure: Json = {}
         self._is_over = self._is_gone = False
         self._changes = 0
-        self._changed = Signal()
+        self._changed = Notifier()
 
     def update(self, pod: Json) -> None:
         self._pod = pod

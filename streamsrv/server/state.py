@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from .certs.files import write_atomically
-from .errors import ConfigError
+from ..certs.files import write_atomically
+from ..errors import ConfigError
 
 FORMAT = "1"
 

@@ -5,7 +5,7 @@ import math
 import trio
 
 from .. import limits
-from .pipes import Reader
+from .pipes import PipeReader
 
 # More than a pipe holds, so it covers all that the command itself wrote
 _LEFT_BY_COMMAND = 2 * limits.MiB
@@ -13,12 +13,12 @@ _LEFT_BY_COMMAND = 2 * limits.MiB
 _LEFT_TO_CHILDREN = 16 * limits.MiB
 
 
-class Output:
+class OutputDrain:
     """Reads `stream` until EOF or, after `limit`, until it has waited that long in all."""
 
     def __init__(self, stream: trio.abc.ReceiveStream) -> None:
         self._stream = stream
-        self._pipe = stream if isinstance(stream, Reader) else None
+        self._pipe = stream if isinstance(stream, PipeReader) else None
         self._waiting: trio.CancelScope | None = None
         self._patience = math.inf
         self._limited_at = math.inf

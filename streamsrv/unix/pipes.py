@@ -49,7 +49,7 @@ class _Descriptor(trio.abc.AsyncResource):
                 fcntl.fcntl(self._fd, fcntl.F_SETPIPE_SZ, _BUSY_CAPACITY)
 
 
-class Reader(_Descriptor, trio.abc.ReceiveStream):
+class PipeReader(_Descriptor, trio.abc.ReceiveStream):
     async def receive_some(self, max_bytes: int | None = None) -> bytes:
         while (data := await self.receive_once(max_bytes)) is None:
             pass
@@ -83,7 +83,7 @@ class Reader(_Descriptor, trio.abc.ReceiveStream):
         return data
 
 
-class Writer(_Descriptor, trio.abc.SendStream):
+class PipeWriter(_Descriptor, trio.abc.SendStream):
     def send_nowait(self, pieces: Sequence[bytes | bytearray | memoryview]) -> int:
         try:
             return os.writev(self.fileno(), pieces[:_MAX_PIECES])

@@ -10,10 +10,10 @@ from typing import Any, Literal
 import msgspec
 import trio
 
-from ..errors import NotFound, StreamError
-from ..pods import Container, Pod
-from ..protocols import grpc
-from ..runtime.ocicontainer import Spec
+from ...errors import NotFound, StreamError
+from ...pods import Container, Pod
+from ...protocols import grpc
+from ..oci.container import Spec
 from . import api_pb2 as api
 from .rpc import RpcError, call
 

@@ -7,18 +7,18 @@ from pathlib import Path
 
 import trio
 
-from .api.access import Access, Reviewer
-from .api.app import App
-from .api.index import PodIndex
-from .api.streaming import Streaming
-from .certs.contexts import CertificateError
-from .errors import ConfigError
-from .http.listener import HttpServer, accept_forever, listen_tcp
-from .runtime.base import Runtime
-from .session.registry import Sessions
-from .settings import Settings, split_address
+from ..api.access import Access, Reviewer
+from ..api.app import App
+from ..api.index import PodIndex
+from ..api.streaming import Streaming
+from ..certs.contexts import CertificateError
+from ..errors import ConfigError
+from ..http.listener import HttpServer, accept_forever, listen_tcp
+from ..runtime.base import Runtime
+from ..session.registry import Sessions
+from ..settings import Settings, split_address
+from ..tasks import background
 from .state import lock_state
-from .tasks import background
 from .trust import Trust
 
 logger = logging.getLogger(__name__)
@@ -75,7 +75,7 @@ async def serving(
         runtime_tasks.start_soon(sessions.keep_sweeping)
         runtime_tasks.start_soon(trust.keep_renewed, port)
         if settings.cri_listen:
-            from .cri.proxy import serve_cri  # protobuf is loaded only for those who use it
+            from ..relay.proxy import serve_cri  # protobuf is loaded only for those who use it
 
             await connections.start(serve_cri, settings.cri_listen, runtime, streaming)
         async with background() as accepting:

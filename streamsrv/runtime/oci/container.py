@@ -7,9 +7,9 @@ from typing import Any, Self
 
 import msgspec
 
-from ..errors import NotFound, StreamError
-from ..protocols.remotecommand import Stdio
-from .children import ProcessStat, process_stat
+from ...errors import NotFound, StreamError
+from ...protocols.remotecommand import Stdio
+from ...unix.children import ProcessStat, process_stat
 
 # In the order of the rows of /proc/PID/limits
 _LIMITS = (

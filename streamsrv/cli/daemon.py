@@ -13,20 +13,20 @@ from typing import Literal
 
 import trio
 
-from .errors import ConfigError
-from .observe.logformat import configure_logging
-from .runtime.base import Runtime
-from .runtime.local import ProcessRuntime
-from .runtime.logwriter import Rotation
-from .runtime.manifests import Manifest, load_manifests
-from .server import Server, serving
-from .settings import Settings, join_address, split_address
-from .state import lock_state
-from .tasks import background
+from ..errors import ConfigError
+from ..observe.logformat import configure_logging
+from ..runtime.base import Runtime
+from ..runtime.local.logwriter import Rotation
+from ..runtime.local.manifests import Manifest, load_manifests
+from ..runtime.local.runtime import ProcessRuntime
+from ..server.lifecycle import Server, serving
+from ..server.state import lock_state
+from ..settings import Settings, join_address, split_address
+from ..tasks import background
 
 logger = logging.getLogger(__name__)
 
-_DEMO = Path(__file__).parent / "runtime/demo.yaml"
+_DEMO = Path(__file__).parents[1] / "runtime/local/demo.yaml"
 _SIGNALS = signal.SIGTERM, signal.SIGINT, signal.SIGHUP
 _RUNTIMES_OF_FLAG = {
     "pods": ["process"],
@@ -111,15 +111,15 @@ def _prepare(settings: Settings, options: Options) -> AbstractAsyncContextManage
         return _prepare_node(settings, options)
     reviewer = None
     if options.cluster_kubeconfig:
-        from .cluster.api import Cluster  # httpx is loaded only for those who use it
-        from .cluster.reviews import ClusterReviewer
+        from ..cluster.api import ApiClient  # httpx is loaded only for those who use it
+        from ..cluster.reviews import ClusterReviewer
 
-        reviewer = ClusterReviewer(Cluster.from_kubeconfig(options.cluster_kubeconfig))
+        reviewer = ClusterReviewer(ApiClient.from_kubeconfig(options.cluster_kubeconfig))
     return serving(_make_runtime(settings, options), settings, reviewer)
 
 
 def _prepare_node(settings: Settings, options: Options) -> AbstractAsyncContextManager[Server]:
-    from .cluster.node import serving_as_node
+    from ..cluster.node import serving_as_node
 
     if "runtime" not in options.given:
         raise ConfigError(
@@ -158,12 +158,12 @@ def _make_runtime(settings: Settings, options: Options) -> Runtime:
         _warn_of_volumes(manifests)
         return ProcessRuntime(settings.state_dir, manifests, rotation=options.rotation)
     if options.runtime == "oci":
-        from .runtime.oci import OciRuntime
+        from ..runtime.oci.runtime import OciRuntime
 
         if not options.runtime_root:
             raise ConfigError("--runtime oci needs --runtime-root, such as /run/runc")
         return OciRuntime(options.runtime_root, options.oci_binary or "runc")
-    from .cri.runtime import CriRuntime
+    from ..runtime.cri.runtime import CriRuntime
 
     return CriRuntime(
         options.runtime_endpoint, options.exec_via, options.runtime_root, options.oci_binary

@@ -11,11 +11,11 @@ from typing import TypeVar
 import trio
 from google.protobuf.message import DecodeError, Message
 
-from ..errors import StreamError, Unavailable
-from ..protocols import grpc
-from ..protocols.errors import ProtocolError
-from ..transport import sockets
-from ..transport.http2 import Http2Connection, Http2Stream
+from ...errors import StreamError, Unavailable
+from ...protocols import grpc
+from ...protocols.errors import ProtocolError
+from ...transport import sockets
+from ...transport.http2 import Http2Connection, Http2Stream
 
 SERVICE = "/runtime.v1.RuntimeService/"
 TIMEOUT = 5

@@ -16,20 +16,20 @@ from pathlib import Path
 import msgspec
 import trio
 
-from ..errors import StreamError, Unavailable
-from ..process import Process
-from ..protocols.remotecommand import Stdio
-from ..tasks import Signal
-from .cgroups import rehearse_move
-from .children import (
-    Child,
+from ...errors import StreamError, Unavailable
+from ...process import Process
+from ...protocols.remotecommand import Stdio
+from ...tasks import Notifier
+from ...unix.cgroups import rehearse_move
+from ...unix.children import (
+    ChildProcess,
     adopting_orphans,
     own_children,
     process_stat,
     start_process,
     stop_passing_on_signal_state,
 )
-from .ocicontainer import OciContainer, check_text
+from .container import OciContainer, check_text
 
 START_TIMEOUT = 30
 _STARTS_AT_ONCE = 32
@@ -39,7 +39,7 @@ _KILLED = 128 + signal.SIGKILL
 _STOPPED = "the container stopped while the command was running"
 
 
-class _Exec(Child):
+class _Exec(ChildProcess):
     def __init__(self, container: OciContainer) -> None:
         super().__init__()
         self.container = container
@@ -55,10 +55,10 @@ class Launcher:
     """Starts commands, and reaps them for as long as `run` runs."""
 
     def __init__(self) -> None:
-        self._children: dict[int, Child] = {}
-        self._starts: dict[Child, float] = {}  # when each began, oldest first
+        self._children: dict[int, ChildProcess] = {}
+        self._starts: dict[ChildProcess, float] = {}  # when each began, oldest first
         self._limiter = trio.CapacityLimiter(_STARTS_AT_ONCE)
-        self._starting = Signal()
+        self._starting = Notifier()
 
     async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
         stop_passing_on_signal_state()
@@ -89,7 +89,7 @@ class Launcher:
             yield child
 
     async def _start(self, child: _Exec, command: Sequence[str], stdio: Stdio, folder: str) -> None:
-        container, runtime = child.container, Child()
+        container, runtime = child.container, ChildProcess()
         log, pid_file, process_file = (f"{folder}/{name}" for name in ("log", "pid", "process"))
         with open(process_file, "wb") as file:
             file.write(msgspec.json.encode(container.process_for(command, stdio)))
@@ -125,7 +125,7 @@ class Launcher:
             with suppress(RuntimeError):  # no thread is to be had
                 await trio.to_thread.run_sync(rehearse_move, lambda: self._starts)
 
-    def _own(self, child: Child) -> None:
+    def _own(self, child: ChildProcess) -> None:
         async def reap() -> None:
             await child.reap()
             del self._children[child.pid]
@@ -165,7 +165,7 @@ def _console_socket(folder: str, stdio: Stdio) -> Iterator[socket.socket | None]
         yield listener
 
 
-def _take_terminal(child: Child, console: socket.socket, stdio: Stdio) -> None:
+def _take_terminal(child: ChildProcess, console: socket.socket, stdio: Stdio) -> None:
     """The runtime has sent the terminal's master before it left."""
     try:
         with console.accept()[0] as connection:

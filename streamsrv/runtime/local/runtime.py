@@ -13,18 +13,18 @@ from typing import Literal
 import msgspec
 import trio
 
-from ..errors import NotFound
-from ..pods import Container, Pod
-from ..process import Process
-from ..protocols.remotecommand import Stdio
-from ..tasks import Signal, background
-from . import leftovers
-from .base import Runtime
-from .children import stop_passing_on_signal_state
-from .localcontainer import Host, LocalContainer
+from ...errors import NotFound
+from ...pods import Container, Pod
+from ...process import Process
+from ...protocols.remotecommand import Stdio
+from ...tasks import Notifier, background
+from ...unix import leftovers
+from ...unix.children import stop_passing_on_signal_state
+from ...unix.network import dial_loopback
+from ..base import Runtime
+from .container import Host, LocalContainer
 from .logwriter import Rotation
 from .manifests import Manifest
-from .network import dial_loopback
 
 logger = logging.getLogger(__name__)
 
@@ -117,7 +117,7 @@ class ProcessRuntime(Runtime):
         self._rotation = rotation
         self._ip = ip
         self._pods: dict[tuple[str, str], _LocalPod] = {}
-        self._changed = Signal()
+        self._changed = Notifier()
 
     async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
         logger.warning("the process runtime runs pods as local processes, unisolated")

@@ -12,8 +12,8 @@ from ..errors import StreamError, Unsupported
 from ..pods import Container, Pod
 from ..process import Process
 from ..protocols.remotecommand import Stdio, TerminalSize
+from ..runtime.base import Runtime
 from ..tasks import background
-from .base import Runtime
 
 _TIMEOUT = 30
 _BULK = 3 * 1024 * 1024  # more than any pipe holds

@@ -11,19 +11,19 @@ from urllib.parse import urlsplit
 
 import trio
 
-from ..client.command import open_command
-from ..client.http import Endpoint
-from ..errors import NotFound, StreamError, Unsupported
-from ..pods import Container, Pod
-from ..process import Process
-from ..protocols import remotecommand
-from ..protocols.remotecommand import Stdio, TerminalSize
-from ..runtime.base import Runtime
-from ..runtime.children import process_stat
-from ..runtime.network import dial_loopback
-from ..runtime.ocicontainer import OciContainer, check_text
-from ..runtime.ociexec import Launcher
-from ..settings import socket_path
+from ...client.command import open_command
+from ...client.http import Endpoint
+from ...errors import NotFound, StreamError, Unsupported
+from ...pods import Container, Pod
+from ...process import Process
+from ...protocols import remotecommand
+from ...protocols.remotecommand import Stdio, TerminalSize
+from ...settings import socket_path
+from ...unix.children import process_stat
+from ...unix.network import dial_loopback
+from ..base import Runtime
+from ..oci.container import OciContainer, check_text
+from ..oci.launcher import Launcher
 from . import api_pb2 as api
 from .inventory import Inventory, Run
 from .rpc import RpcError, call

@@ -13,15 +13,15 @@ from pathlib import Path
 import msgspec
 import trio
 
-from ..errors import ConfigError, NotFound, StreamError, Unavailable, Unsupported
-from ..pods import Container, Pod
-from ..process import Process
-from ..protocols.remotecommand import Stdio
-from .base import Runtime
-from .children import process_stat
-from .network import dial_loopback
-from .ocicontainer import OciContainer, Spec
-from .ociexec import Launcher
+from ...errors import ConfigError, NotFound, StreamError, Unavailable, Unsupported
+from ...pods import Container, Pod
+from ...process import Process
+from ...protocols.remotecommand import Stdio
+from ...unix.children import process_stat
+from ...unix.network import dial_loopback
+from ..base import Runtime
+from .container import OciContainer, Spec
+from .launcher import Launcher
 
 _TIMEOUT = 5
 # For each, containerd's annotation and CRI-O's

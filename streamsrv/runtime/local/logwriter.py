@@ -8,8 +8,8 @@ from pathlib import Path
 
 import trio
 
-from .. import limits
-from ..protocols import crilog
+from ... import limits
+from ...protocols import crilog
 
 logger = logging.getLogger(__name__)
 

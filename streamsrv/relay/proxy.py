@@ -16,12 +16,12 @@ from ..errors import ConfigError, StreamError
 from ..http.listener import HttpServer, accept_forever, listen_tcp
 from ..protocols import grpc
 from ..runtime.base import Runtime
+from ..runtime.cri.rpc import SERVICE, open_call, receive_message
+from ..runtime.cri.runtime import CriRuntime
 from ..settings import socket_path
 from ..tasks import STREAM_GONE, background
 from ..transport.http2 import Http2Connection, Http2Stream
 from ..transport.sockets import SocketLink
-from .rpc import SERVICE, open_call, receive_message
-from .runtime import CriRuntime
 from .urls import StreamingUrls, status_of
 
 logger = logging.getLogger(__name__)

@@ -8,12 +8,13 @@ from pathlib import Path
 
 import trio
 
-from . import kubeconfig, limits
-from .certs.authority import Authority
-from .certs.contexts import CertificateError, Identity, server_context
-from .certs.files import write_atomically
-from .certs.issue import is_host_name
-from .settings import Settings, join_address
+from .. import limits
+from ..certs import kubeconfig
+from ..certs.authority import Authority
+from ..certs.contexts import CertificateError, Identity, server_context
+from ..certs.files import write_atomically
+from ..certs.issue import is_host_name
+from ..settings import Settings, join_address
 
 logger = logging.getLogger(__name__)
 

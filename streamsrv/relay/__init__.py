@@ -1,0 +1,1 @@
+"""`--cri-listen`: the CRI socket that stands between the kubelet and its runtime."""

@@ -1,0 +1,1 @@
+"""`--runtime cri`: the containers of containerd, CRI-O or any other CRI runtime."""

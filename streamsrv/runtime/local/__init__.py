@@ -1,0 +1,1 @@
+"""`--runtime process`: pods whose containers are local processes, with no isolation."""

@@ -1,0 +1,1 @@
+"""`--runtime oci`, and exec through runc or crun, which the CRI runtime uses too."""

@@ -1,0 +1,1 @@
+"""Unix plumbing that the runtimes share: child processes, pipes, cgroups and namespaces."""
