@@ -5,6 +5,7 @@ from contextlib import ExitStack
 import hypothesis
 import pytest
 
+from tests.support import signals
 from tests.support.server import ServerProcess
 from tests.support.tools import LAB, UNDER_KUBELET
 
@@ -17,6 +18,10 @@ hypothesis.settings.register_profile(
     suppress_health_check=[hypothesis.HealthCheck.too_slow],
 )
 hypothesis.settings.load_profile("seeded")
+
+
+def pytest_configure():
+    signals.restore_for_children()
 
 
 @pytest.hookimpl(trylast=True)

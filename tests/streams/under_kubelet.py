@@ -6,6 +6,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+from tests.support import signals
 from tests.support.lab import lab
 from tests.support.server import ServerProcess
 from tests.support.tools import CONTAINERD
@@ -16,6 +17,7 @@ SOCKET = "unix:///run/streamsrv.sock"
 
 
 def main(command):
+    signals.restore_for_children()
     flags = ["--runtime=cri", f"--cri-listen={SOCKET}", *COMMON_FLAGS]
     with tempfile.TemporaryDirectory() as folder, ServerProcess(Path(folder), *flags) as server:
         try:
