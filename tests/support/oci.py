@@ -21,7 +21,7 @@ def bare_container(binary, folder, annotations, command=("sleep", "inf")):
     name = f"bare-{uuid.uuid4().hex[:8]}"
     bundle = folder / name
     bundle.mkdir(parents=True)
-    subprocess.run(["cp", "-a", LAB / "busybox", bundle], check=True)
+    subprocess.run(["cp", "-a", LAB / "busybox", bundle / "rootfs"], check=True)
     subprocess.run(["runc", "spec"], cwd=bundle, check=True)
     spec = json.loads((bundle / "config.json").read_text())
     spec["process"] |= {"terminal": False, "args": list(command), "env": ["PATH=/bin"]}
