@@ -1,4 +1,7 @@
-"""Reaching a server, and the HTTP/1.1 exchange that starts every request and upgrade."""
+"""The HTTP/1.1 client: connecting to a server, sending one request, and reading its response.
+
+The command-line client, the library and node mode all reach the Kubernetes API through it.
+"""
 
 import base64
 import json
@@ -14,23 +17,27 @@ import trio
 
 from ..errors import Refused, StreamError, Unavailable
 from ..settings import join_address
-from ..transport import sockets
+from ..transport.sockets import SocketLink, take_over
 
-TIMEOUT = 30  # for a connection, and for the head of an answer
+TIMEOUT = 30  # seconds to connect, and again for the response's headers to arrive
 _MAX_REFUSAL = 64 * 1024
 
 Headers = Iterable[tuple[str, str]]
 
 
+class HttpError(StreamError):
+    """A request cannot be encoded, or a response's body is cut short or too long."""
+
+
 @dataclass(frozen=True)
 class Endpoint:
-    """A server, and what it takes to be let in. The URL may end in a path prefix."""
+    """A server's URL, which may end in a path prefix, and the credentials to present to it."""
 
     url: str
     tls: ssl.SSLContext | None = None
     headers: Mapping[str, str] = field(default_factory=dict, repr=False)
     server_name: str | None = None
-    proxy: str | None = field(default=None, repr=False)  # an http:// URL that takes CONNECT
+    proxy: str | None = field(default=None, repr=False)  # an http:// proxy that supports CONNECT
 
     @property
     def authority(self) -> str:
@@ -39,17 +46,18 @@ class Endpoint:
     def target(self, path: str) -> str:
         return urlsplit(self.url).path.rstrip("/") + path
 
-    async def connect(self, alpn: str = "http/1.1") -> sockets.SocketLink:
+    async def connect(self, alpn: str = "http/1.1", timeout: int = TIMEOUT) -> SocketLink:
+        """Open a link, which the caller must close. Raises `Unavailable`."""
         url = urlsplit(self.url)
         host, port = url.hostname or "", url.port or (443 if self.tls else 80)
-        with self.waiting():
+        with self.waiting(timeout):
             proxy = urlsplit(self.proxy or "")
             first_hop = (proxy.hostname, proxy.port or 80) if proxy.hostname else (host, port)
             async with await trio.open_tcp_stream(*first_hop) as stream:
-                link = sockets.take_over(stream.socket)
+                link = take_over(stream.socket)
             try:
                 if proxy.hostname:
-                    await _pass_proxy(link, proxy, join_address(host, port))
+                    await _open_proxy_tunnel(link, proxy, join_address(host, port))
                 if self.tls:
                     self.tls.set_alpn_protocols([alpn])
                     await link.start_tls(self.tls, self.server_name or host)
@@ -59,13 +67,13 @@ class Endpoint:
         return link
 
     @contextmanager
-    def waiting(self) -> Iterator[None]:
-        """Give the server `TIMEOUT` to answer, and name it in any failure."""
+    def waiting(self, timeout: int = TIMEOUT) -> Iterator[None]:
+        """Put a deadline on a block. A timeout or network error in it becomes `Unavailable`."""
         try:
-            with trio.fail_after(TIMEOUT):
+            with trio.fail_after(timeout):
                 yield
         except trio.TooSlowError:
-            raise Unavailable(f"{self.authority} did not answer within {TIMEOUT} s") from None
+            raise Unavailable(f"{self.authority} did not answer within {timeout} s") from None
         except (OSError, trio.BrokenResourceError, h11.RemoteProtocolError) as error:
             cause = error.__cause__ or error
             while isinstance(cause, BaseExceptionGroup):
@@ -78,14 +86,19 @@ class Endpoint:
 
 
 class Response:
+    """A response whose headers have arrived and whose body is still to be read.
+
+    It borrows `link` from whoever opened it. One task at a time may read, until the link is closed.
+    """
+
     def __init__(
         self,
-        link: sockets.SocketLink,
+        link: SocketLink,
         parser: h11.Connection,
         head: h11.Response | h11.InformationalResponse,
     ) -> None:
         self.link = link
-        self.status = head.status_code
+        self.status, self.reason = head.status_code, head.reason.decode("latin-1")
         self.headers = [(name.decode(), value.decode("latin-1")) for name, value in head.headers]
         self._parser = parser
 
@@ -93,13 +106,13 @@ class Response:
         return ", ".join(value for key, value in self.headers if key == name.lower())
 
     async def receive_some(self) -> bytes:
-        """The next part of the body; empty at its end, an error if it was cut short."""
+        """The next part of the body, or b"" at its end. Raises `HttpError` if it is cut short."""
         if self._parser.their_state is not h11.SEND_BODY:
             return b""
         try:
             event = await _next_event(self.link, self._parser)
         except (trio.BrokenResourceError, h11.RemoteProtocolError):
-            raise StreamError("the connection was lost before the end of the answer") from None
+            raise HttpError("the connection was lost before the end of the answer") from None
         return bytes(event.data) if isinstance(event, h11.Data) else b""
 
     async def read(self, limit: int) -> bytes:
@@ -107,7 +120,7 @@ class Response:
         while data := await self.receive_some():
             body += data
             if len(body) > limit:
-                raise StreamError(f"the answer is longer than {limit} bytes")
+                raise HttpError(f"the answer is longer than {limit} bytes")
         return bytes(body)
 
     async def refusal(self) -> Refused:
@@ -117,12 +130,15 @@ class Response:
         return refusal(self.status, body)
 
 
-def refusal(status: int, body: bytes) -> Refused:
-    """The error in a body, which is a Status from an API server and text from a kubelet."""
+def refusal(status: int, body: bytes, fallback: str = "") -> Refused:
+    """The error in a response's body: a Status object from an API server, or text from a kubelet.
+
+    With `fallback`, that is the message for any body that is not a Status.
+    """
     try:
         message = str(json.loads(body)["message"])
     except (ValueError, LookupError, TypeError):
-        message = body.decode(errors="replace").strip()
+        message = fallback or body.decode(errors="replace").strip()
     return Refused(status, message or f"the server answered {status}")
 
 
@@ -130,32 +146,40 @@ def refusal(status: int, body: bytes) -> Refused:
 async def request(
     endpoint: Endpoint, method: str, path: str, headers: Headers = ()
 ) -> AsyncIterator[Response]:
-    """Send a request without a body. After a 101, `link` carries the new protocol."""
-    fields = [("Host", endpoint.authority), ("User-Agent", "streamsrv")]
-    fields += [*endpoint.headers.items(), *headers]
-    if method == "POST":
-        fields.append(("Content-Length", "0"))
-    parser = h11.Connection(h11.CLIENT)
-    try:
-        head = parser.send(h11.Request(method=method, target=endpoint.target(path), headers=fields))
-    except (h11.LocalProtocolError, UnicodeError):
-        # The library's message would quote the header, which may be a token.
-        raise StreamError("the path or a credential has characters that HTTP forbids") from None
-    parser.send(h11.EndOfMessage())
+    """Send a request without a body, on a new link that is closed when the block ends.
+
+    After a 101 response, the response's `link` carries the new protocol.
+    """
     async with await endpoint.connect() as link:
         with endpoint.waiting():
-            await link.send_all(head)
-            while True:
-                event = await _next_event(link, parser)
-                assert isinstance(event, h11.Response | h11.InformationalResponse)
-                if event.status_code == 101 or event.status_code >= 200:
-                    break
+            response = await send_request(link, endpoint, method, path, headers)
+        yield response
+
+
+async def send_request(
+    link: SocketLink, to: Endpoint, method: str, path: str, headers: Headers, body: bytes = b""
+) -> Response:
+    """Send a request on a new link and wait for the response's headers. Call within `waiting`."""
+    fields = [*{"Host": to.authority, "User-Agent": "streamsrv", **to.headers}.items(), *headers]
+    if body or method == "POST":
+        fields.append(("Content-Length", str(len(body))))
+    parser = h11.Connection(h11.CLIENT)
+    try:
+        head = parser.send(h11.Request(method=method, target=to.target(path), headers=fields))
+    except (h11.LocalProtocolError, UnicodeError):
+        # h11's own message would quote the header, which may hold a token.
+        raise HttpError("the path or a credential has characters that HTTP forbids") from None
+    await link.send_all(head + parser.send(h11.Data(body)) + parser.send(h11.EndOfMessage()))
+    while True:
+        event = await _next_event(link, parser)
+        assert isinstance(event, h11.Response | h11.InformationalResponse)
         if event.status_code == 101:
             link.unread(parser.trailing_data[0])
-        yield Response(link, parser, event)
+        if event.status_code == 101 or event.status_code >= 200:
+            return Response(link, parser, event)
 
 
-async def _pass_proxy(link: sockets.SocketLink, proxy: SplitResult, address: str) -> None:
+async def _open_proxy_tunnel(link: SocketLink, proxy: SplitResult, address: str) -> None:
     headers = [("Host", address)]
     if proxy.username:
         credentials = unquote(f"{proxy.username}:{proxy.password or ''}").encode()
@@ -167,7 +191,7 @@ async def _pass_proxy(link: sockets.SocketLink, proxy: SplitResult, address: str
         raise OSError(f"it answered {status}")
 
 
-async def _next_event(link: sockets.SocketLink, parser: h11.Connection) -> object:
+async def _next_event(link: SocketLink, parser: h11.Connection) -> object:
     while (event := parser.next_event()) is h11.NEED_DATA:
         parser.receive_data(await link.receive_some())
     return event

@@ -1,22 +1,24 @@
-"""Calls to the API server, each on a connection of its own.
+"""The client of the Kubernetes API that node mode and delegated access use.
 
-So there is no pool to go stale when the API server restarts or a certificate is rotated.
+Each call opens its own connection, so there is no pool to go stale when the API server restarts
+or the client certificate is rotated.
 """
 
 import json
 import logging
 import socket
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlencode
 
-import httpx
 import trio
 
 from .. import __version__, limits
 from ..client.config import load_kubeconfig
-from ..client.http import Endpoint
+from ..client.http import Endpoint, HttpError, Response, refusal, send_request
 from ..errors import Refused, StreamError, Unavailable
 
 logger = logging.getLogger(__name__)
@@ -24,18 +26,18 @@ logger = logging.getLogger(__name__)
 Json = dict[str, Any]
 
 TIMEOUT = 10
-_CREDENTIALS_LIFETIME = 60  # token files and plugins' answers change under us
-_MAX_ANSWER = 64 * limits.MiB
-_KEEPALIVE = [  # a quiet watch must notice that its server has vanished
-    (socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1),
-    (socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 30),
-    (socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, 5),
-    (socket.IPPROTO_TCP, socket.TCP_KEEPCNT, 3),
-]
+_CREDENTIALS_LIFETIME = 60  # token files are rotated, and plugins' credentials expire
+_MAX_OBJECT = 64 * limits.MiB
+# TCP keep-alive is how a quiet watch notices that the API server has vanished.
+_KEEPALIVE = {socket.TCP_KEEPIDLE: 30, socket.TCP_KEEPINTVL: 5, socket.TCP_KEEPCNT: 3}
 
 
 class ApiClient:
-    """Calls raise `Refused` for the API server's own errors, and `Unavailable` without one."""
+    """Makes calls to an API server. It keeps nothing open, and any number of tasks may share it.
+
+    A call raises `Refused` if the API server answers with an error, and `Unavailable` if no usable
+    answer arrives. `credentials` is called again, in a thread, each minute and after a 401.
+    """
 
     def __init__(self, credentials: Callable[[], Endpoint]) -> None:
         self._credentials = credentials
@@ -47,10 +49,11 @@ class ApiClient:
         return cls(lambda: load_kubeconfig(path).endpoint())
 
     def reload_credentials(self) -> None:
+        """Make the next call read the credentials again."""
         self._read_at = -float("inf")
 
     async def get(self, path: str, query: Mapping[str, str] | None = None) -> Json:
-        return await self._call("GET", path, query=query)
+        return await self._call("GET", f"{path}?{urlencode(query)}" if query else path)
 
     async def create(self, path: str, body: Json) -> Json:
         return await self._call("POST", path, body)
@@ -66,10 +69,13 @@ class ApiClient:
     ) -> None:
         """Pass each event's type and object to `handle`, until the server ends the watch."""
         query = {**query, "watch": "true", "timeoutSeconds": str(seconds)}
-        async with self._request("GET", path, None, query, seconds + TIMEOUT) as response:
+        target = f"{path}?{urlencode(query)}"
+        async with self._request("GET", target, None, seconds + TIMEOUT) as response:
             rest = b""
-            async for chunk in response.aiter_bytes():
-                *lines, rest = _bounded(rest + chunk).split(b"\n")
+            while chunk := await response.receive_some():
+                if len(rest) + len(chunk) > _MAX_OBJECT:
+                    raise HttpError(f"a watch event is longer than {_MAX_OBJECT} bytes")
+                *lines, rest = (rest + chunk).split(b"\n")
                 for line in lines:
                     match _parse(line):
                         case {"type": "ERROR", "object": {"code": int(code)} as status}:
@@ -77,52 +83,33 @@ class ApiClient:
                         case {"type": str(kind), "object": {"metadata": dict()} as changed}:
                             handle(kind, changed)
 
-    async def _call(
-        self,
-        method: str,
-        path: str,
-        body: Json | None = None,
-        query: Mapping[str, str] | None = None,
-    ) -> Json:
-        async with self._request(method, path, body, query, TIMEOUT) as response:
-            return _parse(await _read(response))
+    async def _call(self, method: str, path: str, body: Json | None = None) -> Json:
+        async with self._request(method, path, body, TIMEOUT) as response:
+            return _parse(await response.read(_MAX_OBJECT))
 
     @asynccontextmanager
     async def _request(
-        self,
-        method: str,
-        path: str,
-        body: Json | None,
-        query: Mapping[str, str] | None,
-        seconds: float,
-    ) -> AsyncIterator[httpx.Response]:
+        self, method: str, path: str, body: Json | None, seconds: int
+    ) -> AsyncIterator[Response]:
+        """A successful response. `seconds` limits the whole call, the caller's block included."""
         endpoint = await self._current_endpoint()
         kind = "strategic-merge-patch+json" if method == "PATCH" else "json"
-        headers = {"Content-Type": f"application/{kind}", "User-Agent": f"streamsrv/{__version__}"}
-        transport = httpx.AsyncHTTPTransport(verify=endpoint.tls or True, socket_options=_KEEPALIVE)
+        headers = [("Content-Type", f"application/{kind}")]
+        content = json.dumps(body).encode() if body else b""
         try:
-            with trio.fail_after(seconds):
-                async with (
-                    httpx.AsyncClient(transport=transport, trust_env=False) as client,
-                    client.stream(
-                        method,
-                        endpoint.url.rstrip("/") + path,
-                        params=query,
-                        headers={**headers, **endpoint.headers},
-                        content=json.dumps(body) if body else None,
-                        timeout=httpx.Timeout(TIMEOUT, read=None),
-                        extensions={"sni_hostname": endpoint.server_name},
-                    ) as response,
-                ):
-                    if response.status_code == 401:
+            with endpoint.waiting(seconds):
+                async with await endpoint.connect(timeout=TIMEOUT) as link:
+                    for option, value in _KEEPALIVE.items():
+                        link.socket.setsockopt(socket.IPPROTO_TCP, option, value)
+                    response = await send_request(link, endpoint, method, path, headers, content)
+                    if (status := response.status) == 401:
                         self.reload_credentials()
-                    if not response.is_success:
-                        raise _refusal(response, await _read(response))
+                    if not 200 <= status < 300:
+                        error_body = await response.read(_MAX_OBJECT)
+                        raise refusal(status, error_body, f"{status} {response.reason}")
                     yield response
-        except trio.TooSlowError:
-            raise Unavailable(f"{endpoint.authority} did not answer in time") from None
-        except (httpx.HTTPError, httpx.InvalidURL, OSError) as error:
-            raise Unavailable(f"cannot talk to {endpoint.authority}: {_cause(error)}") from None
+        except HttpError as error:
+            raise Unavailable(f"cannot talk to {endpoint.authority}: {error}") from None
 
     async def _current_endpoint(self) -> Endpoint:
         if trio.current_time() - self._read_at > _CREDENTIALS_LIFETIME:
@@ -133,49 +120,19 @@ class ApiClient:
                 )
             except StreamError as error:
                 logger.error("keeping the old credentials for the cluster: %s", error)
-        return self._endpoint
-
-
-async def _read(response: httpx.Response) -> bytes:
-    data = b""
-    async for chunk in response.aiter_bytes():
-        data = _bounded(data + chunk)
-    return data
-
-
-def _bounded(data: bytes) -> bytes:
-    if len(data) > _MAX_ANSWER:
-        raise Unavailable(f"the API server sent an object of more than {_MAX_ANSWER} bytes")
-    return data
+        headers = {"User-Agent": f"streamsrv/{__version__}", **self._endpoint.headers}
+        return replace(self._endpoint, headers=headers, proxy=None)
 
 
 def _parse(data: bytes) -> Json:
-    try:
+    with suppress(ValueError):
         if isinstance(parsed := json.loads(data), dict):
             return parsed
-    except ValueError:
-        pass
     raise Unavailable("the answer is not from a Kubernetes API server")
 
 
-def _refusal(response: httpx.Response, body: bytes) -> Refused:
-    try:
-        message = str(_parse(body)["message"])
-    except (Unavailable, KeyError):
-        message = f"{response.status_code} {response.reason_phrase}"
-    return Refused(response.status_code, message)
-
-
-def _cause(error: BaseException) -> str:
-    """httpx's own message is often empty."""
-    if isinstance(error, BaseExceptionGroup):
-        return _cause(error.exceptions[0])
-    inner = error.__cause__ or error.__context__
-    return (inner and _cause(inner)) or str(error) or type(error).__name__
-
-
 async def unless(status: int, call: Awaitable[Json]) -> Json | None:
-    """The answer, or None if the call was refused with `status`."""
+    """The result of `call`, or None if the API server refused it with the HTTP code `status`."""
     try:
         return await call
     except Refused as error:

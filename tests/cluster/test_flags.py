@@ -48,6 +48,13 @@ def test_a_wrong_flag_is_named(serve, flags, change, message):
     assert message in server.log
 
 
-def test_a_server_without_a_cluster_does_not_load_its_client():
-    check = "import sys, streamsrv.daemon; sys.exit('httpx' in sys.modules)"
+@pytest.mark.parametrize(
+    ("module", "unwanted"),
+    [
+        pytest.param("cli.daemon", "streamsrv.cluster", id="a server without a cluster"),
+        pytest.param("cluster.node", "httpx", id="a node, since only the tests install httpx"),
+    ],
+)
+def test_what_is_not_needed_is_not_loaded(module, unwanted):
+    check = f"import sys, streamsrv.{module}; sys.exit({unwanted!r} in sys.modules)"
     assert subprocess.run([sys.executable, "-c", check]).returncode == 0
