@@ -1,4 +1,4 @@
-"""`streamsrv conform`"""
+"""`streamsrv conform`: run the conformance suite against a server."""
 
 import itertools
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ from ..client.http import Endpoint
 from ..conform import report
 from ..conform.check import Check
 from ..conform.checks import CHECKS, matching
-from ..conform.runner import Result, run_checks
+from ..conform.runner import Finding, run_checks
 from ..conform.survey import survey, sweep
 from ..conform.target import Dialect, Target
 from ..errors import StreamError
@@ -22,6 +22,8 @@ from .target import ClientCommand
 
 
 class _CannotRun(click.ClickException):
+    """An error that keeps the suite from running or from writing its report."""
+
     exit_code = 2  # 1 means that a check has failed
 
 
@@ -90,19 +92,19 @@ def command(
     if not timeout:
         raise click.UsageError("--timeout must be more than 0")
     if junit:
-        _write(junit, b"")  # a bad path must not come to light only after the run
+        _write(junit, b"")  # report a bad path before the run, not after it
 
     async def conform() -> int:
         began = trio.current_time()
         config = load_kubeconfig(kubeconfig, context)
         name = pod.removeprefix("pod/")
         target = Target(dialect, namespace or config.namespace, name, container or "")
-        results = await _run(config.endpoint(), target, checks, timeout)
+        findings = await _run(config.endpoint(), target, checks, timeout)
         seconds = trio.current_time() - began
         if junit:
-            _write(junit, report.as_junit(results, seconds))
-        click.echo(report.as_json(results) if as_json else report.as_text(results, seconds))
-        return int(any(result.outcome == "fail" for result in results))
+            _write(junit, report.as_junit(findings, seconds))
+        click.echo(report.as_json(findings) if as_json else report.as_text(findings, seconds))
+        return int(any(finding.verdict == "fail" for finding in findings))
 
     try:
         console.run(conform)
@@ -128,16 +130,16 @@ def _write(path: Path, data: bytes) -> None:
 
 async def _run(
     endpoint: Endpoint, target: Target, checks: Sequence[Check], timeout: float
-) -> list[Result]:
-    subject = await survey(endpoint, target)
+) -> list[Finding]:
+    testbed = await survey(endpoint, target)
     done = itertools.count(1)
 
-    def tell(result: Result) -> None:
-        click.echo(report.progress(result, next(done), len(checks)), err=True)
+    def show_progress(finding: Finding) -> None:
+        click.echo(report.progress(finding, next(done), len(checks)), err=True)
 
     try:
-        return await run_checks(subject, checks, timeout, tell)
+        return await run_checks(testbed, checks, timeout, show_progress)
     finally:
         with trio.CancelScope(shield=True):
-            if trouble := await sweep(subject):
-                console.note(f"warning: {trouble}")
+            if problem := await sweep(testbed):
+                console.note(f"warning: {problem}")

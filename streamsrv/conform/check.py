@@ -1,94 +1,60 @@
-"""What a check is, and the ways in which one ends."""
+"""What a check is, and the decorator that declares one."""
 
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal
+from dataclasses import dataclass, field
+from typing import Literal
 
 from ..client.upgrade import Transport
-
-if TYPE_CHECKING:
-    from .probe import Probe
+from .probe import Probe
 
 Level = Literal["required", "robust"]
-Body = Callable[["Probe"], Awaitable[None]]
+Body = Callable[[Probe], Awaitable[None]]
 
-REQUIRED: Level = "required"  # by the protocol, or by the stock clients
-ROBUST: Level = "robust"  # a server can do without, and its users will suffer
+REQUIRED: Level = "required"  # the protocol or the stock clients depend on it
+ROBUST: Level = "robust"  # a server works without it, but its users meet hangs, leaks or lost data
 SPDY: Sequence[Transport] = ("spdy",)
 WEBSOCKET: Sequence[Transport] = ("websocket",)
-BOTH = (*SPDY, *WEBSOCKET)
 
-MAY_HANG = 1  # `waits` for a check that common servers hang on, so that it holds up no other
-
-_SHOWN = 100
-
-
-class Failure(Exception):
-    def __init__(self, expected: str, seen: str) -> None:
-        super().__init__(f"expected {expected}; saw {seen}")
-        self.expected = expected
-        self.seen = seen
-
-
-class Skip(Exception):
-    """The server declines what the check needs, or the pod cannot give it."""
+# Values for `Check.waits`
+MAY_HANG = 1  # common servers hang on the check, so it must not take an active check's slot
+CREATION_TIMEOUT = 30  # how long Kubernetes waits for a client to open its SPDY streams
 
 
 @dataclass(frozen=True)
 class Check:
+    """One statement about a server, and the function that tests it."""
+
     name: str
     statement: str
     level: Level
     body: Body
     over: Sequence[Transport]  # it must hold on each of these that the server offers
-    waits: float = 0  # seconds that it may spend idle, on top of the usual deadline
-    console: bool = False  # it writes to the container's own output, so such checks take turns
-    cell: tuple[str, str] | None = None  # its row and column in the matrix
+    waits: float = 0  # seconds that it may spend idle, which are added to its timeout
+    exclusive: bool = False  # it writes to the container's output; such checks run one at a time
+    cell: tuple[str, str] | None = None  # its row and column in the report's version matrix
 
 
+@dataclass
 class Family:
-    """A decorator that gathers checks. The function gives the name, its docstring the statement."""
+    """A decorator that collects the checks of one module in `checks`, at import time.
 
-    def __init__(self, name: str, over: Sequence[Transport] = BOTH, console: bool = False) -> None:
-        self.checks: list[Check] = []
-        self._name = name
-        self._over = over
-        self._console = console
+    A check is named after the family and its function, and the function's docstring is its
+    statement. `over` and `exclusive` apply to every check, though a check may set its own `over`.
+    """
+
+    name: str
+    over: Sequence[Transport] = (*SPDY, *WEBSOCKET)
+    exclusive: bool = False
+    checks: list[Check] = field(default_factory=list)
 
     def __call__(
         self, level: Level, *, over: Sequence[Transport] = (), waits: float = 0
     ) -> Callable[[Body], Body]:
         def add(body: Body) -> Body:
-            name = f"{self._name}.{body.__name__.strip('_').replace('_', '-')}"
-            statement = body.__doc__ or ""
-            transports = over or self._over
-            self.checks.append(
-                Check(name, statement, level, body, transports, waits, self._console)
-            )
+            name = f"{self.name}.{body.__name__.strip('_').replace('_', '-')}"
+            statement, transports = body.__doc__ or "", over or self.over
+            check = Check(name, statement, level, body, transports, waits, self.exclusive)
+            self.checks.append(check)
             return body
 
         return add
-
-
-def show(value: object) -> str:
-    """A value for a report: short, and with nothing in it that a terminal would act on."""
-    if isinstance(value, bytes | bytearray):
-        more = f"... ({len(value)} bytes)" if len(value) > _SHOWN else ""
-        return repr(bytes(value[:_SHOWN]))[1:] + more
-    text = repr(value)
-    return text if len(text) <= 3 * _SHOWN else f"{text[: 3 * _SHOWN]}..."
-
-
-def require(holds: object, expected: str, seen: str) -> None:
-    if not holds:
-        raise Failure(expected, seen)
-
-
-def expect(what: str, seen: object, expected: object) -> None:
-    if seen == expected:
-        return
-    if isinstance(seen, bytes | bytearray) and isinstance(expected, bytes):
-        if len(expected) > _SHOWN:
-            how = "cut short" if expected.startswith(seen) else "altered"
-            raise Failure(f"{what} of {len(expected)} bytes", f"{len(seen)} bytes, {how}")
-    raise Failure(f"{what} {show(expected)}", show(seen))

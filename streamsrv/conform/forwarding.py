@@ -1,79 +1,83 @@
-"""A listener in the pod, and forwarded connections to it."""
+"""For the port-forward checks: a TCP service in the pod, and forwarded connections to it."""
 
 import itertools
+from collections.abc import Callable
 
 from ..protocols import portforward
 from ..protocols.portforward import StreamRole
 from ..protocols.remotecommand import V4
 from . import scripts
-from .check import Failure, Skip, expect, show
+from .assertions import Failure, Skip, expect, show
 from .probe import INPUT, Probe
-from .wire import SpdyWire, Wire
+from .traced import TracedConnection, TracedSpdy
 
 _TRIES = 3
 
 
 async def listen(probe: Probe) -> int:
-    """A port on the pod's loopback that serves `scripts.SERVICE` for as long as the check runs."""
-    subject = probe.subject
-    if subject.bind is None:
+    """Serve `scripts.SERVICE` on the pod's loopback until the check ends, and return the port."""
+    if probe.testbed.bind is None:
         raise Skip("needs busybox in the pod, with an nc that has -e")
-    return await _claim_port(probe, scripts.LISTEN, scripts.SERVICE, subject.bind)
+    return await _claim_port(probe, scripts.LISTEN, scripts.SERVICE, probe.testbed.bind)
 
 
 async def closed_port(probe: Probe) -> int:
+    """A port on which nothing in the pod listens."""
     return await _claim_port(probe, scripts.FREE_PORT)
 
 
 async def _claim_port(probe: Probe, script: str, *arguments: str) -> int:
     for _ in range(_TRIES):
-        port = probe.subject.ports.pop()
-        mark = f"{probe.subject.mark}-{port}"
-        session = await probe.aside.exec(script, port, *arguments, mark, stdio=INPUT)
-        if await session.line() == b"ready":
+        port = probe.testbed.ports.pop()
+        mark = f"{probe.testbed.mark}-{port}"
+        command = await probe.auxiliary.exec(script, port, *arguments, mark, stdio=INPUT)
+        if await command.line() == b"ready":
             return port
     raise Skip("found no port to listen on in the pod")
 
 
-class Forwarded:
-    """One connection to the service: a data stream or channel, and its error one."""
+class ForwardedSocket:
+    """One forwarded TCP connection to the service: a data stream or channel, and one for errors.
 
-    def __init__(self, wire: Wire, number: int, error_number: int) -> None:
-        self.wire = wire
+    Call `read_greeting` first, which sets `pid`. `take` and `line` consume `received`.
+    """
+
+    def __init__(self, connection: TracedConnection, number: int, error_number: int) -> None:
+        self.connection = connection
         self.number = number
         self.error_number = error_number
-        self.pid = 0  # of the process that serves it
+        self.pid = 0  # of the process in the pod that serves this socket
         self._start = 0
 
     @property
     def received(self) -> bytearray:
-        return self.wire.data[self.number][self._start :]
+        return self.connection.data[self.number][self._start :]
 
     @property
     def error(self) -> bytearray:
-        return self.wire.data[self.error_number]
-
-    @property
-    def ended(self) -> bool:
-        return self.wire.over or {self.number, self.error_number} <= self.wire.ended
+        return self.connection.data[self.error_number]
 
     def send(self, data: bytes) -> None:
-        self.wire.send(self.number, data)
+        self.connection.send(self.number, data)
+
+    async def _until(self, arrived: Callable[[], bool], expected: str) -> None:
+        ended = self.connection.ended
+        await self.connection.until(lambda: arrived() or self.number in ended, expected)
 
     async def take(self, size: int, expected: str) -> bytes:
-        data, end = self.wire.data[self.number], self._start + size
-        await self.wire.until(lambda: len(data) >= end or self.number in self.wire.ended, expected)
+        """The next `size` bytes, or fewer if the stream ends first."""
+        data, end = self.connection.data[self.number], self._start + size
+        await self._until(lambda: len(data) >= end, expected)
         taken, self._start = bytes(data[self._start : end]), end
         return taken
 
     async def line(self, expected: str) -> bytes:
-        ended = self.wire.ended
-        await self.wire.until(lambda: b"\n" in self.received or self.number in ended, expected)
+        await self._until(lambda: b"\n" in self.received, expected)
         if b"\n" not in self.received:
-            raise Failure(expected, f"the connection end after {self.wire.summary()}")
+            raise Failure(expected, f"the connection end after {self.connection.summary()}")
         return (await self.take(self.received.index(b"\n") + 1, expected)).strip()
 
-    async def greeted(self) -> "Forwarded":
+    async def read_greeting(self) -> "ForwardedSocket":
         if not (line := await self.line("the service's greeting")).isdigit() or len(line) > 10:
             raise Failure("the service's greeting", show(line))
         self.pid = int(line)
@@ -84,39 +88,43 @@ class Forwarded:
         expect("the echo", await self.take(len(data), f"the echo {show(data)}"), data)
 
 
-class Tunnel:
-    """Pairs of SPDY streams, bare or inside a WebSocket."""
+class PairDialer:
+    """Opens forwarded sockets as pairs of SPDY streams, on a connection that a `Probe` owns.
 
-    def __init__(self, wire: SpdyWire) -> None:
-        self.wire = wire
+    The connection is plain SPDY, or SPDY tunnelled in a WebSocket.
+    """
+
+    def __init__(self, connection: TracedSpdy) -> None:
+        self.connection = connection
         self._request_ids = itertools.count()
 
     def headers(self, port: int) -> tuple[dict[str, str], dict[str, str]]:
-        """Those of the error stream and of the data stream of a new pair."""
+        """The headers of a new pair's error stream and data stream, with a fresh request id."""
         request_id = str(next(self._request_ids))
         error, data = (StreamRole(kind, port, request_id).headers() for kind in ("error", "data"))
         return error, data
 
-    async def pair(self, error: dict[str, str], data: dict[str, str]) -> Forwarded:
-        error_number = await self.wire.open(error)
-        self.wire.send_eof(error_number)
-        return Forwarded(self.wire, await self.wire.open(data), error_number)
+    async def pair(self, error: dict[str, str], data: dict[str, str]) -> ForwardedSocket:
+        error_number = await self.connection.open(error)
+        self.connection.send_eof(error_number)
+        return ForwardedSocket(self.connection, await self.connection.open(data), error_number)
 
-    async def dial(self, port: int) -> Forwarded:
-        return await (await self.pair(*self.headers(port))).greeted()
+    async def dial(self, port: int) -> ForwardedSocket:
+        return await (await self.pair(*self.headers(port))).read_greeting()
 
 
-async def open_tunnel(probe: Probe) -> Tunnel:
+async def open_dialer(probe: Probe) -> PairDialer:
     protocol = portforward.SPDY_VERSION if probe.transport == "spdy" else portforward.TUNNEL
-    wire = await probe.connect(probe.target.forward_path(), [protocol])
-    assert isinstance(wire, SpdyWire)
-    return Tunnel(wire)
+    connection = await probe.connect(probe.target.forward_path(), [protocol])
+    assert isinstance(connection, TracedSpdy)
+    return PairDialer(connection)
 
 
-async def open_channels(probe: Probe, *ports: int, protocol: str = V4) -> list[Forwarded]:
-    wire = await probe.connect(probe.target.forward_path(*ports), [protocol])
-    connections = [Forwarded(wire, 2 * index, 2 * index + 1) for index in range(len(ports))]
-    for connection in connections:
-        await connection.take(2, "the port's number")
-        await connection.greeted()
-    return connections
+async def open_channels(probe: Probe, *ports: int, protocol: str = V4) -> list[ForwardedSocket]:
+    """Forward by WebSocket channels: one socket to each port, with its greeting already read."""
+    connection = await probe.connect(probe.target.forward_path(*ports), [protocol])
+    sockets = [ForwardedSocket(connection, 2 * index, 2 * index + 1) for index in range(len(ports))]
+    for forwarded in sockets:
+        await forwarded.take(2, "the port's number")
+        await forwarded.read_greeting()
+    return sockets

@@ -1,4 +1,4 @@
-"""What a check is given: the pod, and ways to reach it that last as long as the check."""
+"""The probe, through which a check sends every request to the server under test."""
 
 import random
 import secrets
@@ -16,41 +16,48 @@ from ..limits import MiB
 from ..protocols import portforward
 from ..protocols.remotecommand import V4, V5, Stdio
 from . import scripts
-from .check import Failure, Skip, show
-from .session import Session
-from .target import PodObject, Target
+from .assertions import Failure, Skip, require, show
+from .probedcommand import ProbedCommand
+from .target import Dialect, Target, TargetPod
 from .trace import Trace
-from .wire import SpdyWire, TunnelWire, WebSocketWire, Wire
+from .traced import TracedConnection, TracedSpdy, TracedTunnel, TracedWebSocket
 
 OUTPUT = Stdio()
 INPUT = Stdio(stdin=True)
 TERMINAL = Stdio(stdin=True, stderr=False, tty=True)
 
-DECLINED = (400, 403, 404, 405, 426, 501)
+DECLINED = (400, 403, 404, 405, 426, 501)  # how a server says that it lacks a feature
 _MAX_BODY = 64 * MiB
-_PORTS = range(20000, 30000)  # below both the node ports and the ephemeral ones
+_PORTS = range(20000, 30000)  # below the NodePort range and the ephemeral range
 
 
 class MainProcess(NamedTuple):
+    """The container's main process, as seen from inside the container."""
+
     pid: int
     is_shell: bool
 
 
 @dataclass
-class Subject:
-    """What all the checks of a run share."""
+class Testbed:
+    """The server and pod under test, shared by all the checks of a run.
+
+    `survey` makes it and fills it in. After that, checks change it only by taking from `ports`.
+    """
 
     endpoint: Endpoint
     target: Target
-    pod: PodObject
-    transport: Transport = "spdy"  # one that is known to work
-    main: MainProcess | None = None
-    bind: str | None = None  # how busybox nc is told to listen on loopback alone
-    mark: str = field(default_factory=lambda: secrets.token_hex(8))
+    pod: TargetPod
+    transport: Transport = "spdy"  # one that the survey found to work
+    main: MainProcess | None = None  # None unless checks can safely write to its output
+    bind: str | None = None  # the arguments that make the pod's nc listen on loopback only
+    mark: str = field(default_factory=lambda: secrets.token_hex(8))  # see `scripts.MARK`
     ports: list[int] = field(default_factory=lambda: random.sample(_PORTS, 1000))
 
 
-class Answer(NamedTuple):
+class ProbeResponse(NamedTuple):
+    """An HTTP response whose body has been read whole."""
+
     head: Response
     body: bytes
 
@@ -61,24 +68,42 @@ class Answer(NamedTuple):
     def __str__(self) -> str:
         return f"HTTP {self.status} {show(self.body)}"
 
+    def expect_status(self, *statuses: int) -> None:
+        require(self.status in statuses, f"HTTP {' or '.join(map(str, statuses))}", str(self))
+
+    def skip_on(self, *statuses: int) -> None:
+        if self.status in statuses:
+            raise Skip(f"the server declines: {self}")
+
 
 class Probe:
+    """The client that one check uses on one transport.
+
+    `attempt` makes it and owns its nursery, so every connection that a check opens is closed when
+    the check ends. An upgrade that the server declines raises `Skip`.
+    """
+
     def __init__(
-        self, subject: Subject, transport: Transport, nursery: trio.Nursery, trace: Trace
+        self, testbed: Testbed, transport: Transport, nursery: trio.Nursery, trace: Trace
     ) -> None:
-        self.subject = subject
-        self.target = subject.target
+        self.testbed = testbed
+        self.target = testbed.target
         self.transport = transport
         self.trace = trace
         self._nursery = nursery
 
     @property
-    def aside(self) -> "Probe":
-        """For what a check needs done in the pod, but does not examine."""
-        return Probe(self.subject, self.subject.transport, self._nursery, self.trace)
+    def auxiliary(self) -> "Probe":
+        """A probe on a transport known to work, for commands that are not themselves under test."""
+        return Probe(self.testbed, self.testbed.transport, self._nursery, self.trace)
+
+    def need_dialect(self, dialect: Dialect) -> None:
+        if self.target.dialect != dialect:
+            raise Skip(f"only the {dialect} dialect has this")
 
     def shell(self, script: str, *arguments: object) -> list[str]:
-        marked = ["env", f"{scripts.MARK}={self.subject.mark}"]
+        """The argv that runs `script`, marked so that the final sweep finds its processes."""
+        marked = ["env", f"{scripts.MARK}={self.testbed.mark}"]
         return [*marked, "sh", "-c", scripts.PRELUDE + script, "sh", *map(str, arguments)]
 
     async def exec(
@@ -88,85 +113,91 @@ class Probe:
         stdio: Stdio = OUTPUT,
         offer: Sequence[str] = (V5, V4),
         streams: bool = True,
-    ) -> Session:
+    ) -> ProbedCommand:
+        """Start a shell script in the pod. The keyword arguments are those of `start`."""
         path = self.target.command_path(self.shell(script, *arguments), stdio)
-        return await self.session(path, stdio, offer, streams=streams)
+        return await self.start(path, stdio, offer, streams=streams)
 
-    async def session(
+    async def start(
         self,
         path: str,
         stdio: Stdio = OUTPUT,
         offer: Sequence[str] = (V5, V4),
         *,
         streams: bool = True,
-    ) -> Session:
-        asked_at = trio.current_time()
-        session = Session(await self.connect(path, offer), stdio, asked_at)
+    ) -> ProbedCommand:
+        """Start the exec or attach at `path`, offering the protocols in `offer`, best first.
+
+        With `streams` false, no SPDY stream is opened: the check opens them itself.
+        """
+        requested_at = trio.current_time()
+        command = ProbedCommand(await self.connect(path, offer), stdio, requested_at)
         if streams and self.transport == "spdy":
-            await session.open(*session.expected_streams)
-        return session
+            await command.open(*command.expected_streams)
+        return command
 
     async def run(self, script: str, *arguments: object) -> bytes:
-        """The output of a script that is expected to succeed."""
-        session = await self.aside.exec(script, *arguments)
-        await session.exits()
-        session.wire.drop()
-        return bytes(session.stdout)
+        """Run an auxiliary script and return its stdout. The check fails unless it exits 0."""
+        command = await self.auxiliary.exec(script, *arguments)
+        await command.exits()
+        command.connection.drop()
+        return bytes(command.stdout)
 
     async def await_end(self, what: str, *pids: int) -> None:
-        session = await self.aside.exec(scripts.AWAIT_END, *pids)
-        await session.line()
-        await session.wire.until(lambda: b"gone" in session.stdout, what, "it still running")
+        """Wait for processes in the pod to end. `what` describes that in a failure's report."""
+        command = await self.auxiliary.exec(scripts.AWAIT_END, *pids)
+        await command.line()
+        await command.until(lambda: b"gone" in command.stdout, what, "it still running")
 
-    async def connect(self, path: str, offer: Sequence[str]) -> Wire:
-        self._announce(f"{self.transport} {list(offer)}", path)
+    async def connect(self, path: str, offer: Sequence[str]) -> TracedConnection:
+        """Upgrade a request for `path`. The connection lasts until `drop` or the check's end."""
+        self._trace_request(f"{self.transport} {list(offer)}", path)
         try:
-            wire: Wire = await self._nursery.start(self._hold, path, offer)
+            connection = await self._nursery.start(self._run_connection, path, offer)
         except Unsupported as error:
             raise Skip(str(error)) from None
         except Refused as error:
-            answer = f"HTTP {error.status} {show(str(error))}"
-            self.trace.note(self.trace.connections, "<", answer)
+            response = f"HTTP {error.status} {show(str(error))}"
+            self.trace.note(self.trace.connections, "<", response)
             if error.status in DECLINED:
-                raise Skip(f"the server declines: {answer}") from None
-            raise Failure("an upgrade, or a refusal that blames the request", answer) from None
-        self.trace.note(self.trace.connections, "<", f"upgraded to {show(wire.protocol)}")
-        if not wire.protocol and "" not in offer:
+                raise Skip(f"the server declines: {response}") from None
+            raise Failure("an upgrade, or a refusal that blames the request", response) from None
+        assert isinstance(connection, TracedConnection)
+        self.trace.note(self.trace.connections, "<", f"upgraded to {show(connection.protocol)}")
+        if not connection.protocol and "" not in offer:
             raise Failure(f"an upgrade to one of {list(offer)}", "one that names no protocol")
-        return wire
+        return connection
 
-    async def _hold(
-        self, path: str, offer: Sequence[str], task_status: trio.TaskStatus[Wire]
+    async def _run_connection(
+        self, path: str, offer: Sequence[str], task_status: trio.TaskStatus[TracedConnection]
     ) -> None:
-        async with upgrade(self.subject.endpoint, path, self.transport, offer) as (link, protocol):
-            wire: Wire
-            if self.transport == "spdy":
-                wire = SpdyWire(link, protocol, self.trace)
-            elif protocol == portforward.TUNNEL:
-                wire = TunnelWire(link, protocol, self.trace)
-            else:
-                wire = WebSocketWire(link, protocol, self.trace)
-            with wire.held:
-                task_status.started(wire)
-                await wire.outbox.run()
-                await trio.sleep_forever()  # a write has failed, but there may be more to read
+        """The task that owns a connection's socket and sends its queued output."""
+        async with upgrade(self.testbed.endpoint, path, self.transport, offer) as (link, protocol):
+            over_websocket = TracedTunnel if protocol == portforward.TUNNEL else TracedWebSocket
+            kind = TracedSpdy if self.transport == "spdy" else over_websocket
+            connection = kind(link, protocol, self.trace)
+            with connection.lifetime:
+                task_status.started(connection)
+                await connection.outbox.run()
+                await trio.sleep_forever()  # a write failed, but the check may still read
 
     @asynccontextmanager
     async def request(
         self, method: str, path: str, headers: Headers = ()
     ) -> AsyncIterator[Response]:
-        self._announce(method, path)
-        async with request(self.subject.endpoint, method, path, headers) as response:
+        """Send an HTTP request, and leave the body of the response for the caller to read."""
+        self._trace_request(method, path)
+        async with request(self.testbed.endpoint, method, path, headers) as response:
             head = f"HTTP {response.status} {show(dict(response.headers))}"
             self.trace.note(self.trace.connections, "<", head)
             self.trace.awaiting = "the rest of the answer"
             yield response
 
-    async def ask(self, method: str, path: str, headers: Headers = ()) -> Answer:
+    async def fetch(self, method: str, path: str, headers: Headers = ()) -> ProbeResponse:
         async with self.request(method, path, headers) as response:
-            return Answer(response, await response.read(_MAX_BODY))
+            return ProbeResponse(response, await response.read(_MAX_BODY))
 
-    def _announce(self, how: str, path: str) -> None:
+    def _trace_request(self, how: str, path: str) -> None:
         self.trace.connections += 1
         self.trace.note(self.trace.connections, ">", f"{how} {path}")
         self.trace.awaiting, self.trace.so_far = "an answer to the request", lambda: "none"

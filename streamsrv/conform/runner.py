@@ -1,4 +1,4 @@
-"""Running many checks at once."""
+"""Running many checks concurrently."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -6,60 +6,65 @@ from dataclasses import dataclass
 import trio
 
 from ..client.upgrade import Transport
-from .attempt import Outcome, Verdict, attempt
+from .attempt import CheckAttempt, Verdict, attempt
 from .check import Check
-from .probe import Subject
+from .probe import Testbed
 
-_AT_ONCE = 6
-_WAITING_AT_ONCE = 32
+_MAX_ACTIVE = 6
+_MAX_WAITING = 32  # checks that are mostly idle, and so put little load on the server
 
 
 @dataclass(frozen=True)
-class Result:
+class Finding:
+    """How a check went on all its transports. `seconds` is the time of the slowest attempt."""
+
     check: Check
-    verdicts: Sequence[Verdict]
+    attempts: Sequence[CheckAttempt]
     seconds: float
 
     @property
-    def outcome(self) -> Outcome:
-        outcomes = {verdict.outcome for verdict in self.verdicts}
-        return "fail" if "fail" in outcomes else "pass" if "pass" in outcomes else "skip"
+    def verdict(self) -> Verdict:
+        verdicts = {each.verdict for each in self.attempts}
+        return "fail" if "fail" in verdicts else "pass" if "pass" in verdicts else "skip"
 
     @property
     def detail(self) -> str:
-        """Why it failed or was skipped; with a pass, which transport was skipped."""
-        details = {verdict.detail for verdict in self.verdicts}
+        """Why the check failed or was skipped. For a pass, any transport that was skipped."""
+        details = {each.detail for each in self.attempts}
         if len(details) == 1:
             return details.pop()
-        return "; ".join(f"over {v.transport}: {v.detail}" for v in self.verdicts if v.detail)
+        return "; ".join(f"over {a.transport}: {a.detail}" for a in self.attempts if a.detail)
 
 
 async def run_checks(
-    subject: Subject, checks: Sequence[Check], timeout: float, on_result: Callable[[Result], None]
-) -> list[Result]:
-    """Results come back in the order of `checks`. A deadline starts when its check does."""
-    results: dict[str, Result] = {}
-    busy, waiting = trio.Semaphore(_AT_ONCE), trio.Semaphore(_WAITING_AT_ONCE)
-    console = trio.Semaphore(1)
+    testbed: Testbed, checks: Sequence[Check], timeout: float, on_done: Callable[[Finding], None]
+) -> list[Finding]:
+    """Return the findings in the order of `checks`, and pass each to `on_done` when it is ready.
+
+    The time that a check spends queued for a slot does not count towards its timeout.
+    """
+    findings: dict[str, Finding] = {}
+    active, waiting = trio.Semaphore(_MAX_ACTIVE), trio.Semaphore(_MAX_WAITING)
+    exclusive = trio.Semaphore(1)
 
     async def run(check: Check) -> None:
-        verdicts: dict[Transport, Verdict] = {}
+        attempts: dict[Transport, CheckAttempt] = {}
         durations = []
 
         async def run_over(transport: Transport) -> None:
-            async with console if check.console else waiting if check.waits else busy:
-                began, deadline = trio.current_time(), timeout + check.waits
-                verdicts[transport] = await attempt(subject, check.body, transport, deadline)
+            async with exclusive if check.exclusive else waiting if check.waits else active:
+                began, allowed = trio.current_time(), timeout + check.waits
+                attempts[transport] = await attempt(testbed, check.body, transport, allowed)
                 durations.append(trio.current_time() - began)
 
         async with trio.open_nursery() as nursery:
             for transport in check.over:
                 nursery.start_soon(run_over, transport)
-        results[check.name] = Result(check, [verdicts[t] for t in check.over], max(durations))
-        on_result(results[check.name])
+        findings[check.name] = Finding(check, [attempts[t] for t in check.over], max(durations))
+        on_done(findings[check.name])
 
     async with trio.open_nursery() as nursery:
         for check in checks:
             nursery.start_soon(run, check)
-            await trio.lowlevel.checkpoint()  # so that they queue in this order
-    return [results[check.name] for check in checks]
+            await trio.lowlevel.checkpoint()  # lets the check queue for its slot before the next
+    return [findings[check.name] for check in checks]

@@ -1,16 +1,16 @@
 """The longer scripts that run in the pod. They are POSIX sh, and write no file.
 
-Every process of a run carries that run's random mark in its environment, which is how the
-sweep tells it from all others.
+Every process that a run starts has that run's random mark in the environment variable `MARK`.
+The final sweep ends the processes that have the mark, and no others.
 """
 
 MARK = "STREAMSRV_CONFORM"
 
-# A shell that dies before its child orphans it, and the first process of most pods reaps none.
+# A trap makes the shell wait for its child. An orphan would stay a zombie: few pods' PID 1 reaps.
 PRELUDE = "trap exit HUP TERM; "
 
-# $1 is the pod's name. The main process is the oldest that was started as we were: by the same
-# parent, in the same mount namespace. Process 1 will not do: it may be the sandbox's or the host's.
+# Prints facts about the pod named $1. The main process is the oldest one with this script's parent
+# and mount namespace. It need not be PID 1, which may belong to the sandbox or the host.
 SURVEY = r"""
 pod=$1
 for stat in /proc/[0-9]*/stat; do
@@ -34,7 +34,7 @@ esac
 echo surveyed yes
 """
 
-# Children go first, so that their parents reap them. Prints how many processes it left.
+# Kills processes marked $1, children first so that their parents reap them. Prints how many remain.
 _SWEEP = rf"""
 sweep() {{
   for round in 1 2 3 4 5 6 7 8 9 10 11 12; do
@@ -55,14 +55,14 @@ sweep() {{
 """
 SWEEP = _SWEEP + 'sweep "$1"'
 
-# $1 is a port
+# Prints `busy` and exits if something already listens on port $1.
 _LISTENING = r"""
 listening() { grep -qs ":$(printf %04X $1) 0*:0000 0A" /proc/net/tcp /proc/net/tcp6; }
 listening $1 && { echo busy; exit; }
 """
 FREE_PORT = _LISTENING + "echo ready"
 
-# Greets each connection with its process id, and then does what the first line asks.
+# Serves one TCP connection: prints its process id, then runs the mode that the first line names.
 SERVICE = r"""
 echo $$
 read -r mode amount pause
@@ -76,8 +76,8 @@ case $mode in
 esac
 """
 
-# $2 is the service, $3 how this nc is told its address, $4 a mark for the listener and its
-# children. They end with this script's stdin, so even a suite that is killed leaves none behind.
+# Serves the script $2 on port $1, with $3 as nc's bind arguments. The listener and its children get
+# the mark $4, and are swept at EOF on stdin, so that even a killed run leaves none behind.
 LISTEN = rf"""
 trap '' HUP; trap : PIPE TERM
 {_LISTENING}{_SWEEP}
@@ -91,7 +91,7 @@ echo busy
 sweep "$4" >/dev/null
 """
 
-# Waits for the processes named to end. A zombie has no command line.
+# Polls until the given pids end, as sh can only wait for its children. A zombie's cmdline is empty.
 AWAIT_END = r"""
 echo watching
 for try in $(seq 400); do

@@ -1,4 +1,7 @@
-"""The pod under test: how each dialect addresses it, and what the server says of it."""
+"""The pod under test: its URL paths, and its Pod object as the server returns it.
+
+A dialect is a set of routes: the API server's or the kubelet's.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -26,11 +29,13 @@ _KUBELET_ROUTES = {"portforward": "portForward", "log": "containerLogs"}
 
 @dataclass(frozen=True)
 class Target:
+    """Names the container under test, and builds the request paths that address it."""
+
     dialect: Dialect
     namespace: str
     pod: str
     container: str = ""
-    uid: str = ""  # only a kubelet takes one
+    uid: str = ""  # only the kubelet's routes take a uid
 
     @property
     def pod_path(self) -> str:
@@ -47,7 +52,7 @@ class Target:
         return f"{path}?{urlencode(query)}" if query else path
 
     def command_path(self, argv: Sequence[str] | None, stdio: Stdio) -> str:
-        """That of an exec or, without `argv`, of an attach."""
+        """The path of an exec or, if `argv` is None, of an attach."""
         wanted = (stdio.stdin, stdio.stdout, stdio.stderr, stdio.tty)
         on = "1" if self.dialect == "kubelet" else "true"
         flags = zip(_STREAM_FLAGS[self.dialect], wanted, strict=True)
@@ -64,62 +69,81 @@ def _path(*segments: str) -> str:
     return "".join(f"/{quote(segment, safe='')}" for segment in segments if segment)
 
 
-class ContainerSpec(msgspec.Struct, rename="camel"):
+class TargetContainer(msgspec.Struct, rename="camel"):
+    """The fields of a v1.Container that the checks read."""
+
     name: str
     stdin: bool = False
     stdin_once: bool = False
     tty: bool = False
 
 
-class _Running(msgspec.Struct, rename="camel"):
+class _TargetRunning(msgspec.Struct, rename="camel"):
+    """Part of a v1.ContainerStateRunning."""
+
     started_at: datetime | None = None
 
 
-class _State(msgspec.Struct):
-    running: _Running = msgspec.field(default_factory=_Running)
+class _TargetState(msgspec.Struct):
+    """Part of a v1.ContainerState."""
+
+    running: _TargetRunning = msgspec.field(default_factory=_TargetRunning)
 
 
-class ContainerStatus(msgspec.Struct, rename="camel"):
+class TargetContainerStatus(msgspec.Struct, rename="camel"):
+    """The fields of a v1.ContainerStatus that the checks read."""
+
     name: str
     restart_count: int = 0
-    state: _State = msgspec.field(default_factory=_State)
+    state: _TargetState = msgspec.field(default_factory=_TargetState)
 
 
-class _Metadata(msgspec.Struct):
+class _TargetMetadata(msgspec.Struct):
+    """Part of a pod's ObjectMeta."""
+
     name: str
     namespace: str = "default"
     uid: str = ""
     labels: dict[str, str] = {}
 
 
-class _Spec(msgspec.Struct):
-    containers: list[ContainerSpec]
+class _TargetSpec(msgspec.Struct):
+    """Part of a v1.PodSpec."""
+
+    containers: list[TargetContainer]
 
 
-class _Status(msgspec.Struct, rename="camel"):
-    container_statuses: list[ContainerStatus] = []
+class _TargetStatus(msgspec.Struct, rename="camel"):
+    """Part of a v1.PodStatus."""
+
+    container_statuses: list[TargetContainerStatus] = []
 
 
-class PodObject(msgspec.Struct):
-    metadata: _Metadata
-    spec: _Spec
-    status: _Status = msgspec.field(default_factory=_Status)
+class TargetPod(msgspec.Struct):
+    """The fields of a v1.Pod that the checks read."""
 
-    def container(self, name: str) -> tuple[ContainerSpec, ContainerStatus]:
-        """The container of that name or, without one, the first."""
+    metadata: _TargetMetadata
+    spec: _TargetSpec
+    status: _TargetStatus = msgspec.field(default_factory=_TargetStatus)
+
+    def container(self, name: str) -> tuple[TargetContainer, TargetContainerStatus]:
+        """The spec and status of the named container, or of the first if `name` is empty."""
         spec = next((c for c in self.spec.containers if name in ("", c.name)), None)
         if not spec:
             names = ", ".join(c.name for c in self.spec.containers)
             raise NotFound(f"pod {self.metadata.name} has no container {name!r}; it has: {names}")
         statuses = (s for s in self.status.container_statuses if s.name == spec.name)
-        return spec, next(statuses, ContainerStatus(spec.name))
+        return spec, next(statuses, TargetContainerStatus(spec.name))
 
 
-class _PodList(msgspec.Struct):
-    items: list[PodObject] | None = None
+class _KubeletPodList(msgspec.Struct):
+    """The response of a kubelet's /pods."""
+
+    items: list[TargetPod] | None = None
 
 
-async def fetch_pod(endpoint: Endpoint, target: Target) -> PodObject:
+async def fetch_pod(endpoint: Endpoint, target: Target) -> TargetPod:
+    """Get the pod. A kubelet has no route for one pod, so its whole list is searched."""
     path = "/pods" if target.dialect == "kubelet" else target.pod_path
     hint = f"; is --dialect {target.dialect} right?"
     async with request(endpoint, "GET", path) as response:
@@ -131,8 +155,8 @@ async def fetch_pod(endpoint: Endpoint, target: Target) -> PodObject:
             body = await response.read(_MAX_POD_LIST)
     try:
         if target.dialect == "apiserver":
-            return msgspec.json.decode(body, type=PodObject)
-        pods = msgspec.json.decode(body, type=_PodList).items or []
+            return msgspec.json.decode(body, type=TargetPod)
+        pods = msgspec.json.decode(body, type=_KubeletPodList).items or []
     except msgspec.DecodeError as error:
         raise StreamError(f"GET {path} gave no pod: {error}{hint}") from None
     for pod in pods:

@@ -1,31 +1,38 @@
-"""What a check last sent, received and waited for: the evidence in a failure's report."""
+"""What a check last sent, received and waited for, which is shown if it fails."""
 
 from collections import deque
 from collections.abc import Callable
 from dataclasses import fields
 
 from ..protocols import spdy, websocket
-from .check import show
+from .assertions import show
 
 Frame = spdy.Frame | websocket.Event
 
-_KEPT = 12
-_WIDTH = 160
+_MAX_ENTRIES = 12
+_MAX_WIDTH = 160
 
 
 class Trace:
+    """The last frames of one attempt, on all its connections. `attempt` owns it.
+
+    Before code waits for the server, it sets `awaiting` to what it expects, and `so_far` to a
+    function that describes what has arrived. If the check times out, these become its failure.
+    """
+
     def __init__(self) -> None:
         self.awaiting = "the check to end"
         self.so_far: Callable[[], str] = str
-        self.connections = 0
-        self._entries: deque[tuple[int, str, Frame | str]] = deque(maxlen=_KEPT)
+        self.connections = 0  # how many were opened, which is also the number of the latest
+        self._entries: deque[tuple[int, str, Frame | str]] = deque(maxlen=_MAX_ENTRIES)
 
     def note(self, connection: int, arrow: str, what: Frame | str) -> None:
+        """`arrow` is `>` for something sent, and `<` for something received."""
         self._entries.append((connection, arrow, what))
 
     def lines(self) -> list[str]:
         lines = (f"#{number} {arrow} {describe(what)}" for number, arrow, what in self._entries)
-        return [line if len(line) <= _WIDTH else f"{line[:_WIDTH]}..." for line in lines]
+        return [line if len(line) <= _MAX_WIDTH else f"{line[:_MAX_WIDTH]}..." for line in lines]
 
 
 def describe(frame: Frame | str) -> str:

@@ -1,24 +1,37 @@
-"""Upgrade requests put together by hand, for checks that look at the answer alone."""
+"""Upgrade requests built header by header, for checks that examine only the HTTP response."""
+
+from collections.abc import Sequence
 
 from ..client.http import Headers
 from ..protocols import spdy
 from ..protocols.remotecommand import V4
-from .check import require
-from .probe import OUTPUT, Answer, Probe
+from .probe import OUTPUT, Probe, ProbeResponse
 
-# The sample of RFC 6455 section 1.3
+# The example in RFC 6455 section 1.3
 SAMPLE_KEY = "dGhlIHNhbXBsZSBub25jZQ=="
 SAMPLE_ACCEPT = "s3pPLMBiTxaQ9kYGzzhZRbK+xOo="
 
 
-def harmless_path(probe: Probe) -> str:
+def noop_path(probe: Probe) -> str:
+    """The path of an exec that does nothing."""
     return probe.target.command_path(["true"], OUTPUT)
 
 
-async def ask_upgrade(
-    probe: Probe, *offers: str, path: str = "", method: str = "", changes: Headers = ()
-) -> Answer:
-    """Each of `offers` is a header line. `changes` replace or add other headers."""
+async def request_upgrade(
+    probe: Probe,
+    *offers: str,
+    path: str = "",
+    method: str = "",
+    changes: Headers = (),
+    needs: Sequence[str] = (V4,),
+) -> ProbeResponse:
+    """Request an upgrade. Each of `offers` is one header line; `changes` set other headers.
+
+    First, skip the check unless the server accepts an ordinary exec with each protocol in `needs`.
+    If it does not, its refusal of the unusual request would prove nothing.
+    """
+    for protocol in needs:
+        (await probe.connect(noop_path(probe), [protocol])).drop()
     if probe.transport == "spdy":
         usual_method, offer_header = "POST", spdy.VERSION_HEADER
         headers = {"Upgrade": spdy.UPGRADE}
@@ -28,19 +41,11 @@ async def ask_upgrade(
         headers["Sec-WebSocket-Key"] = SAMPLE_KEY
     headers |= {"Connection": "Upgrade", **dict(changes)}
     lines = [*headers.items(), *((offer_header, offer) for offer in offers)]
-    return await probe.ask(method or usual_method, path or harmless_path(probe), lines)
+    return await probe.fetch(method or usual_method, path or noop_path(probe), lines)
 
 
-async def need_versions(probe: Probe, *protocols: str) -> None:
-    """Skip unless each is taken when asked for plainly. Else a refusal would prove nothing."""
-    for protocol in protocols or [V4]:
-        (await probe.connect(harmless_path(probe), [protocol])).drop()
-
-
-def chosen(answer: Answer) -> str:
-    require(answer.status == 101, "HTTP 101", str(answer))
-    return answer.head.header(spdy.VERSION_HEADER) or answer.head.header("sec-websocket-protocol")
-
-
-def expect_status(answer: Answer, *statuses: int) -> None:
-    require(answer.status in statuses, f"HTTP {' or '.join(map(str, statuses))}", str(answer))
+def chosen(response: ProbeResponse) -> str:
+    """The protocol that the server chose. The check fails unless the server upgraded."""
+    response.expect_status(101)
+    head = response.head
+    return head.header(spdy.VERSION_HEADER) or head.header("sec-websocket-protocol")

@@ -12,7 +12,7 @@ def conform(kubeconfig, *flags):
 
 
 def outcomes(kubeconfig, *flags):
-    """The checks of one run, as {outcome: {name: detail}}."""
+    """Run the suite, and return its JSON report as {"pass" | "fail" | "skip": {name: detail}}."""
     done = conform(kubeconfig, "--json", *flags)
     assert done.stdout, done.stderr
     found = {"pass": {}, "fail": {}, "skip": {}}

@@ -1,4 +1,4 @@
-"""The suite can fail: each family finds a fault of its kind, and blames only the right check."""
+"""Each family of checks detects an injected fault, and a related check still passes."""
 
 import json
 import sys
@@ -11,7 +11,7 @@ from tests.support.tools import ROOT
 
 from .support import SCRATCH, outcomes
 
-# The fault in broken.py, a check that finds it, and one nearby that it must not disturb
+# A fault from broken.py, the check that must fail, and a related check that must still pass
 CASES = [
     ("v4_websocket_has_no_status", "version.exec.v4.websocket", "version.exec.v4.spdy"),
     ("prefers_its_newest_version", "handshake.client-order", "handshake.unknown-offer"),
@@ -40,13 +40,13 @@ def test_every_family_has_a_broken_server():
 
 
 @pytest.mark.lab  # for busybox
-@pytest.mark.parametrize(("fault", "finder", "bystander"), CASES, ids=[case[0] for case in CASES])
-def test_a_fault_is_found(serve, tmp_path, fault, finder, bystander):
+@pytest.mark.parametrize(("fault", "failing", "passing"), CASES, ids=[case[0] for case in CASES])
+def test_a_fault_is_found(serve, tmp_path, fault, failing, passing):
     program = [sys.executable, "-m", "tests.conform.broken", fault]
     pods = tmp_path / "pods.json"
     pods.write_text(json.dumps(manifest("sleeper", "exec sleep inf", labels=SCRATCH)))
     server = serve(f"--pods={pods}", program=program, cwd=ROOT)
-    only = [f"--only={finder}", f"--only={bystander}"]
+    only = [f"--only={failing}", f"--only={passing}"]
     found = outcomes(server.kubeconfig, "--pod=sleeper", "--timeout=10s", *only)
-    assert (list(found["fail"]), list(found["pass"])) == ([finder], [bystander])
-    assert "expected" in found["fail"][finder]
+    assert (list(found["fail"]), list(found["pass"])) == ([failing], [passing])
+    assert "expected" in found["fail"][failing]

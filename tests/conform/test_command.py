@@ -1,3 +1,5 @@
+"""The `streamsrv conform` command: its reports, exit codes and errors."""
+
 import json
 import sys
 from xml.etree import ElementTree

@@ -1,46 +1,22 @@
-"""All the checks, one family to a module."""
+"""All the checks. Each module holds one family, and collects it in a `Family` named `check`."""
 
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
+from importlib import import_module
 
 from ..check import Check
-from . import (
-    attach,
-    channels,
-    exits,
-    flood,
-    forward,
-    handshake,
-    lifetime,
-    logs,
-    output,
-    requests,
-    spdy,
-    stdin,
-    tty,
-    versions,
-    websocket,
-)
+
+# In the order in which they run. `flood` is last, as it rotates away the log that `logs` reads.
+_MODULES = """
+    versions handshake requests spdy websocket stdin output exits tty lifetime
+    attach forward channels logs flood
+"""
 
 CHECKS: Sequence[Check] = [
-    *versions.CHECKS,
-    *handshake.check.checks,
-    *requests.check.checks,
-    *spdy.check.checks,
-    *websocket.check.checks,
-    *stdin.check.checks,
-    *output.check.checks,
-    *exits.check.checks,
-    *tty.check.checks,
-    *lifetime.check.checks,
-    *attach.check.checks,
-    *forward.check.checks,
-    *channels.check.checks,
-    *logs.check.checks,
-    *flood.check.checks,  # last, or the rotations that they cause would lose the others' lines
+    check for name in _MODULES.split() for check in import_module(f".{name}", __name__).check.checks
 ]
 
 
 def matching(pattern: str) -> list[Check]:
-    """A pattern is a glob for whole names, or the start of some up to a dot: `tty`, `*.eof`."""
+    """The checks that a glob (`*.eof`) or a prefix that ends before a dot (`tty`) selects."""
     return [c for c in CHECKS if fnmatchcase(c.name, pattern) or c.name.startswith(f"{pattern}.")]

@@ -1,44 +1,45 @@
-"""How a command's end is told."""
+"""How the server reports a command's exit."""
 
 import json
 from typing import Any
 
 from ...protocols.remotecommand import V1, V3
 from ...protocols.status import Exited, Failed
-from ..check import REQUIRED, ROBUST, SPDY, Family, expect, require, show
+from ..assertions import expect, require, show
+from ..check import REQUIRED, ROBUST, SPDY, Family
 from ..probe import OUTPUT, Probe
-from ..session import Session
+from ..probedcommand import ProbedCommand
 
 check = Family("exit")
 
 
 async def _status(probe: Probe, script: str) -> Any:
-    session = await probe.exec(script)
-    await session.result()
-    return json.loads(session.error)
+    command = await probe.exec(script)
+    await command.result()
+    return json.loads(command.error)
 
 
-async def _before_v4(probe: Probe, script: str) -> Session:
+async def _before_v4(probe: Probe, script: str) -> ProbedCommand:
     return await probe.exec(script, offer=[V3 if probe.transport == "spdy" else V1])
 
 
-async def _cannot_start(probe: Probe, program: str) -> None:
-    session = await probe.session(probe.target.command_path([program], OUTPUT))
-    result = await session.result()
+async def _expect_start_failure(probe: Probe, program: str) -> None:
+    command = await probe.start(probe.target.command_path([program], OUTPUT))
+    result = await command.result()
     require(result != Exited(0), "a failure", "success")
-    told = session.error + session.stderr + session.stdout
-    require(program.encode() in told, f"a failure that names {program}", session.wire.summary())
+    named = program.encode() in command.error + command.stderr + command.stdout
+    require(named, f"a failure that names {program}", command.connection.summary())
 
 
 @check(REQUIRED)
 async def success(probe: Probe) -> None:
-    """From v4 on, exit 0 is told by a Status of Success, even after output on stderr."""
+    """From v4 on, exit 0 is reported as a Status of Success, even after output on stderr."""
     expect("the status", (await _status(probe, "echo warning >&2"))["status"], "Success")
 
 
 @check(REQUIRED)
 async def code(probe: Probe) -> None:
-    """Another code is a NonZeroExitCode Failure whose first cause holds it as a string."""
+    """Any other exit code is a NonZeroExitCode Failure, with the code in its first cause."""
     status = await _status(probe, "exit 42")
     kind = status["status"], status.get("reason")
     expect("the status and reason", kind, ("Failure", "NonZeroExitCode"))
@@ -61,13 +62,13 @@ async def signal(probe: Probe) -> None:
 @check(REQUIRED)
 async def missing_program(probe: Probe) -> None:
     """A program that does not exist is a failure that names it."""
-    await _cannot_start(probe, "streamsrv-conform-no-such-program")
+    await _expect_start_failure(probe, "streamsrv-conform-no-such-program")
 
 
 @check(REQUIRED)
 async def not_executable(probe: Probe) -> None:
     """A file that exists but cannot be run is a failure that names it."""
-    await _cannot_start(probe, "/proc/version")
+    await _expect_start_failure(probe, "/proc/version")
 
 
 @check(REQUIRED)
@@ -92,6 +93,6 @@ async def old_failure(probe: Probe) -> None:
 
 @check(ROBUST, over=SPDY)
 async def v1_text(probe: Probe) -> None:
-    """In v1 over SPDY, the error stream stays open to tell of a failure."""
+    """In v1 over SPDY, the error stream stays open to report a failure."""
     result = await (await probe.exec("exit 42", offer=[V1])).result()
     require(isinstance(result, Failed), "text on the error stream", "none, which means success")

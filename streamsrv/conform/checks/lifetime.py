@@ -7,98 +7,97 @@ import trio
 from ...limits import MiB
 from ...protocols import websocket
 from ...protocols.remotecommand import V4, V5, Stdio
-from ..check import MAY_HANG, ROBUST, WEBSOCKET, Family, Skip, expect, require
+from ..assertions import Skip, expect, require
+from ..check import MAY_HANG, ROBUST, WEBSOCKET, Family
 from ..probe import INPUT, OUTPUT, TERMINAL, Probe
-from ..session import Session
+from ..probedcommand import ProbedCommand
 
 check = Family("lifetime")
 
 _WITH_CHILD = "echo $$; sh -c 'echo $$; exec sleep 200'; true"
-_IDLE_LINK = 20  # the seconds after which an impatient relay drops a silent connection
+_PROXY_IDLE_TIMEOUT = 20  # seconds after which a strict proxy drops an idle connection
 
 
-async def _ends_with_client(probe: Probe, stdio: Stdio, *, politely: bool = False) -> None:
-    session = await probe.exec(_WITH_CHILD, stdio=stdio)
-    pids = await session.pid(), await session.pid()
-    if politely:
-        session.wire.say_goodbye()
-        await session.wire.read_for(1)
-    session.wire.drop()
+async def _expect_end_with_client(probe: Probe, stdio: Stdio, *, send_close: bool = False) -> None:
+    command = await probe.exec(_WITH_CHILD, stdio=stdio)
+    pids = await command.pid(), await command.pid()
+    if send_close:
+        command.connection.send_close()
+        await command.connection.read_for(1)
+    command.connection.drop()
     await probe.await_end("the command and its child to end", *pids)
 
 
-async def _borrow_stdout(probe: Probe, pid: int, script: str, *, offer: Sequence[str]) -> Session:
-    """Start a command that has the stdout of another as its descriptor 3."""
+async def _share_stdout(probe: Probe, pid: int, script: str, offer: Sequence[str]) -> ProbedCommand:
+    """Start a command whose file descriptor 3 is the stdout of the process `pid`."""
     opening = "command exec 3>/proc/$1/fd/1 || exit; echo opened; "
-    session = await probe.exec(opening + script, pid, stdio=INPUT, offer=offer)
-    await session.wire.until(lambda: session.stdout or session.finished, "a line")
-    if not session.stdout:
+    command = await probe.exec(opening + script, pid, stdio=INPUT, offer=offer)
+    await command.until(lambda: command.stdout or command.finished, "a line")
+    if not command.stdout:
         raise Skip("in this pod one command cannot open the output of another")
-    return session
+    return command
 
 
 @check(ROBUST, waits=MAY_HANG)
 async def hang_up(probe: Probe) -> None:
     """When its client is killed, a command and its children end, as under ssh."""
-    await _ends_with_client(probe, OUTPUT)
+    await _expect_end_with_client(probe, OUTPUT)
 
 
 @check(ROBUST, waits=MAY_HANG)
 async def hang_up_terminal(probe: Probe) -> None:
     """When its client is killed, a command on a terminal and its children end."""
-    await _ends_with_client(probe, TERMINAL)
+    await _expect_end_with_client(probe, TERMINAL)
 
 
 @check(ROBUST, waits=MAY_HANG)
 async def hang_up_after_goodbye(probe: Probe) -> None:
-    """A command ends too when its client leaves in good order, by GOAWAY or a close frame."""
-    await _ends_with_client(probe, OUTPUT, politely=True)
+    """A command also ends when its client leaves cleanly, with GOAWAY or a close frame."""
+    await _expect_end_with_client(probe, OUTPUT, send_close=True)
 
 
 @check(ROBUST, waits=MAY_HANG)
 async def output_held_open(probe: Probe) -> None:
     """A session ends with its command, though a background process holds the output open."""
-    # A real background child would be orphaned, and stay in most pods as a zombie.
-    session = await probe.exec("echo $$; read -r _; echo hi", stdio=INPUT)
-    pid = await session.pid()
-    await _borrow_stdout(probe.aside, pid, "read -r _", offer=(V5, V4))
-    session.send(b"\n")
-    await session.exits(stdout=b"%d\nhi\n" % pid)
+    # A second exec holds the output: a real background child would stay in most pods as a zombie.
+    command = await probe.exec("echo $$; read -r _; echo hi", stdio=INPUT)
+    pid = await command.pid()
+    await _share_stdout(probe.auxiliary, pid, "read -r _", offer=(V5, V4))
+    command.send(b"\n")
+    await command.exits(stdout=b"%d\nhi\n" % pid)
 
 
 @check(ROBUST, over=WEBSOCKET)
 async def last_input(probe: Probe) -> None:
     """Input followed at once by a close, v4's only EOF, reaches the command before any signal."""
-    witness = await probe.aside.exec("echo $$; read -r _", stdio=INPUT)
-    session = await _borrow_stdout(probe, await witness.pid(), "wc -c >&3", offer=[V4])
-    session.send(bytes(100_000))
-    session.wire.say_goodbye()
-    expect("the count of bytes", await witness.line(), b"100000")
+    reader = await probe.auxiliary.exec("echo $$; read -r _", stdio=INPUT)
+    command = await _share_stdout(probe, await reader.pid(), "wc -c >&3", offer=[V4])
+    command.send(bytes(100_000))
+    command.connection.send_close()
+    expect("the count of bytes", await reader.line(), b"100000")
 
 
-@check(ROBUST, waits=2 * _IDLE_LINK)
+@check(ROBUST, waits=2 * _PROXY_IDLE_TIMEOUT)
 async def keep_alive(probe: Probe) -> None:
-    """The server pings a silent session, so that relays which drop idle links leave it alone."""
-    session = await probe.exec("echo up; read -r _", stdio=INPUT)
-    await session.line()
+    """The server pings a silent session, so that proxies do not drop its connection as idle."""
+    command = await probe.exec("echo up; read -r _", stdio=INPUT)
+    await command.line()
+    connection = command.connection
     for _ in range(2):
-        frames = len(session.wire.frames)
-        with trio.move_on_after(_IDLE_LINK):
-            while len(session.wire.frames) == frames and not session.wire.over:
-                await session.wire.read()
-        require(not session.finished, "the session to stay up", "it end")
-        heard = len(session.wire.frames) > frames
-        require(heard, f"a frame within {_IDLE_LINK} s", "silence")
+        before = len(connection.frames)
+        with trio.move_on_after(_PROXY_IDLE_TIMEOUT):
+            while len(connection.frames) == before and not connection.is_over:
+                await connection.read()
+        require(not command.finished, "the session to stay up", "it end")
+        require(connection.frames[before:], f"a frame within {_PROXY_IDLE_TIMEOUT} s", "silence")
 
 
 @check(ROBUST, over=WEBSOCKET, waits=10)
 async def pongs_while_input_waits(probe: Probe) -> None:
     """Pongs keep coming while the command reads no stdin: kubectl gives up without them."""
-    session = await probe.exec("echo up; sleep 200", stdio=INPUT)
-    await session.line()
-    session.send(bytes(32 * MiB))  # more than the sockets on the way hold
-    wire = session.wire
-    wire.ping()
-    await wire.until(
-        lambda: any(isinstance(f, websocket.Pong) for f in wire.frames), "a pong", "none"
-    )
+    command = await probe.exec("echo up; sleep 200", stdio=INPUT)
+    await command.line()
+    command.send(bytes(32 * MiB))  # more than all the socket buffers on the path can hold
+    command.connection.ping()
+    frames = command.connection.frames
+    await command.until(lambda: websocket.Pong in map(type, frames), "a pong", "none")

@@ -1,11 +1,12 @@
-"""Input: all of it arrives, and then its end."""
+"""Stdin: all the data reaches the command, followed by EOF."""
 
 import hashlib
 import random
 
 from ...limits import MiB
 from ...protocols.remotecommand import Stdio
-from ..check import MAY_HANG, REQUIRED, ROBUST, Family, require, show
+from ..assertions import require, show
+from ..check import MAY_HANG, REQUIRED, ROBUST, Family
 from ..probe import INPUT, Probe
 
 check = Family("stdin")
@@ -14,18 +15,18 @@ check = Family("stdin")
 @check(REQUIRED)
 async def eof(probe: Probe) -> None:
     """The end of stdin reaches the command after the data, and output goes on after it."""
-    session = await probe.exec("cat; sleep 0.3; echo after", stdio=INPUT)
-    session.send(b"before ")
-    session.close_stdin()
-    await session.exits(stdout=b"before after\n")
+    command = await probe.exec("cat; sleep 0.3; echo after", stdio=INPUT)
+    command.send(b"before ")
+    command.close_stdin()
+    await command.exits(stdout=b"before after\n")
 
 
 @check(REQUIRED)
 async def empty(probe: Probe) -> None:
     """Stdin may end before its first byte, and before the command has started."""
-    session = await probe.exec("wc -c", stdio=INPUT)
-    session.close_stdin()
-    await session.exits(stdout=b"0\n")
+    command = await probe.exec("wc -c", stdio=INPUT)
+    command.close_stdin()
+    await command.exits(stdout=b"0\n")
 
 
 @check(REQUIRED)
@@ -37,66 +38,64 @@ async def absent(probe: Probe) -> None:
 @check(REQUIRED)
 async def every_byte(probe: Probe) -> None:
     """No byte of input has a special meaning."""
-    session = await probe.exec("head -c 256 | od -An -v -tx1 | tr -d ' \\n'", stdio=INPUT)
-    session.send(data := bytes(range(256)))
-    await session.exits(stdout=data.hex().encode())
+    command = await probe.exec("head -c 256 | od -An -v -tx1 | tr -d ' \\n'", stdio=INPUT)
+    command.send(data := bytes(range(256)))
+    await command.exits(stdout=data.hex().encode())
 
 
 @check(REQUIRED)
 async def conversation(probe: Probe) -> None:
     """Each small piece of input is passed on at once, without waiting for more."""
-    session = await probe.exec("cat", stdio=INPUT)
+    command = await probe.exec("cat", stdio=INPUT)
     for length in range(1, 11):
-        session.send(b"x")
-        await session.echoes(b"x" * length)
+        command.send(b"x")
+        await command.outputs(b"x" * length)
 
 
 @check(REQUIRED)
 async def late_reader(probe: Probe) -> None:
     """8 MiB sent ahead of a command that is slow to start reading arrive intact and in order."""
     data = random.Random(0).randbytes(8 * MiB)
-    session = await probe.exec("sleep 1; head -c $1 | md5sum", len(data), stdio=INPUT)
-    session.send(data)
-    await session.exits(stdout=f"{hashlib.md5(data).hexdigest()}  -\n".encode())
+    command = await probe.exec("sleep 1; head -c $1 | md5sum", len(data), stdio=INPUT)
+    command.send(data)
+    await command.exits(stdout=f"{hashlib.md5(data).hexdigest()}  -\n".encode())
 
 
 @check(REQUIRED)
 async def full_duplex(probe: Probe) -> None:
     """Input and output flow at the same time: 4 MiB pass through `cat`."""
-    session = await probe.exec("cat", stdio=INPUT)
-    session.send(data := random.Random(1).randbytes(4 * MiB))
-    await session.echoes(data)
+    command = await probe.exec("cat", stdio=INPUT)
+    await command.echoes(random.Random(1).randbytes(4 * MiB))
 
 
 @check(REQUIRED)
 async def alone(probe: Probe) -> None:
     """A session may have stdin and no output."""
     stdio = Stdio(stdin=True, stdout=False, stderr=False)
-    session = await probe.exec('read -r code; exit "$code"', stdio=stdio)
-    session.send(b"7\n")
-    await session.exits(7)
+    command = await probe.exec('read -r code; exit "$code"', stdio=stdio)
+    command.send(b"7\n")
+    await command.exits(7)
 
 
 @check(ROBUST)
 async def after_stdout_closed(probe: Probe) -> None:
     """A command that closes its stdout, as `dd of=FILE` does, still gets all its input."""
     script = 'exec >/dev/null; sleep 0.5; n=$(head -c $1 | wc -c); echo "$n" >&2; test "$n" = $1'
-    session = await probe.exec(script, 4 * MiB, stdio=INPUT)
-    session.send(bytes(4 * MiB))
-    await session.wire.until(lambda: session.finished, "the session to end")
-    counted = session.stderr.strip()
-    require(
-        counted == b"%d" % (4 * MiB), f"{4 * MiB} bytes to arrive", f"a count of {show(counted)}"
-    )
-    await session.exits()
+    size = 4 * MiB
+    command = await probe.exec(script, size, stdio=INPUT)
+    command.send(bytes(size))
+    await command.until(lambda: command.finished, "the session to end")
+    counted = command.stderr.strip()
+    require(counted == b"%d" % size, f"{size} bytes to arrive", f"a count of {show(counted)}")
+    await command.exits()
 
 
 @check(ROBUST, waits=MAY_HANG)
 async def unread(probe: Probe) -> None:
-    """A command that exits with input still on its way gets its output and exit code across."""
-    session = await probe.exec("read -r _; echo enough; exit 4", stdio=INPUT)
-    session.send(b"\n" + bytes(4 * MiB))
-    await session.exits(4, stdout=b"enough\n")
+    """A command that exits while input is in flight has its output and exit code delivered."""
+    command = await probe.exec("read -r _; echo enough; exit 4", stdio=INPUT)
+    command.send(b"\n" + bytes(4 * MiB))
+    await command.exits(4, stdout=b"enough\n")
 
 
 @check(REQUIRED)

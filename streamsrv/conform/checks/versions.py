@@ -1,4 +1,4 @@
-"""Every version on every transport: the matrix."""
+"""One check for each protocol version on each transport. The report shows them as a matrix."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -7,8 +7,9 @@ from ...client.upgrade import Transport
 from ...protocols import portforward, remotecommand
 from ...protocols.remotecommand import V1, V1_BASE64, V2, V3, V4, V4_BASE64, V5
 from ...protocols.status import Exited, Failed
-from ..check import REQUIRED, Body, Check, expect, require
-from ..forwarding import listen, open_channels, open_tunnel
+from ..assertions import expect, require
+from ..check import REQUIRED, Body, Check, Family
+from ..forwarding import listen, open_channels, open_dialer
 from ..probe import INPUT, Probe
 
 _LABELS = {V5: "v5", V4: "v4", V3: "v3", V2: "v2", V1: "v1"}
@@ -18,26 +19,26 @@ _WEBSOCKETS: tuple[Transport, ...] = ("websocket", "h2")
 
 async def _exec(protocol: str, probe: Probe) -> None:
     script = 'read -r word; echo "out $word"; echo err >&2; read -r _; exit 3'
-    session = await probe.exec(script, stdio=INPUT, offer=[protocol])
-    session.send(b"in\n")
-    await session.see(b"out in\n")
-    await session.wire.until(lambda: session.stderr == b"err\n", "'err\\n' on stderr")
-    session.send(b"\n")
-    result = await session.result()
-    if session.version.status:
+    command = await probe.exec(script, stdio=INPUT, offer=[protocol])
+    command.send(b"in\n")
+    await command.wait_for(b"out in\n")
+    await command.until(lambda: command.stderr == b"err\n", "'err\\n' on stderr")
+    command.send(b"\n")
+    result = await command.result()
+    if command.version.status:
         expect("the result", result, Exited(3))
-    elif (probe.transport, protocol) != ("spdy", V1):  # for which see exit.v1-text
+    elif (probe.transport, protocol) != ("spdy", V1):  # exit.v1-text checks this case
         require(isinstance(result, Failed), "text on the error stream", "none")
 
 
 async def _forward_pairs(probe: Probe) -> None:
     port = await listen(probe)
-    await (await (await open_tunnel(probe)).dial(port)).echoes(b"there and back")
+    await (await (await open_dialer(probe)).dial(port)).echoes(b"there and back")
 
 
 async def _forward_channels(protocol: str, probe: Probe) -> None:
-    (connection,) = await open_channels(probe, await listen(probe), protocol=protocol)
-    await connection.echoes(b"there and back")
+    (forwarded,) = await open_channels(probe, await listen(probe), protocol=protocol)
+    await forwarded.echoes(b"there and back")
 
 
 def _cell(verb: str, label: str, transport: Transport, statement: str, body: Body) -> Check:
@@ -63,4 +64,4 @@ def _cells() -> Iterator[Check]:
             yield _cell("forward", _LABELS[protocol], transport, statement, body)
 
 
-CHECKS = list(_cells())
+check = Family("version", checks=list(_cells()))

@@ -1,39 +1,40 @@
-"""WebSocket: channels, messages at their edges, and the close."""
+"""WebSocket: channels, unusual messages, and the closing handshake."""
 
 import random
 
 from ...limits import MiB
 from ...protocols import websocket
 from ...protocols.remotecommand import V4, V4_BASE64, V5, Stdio, Stream
-from ..check import REQUIRED, ROBUST, WEBSOCKET, Family, expect, require, show
+from ..assertions import expect, require, show
+from ..check import REQUIRED, ROBUST, WEBSOCKET, Family
 from ..probe import INPUT, OUTPUT, Probe
-from ..session import Session
+from ..probedcommand import ProbedCommand
 from ..trace import describe
-from ..wire import WebSocketWire
+from ..traced import TracedWebSocket
 
 check = Family("websocket", WEBSOCKET)
 
 
-async def _cat(probe: Probe, *offer: str) -> tuple[Session, WebSocketWire]:
-    session = await probe.exec("cat", stdio=INPUT, offer=offer or (V5, V4))
-    return session, session.websocket
+async def _cat(probe: Probe, *offer: str) -> tuple[ProbedCommand, TracedWebSocket]:
+    command = await probe.exec("cat", stdio=INPUT, offer=offer or (V5, V4))
+    return command, command.websocket
 
 
-async def _finished(probe: Probe, stdio: Stdio = OUTPUT) -> WebSocketWire:
-    wire = (await probe.exec("echo out; echo err >&2; exit 3", stdio=stdio)).websocket
-    await wire.until_over()
-    return wire
+async def _finished(probe: Probe, stdio: Stdio = OUTPUT) -> TracedWebSocket:
+    connection = (await probe.exec("echo out; echo err >&2; exit 3", stdio=stdio)).websocket
+    await connection.until_over()
+    return connection
 
 
 async def _first_message(probe: Probe, stdio: Stdio) -> bytes:
-    wire = (await probe.exec("read -r _", stdio=stdio)).websocket
-    await wire.until(lambda: wire.messages, "a first message")
-    return wire.messages[0].data
+    connection = (await probe.exec("read -r _", stdio=stdio)).websocket
+    await connection.until(lambda: connection.messages, "a first message")
+    return connection.messages[0].data
 
 
 @check(REQUIRED)
 async def ready_message(probe: Probe) -> None:
-    """The first message is the bare number of stdout, even while the command is silent."""
+    """The first message is stdout's channel number alone, even while the command is silent."""
     expect("the first message", await _first_message(probe, INPUT), b"\x01")
 
 
@@ -72,136 +73,131 @@ async def close_code(probe: Probe) -> None:
 @check(REQUIRED)
 async def client_close(probe: Probe) -> None:
     """A client's close frame makes the server end the connection."""
-    session, wire = await _cat(probe)
-    session.send(b"up")
-    await session.echoes(b"up")
-    wire.say_goodbye()
-    await wire.until_over()
+    command, connection = await _cat(probe)
+    await command.echoes(b"up")
+    connection.send_close()
+    await connection.until_over()
 
 
 @check(REQUIRED)
 async def ping(probe: Probe) -> None:
     """A ping is answered by a pong with the same payload."""
-    _, wire = await _cat(probe)
-    wire.send_control(websocket.Ping(b"anyone there?"))
+    _, connection = await _cat(probe)
+    connection.send_control(websocket.Ping(b"anyone there?"))
     pong = websocket.Pong(b"anyone there?")
-    await wire.until(lambda: pong in wire.frames, describe(pong))
+    await connection.until(lambda: pong in connection.frames, describe(pong))
 
 
 @check(REQUIRED)
 async def unasked_pong(probe: Probe) -> None:
     """A pong that answers no ping is ignored."""
-    session, wire = await _cat(probe)
-    wire.send_control(websocket.Pong(b"\x00pong"))
-    session.send(b"after")
-    await session.echoes(b"after")
+    command, connection = await _cat(probe)
+    connection.send_control(websocket.Pong(b"\x00pong"))
+    await command.echoes(b"after")
 
 
 @check(ROBUST)
 async def fragments(probe: Probe) -> None:
     """A message in several frames is one message: only the first frame names the channel."""
-    session, wire = await _cat(probe)
-    wire.send_fragment(b"\x00one ", first=True)
-    wire.send_fragment(b"\x00two ")
-    wire.send_fragment(b"\x00three", last=True)
-    await session.wire.until(lambda: b"three" in session.stdout, "the last fragment's echo")
-    expect("stdout", session.stdout, b"one \x00two \x00three")
+    command, connection = await _cat(probe)
+    connection.send_fragment(b"\x00one ", first=True)
+    connection.send_fragment(b"\x00two ")
+    connection.send_fragment(b"\x00three", last=True)
+    await command.until(lambda: b"three" in command.stdout, "the last fragment's echo")
+    expect("stdout", command.stdout, b"one \x00two \x00three")
 
 
 @check(REQUIRED)
 async def large_message(probe: Probe) -> None:
-    """A message of 2 MiB is taken whole."""
-    session, wire = await _cat(probe)
-    wire.send_whole(Stream.STDIN, data := random.Random(0).randbytes(2 * MiB))
-    await session.echoes(data)
+    """A message of 2 MiB is accepted whole."""
+    command, connection = await _cat(probe)
+    connection.send_whole(Stream.STDIN, data := random.Random(0).randbytes(2 * MiB))
+    await command.outputs(data)
 
 
 @check(REQUIRED)
 async def length_encodings(probe: Probe) -> None:
-    """Messages on either side of 126 and 65,536 bytes, where the length's form changes, arrive."""
-    session, wire = await _cat(probe)
+    """Messages on either side of 126 and 65,536 bytes, where the length field grows, arrive."""
+    command, connection = await _cat(probe)
     pieces = [random.Random(size).randbytes(size - 1) for size in (125, 126, 127, 65535, 65536)]
     for piece in pieces:
-        wire.send_whole(Stream.STDIN, piece)
-    await session.echoes(b"".join(pieces))
+        connection.send_whole(Stream.STDIN, piece)
+    await command.outputs(b"".join(pieces))
 
 
 @check(REQUIRED)
 async def text_input(probe: Probe) -> None:
     """A text message, as the Python client sends for a string, is read like a binary one."""
-    session, wire = await _cat(probe)
-    wire.send_message("\0né".encode(), text=True)
-    await session.echoes("né".encode())
+    command, connection = await _cat(probe)
+    connection.send_message("\0né".encode(), text=True)
+    await command.outputs("né".encode())
 
 
 @check(REQUIRED)
 async def empty_messages(probe: Probe) -> None:
     """An empty message, or a channel number with no data, is not the end of stdin."""
-    session, wire = await _cat(probe)
+    command, connection = await _cat(probe)
     for message in (b"\x00a", b"", b"\x00", b"\x00b"):
-        wire.send_message(message)
-    await session.echoes(b"ab")
+        connection.send_message(message)
+    await command.outputs(b"ab")
 
 
 @check(REQUIRED)
 async def stray_channels(probe: Probe) -> None:
     """Data for an unknown channel, or for one that only the server writes to, is skipped."""
-    session, wire = await _cat(probe)
+    command, connection = await _cat(probe)
     for message in (b"\x09stray", b"\x01stray", b"\x00meant"):
-        wire.send_message(message)
-    await session.echoes(b"meant")
+        connection.send_message(message)
+    await command.outputs(b"meant")
 
 
 @check(REQUIRED)
 async def close_signal_is_narrow(probe: Probe) -> None:
     """In v5, closing the resize channel leaves stdin open."""
-    session, wire = await _cat(probe, V5)
-    wire.send_eof(Stream.RESIZE)
-    session.send(b"still open")
-    await session.echoes(b"still open")
+    command, connection = await _cat(probe, V5)
+    connection.send_eof(Stream.RESIZE)
+    await command.echoes(b"still open")
 
 
 @check(REQUIRED)
 async def close_signal_malformed(probe: Probe) -> None:
-    """In v5, a close signal that is not two bytes long ends the connection."""
-    session = await probe.exec("echo up; sleep 100", stdio=INPUT, offer=[V5])
-    await session.line()
-    session.websocket.send_message(b"\xff\x00\x00")
-    await session.wire.until_over()
+    """In v5, a channel close message that is not two bytes long ends the connection."""
+    command = await probe.exec("echo up; sleep 100", stdio=INPUT, offer=[V5])
+    await command.line()
+    command.websocket.send_message(b"\xff\x00\x00")
+    await command.connection.until_over()
 
 
 @check(REQUIRED)
 async def close_signal_before_v5(probe: Probe) -> None:
-    """In v4, channel 255 means nothing, and stdin stays open."""
-    session, wire = await _cat(probe, V4)
-    wire.send_eof(Stream.STDIN)
-    session.send(b"still open")
-    await session.echoes(b"still open")
+    """In v4, a message on channel 255 means nothing, and stdin stays open."""
+    command, connection = await _cat(probe, V4)
+    connection.send_eof(Stream.STDIN)
+    await command.echoes(b"still open")
 
 
 @check(REQUIRED)
 async def base64_is_text(probe: Probe) -> None:
     """With base64, any bytes travel in text messages that each decode by themselves."""
-    session, wire = await _cat(probe, V4_BASE64)
-    session.send(data := random.Random(0).randbytes(100_001))
-    await session.echoes(data)
-    for message in wire.messages:
+    command, connection = await _cat(probe, V4_BASE64)
+    await command.echoes(random.Random(0).randbytes(100_001))
+    for message in connection.messages:
         require(message.text, "text messages", describe(message))
 
 
 @check(REQUIRED)
 async def base64_malformed(probe: Probe) -> None:
     """A message that is not base64 is skipped."""
-    session, wire = await _cat(probe, V4_BASE64)
-    wire.send_message(b"0!!!!", text=True)
-    session.send(b"after")
-    await session.echoes(b"after")
+    command, connection = await _cat(probe, V4_BASE64)
+    connection.send_message(b"0!!!!", text=True)
+    await command.echoes(b"after")
 
 
 @check(REQUIRED)
 async def unmasked_frame(probe: Probe) -> None:
-    """A client's frame that is not masked ends the connection, and its data goes nowhere."""
-    session, wire = await _cat(probe)
-    wire.write(websocket.Codec(client=False).message(b"\x00", b"bare"), "an unmasked frame")
-    await wire.until(lambda: wire.over or session.stdout, "the server to end the connection")
-    require(not session.stdout, "no echo", show(session.stdout))
+    """A client's frame that is not masked ends the connection, and its data is discarded."""
+    command, connection = await _cat(probe)
+    connection.write(websocket.Codec(client=False).message(b"\x00", b"bare"), "an unmasked frame")
+    expected = "the server to end the connection"
+    await command.until(lambda: connection.is_over or command.stdout, expected)
+    require(not command.stdout, "no echo", show(command.stdout))

@@ -1,6 +1,7 @@
-"""Connections as a check needs them: every frame is kept, and nothing is read until asked for.
+"""SPDY and WebSocket client connections that expose every frame to a check.
 
-The client's own connections hide just what is to be examined here, such as the order of frames.
+The connections in `transport` cannot serve here: they hide what the checks examine, such as the
+order of frames, and they never send a malformed one.
 """
 
 from abc import ABC, abstractmethod
@@ -15,46 +16,54 @@ from ..limits import MiB
 from ..protocols import channels, spdy, websocket
 from ..tasks import STREAM_GONE
 from ..transport.link import Link, Outbox
-from .check import Failure, require, show
+from .assertions import Failure, require, show
 from .trace import Frame, Trace, describe
 
-_PIECE = 32 * 1024  # what Go clients put in a frame
+_FRAME_SIZE = 32 * 1024  # the most that client-go puts in one frame
 _MAX_RECEIVED = 128 * MiB
 
 
-class Wire(ABC):
+class TracedConnection(ABC):
+    """A connection that keeps what it receives, and notes every frame in the check's trace.
+
+    A task of the `Probe` owns the socket and sends queued output, so writes never block. Reads
+    happen only in `read` and the methods that call it: a check that calls none is a stalled client.
+    A `number` is a SPDY stream id or a WebSocket channel number.
+    """
+
     def __init__(self, link: Link, protocol: str, trace: Trace) -> None:
         self.protocol = protocol
         self.outbox = Outbox(link)
-        self.held = trio.CancelScope()  # cancelling it closes the socket
+        self.lifetime = trio.CancelScope()  # cancelling it closes the socket
         self.frames: list[Frame] = []  # received
         self.data: defaultdict[int, bytearray] = defaultdict(bytearray)  # by stream or channel
-        self.names: dict[int, str] = {}
-        self.ended: set[int] = set()
+        self.names: dict[int, str] = {}  # for reports
+        self.ended: set[int] = set()  # the streams that the server has closed or reset
         self.close_frame: spdy.GoAway | websocket.Close | None = None
-        self.closed = False
+        self.closed = False  # the socket has reached EOF or failed
         self._link = link
         self._trace = trace
         self._number = trace.connections
         self._received = 0
 
     @property
-    def over(self) -> bool:
-        """Stock clients read nothing after a close frame."""
+    def is_over(self) -> bool:
+        """Whether the server has ended the connection. Stock clients stop at a close frame."""
         return self.closed or self.close_frame is not None
 
     def write(self, data: bytes, what: Frame | str) -> None:
+        """Send raw bytes. `what` describes them in the trace."""
         self._trace.note(self._number, ">", what)
         self.outbox.write(data)
 
     def send(self, number: int, data: bytes) -> None:
-        for start in range(0, len(data), _PIECE):
-            self.send_whole(number, data[start : start + _PIECE])
+        for start in range(0, len(data), _FRAME_SIZE):
+            self.send_whole(number, data[start : start + _FRAME_SIZE])
 
     def drop(self) -> None:
-        """Leave without a word, as a client that is killed does."""
+        """Close the socket without a close frame, as happens when a client is killed."""
         self._trace.note(self._number, ">", "closed the connection")
-        self.held.cancel()
+        self.lifetime.cancel()
 
     async def read(self, max_bytes: int | None = None) -> None:
         data = b""
@@ -70,27 +79,31 @@ class Wire(ABC):
 
     async def read_for(self, seconds: float) -> None:
         with trio.move_on_after(seconds):
-            while not self.over:
+            while not self.is_over:
                 await self.read()
 
     async def until(
         self, condition: Callable[[], object], expected: str, otherwise: str = ""
     ) -> None:
-        """Read until `condition` holds. If time runs out, the report says `otherwise`."""
+        """Read until `condition` holds. The check fails if the connection ends first.
+
+        `expected` describes the condition in the report. After a timeout the report gives
+        `otherwise` as what was seen, or by default a summary of the data received.
+        """
         self._trace.awaiting = expected
         self._trace.so_far = lambda: otherwise or self.summary()
         while not condition():
-            if self.over:
+            if self.is_over:
                 how = describe(self.close_frame) if self.close_frame else "the connection close"
                 raise Failure(expected, f"{how} after {self.summary()}")
             await self.read()
 
     async def until_over(self, expected: str = "the server to end the connection") -> None:
-        await self.until(lambda: self.over, expected)
+        await self.until(lambda: self.is_over, expected)
 
     def summary(self) -> str:
-        said = {self.names.get(n, f"channel {n}"): data for n, data in self.data.items() if data}
-        return ", ".join(f"{name} {show(data)}" for name, data in said.items()) or "no data"
+        streams = {self.names.get(n, f"channel {n}"): data for n, data in self.data.items() if data}
+        return ", ".join(f"{name} {show(data)}" for name, data in streams.items()) or "no data"
 
     def _keep(self, frame: Frame) -> None:
         self.frames.append(frame)
@@ -101,19 +114,23 @@ class Wire(ABC):
         """Send `data` in one frame or message."""
 
     @abstractmethod
-    def send_eof(self, number: int) -> None: ...
+    def send_eof(self, number: int) -> None:
+        """Half-close one stream or channel."""
 
     @abstractmethod
     def ping(self) -> None: ...
 
     @abstractmethod
-    def say_goodbye(self) -> None: ...
+    def send_close(self) -> None:
+        """Send GOAWAY or a WebSocket close frame."""
 
     @abstractmethod
     def _receive(self, data: bytes) -> None: ...
 
 
-class SpdyWire(Wire):
+class TracedSpdy(TracedConnection):
+    """SPDY/3.1. It answers the server's pings as it reads them."""
+
     def __init__(self, link: Link, protocol: str, trace: Trace) -> None:
         super().__init__(link, protocol, trace)
         self.encoder = spdy.Encoder()
@@ -128,7 +145,7 @@ class SpdyWire(Wire):
         self.write(self.encoder.encode(frame), frame)
 
     async def offer(self, headers: Mapping[str, str]) -> int:
-        """Ask for a stream, and wait for the server to accept or reset it."""
+        """Send SYN_STREAM, wait for the server to accept or reset the stream, and return its id."""
         number, self.next_id = self.next_id, self.next_id + 2
         name = self.names[number] = headers.get("streamtype", "untyped")
         self.send_frame(spdy.SynStream(number, headers))
@@ -137,6 +154,7 @@ class SpdyWire(Wire):
         return number
 
     async def open(self, headers: Mapping[str, str]) -> int:
+        """Like `offer`, but the check fails if the server resets the stream."""
         number = await self.offer(headers)
         require(number in self.accepted, f"a SYN_REPLY for {self.names[number]}", "RST_STREAM")
         return number
@@ -148,6 +166,7 @@ class SpdyWire(Wire):
         self.send_frame(spdy.Data(number, b"", fin=True))
 
     def abort(self, number: int) -> None:
+        """Reset a stream, and discard the data that still arrives for it."""
         self._aborted.add(number)
         self.send_frame(spdy.RstStream(number))
 
@@ -155,7 +174,7 @@ class SpdyWire(Wire):
         self.send_frame(spdy.Ping(2 * self._pings + 1))
         self._pings += 1
 
-    def say_goodbye(self) -> None:
+    def send_close(self) -> None:
         self.send_frame(spdy.GoAway())
 
     def _receive(self, data: bytes) -> None:
@@ -163,7 +182,7 @@ class SpdyWire(Wire):
             if self.close_frame:
                 return
             if isinstance(frame, spdy.Data) and frame.stream_id in self._aborted:
-                self._received -= len(frame.data)  # not kept, so not counted
+                self._received -= len(frame.data)  # discarded data does not count to the limit
                 continue
             self._keep(frame)
             match frame:
@@ -183,16 +202,19 @@ class SpdyWire(Wire):
                 self.ended.add(frame.stream_id)
 
 
-class TunnelWire(SpdyWire):
-    """SPDY inside WebSocket messages."""
+class TracedTunnel(TracedSpdy):
+    """SPDY inside WebSocket messages, as kubectl uses for port-forward.
+
+    A check may replace `split`, which divides each write into messages.
+    """
 
     def __init__(self, link: Link, protocol: str, trace: Trace) -> None:
         super().__init__(link, protocol, trace)
-        self.cut_up: Callable[[bytes], list[bytes]] = lambda data: [data]
+        self.split: Callable[[bytes], list[bytes]] = lambda data: [data]
         self._codec = websocket.Codec(client=True)
 
     def write(self, data: bytes, what: Frame | str) -> None:
-        super().write(b"".join(self._codec.message(b"", part) for part in self.cut_up(data)), what)
+        super().write(b"".join(self._codec.message(b"", part) for part in self.split(data)), what)
 
     def _receive(self, data: bytes) -> None:
         for event in self._codec.receive(data):
@@ -207,11 +229,13 @@ class TunnelWire(SpdyWire):
                     self.close_frame = self.close_frame or event
 
 
-class WebSocketWire(Wire):
+class TracedWebSocket(TracedConnection):
+    """A WebSocket whose messages each start with a channel number. It answers pings it reads."""
+
     def __init__(self, link: Link, protocol: str, trace: Trace) -> None:
         super().__init__(link, protocol, trace)
         self.framing = channels.Framing(base64="base64" in protocol)
-        self.messages: list[websocket.Fragment] = []  # whole ones
+        self.messages: list[websocket.Fragment] = []  # reassembled from their fragments
         self._codec = websocket.Codec(client=True)
         self._decoder = channels.Decoder(self.framing)
         self._fragments: list[bytes] = []
@@ -237,7 +261,7 @@ class WebSocketWire(Wire):
     def ping(self) -> None:
         self.send_control(websocket.Ping())
 
-    def say_goodbye(self) -> None:
+    def send_close(self) -> None:
         self.send_control(websocket.Close())
 
     def _receive(self, data: bytes) -> None:
