@@ -1,1 +1,1 @@
-"""What sessions are bridged to. `base` is the interface; it knows no wire format."""
+"""Runtimes list pods and start commands in them. `base` is the interface that all implement."""

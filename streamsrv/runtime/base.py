@@ -14,10 +14,12 @@ from ..protocols.remotecommand import Stdio
 
 
 class Runtime(ABC):
-    """Only `pods` and `exec` are required.
+    """A source of pods that can run commands in them. Only `pods` and `exec` are required.
 
-    Methods are given pods and containers that `pods` returned a moment ago. A `StreamError`
-    that they raise is shown to the user; any other exception is logged as a bug.
+    The server keeps `run` running for as long as it serves, and calls the other methods, from many
+    tasks at once, only after `run` has reported that it started. They are given pods and containers
+    that `pods` returned a moment ago. A `StreamError` that they raise is shown to the user; any
+    other exception is logged as a bug.
     """
 
     @abstractmethod
@@ -33,7 +35,7 @@ class Runtime(ABC):
     def attach(
         self, pod: Pod, container: Container, stdio: Stdio
     ) -> AbstractAsyncContextManager[Process]:
-        """Join the container's own streams. Leaving the block leaves the container running."""
+        """Connect to the main process's streams. Leaving the block leaves it running."""
         raise Unsupported("this runtime cannot attach to containers")
 
     def dial(
@@ -43,7 +45,7 @@ class Runtime(ABC):
         raise Unsupported("this runtime cannot forward ports")
 
     async def log_file(self, pod: Pod, container: Container, previous: bool) -> Path | None:
-        """The CRI-format log of the newest run, or of the one before. None if there was none."""
+        """The CRI-format log of the container's latest or previous run. None if there is none."""
         raise Unsupported("this runtime keeps no logs")
 
     async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
@@ -51,5 +53,5 @@ class Runtime(ABC):
         task_status.started()
 
     async def wait_for_change(self) -> None:
-        """Return when `pods` may have something new, so that watches hear of it sooner."""
+        """Return when the result of `pods` may have changed, so that watches update sooner."""
         await trio.sleep_forever()

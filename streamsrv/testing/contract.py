@@ -1,4 +1,7 @@
-"""What the server expects of every `Runtime`, as a check that an author can run on theirs."""
+"""What the server expects of every `Runtime`, as a check that an author can run on theirs.
+
+Each rule is a function, whose docstring is quoted in the report when the rule is broken.
+"""
 
 import random
 import signal
@@ -48,6 +51,8 @@ async def check_runtime(
 
 @dataclass(frozen=True)
 class _Subject:
+    """The runtime under test, and the running container that the rules use."""
+
     runtime: Runtime
     pod: Pod
     container: Container
@@ -96,10 +101,8 @@ def _expect(seen: object, expected: object) -> None:
 
 async def _pods(subject: _Subject) -> None:
     """A pod is listed once, and keeps its identity."""
-    pod, listed = subject.pod, await subject.runtime.pods()
-    _expect(
-        [p.uid for p in listed if (p.namespace, p.name) == (pod.namespace, pod.name)], [pod.uid]
-    )
+    key, listed = (subject.pod.namespace, subject.pod.name), await subject.runtime.pods()
+    _expect([pod.uid for pod in listed if (pod.namespace, pod.name) == key], [subject.pod.uid])
 
 
 async def _output(subject: _Subject) -> None:
@@ -138,30 +141,27 @@ async def _unwanted_streams(subject: _Subject) -> None:
 async def _missing_program(subject: _Subject) -> None:
     """A program that does not exist is a StreamError that names it."""
     try:
-        outcome = await subject.run("no-such-program")
+        result = await subject.run("no-such-program")
     except StreamError as error:
         return _expect("no-such-program" in str(error) or str(error), True)
-    raise AssertionError(f"the outcome {outcome!r}")
+    raise AssertionError(f"the outcome {result!r}")
 
 
 async def _terminal(subject: _Subject) -> None:
     """A terminal has the size asked for, follows a resize, and turns ctrl-C into SIGINT."""
     stdio = Stdio(stdin=True, stderr=False, tty=True, size=TerminalSize(width=132, height=40))
-    script = 'for size in "40 132" "50 100"; do until [ "$(stty size)" = "$size" ]; do :; done'
-    async with subject.sh(f'{script}; echo "is $size"; done; exec cat', stdio) as process:
+    wait = 'until [ "$(stty size)" = "$size" ]; do :; done; echo "is $size"'
+    script = f'stty -echo; for size in "40 132" "50 100"; do {wait}; done; exec cat'
+    async with subject.sh(script, stdio) as process:
         await _read_until(process.stdout, b"is 40 132")
         await process.resize(TerminalSize(width=100, height=50))
         await _read_until(process.stdout, b"is 50 100")
-        async with background() as nursery:
-            nursery.start_soon(_keep_typing, process, b"\x03")
-            _expect(await process.wait(), 128 + signal.SIGINT)
-
-
-async def _keep_typing(process: Process, key: bytes) -> None:
-    with suppress(trio.BrokenResourceError):
-        while process.stdin:  # a shell may swallow a signal that comes just before its exec
-            await process.stdin.send_all(key)
-            await trio.sleep(0.2)
+        assert process.stdin
+        # Wait for `cat` to answer: the shell may swallow a signal that comes just before its exec.
+        await process.stdin.send_all(b"ping\n")
+        await _read_until(process.stdout, b"ping")
+        await process.stdin.send_all(b"\x03")
+        _expect(await process.wait(), 128 + signal.SIGINT)
 
 
 async def _signals(subject: _Subject) -> None:

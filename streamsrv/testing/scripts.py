@@ -1,4 +1,4 @@
-"""A runtime whose commands do as a test has told them."""
+"""The runtime behind `FakeCluster`: it runs nothing, and answers each command from a script."""
 
 import shlex
 import socket
@@ -16,7 +16,7 @@ from ..protocols.remotecommand import Stdio
 from ..runtime.base import Runtime
 from ..transport.sockets import SocketLink
 
-# Set for each connection, and inherited by the task that runs its command
+# The client's link, for a script that drops it. A command's task inherits it from its connection.
 current_link: ContextVar[SocketLink] = ContextVar("current_link")
 
 
@@ -33,6 +33,8 @@ class Call:
 
 @dataclass(frozen=True)
 class Script:
+    """How to answer a command. A `command` or `pod` of None matches any."""
+
     command: list[str] | None
     pod: str | None
     stdout: bytes
@@ -43,7 +45,11 @@ class Script:
 
 
 class ScriptedRuntime(Runtime):
-    """The test's thread only ever appends to its lists."""
+    """Answers each exec from the newest script that matches, and records it in `calls`.
+
+    `FakeCluster` owns it and runs it in the server's thread. The test's thread only appends to
+    `added_pods` and `scripts`, and reads `calls`, so no lock is needed.
+    """
 
     def __init__(self) -> None:
         self.added_pods: list[Pod] = []
@@ -60,12 +66,14 @@ class ScriptedRuntime(Runtime):
         self.calls.append(call := Call(pod.namespace, pod.name, container.name, list(command)))
         for script in reversed(self.scripts):
             if script.command in (None, call.command) and script.pod in (None, pod.name):
-                yield _Performance(script, call, stdio)
+                yield _ScriptedProcess(script, call, stdio)
                 return
         raise StreamError(f"no script for the command {shlex.join(command)} in {pod.name}")
 
 
-class _Input(trio.abc.SendStream):
+class _ScriptedStdin(trio.abc.SendStream):
+    """A scripted command's stdin, which is appended to `Call.stdin`."""
+
     def __init__(self, call: Call) -> None:
         self.ended = trio.Event()
         self._call = call
@@ -81,8 +89,8 @@ class _Input(trio.abc.SendStream):
         self.ended.set()
 
 
-class _Output(trio.abc.ReceiveStream):
-    """One piece, since some clients decode each message as text by itself."""
+class _ScriptedOutput(trio.abc.ReceiveStream):
+    """A scripted command's output. It comes in one piece, as some clients decode each message."""
 
     def __init__(self, data: bytes) -> None:
         self.ended = trio.Event()
@@ -100,17 +108,19 @@ class _Output(trio.abc.ReceiveStream):
         self.ended.set()
 
 
-class _Performance(Process):
-    stdin: _Input | None
-    stdout: _Output | None
-    stderr: _Output | None
+class _ScriptedProcess(Process):
+    """One execution of a script. It exits once its output is read and, if asked, stdin ends."""
+
+    stdin: _ScriptedStdin | None
+    stdout: _ScriptedOutput | None
+    stderr: _ScriptedOutput | None
 
     def __init__(self, script: Script, call: Call, stdio: Stdio) -> None:
         self._script = script
         merged = script.stderr if stdio.tty else b""
-        self.stdin = _Input(call) if stdio.stdin else None
-        self.stdout = _Output(script.stdout + merged) if stdio.stdout else None
-        self.stderr = _Output(script.stderr) if stdio.stderr else None
+        self.stdin = _ScriptedStdin(call) if stdio.stdin else None
+        self.stdout = _ScriptedOutput(script.stdout + merged) if stdio.stdout else None
+        self.stderr = _ScriptedOutput(script.stderr) if stdio.stderr else None
 
     async def wait(self) -> int:
         for stream in (self.stdout, self.stderr, self._script.wait_for_stdin and self.stdin):
@@ -118,7 +128,7 @@ class _Performance(Process):
                 await stream.ended.wait()
         if self._script.drop:
             with suppress(OSError):
-                # Beneath TLS, as a failing proxy would. The output is already on its way.
+                # Close TCP without closing TLS, as a failing proxy would. The output was sent.
                 socket.socket.shutdown(current_link.get().socket, socket.SHUT_WR)
             raise StreamError("the script dropped the link")
         return self._script.exit_code

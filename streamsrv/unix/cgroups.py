@@ -1,8 +1,9 @@
-"""Getting the kernel ready for the move that an OCI runtime is about to make.
+"""Speeding up the cgroup migration that `runc exec` is about to make.
 
-Moving a process into a cgroup first waits out an RCU grace period, unless another move came
-just before. That wait is a third of an exec. Moving ourselves to where we already are changes
-nothing, and lets it pass while the runtime is still loading.
+Before the kernel moves a process into a cgroup, it waits for an RCU grace period, unless another
+process was moved just before. That wait is a third of the time of an exec. The server therefore
+moves itself into the cgroup that it is already in. That changes nothing, and lets the grace period
+pass while runc is still loading.
 """
 
 import os
@@ -12,27 +13,28 @@ from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 
-_INTERVAL = 0.003  # the kernel stays ready for one more grace period, which is longer than this
-_LONGEST = 0.04
+_INTERVAL = 0.003  # shorter than a grace period, which is how long one migration's effect lasts
+_MAX_DURATION = 0.04
 
 
-def rehearse_move(awaited: Callable[[], object]) -> None:
-    """Blocks, and keeps the kernel ready while the real move is `awaited`."""
-    until = time.monotonic() + _LONGEST
-    with suppress(OSError):  # it only ever saves time
-        if members := _own_member_list(Path("/proc/self/cgroup").read_bytes()):
-            while awaited() and time.monotonic() < until:
-                members.write_bytes(b"0")
+def warm_up_migration(still_needed: Callable[[], object]) -> None:
+    """Repeat the no-op migration while `still_needed()` is true. Blocks, so run it in a thread."""
+    until = time.monotonic() + _MAX_DURATION
+    with suppress(OSError):  # this is only an optimization
+        if procs := _own_procs_file(Path("/proc/self/cgroup").read_bytes()):
+            while still_needed() and time.monotonic() < until:
+                procs.write_bytes(b"0")
                 time.sleep(_INTERVAL)
 
 
 @lru_cache(1)
-def _own_member_list(memberships: bytes) -> Path | None:
+def _own_procs_file(memberships: bytes) -> Path | None:
+    """The `cgroup.procs` file of this process's cgroup, given the text of /proc/self/cgroup."""
     for line in os.fsdecode(memberships).splitlines():
         _, controller, cgroup = line.split(":", 2)
-        members = Path(f"/sys/fs/cgroup/{controller}{cgroup}/cgroup.procs")
+        procs = Path(f"/sys/fs/cgroup/{controller}{cgroup}/cgroup.procs")
         with suppress(OSError):
-            # In a cgroup namespace that path may be another's, and the move would be real.
-            if controller in ("", "pids") and str(os.getpid()) in members.read_text().split():
-                return members
+            # In a cgroup namespace the path may name another cgroup, and we would really move.
+            if controller in ("", "pids") and str(os.getpid()) in procs.read_text().split():
+                return procs
     return None

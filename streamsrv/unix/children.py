@@ -21,7 +21,12 @@ _PF_EXITING = 4
 
 
 class ChildProcess(Process):
-    """A process with a group of its own, which we must reap. Owns its streams until `close`."""
+    """A child process that leads its own process group, and our ends of its pipes or terminal.
+
+    Its creator opens the streams with `open_pipes` or `take_terminal`, starts the process, sets
+    `pid`, and runs `reap` in a task. The process and its streams have separate lifetimes: `exited`
+    is set once it is reaped, and the streams stay open until the creator calls `close`.
+    """
 
     stdin: PipeWriter | None
     stdout: PipeReader | None
@@ -37,51 +42,38 @@ class ChildProcess(Process):
     @contextmanager
     def open_pipes(self, stdio: Stdio) -> Iterator[list[int]]:
         """Yield the child's three descriptors, which are closed when the block ends."""
-        with ExitStack() as theirs:
+        with ExitStack() as child_ends:
 
-            def their_end(fd: int) -> int:
-                theirs.callback(os.close, fd)
+            def child_end(fd: int) -> int:
+                child_ends.callback(os.close, fd)
                 return fd
 
             fds = [subprocess.DEVNULL] * 3
             if stdio.stdin:
                 read, write = os.pipe()
-                fds[0], self.stdin = their_end(read), PipeWriter(write)
+                fds[0], self.stdin = child_end(read), PipeWriter(write)
             if stdio.stdout:
                 read, write = os.pipe()
-                self.stdout, fds[1] = PipeReader(read), their_end(write)
+                self.stdout, fds[1] = PipeReader(read), child_end(write)
             if stdio.stderr:
                 read, write = os.pipe()
-                self.stderr, fds[2] = PipeReader(read), their_end(write)
+                self.stderr, fds[2] = PipeReader(read), child_end(write)
             yield fds
 
     def take_terminal(self, master: int, stdio: Stdio) -> None:
+        """Take ownership of a terminal's master descriptor, and use it for stdout and stdin."""
         self.stdout, self._terminal = PipeReader(master), True
         if stdio.stdin:
-            self.stdin = PipeWriter(os.dup(master))  # so that closing stdin hangs nothing up
+            self.stdin = PipeWriter(os.dup(master))  # closing stdin must not hang up the terminal
 
     async def reap(self) -> None:
-        """Wait for the exit. Run it apart from the session, which may end first."""
-        while True:
-            try:
-                pidfd = os.pidfd_open(self.pid)
-                break
-            except ProcessLookupError:
-                return self._lose_track()
-            except OSError:
-                await trio.sleep(0.1)  # out of descriptors, which must not take the server down
+        """Collect the exit code. Run this outside the session's tasks, which may end first."""
+        await wait_for_exit(self.pid)
         try:
-            await trio.lowlevel.wait_readable(pidfd)
             code = os.waitstatus_to_exitcode(os.waitpid(self.pid, 0)[1])
+            self._code = code if code >= 0 else 128 - code
         except ChildProcessError:
-            return self._lose_track()
-        finally:
-            os.close(pidfd)
-        self._code = code if code >= 0 else 128 - code
-        self.exited.set()
-
-    def _lose_track(self) -> None:
-        self._failure = "the command's exit code was taken by another process"
+            self._failure = "the command's exit code was taken by another process"
         self.exited.set()
 
     async def wait(self) -> int:
@@ -91,7 +83,7 @@ class ChildProcess(Process):
         return self._code
 
     def fail(self, why: str) -> None:
-        """Kill it, and have `wait` give the reason instead of an exit code."""
+        """Kill the process, and make `wait` raise `StreamError(why)` instead of giving a code."""
         if not self.exited.is_set():
             self._failure = why
             self.send_signal(signal.SIGKILL)
@@ -101,15 +93,15 @@ class ChildProcess(Process):
             set_terminal_size(self.stdout.fileno(), size)
 
     def send_signal(self, signal: int) -> None:
-        if not self.pid or self.exited.is_set():  # once reaped, the number may be another's
+        if not self.pid or self.exited.is_set():  # once reaped, the pid may be reused
             return
         groups = {self.pid}
         with suppress(OSError):
-            groups.add(os.getpgid(self.pid))  # under crun, a process that has gone led it
+            groups.add(os.getpgid(self.pid))  # under crun, the group's leader is another pid
         if self._terminal and self.stdout:
-            with suppress(OSError, trio.ClosedResourceError):  # a shell's foreground job
+            with suppress(OSError, trio.ClosedResourceError):  # the foreground shell job
                 groups.add(os.tcgetpgrp(self.stdout.fileno()) or self.pid)
-        if os.getpgrp() in groups:  # so young that it has no group of its own yet
+        if os.getpgrp() in groups:  # the child has not left the server's group yet
             groups.remove(os.getpgrp())
             os.kill(self.pid, signal)
         for group in groups:
@@ -142,29 +134,51 @@ def start_process(
         start_new_session=new_session,
         umask=umask,
     )
-    process.returncode = 0  # or `subprocess` would reap it behind our back
+    process.returncode = 0  # otherwise `subprocess` would reap it, and take the exit code
     return process.pid
 
 
-def stop_passing_on_signal_state() -> None:
-    """Signals that we were started ignoring or blocking would be so in every child."""
+async def wait_for_exit(pid: int) -> None:
+    """Return once the process has exited, without reaping it. It need not be our child."""
+    while True:
+        try:
+            pidfd = os.pidfd_open(pid)
+            break
+        except ProcessLookupError:
+            return
+        except OSError:  # out of file descriptors; no event says when one is free, so poll
+            await trio.sleep(0.1)
+    try:
+        await trio.lowlevel.wait_readable(pidfd)
+    finally:
+        os.close(pidfd)
+
+
+def reset_inherited_signals() -> None:
+    """Make sure that children start with default signal handling.
+
+    A child inherits ignored and blocked signals, such as the SIGHUP of a server run by `nohup`.
+    """
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
     for number in signal.valid_signals() - {signal.SIGPIPE, signal.SIGXFSZ}:  # Popen resets those
         if signal.getsignal(number) is signal.SIG_IGN:
-            with suppress(ValueError):  # only the main thread may
-                signal.signal(number, lambda *_: None)  # a handler, unlike ignoring, ends at exec
+            with suppress(ValueError):  # only the main thread may set a handler
+                signal.signal(number, lambda *_: None)  # execve resets handlers, not SIG_IGN
 
 
 class ProcessStat(NamedTuple):
+    """Fields of /proc/PID/stat. `pid` and `start_time` together identify a process."""
+
     pid: int
     state: str
     parent: int
-    session: int
+    session: int  # the Unix session's id
     start_time: int
     exiting: bool
 
 
 def process_stat(pid: int) -> ProcessStat | None:
+    """None if there is no such process, or it is hidden from us."""
     try:
         fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
     except (FileNotFoundError, ProcessLookupError, PermissionError):
@@ -174,12 +188,8 @@ def process_stat(pid: int) -> ProcessStat | None:
     return ProcessStat(pid, state.decode(), int(parent), int(session), int(start_time), exiting)
 
 
-def all_processes() -> Iterator[ProcessStat]:
-    return filter(None, (process_stat(int(name)) for name in os.listdir("/proc") if name.isdigit()))
-
-
 @contextmanager
-def adopting_orphans() -> Iterator[None]:
+def as_subreaper() -> Iterator[None]:
     """Within the block, a descendant whose parent exits becomes our child."""
     prctl = ctypes.CDLL(None, use_errno=True).prctl
     if prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0):
@@ -191,5 +201,5 @@ def adopting_orphans() -> Iterator[None]:
 
 
 def own_children() -> set[int]:
-    """Those of the main thread, which is the one that adopts."""
+    """The pids of the main thread's children. Adopted orphans are always among these."""
     return set(map(int, Path(f"/proc/self/task/{os.getpid()}/children").read_bytes().split()))

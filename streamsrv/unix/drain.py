@@ -7,28 +7,33 @@ import trio
 from .. import limits
 from .pipes import PipeReader
 
-# More than a pipe holds, so it covers all that the command itself wrote
-_LEFT_BY_COMMAND = 2 * limits.MiB
-# A child that floods a slow client hardly ever makes us wait, so it would never run out of time.
-_LEFT_TO_CHILDREN = 16 * limits.MiB
+# More than a pipe holds, so that nothing which the command itself wrote is cut off
+_MAX_AFTER_TIMEOUT = 2 * limits.MiB
+# A child that writes faster than the client reads never uses up the wait, so bytes are capped too.
+_MAX_AFTER_EXIT = 16 * limits.MiB
 
 
 class OutputDrain:
-    """Reads `stream` until EOF or, after `limit`, until it has waited that long in all."""
+    """Reads one output stream of a command, and ends it soon after the command has exited.
+
+    A background child can hold the stream open for ever. So the owner calls `limit` when the
+    command exits, and from then on `receive_some` reports EOF once it has waited that long in
+    total. One task reads, and any task may call `limit`. The drain does not close the stream.
+    """
 
     def __init__(self, stream: trio.abc.ReceiveStream) -> None:
         self._stream = stream
         self._pipe = stream if isinstance(stream, PipeReader) else None
         self._waiting: trio.CancelScope | None = None
-        self._patience = math.inf
+        self._wait_budget = math.inf
         self._limited_at = math.inf
         self._overdue_at = math.inf
-        self._since_limit = 0
-        self._since_timeout = 0
+        self._bytes_since_limit = 0
+        self._bytes_since_timeout = 0
 
     def limit(self, seconds: float) -> None:
-        """The command has exited. Time between calls of `receive_some` does not count."""
-        self._patience, self._limited_at = seconds, trio.current_time()
+        """Allow `seconds` more of waiting for data. Time spent outside a read does not count."""
+        self._wait_budget, self._limited_at = seconds, trio.current_time()
         self._overdue_at = self._limited_at + seconds
         if self._waiting:
             self._waiting.deadline = self._overdue_at
@@ -36,26 +41,26 @@ class OutputDrain:
             self._pipe.wake()
 
     async def receive_some(self, max_bytes: int | None = None) -> bytes | bytearray:
-        while self._pipe and self._patience == math.inf:  # a cancel scope would slow every echo
+        while self._pipe and self._wait_budget == math.inf:  # no cancel scope: it slows each echo
             if (piece := await self._pipe.receive_once(max_bytes)) is not None:
                 return piece
         began = trio.current_time()
-        if began > self._overdue_at and self._since_limit > _LEFT_TO_CHILDREN:
-            self._patience = 0
+        if began > self._overdue_at and self._bytes_since_limit > _MAX_AFTER_EXIT:
+            self._wait_budget = 0
         data: bytes | bytearray = b""
-        with trio.move_on_at(began + self._patience) as self._waiting:
+        with trio.move_on_at(began + self._wait_budget) as self._waiting:
             data = await self._stream.receive_some(max_bytes)
         timed_out, self._waiting = self._waiting.cancelled_caught, None
-        if self._patience < math.inf:
+        if self._wait_budget < math.inf:
             waited = trio.current_time() - max(began, self._limited_at)
-            self._patience = max(0, self._patience - waited)
-            self._since_limit += len(data)
-        return self._what_is_left(max_bytes) if timed_out else data
+            self._wait_budget = max(0, self._wait_budget - waited)
+            self._bytes_since_limit += len(data)
+        return self._receive_buffered(max_bytes) if timed_out else data
 
-    def _what_is_left(self, max_bytes: int | None) -> bytes:
-        """The time may have gone on other sessions' work, with data waiting all along."""
-        if not self._pipe or self._since_timeout > _LEFT_BY_COMMAND:
+    def _receive_buffered(self, max_bytes: int | None) -> bytes:
+        """Read without waiting. A busy event loop can time out although the pipe holds data."""
+        if not self._pipe or self._bytes_since_timeout > _MAX_AFTER_TIMEOUT:
             return b""
         data = self._pipe.receive_nowait(max_bytes) or b""
-        self._since_timeout += len(data)
+        self._bytes_since_timeout += len(data)
         return data

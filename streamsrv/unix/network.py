@@ -14,14 +14,14 @@ from ..transport import sockets
 
 _CLONE_NEWNET = 0x4000_0000
 _CONNECT_TIMEOUT = 10
-libc = ctypes.CDLL(None, use_errno=True)
+_libc = ctypes.CDLL(None, use_errno=True)
 
 
 @asynccontextmanager
 async def dial_loopback(
     port: int, namespace: str | None = None
 ) -> AsyncIterator[sockets.SocketLink]:
-    """Try IPv4, then IPv6, in the network namespace at that path or else in our own."""
+    """Try IPv4, then IPv6. `namespace` is a network namespace's path, or None for our own."""
     with trio.move_on_after(_CONNECT_TIMEOUT) as connecting:
         try:
             link = await sockets.connect(_socket(socket.AF_INET, namespace), ("127.0.0.1", port))
@@ -39,7 +39,7 @@ async def dial_loopback(
 def _socket(family: int, namespace: str | None) -> socket.socket:
     if namespace is None:
         return socket.socket(family)
-    # A socket stays in the namespace it was made in. The thread ends, so nothing else does.
+    # A socket keeps the namespace it was created in. Only this short-lived thread enters it.
     with ThreadPoolExecutor(1) as thread:
         return thread.submit(_socket_inside, family, namespace).result()
 
@@ -47,7 +47,7 @@ def _socket(family: int, namespace: str | None) -> socket.socket:
 def _socket_inside(family: int, namespace: str) -> socket.socket:
     try:
         with open(namespace, "rb") as handle:
-            if libc.setns(handle.fileno(), _CLONE_NEWNET):
+            if _libc.setns(handle.fileno(), _CLONE_NEWNET):
                 why = os.strerror(ctypes.get_errno())
                 raise StreamError(f"cannot enter the network namespace {namespace}: {why}")
     except FileNotFoundError:

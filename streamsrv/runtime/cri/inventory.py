@@ -1,9 +1,9 @@
-"""A runtime's sandboxes and containers, put together as pods."""
+"""Building pods from the sandboxes and containers that a CRI runtime lists."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any, Literal
 
@@ -23,52 +23,61 @@ _STATES: dict[int, Literal["running", "terminated"]] = {
 }
 
 
-class _Config(msgspec.Struct, frozen=True):
+class _StdioConfig(msgspec.Struct, frozen=True):
+    """A container's `stdin`, `stdinOnce` and `tty` settings."""
+
     stdin: bool = False
     stdin_once: bool = False
     tty: bool = False
 
 
-class Info(msgspec.Struct, rename="camel"):
-    """What containerd and CRI-O add to a verbose status. CRI itself promises none of it."""
+class VerboseInfo(msgspec.Struct, rename="camel"):
+    """The JSON that containerd and CRI-O add to a verbose status. CRI guarantees none of it."""
 
     pid: int = 0
     runtime_type: str = ""
     runtime_options: dict[str, Any] | None = None
     runtime_spec: Spec | None = None
-    config: _Config | None = None
+    config: _StdioConfig | None = None
 
 
 @dataclass(frozen=True)
-class Run:
-    """One run of a container."""
+class ContainerRun:
+    """One CRI container. The kubelet creates a new one for each restart of a pod's container."""
 
     status: api.ContainerStatus
-    info: Info
+    info: VerboseInfo
 
 
 @dataclass(frozen=True)
 class Sandbox:
+    """One CRI pod sandbox."""
+
     state: int
     ip: str
-    info: Info
+    info: VerboseInfo
 
 
 class Inventory:
-    """Lists are asked for each time; a status only when the list shows a change."""
+    """A cache of the runtime's sandboxes and containers, and of the pods that they make up.
+
+    `CriRuntime` owns it, and the relay reads it too. Any task may call `refresh`; the attributes
+    hold the result of the last one that succeeded. A refresh always fetches both lists, but fetches
+    the status of an item only if it is new or its state has changed.
+    """
 
     def __init__(self, path: str) -> None:
-        self.runs: dict[str, Run] = {}
-        self.sandboxes: dict[str, Sandbox] = {}
+        self.runs: dict[str, ContainerRun] = {}  # by container id
+        self.sandboxes: dict[str, Sandbox] = {}  # by sandbox id
         self.pods: dict[str, Pod] = {}  # by uid, oldest first
-        self._histories: dict[str, dict[str, list[Run]]] = {}  # by uid and name, oldest first
+        self._histories: dict[str, dict[str, list[ContainerRun]]] = {}  # by pod uid and name
         self._path = path
         self._refreshing = trio.Lock()
         self._refreshed_at = -float("inf")
         self._failure: StreamError | None = None
 
     async def refresh(self) -> None:
-        """Callers that come while one refresh runs share the next, or its failure."""
+        """Update the cache. Callers that arrive during a refresh share the next, or its error."""
         asked_at = trio.current_time()
         async with self._refreshing:
             if self._refreshed_at < asked_at:
@@ -83,10 +92,11 @@ class Inventory:
             if self._failure:
                 raise self._failure.with_traceback(None)
 
-    def history(self, pod: Pod, name: str) -> Sequence[Run]:
+    def history(self, pod: Pod, name: str) -> Sequence[ContainerRun]:
+        """The runs of the pod's container `name`, oldest first."""
         return self._histories.get(pod.uid, {}).get(name, [])
 
-    def run(self, container: Container) -> Run:
+    def run(self, container: Container) -> ContainerRun:
         if container.id not in self.runs:
             raise NotFound(f"container {container.name} no longer exists")
         return self.runs[container.id]
@@ -102,54 +112,51 @@ class Inventory:
     async def _refresh(self) -> None:
         empty = api.Empty()
         listed = await call(self._path, "ListContainers", empty, api.ListContainersResponse)
-        boxes = await call(self._path, "ListPodSandbox", empty, api.ListPodSandboxResponse)
+        pod_list = await call(self._path, "ListPodSandbox", empty, api.ListPodSandboxResponse)
         sandboxes, runs = {}, {}
-        for box in boxes.items:
-            with _unless_just_removed():
-                sandboxes[box.id] = await self._sandbox(box)
+        for sandbox in pod_list.items:
+            with _ignore_not_found():
+                sandboxes[sandbox.id] = await self._sandbox(sandbox)
         for item in listed.containers:
-            with _unless_just_removed():
+            with _ignore_not_found():
                 runs[item.id] = await self._run(item)
         self.sandboxes, self.runs = sandboxes, runs
-        self._assemble(
-            [box for box in boxes.items if box.id in sandboxes],
-            [item for item in listed.containers if item.id in runs],
-        )
+        self._assemble([s for s in pod_list.items if s.id in sandboxes], listed.containers)
 
-    async def _sandbox(self, box: api.Sandbox) -> Sandbox:
-        if (known := self.sandboxes.get(box.id)) and known.state == box.state:
+    async def _sandbox(self, sandbox: api.Sandbox) -> Sandbox:
+        if (known := self.sandboxes.get(sandbox.id)) and known.state == sandbox.state:
             return known
-        answer = await self.sandbox_status(box.id)
-        return Sandbox(box.state, answer.status.network.ip, _info(answer.info.get("info")))
+        answer = await self.sandbox_status(sandbox.id)
+        return Sandbox(sandbox.state, answer.status.network.ip, _info(answer.info.get("info")))
 
-    async def _run(self, item: api.Container) -> Run:
+    async def _run(self, item: api.Container) -> ContainerRun:
         if (known := self.runs.get(item.id)) and known.status.state == item.state:
             return known
         answer = await self.container_status(item.id)
-        return Run(answer.status, _info(answer.info.get("info")))
+        return ContainerRun(answer.status, _info(answer.info.get("info")))
 
-    def _assemble(self, boxes: Sequence[api.Sandbox], items: Iterable[api.Container]) -> None:
-        uids = {box.id: box.metadata.uid for box in boxes}
-        histories: dict[str, dict[str, list[Run]]] = defaultdict(dict)
+    def _assemble(self, listed: Sequence[api.Sandbox], items: Iterable[api.Container]) -> None:
+        uids = {sandbox.id: sandbox.metadata.uid for sandbox in listed}
+        histories: dict[str, dict[str, list[ContainerRun]]] = defaultdict(dict)
         for uid, earlier in self._histories.items():
             # The first container is kubectl's default, so a restart must not change the order.
             histories[uid] = {name: [] for name in earlier}
         for item in sorted(items, key=lambda item: item.created_at):
-            if item.pod_sandbox_id in uids:
-                run = self.runs[item.id]
+            if item.pod_sandbox_id in uids and (run := self.runs.get(item.id)):
                 by_name = histories[uids[item.pod_sandbox_id]]
                 by_name.setdefault(run.status.metadata.name, []).append(run)
         self._histories = {uid: histories[uid] for uid in uids.values()}
         self.pods = {}
-        for box in sorted(boxes, key=lambda box: (box.state == api.SANDBOX_READY, box.created_at)):
-            uid = box.metadata.uid
+        for sandbox in sorted(listed, key=lambda s: (s.state == api.SANDBOX_READY, s.created_at)):
+            uid = sandbox.metadata.uid
             newest = [runs[-1] for runs in histories[uid].values() if runs]
             self.pods.pop(uid, None)
-            self.pods[uid] = _pod(box, self.sandboxes[box.id].ip, newest)
+            self.pods[uid] = _pod(sandbox, self.sandboxes[sandbox.id].ip, newest)
 
 
 @contextmanager
-def _unless_just_removed() -> Iterator[None]:
+def _ignore_not_found() -> Iterator[None]:
+    """Skip an item that was removed between the list call and its status call."""
     try:
         yield
     except RpcError as error:
@@ -157,41 +164,40 @@ def _unless_just_removed() -> Iterator[None]:
             raise
 
 
-def _info(text: str | None) -> Info:
+def _info(text: str | None) -> VerboseInfo:
     try:
-        return msgspec.json.decode(text or "{}", type=Info)
+        return msgspec.json.decode(text or "{}", type=VerboseInfo)
     except msgspec.DecodeError:
-        return Info()  # a runtime that we do not know; it still has its streaming URLs
+        return VerboseInfo()  # an unknown format; exec still works through the streaming URL
 
 
-def _pod(box: api.Sandbox, ip: str, runs: Sequence[Run]) -> Pod:
-    containers = [_container(run) for run in runs]
-    # CRI does not say which are init containers: they are done before another is first made.
-    last_made = max((r.status.created_at for r in runs if not r.status.metadata.attempt), default=0)
-    containers = [
-        replace(container, init=container.exit_code == 0 and run.status.finished_at < last_made)
-        for container, run in zip(containers, runs, strict=True)
-    ]
+def _pod(sandbox: api.Sandbox, ip: str, runs: Sequence[ContainerRun]) -> Pod:
+    first_runs = [run.status.created_at for run in runs if not run.status.metadata.attempt]
+    containers = [_container(run, max(first_runs, default=0)) for run in runs]
     phase: Literal["Pending", "Running", "Succeeded", "Failed"]
-    if box.state == api.SANDBOX_READY:
+    if sandbox.state == api.SANDBOX_READY:
         phase = "Running" if any(c.started and not c.init for c in containers) else "Pending"
     else:
         phase = "Succeeded" if {c.exit_code for c in containers} == {0} else "Failed"
     return Pod(
-        box.metadata.name,
+        sandbox.metadata.name,
         tuple(containers),
-        namespace=box.metadata.namespace,
-        uid=box.metadata.uid,
-        id=box.id,
-        labels={k: v for k, v in box.labels.items() if not k.startswith("io.kubernetes.")},
-        annotations=dict(box.annotations),
-        created=_moment(box.created_at),
+        namespace=sandbox.metadata.namespace,
+        uid=sandbox.metadata.uid,
+        id=sandbox.id,
+        labels={k: v for k, v in sandbox.labels.items() if not k.startswith("io.kubernetes.")},
+        annotations=dict(sandbox.annotations),
+        created=_datetime(sandbox.created_at),
         phase=phase,
         ip=ip,
     )
 
 
-def _container(run: Run) -> Container:
+def _container(run: ContainerRun, last_created: int) -> Container:
+    """Convert a run. `last_created` is when the last of the pod's containers was first created.
+
+    CRI does not mark init containers, so one that succeeded before that time is taken for one.
+    """
     status, state = run.status, _STATES.get(run.status.state)
     config = run.info.config or _crio_config(run.info.runtime_spec or Spec())
     return Container(
@@ -203,18 +209,19 @@ def _container(run: Run) -> Container:
         message=status.message,
         exit_code=status.exit_code if state == "terminated" else None,
         restart_count=status.metadata.attempt,
-        started=_moment(status.started_at),
-        finished=_moment(status.finished_at),
+        started=_datetime(status.started_at),
+        finished=_datetime(status.finished_at),
+        init=state == "terminated" and status.exit_code == 0 and status.finished_at < last_created,
         stdin=config.stdin,
         stdin_once=config.stdin_once,
         tty=config.tty,
     )
 
 
-def _crio_config(spec: Spec) -> _Config:
-    names = ("Stdin", "StdinOnce", "TTY")
-    return _Config(*(spec.annotations.get(f"io.kubernetes.cri-o.{n}") == "true" for n in names))
+def _crio_config(spec: Spec) -> _StdioConfig:
+    keys = (f"io.kubernetes.cri-o.{name}" for name in ("Stdin", "StdinOnce", "TTY"))
+    return _StdioConfig(*(spec.annotations.get(key) == "true" for key in keys))
 
 
-def _moment(nanoseconds: int) -> datetime | None:
+def _datetime(nanoseconds: int) -> datetime | None:
     return datetime.fromtimestamp(nanoseconds / 1e9, UTC) if nanoseconds > 0 else None

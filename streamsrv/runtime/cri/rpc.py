@@ -1,6 +1,7 @@
-"""gRPC calls to a runtime's socket.
+"""gRPC calls to a CRI runtime's Unix socket.
 
-Each call has a connection of its own: there is nothing to reconnect, and closing it cancels.
+Each call opens its own connection. So there is no reconnection logic, and closing the connection
+cancels the call.
 """
 
 import socket
@@ -24,6 +25,8 @@ M = TypeVar("M", bound=Message)
 
 
 class RpcError(StreamError):
+    """A call failed with the gRPC status `code`."""
+
     def __init__(self, code: int, message: str) -> None:
         super().__init__(message)
         self.code = code
@@ -31,7 +34,7 @@ class RpcError(StreamError):
 
 @asynccontextmanager
 async def open_call(path: str, headers: Iterable[grpc.Header]) -> AsyncIterator[Http2Stream]:
-    """Raises `Unavailable` if the runtime cannot be reached, or goes away."""
+    """Start a call. Raises `Unavailable` if the runtime cannot be reached, or disconnects."""
     try:
         link = await sockets.connect(socket.socket(socket.AF_UNIX), path)
     except OSError as error:
@@ -54,6 +57,7 @@ async def receive_message(stream: Http2Stream) -> bytes | None:
 
 
 async def call(path: str, method: str, request: Message, answer: type[M]) -> M:
+    """Make a unary call to the RuntimeService, and parse the response as `answer`."""
     try:
         with trio.fail_after(TIMEOUT):
             async with open_call(path, grpc.request_headers(SERVICE + method, TIMEOUT)) as stream:

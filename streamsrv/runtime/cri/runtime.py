@@ -25,7 +25,7 @@ from ..base import Runtime
 from ..oci.container import OciContainer, check_text
 from ..oci.launcher import Launcher
 from . import api_pb2 as api
-from .inventory import Inventory, Run
+from .inventory import ContainerRun, Inventory
 from .rpc import RpcError, call
 
 logger = logging.getLogger(__name__)
@@ -35,6 +35,13 @@ _EXIT_CODE_TIMEOUT = 1
 
 
 class CriRuntime(Runtime):
+    """The pods of the CRI runtime at `endpoint`.
+
+    An exec goes either direct, through runc or crun and the `Launcher`, or via the runtime's
+    streaming URL. The choice is made at a container's first exec and kept while it exists. `exec`
+    needs `run` to be running. No connection to the runtime is held between calls.
+    """
+
     def __init__(
         self,
         endpoint: str,
@@ -48,24 +55,24 @@ class CriRuntime(Runtime):
         self._oci_root = oci_root
         self._oci_binary = oci_binary
         self._launcher = Launcher()
-        self._ways_in: dict[str, OciContainer | None] = {}  # None stands for the streaming URL
+        self._direct_targets: dict[str, OciContainer | None] = {}  # None: use the streaming URL
 
     async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
         await self._launcher.run(task_status)
 
     async def pods(self) -> Sequence[Pod]:
         await self.inventory.refresh()
-        for gone in self._ways_in.keys() - self.inventory.runs.keys():
-            del self._ways_in[gone]
-        # Of two pods with one name, the later stands.
+        for gone in self._direct_targets.keys() - self.inventory.runs.keys():
+            del self._direct_targets[gone]
+        # If two pods have the same name, as when one replaces the other, list the newer.
         return list({(p.namespace, p.name): p for p in self.inventory.pods.values()}.values())
 
     def exec(
         self, pod: Pod, container: Container, command: Sequence[str], stdio: Stdio
     ) -> AbstractAsyncContextManager[Process]:
-        if container.id not in self._ways_in:
-            self._ways_in[container.id] = self._choose_way_in(pod, container)
-        if target := self._ways_in[container.id]:
+        if container.id not in self._direct_targets:
+            self._direct_targets[container.id] = self._choose_direct_target(pod, container)
+        if target := self._direct_targets[container.id]:
             return self._launcher.exec(target, command, stdio)
         check_text(command)
         request = api.ExecRequest(container_id=container.id, cmd=command)
@@ -75,7 +82,7 @@ class CriRuntime(Runtime):
     async def attach(self, pod: Pod, container: Container, stdio: Stdio) -> AsyncIterator[Process]:
         request = api.AttachRequest(container_id=container.id)
         async with self._stream("Attach", request, stdio) as streams:
-            yield _Attachment(streams, self.inventory, container.id)
+            yield _AttachedProcess(streams, self.inventory, container.id)
 
     def dial(
         self, pod: Pod, port: int
@@ -97,7 +104,7 @@ class CriRuntime(Runtime):
             raise Unsupported(f"the runtime keeps no log of container {container.name}")
         return Path(wanted[0].status.log_path)
 
-    def _choose_way_in(self, pod: Pod, container: Container) -> OciContainer | None:
+    def _choose_direct_target(self, pod: Pod, container: Container) -> OciContainer | None:
         if self._exec_via == "stream":
             return None
         title = f"{pod.namespace}/{pod.name}/{container.name}"
@@ -111,8 +118,8 @@ class CriRuntime(Runtime):
         logger.info("exec in %s goes direct: %s --root %s", title, target.binary, target.root)
         return target
 
-    def _locate(self, run: Run) -> OciContainer:
-        """Raises `Unsupported` unless the OCI runtime, its folder and the process are certain."""
+    def _locate(self, run: ContainerRun) -> OciContainer:
+        """Find what a direct exec needs. Raises `Unsupported` if any of it is in doubt."""
         info, container_id = run.info, run.status.id
         options = info.runtime_options or {}
         name = self._oci_binary or options.get("binary_name") or "runc"
@@ -127,7 +134,7 @@ class CriRuntime(Runtime):
             raise Unsupported("the runtime does not show its process")
         try:
             (root / container_id).stat()
-            # This also proves that the number means the same process to us as to the runtime.
+            # The container's id in its cgroup shows that the pid is valid in our PID namespace.
             cgroups = Path(f"/proc/{info.pid}/cgroup").read_text()
         except OSError as error:
             raise Unsupported(f"cannot read {error.filename}: {error.strerror}") from None
@@ -145,15 +152,19 @@ class CriRuntime(Runtime):
         url = urlsplit((await call(self.path, method, request, api.UrlResponse)).url)
         tls = ssl.create_default_context() if url.scheme == "https" else None
         endpoint = Endpoint(f"{url.scheme}://{url.netloc}", tls)
-        # No pings: one that reached a runtime after its close would reset what we have not read.
+        # A ping that arrives after the runtime closes causes a TCP reset, losing unread output.
         async with open_command(
             endpoint, url.path, stdio, "spdy", [remotecommand.V4], ping=False
         ) as process:
             yield process
 
 
-class _Attachment(Process):
-    """A runtime ends an attach with success however the container ended, so we ask it how."""
+class _AttachedProcess(Process):
+    """A container's main process, reached through the runtime's streaming URL.
+
+    The runtime reports success for an attach however the container ended, so `wait` asks it for
+    the real exit code. Valid only within the block of `CriRuntime.attach`, which owns the streams.
+    """
 
     def __init__(self, streams: Process, inventory: Inventory, container_id: str) -> None:
         self.stdin, self.stdout, self.stderr = streams.stdin, streams.stdout, streams.stderr
@@ -172,6 +183,6 @@ class _Attachment(Process):
                     status = (await self._inventory.container_status(self._id)).status
                     if status.state == api.CONTAINER_EXITED:
                         return status.exit_code
-                    await trio.sleep(0.05)
+                    await trio.sleep(0.05)  # poll: not every runtime serves CRI's container events
             raise StreamError("the container was removed")
-        return 0  # it runs on, with its output closed
+        return 0  # the container closed its output, but is still running

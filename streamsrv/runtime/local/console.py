@@ -11,8 +11,12 @@ from ...tasks import STREAM_GONE
 from ...unix.children import ChildProcess
 
 
-class _Tap(trio.abc.ReceiveStream):
-    """One client's copy of one output. It pushes back; the session drops a client that stalls."""
+class _OutputCopy(trio.abc.ReceiveStream):
+    """One attached client's copy of the container's stdout or stderr.
+
+    The console writes to `sender`. The queue is short, so a slow client puts back-pressure on the
+    container, until the server disconnects that client for stalling.
+    """
 
     def __init__(self) -> None:
         self.sender, self._receiver = trio.open_memory_channel[bytes](4)
@@ -32,11 +36,13 @@ class _Tap(trio.abc.ReceiveStream):
 
 
 class _SharedStdin(trio.abc.SendStream):
+    """One attached client's handle on the container's stdin. Clients' writes never interleave."""
+
     def __init__(self, console: "Console") -> None:
         self._console = console
 
     async def send_all(self, data: bytes | bytearray | memoryview) -> None:
-        async with self._console.stdin_turn:
+        async with self._console.stdin_lock:
             if stdin := self._console.child.stdin:
                 await stdin.send_all(data)
 
@@ -44,11 +50,13 @@ class _SharedStdin(trio.abc.SendStream):
         await trio.lowlevel.checkpoint()
 
     async def aclose(self) -> None:
-        self._console.stdin_client_left()
+        self._console.release_stdin()
         await trio.lowlevel.checkpoint()
 
 
-class _Attachment(Process):
+class _ConsoleProcess(Process):
+    """The container's main process as one attached client sees it. It cannot be signalled."""
+
     def __init__(self, console: "Console") -> None:
         self._console = console
 
@@ -62,47 +70,53 @@ class _Attachment(Process):
 
 
 class Console:
-    """The streams of one run of a container."""
+    """Shares the streams of a container's main process among any number of attached clients.
+
+    `LocalContainer` creates one for each run, passes it all output with `broadcast`, and calls
+    `close` after the last of it. That closes the child's streams, and gives each client EOF and
+    then the exit code. `attach` may be called only before `close`.
+    """
 
     def __init__(self, child: ChildProcess, *, stdin_once: bool) -> None:
         self.child = child
-        self.stdin_turn = trio.Lock()
+        self.stdin_lock = trio.Lock()
         self.closed = trio.Event()
         self._stdin_once = stdin_once
-        self._taps: dict[bytes, set[_Tap]] = {b"stdout": set(), b"stderr": set()}
+        self._copies: dict[bytes, set[_OutputCopy]] = {b"stdout": set(), b"stderr": set()}
 
     @contextmanager
     def attach(self, stdio: Stdio) -> Iterator[Process]:
-        attachment, stdout, stderr = _Attachment(self), _Tap(), _Tap()
+        process, stdout, stderr = _ConsoleProcess(self), _OutputCopy(), _OutputCopy()
         if stdio.stdin:
-            attachment.stdin = _SharedStdin(self)
+            process.stdin = _SharedStdin(self)
         if stdio.stdout:
-            attachment.stdout = stdout
-            self._taps[b"stdout"].add(stdout)
+            process.stdout = stdout
+            self._copies[b"stdout"].add(stdout)
         if stdio.stderr:
-            attachment.stderr = stderr
-            self._taps[b"stderr"].add(stderr)
+            process.stderr = stderr
+            self._copies[b"stderr"].add(stderr)
         try:
-            yield attachment
+            yield process
         finally:
-            for name, tap in ((b"stdout", stdout), (b"stderr", stderr)):
-                self._taps[name].discard(tap)
-                tap.close()
+            for name, copy in ((b"stdout", stdout), (b"stderr", stderr)):
+                self._copies[name].discard(copy)
+                copy.close()
             if stdio.stdin:
-                self.stdin_client_left()
+                self.release_stdin()
 
-    def stdin_client_left(self) -> None:
+    def release_stdin(self) -> None:
+        """A client has finished with stdin. With `stdinOnce`, that is EOF for the container."""
         if self._stdin_once and self.child.stdin:
             self.child.stdin.close()
 
     async def broadcast(self, stream: bytes, data: bytes) -> None:
-        for tap in list(self._taps[stream]):
+        for copy in list(self._copies[stream]):
             with suppress(*STREAM_GONE):
-                await tap.sender.send(data)
+                await copy.sender.send(data)
 
     def close(self) -> None:
-        for taps in self._taps.values():
-            for tap in taps:
-                tap.sender.close()
+        for copies in self._copies.values():
+            for copy in copies:
+                copy.sender.close()
         self.child.close()
         self.closed.set()

@@ -6,7 +6,7 @@ import os
 import shutil
 import signal
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, contextmanager, suppress
+from contextlib import AbstractContextManager, closing, contextmanager, suppress
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from pathlib import Path
@@ -19,7 +19,7 @@ from ...errors import StreamError
 from ...pods import Container
 from ...process import Process
 from ...protocols.remotecommand import Stdio
-from ...unix import leftovers
+from ...unix import orphans
 from ...unix.children import ChildProcess, start_process
 from ...unix.drain import OutputDrain
 from ...unix.pipes import set_terminal_size
@@ -30,26 +30,42 @@ from .manifests import ContainerSpec, Manifest, environment, expand
 logger = logging.getLogger(__name__)
 
 _INHERITED_VARIABLES = ("PATH", "HOME", "LANG", "TZ")
-_FIRST_BACKOFF, _LONGEST_BACKOFF = 1, 300
-_HEALTHY_RUN = 600  # after a run this long, the back-off starts over
-_LINE_WAIT = 0.05  # for the rest of a line, before it is logged in parts
-_OUTPUT_WAIT = 2  # for the last output of a run, which a daemon it started could hold open
+_FIRST_BACKOFF, _MAX_BACKOFF = 1, 300
+_BACKOFF_RESET = 600  # after a run this long, the back-off starts over
+_PARTIAL_LINE_TIMEOUT = 0.05  # after this, a line with no newline yet is logged as partial
+_DRAIN_TIMEOUT = 2  # for EOF after a run, since a daemon that it started may hold its output open
 _READ_SIZE = 32 * limits.KiB
 
 
 @dataclass(frozen=True)
-class Host:
-    """What the containers of one runtime share."""
+class RuntimeContext:
+    """What `ProcessRuntime` shares with all of its pods and containers, while its `run` runs."""
 
-    reapers: trio.Nursery
-    notes: Path
+    nursery: trio.Nursery  # for tasks that must outlive a session, such as reaping
+    markers: Path  # the folder for `orphans.write_marker`
     rotation: Rotation
     ip: str
     on_change: Callable[[], None]
 
 
 class LocalContainer:
-    def __init__(self, host: Host, manifest: Manifest, spec: ContainerSpec, logs: Path) -> None:
+    """One container of a local pod: its main process, its restarts, its logs and its execs.
+
+    The pod owns it and calls `supervise` once. Only that task changes `status.state`:
+
+        From        To          When
+        waiting     running     the main process starts
+        waiting     terminated  it cannot start, or `stop` is called during the back-off
+        running     terminated  it has exited, all else is killed, and its output is logged
+        terminated  waiting     the restart policy asks for another run, and `stop` was not called
+
+    `exec` and `attach` raise `StreamError` unless the main process is alive. The other methods may
+    be called in any state.
+    """
+
+    def __init__(
+        self, context: RuntimeContext, manifest: Manifest, spec: ContainerSpec, logs: Path
+    ) -> None:
         self.status = Container(
             spec.name,
             image=spec.image,
@@ -61,35 +77,35 @@ class LocalContainer:
             tty=spec.tty,
         )
         self.spec = spec
-        self.tried = trio.Event()  # the first run has started, or failed to
-        self._host = host
+        self.start_attempted = trio.Event()  # the first run has started, or failed to
+        self._context = context
         self._logs = logs
-        # Numbering goes on from an earlier server's logs, so its last run is still `previous`.
+        # Continue the numbering of an earlier server's logs, so `logs --previous` finds its last.
         earlier = [int(path.stem) for path in logs.glob("*.log") if path.stem.isdecimal()]
         self._first_run = max(earlier, default=-1) + 1
         self._title = f"container {spec.name} of pod {'/'.join(manifest.key)}"
-        own = environment(manifest, spec, host.ip)
-        self._command = [expand(word, own) for word in spec.command + spec.args]
+        env = environment(manifest, spec, context.ip)
+        self._command = [expand(word, env) for word in spec.command + spec.args]
         inherited = {name: os.environ[name] for name in _INHERITED_VARIABLES if name in os.environ}
-        self._env = {"PATH": os.defpath, **inherited, "HOSTNAME": manifest.metadata.name, **own}
+        self._env = {"PATH": os.defpath, **inherited, "HOSTNAME": manifest.metadata.name, **env}
         self._cwd = os.path.abspath(spec.working_dir)
-        self._console: Console | None = None
+        self._console: Console | None = None  # set exactly while the main process is alive
         self._execs: set[ChildProcess] = set()
-        self._strays = leftovers.Strays(host.reapers)
-        self._stopping = trio.Event()
+        self._orphans = orphans.OrphanTracker(context.nursery)
+        self._stop_requested = trio.Event()
 
     def log_file(self, previous: bool) -> Path | None:
-        # While it waits to be restarted, the newest run is also the previous one.
+        # During a restart back-off, `previous` means the run that has just ended.
         run = self._first_run + self.status.restart_count
         run -= previous and self.status.state != "waiting"
         return path if (path := self._logs / f"{run}.log").exists() else None
 
     @contextmanager
     def exec(self, command: Sequence[str], stdio: Stdio) -> Iterator[Process]:
-        self._running()
+        self._require_console()
         child = self._start(command, stdio)
         self._execs.add(child)
-        self._host.reapers.start_soon(self._reap_command, child, stdio.tty)
+        self._context.nursery.start_soon(self._reap_command, child, stdio.tty)
         with closing(child):
             yield child
 
@@ -97,18 +113,16 @@ class LocalContainer:
         await child.reap()
         self._execs.remove(child)
         with suppress(OSError):
-            if not tty:  # on a terminal, a shell gives each job a group of its own
-                os.killpg(child.pid, 0)
-            self._strays.add(child.pid)
+            if not tty:  # on a terminal, shell jobs have their own groups, so always track it
+                os.killpg(child.pid, 0)  # raises if the command left nothing in its group
+            self._orphans.add(child.pid)
 
-    @contextmanager
-    def attach(self, stdio: Stdio) -> Iterator[Process]:
-        with self._running().attach(stdio) as attachment:
-            yield attachment
+    def attach(self, stdio: Stdio) -> AbstractContextManager[Process]:
+        return self._require_console().attach(stdio)
 
     def stop(self, signal: int) -> None:
         """Signal the current run, and start no other."""
-        self._stopping.set()
+        self._stop_requested.set()
         self.send_signal(signal)
 
     def send_signal(self, signal: int) -> None:
@@ -116,36 +130,35 @@ class LocalContainer:
             self._console.child.send_signal(signal)
 
     async def supervise(self, restart_policy: str) -> None:
+        """Run the container, and restart it by `restart_policy` until `stop` is called."""
         backoff, runs = _FIRST_BACKOFF, 0
-        while not self._stopping.is_set():
+        while not self._stop_requested.is_set():
             began = trio.current_time()
             code, reason, message = await self._run(runs)
             self._update(state="terminated", exit_code=code, reason=reason, message=message)
-            self.tried.set()
-            if restart_policy == "Never" or (restart_policy == "OnFailure" and code == 0):
+            self.start_attempted.set()
+            finished = restart_policy == "Never" or (restart_policy == "OnFailure" and code == 0)
+            if finished or self._stop_requested.is_set():
                 break
-            if trio.current_time() - began > _HEALTHY_RUN:
+            if trio.current_time() - began > _BACKOFF_RESET:
                 backoff = _FIRST_BACKOFF
-            if not self._stopping.is_set():
-                self._update(state="waiting", reason="CrashLoopBackOff")
+            self._update(state="waiting", reason="CrashLoopBackOff")
             with trio.move_on_after(backoff):
-                await self._stopping.wait()
+                await self._stop_requested.wait()
                 self._update(state="terminated", reason=reason)
-            backoff, runs = min(2 * backoff, _LONGEST_BACKOFF), runs + 1
-        self.tried.set()
+            backoff, runs = min(2 * backoff, _MAX_BACKOFF), runs + 1
+        self.start_attempted.set()
 
     async def _run(self, restarts: int) -> tuple[int, str, str]:
+        """Run the main process once. Return the exit code, reason and message for its status."""
         number = self._first_run + restarts
         self._update(restart_count=restarts, started=datetime.now(UTC), finished=None)
         try:
             self._logs.mkdir(parents=True, exist_ok=True)
             for stale in self._logs.glob(f"{number - 2}.log*"):
                 stale.unlink()
-            log = LogWriter(self._logs / f"{number}.log", self._host.rotation)
-            try:
+            with closing(LogWriter(self._logs / f"{number}.log", self._context.rotation)) as log:
                 code = await self._run_logged(log)
-            finally:
-                log.close()
         except (StreamError, OSError) as error:
             logger.error("%s cannot run: %s", self._title, error)
             return 128, "StartError", str(error)
@@ -156,42 +169,43 @@ class LocalContainer:
 
     async def _run_logged(self, log: LogWriter) -> int:
         child = self._start(self._command, Stdio(stdin=self.spec.stdin, tty=self.spec.tty))
-        self._host.reapers.start_soon(child.reap)
-        console = Console(child, stdin_once=self.spec.stdin_once)
-        note = None
-        try:
-            note = leftovers.remember(self._host.notes, child.pid)
+        self._context.nursery.start_soon(child.reap)
+        with closing(Console(child, stdin_once=self.spec.stdin_once)) as console:
+            try:
+                marker = orphans.write_marker(self._context.markers, child.pid)
+            except OSError:
+                await self._kill_all(child)
+                raise
             self._console = console
             run_id = f"process://{child.pid}"
             self._update(state="running", id=run_id, reason="", message="", exit_code=None)
-            self.tried.set()
+            self.start_attempted.set()
             async with trio.open_nursery() as nursery:
                 readers = {b"stdout": child.stdout, b"stderr": child.stderr}
                 outputs = {name: OutputDrain(reader) for name, reader in readers.items() if reader}
                 for name, output in outputs.items():
                     nursery.start_soon(_copy_output, name, output, log, console)
-                await child.exited.wait()
-                await self._kill_everything(child)
+                try:
+                    await child.exited.wait()
+                finally:
+                    self._console = None
+                    await self._kill_all(child)
                 for output in outputs.values():
-                    output.limit(_OUTPUT_WAIT)
-            return await child.wait()
-        finally:
-            with trio.CancelScope(shield=True):
-                if self._console or not child.exited.is_set():
-                    await self._kill_everything(child)
-            console.close()
-            if note:
-                note.unlink(missing_ok=True)
+                    output.limit(_DRAIN_TIMEOUT)
+        marker.unlink(missing_ok=True)
+        return await child.wait()
 
-    async def _kill_everything(self, main: ChildProcess) -> None:
-        """As in a real container, nothing outlives the main process."""
-        self._console = None
+    async def _kill_all(self, main: ChildProcess) -> None:
+        """Kill every process of this run: as in a real container, none outlives the main one.
+
+        If no file descriptor is free for reading /proc, only the process groups are killed.
+        """
         for child in self._execs:
             child.fail(f"{self._title} stopped while the command was running")
         main.send_signal(signal.SIGKILL)
-        with suppress(OSError):  # out of descriptors: the groups above must do
-            leaders = {child.pid for child in (main, *self._execs)}
-            await leftovers.kill_sessions(leaders | self._strays.sessions())
+        session_ids = {child.pid for child in (main, *self._execs)}
+        with trio.CancelScope(shield=True), suppress(OSError):
+            await orphans.kill_unix_sessions(session_ids | self._orphans.session_ids())
 
     def _start(self, command: Sequence[str], stdio: Stdio) -> ChildProcess:
         child = ChildProcess()
@@ -209,7 +223,7 @@ class LocalContainer:
         return child
 
     def _check_startable(self, program: str) -> None:
-        # On a terminal `setsid` would report these, as if they were the command's own output.
+        """Raise `OSError` early. On a terminal, `setsid` would print these errors as output."""
         if not os.path.isdir(self._cwd):
             raise OSError(errno.ENOENT, f"the working directory {self._cwd} does not exist")
         if "/" not in program:
@@ -221,7 +235,7 @@ class LocalContainer:
             raise OSError(number, os.strerror(number))
 
     def _start_on_terminal(self, child: ChildProcess, command: Sequence[str], stdio: Stdio) -> int:
-        # Claiming the terminal in a `preexec_fn` would force a full fork, five times slower.
+        # `setsid -c` sets the controlling terminal. A `preexec_fn` forces a fork, 5 times slower.
         if not (setsid := shutil.which("setsid") or shutil.which("setsid", path=os.defpath)):
             raise OSError(errno.ENOENT, "terminals need the setsid program of util-linux")
         try:
@@ -237,22 +251,23 @@ class LocalContainer:
         finally:
             os.close(slave)
 
-    def _running(self) -> Console:
+    def _require_console(self) -> Console:
         if not self._console:
             raise StreamError(f"{self._title} is not running")
         return self._console
 
     def _update(self, **changes: Any) -> None:
         self.status = replace(self.status, **changes)
-        self._host.on_change()
+        self._context.on_change()
 
 
 async def _copy_output(
     stream: bytes, output: OutputDrain, log: LogWriter, console: Console
 ) -> None:
+    """Copy one output to attached clients at once, and to the log in whole lines if possible."""
     unlogged = b""
     while True:
-        with trio.move_on_after(_LINE_WAIT if unlogged else float("inf")) as pause:
+        with trio.move_on_after(_PARTIAL_LINE_TIMEOUT if unlogged else float("inf")) as pause:
             data = bytes(await output.receive_some(_READ_SIZE))
         if pause.cancelled_caught or not data:
             ready, unlogged = unlogged, b""

@@ -13,17 +13,25 @@ from ...protocols import crilog
 
 logger = logging.getLogger(__name__)
 
-# Followers look for new files ten times a second; a burst must not outrun them.
+# `logs -f` looks for new files every 0.1 s. Faster rotation could delete one before it is seen.
 _PAUSE_AFTER_ROTATION = 0.05
 
 
 @dataclass(frozen=True)
 class Rotation:
+    """The size in bytes at which a log is rotated, and how many files are kept."""
+
     max_size: int = 10 * limits.MiB
     max_files: int = 5  # the current one included
 
 
 class LogWriter:
+    """Appends the output of one run of a container to a CRI-format log file.
+
+    It holds the file open until `LocalContainer` calls `close`. The tasks that copy stdout and
+    stderr may both call `write` at once.
+    """
+
     def __init__(self, path: Path, rotation: Rotation) -> None:
         self._path = path
         self._rotation = rotation
@@ -33,7 +41,7 @@ class LogWriter:
         self._resume_at = 0.0
 
     async def write(self, stream: bytes, data: bytes) -> None:
-        """A log that cannot be written is reported once, and never stops the container."""
+        """Append `data`. A failure to write is logged once, and never stops the container."""
         try:
             # Rotate between lines, so that each file can be read by itself.
             whole = data.rfind(b"\n") + 1 or len(data)
@@ -56,7 +64,7 @@ class LogWriter:
             while records:
                 records = records[self._file.write(records) :]
         except OSError:
-            self._file.truncate(self._size)  # half a record would spoil the next one
+            self._file.truncate(self._size)  # a partial record would corrupt the next one
             raise
         self._size = size
 

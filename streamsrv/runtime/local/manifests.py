@@ -1,4 +1,4 @@
-"""Pod manifests, as far as they mean something for local processes."""
+"""Loading and checking Pod manifests. Only the fields that apply to local processes are read."""
 
 import json
 import re
@@ -11,24 +11,28 @@ import yaml
 
 from ...errors import ConfigError
 
-# Names become parts of paths, so these patterns are a guard too.
+# Names become parts of file paths, so these patterns also prevent path traversal.
 _Label = Annotated[str, msgspec.Meta(pattern=r"^[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?\Z")]
 _Subdomain = Annotated[str, msgspec.Meta(pattern=r"^[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?\Z")]
 _Text = Annotated[str, msgspec.Meta(pattern=r"^[^\x00]*\Z")]
 _Object = dict[str, Any]
 
 
-class _Fields(msgspec.Struct, rename="camel", frozen=True, kw_only=True):
-    pass
+class _ManifestStruct(msgspec.Struct, rename="camel", frozen=True, kw_only=True):
+    """The base of the records below: immutable, and with camelCase keys in the manifest."""
 
 
-class EnvVar(_Fields, frozen=True):
+class EnvVar(_ManifestStruct, frozen=True):
+    """An entry of a container's `env`."""
+
     name: Annotated[str, msgspec.Meta(pattern=r"^[^=\x00]+\Z")]
     value: _Text = ""
     value_from: _Object = {}
 
 
-class ContainerSpec(_Fields, frozen=True):
+class ContainerSpec(_ManifestStruct, frozen=True):
+    """An entry of `spec.containers` or `spec.initContainers`."""
+
     name: _Label
     image: str = ""
     command: list[_Text] = []
@@ -43,7 +47,9 @@ class ContainerSpec(_Fields, frozen=True):
     volume_mounts: list[_Object] = []
 
 
-class PodSpec(_Fields, frozen=True):
+class PodSpec(_ManifestStruct, frozen=True):
+    """A pod's `spec`."""
+
     containers: Annotated[list[ContainerSpec], msgspec.Meta(min_length=1)]
     init_containers: list[ContainerSpec] = []
     restart_policy: Literal["Always", "OnFailure", "Never"] = "Always"
@@ -51,7 +57,9 @@ class PodSpec(_Fields, frozen=True):
     node_name: str = ""
 
 
-class Metadata(_Fields, frozen=True):
+class Metadata(_ManifestStruct, frozen=True):
+    """A pod's `metadata`."""
+
     name: _Subdomain
     namespace: _Label = "default"
     uid: Annotated[str, msgspec.Meta(pattern=r"^[-0-9A-Za-z]{0,64}\Z")] = ""
@@ -59,7 +67,9 @@ class Metadata(_Fields, frozen=True):
     annotations: dict[str, str] = {}
 
 
-class Manifest(_Fields, frozen=True):
+class Manifest(_ManifestStruct, frozen=True):
+    """One Pod manifest. Create it with `parse_manifest`, which also checks it."""
+
     metadata: Metadata
     spec: PodSpec
 
@@ -73,8 +83,10 @@ class Manifest(_Fields, frozen=True):
 
 
 class _Loader(yaml.CSafeLoader):
+    """A safe YAML loader that notices a missing `---`, and leaves dates as strings."""
+
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        # Two manifests with nothing between them would otherwise read as the second alone.
+        # Without a `---` between two manifests, the second would silently replace the first.
         specs = [key for key, _ in node.value if key.value == "spec"]
         if len(specs) > 1:
             line = specs[1].start_mark.line + 1
@@ -82,7 +94,7 @@ class _Loader(yaml.CSafeLoader):
         return super().construct_mapping(node, deep)
 
 
-# To kubectl a date is text.
+# kubectl reads an unquoted date as a string.
 _Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
 
 
@@ -113,9 +125,7 @@ def load_manifests(path: Path) -> list[Manifest]:
 def _flatten(documents: Iterable[Any]) -> Iterator[Any]:
     for document in documents:
         if isinstance(document, dict) and document.get("kind") in ("List", "PodList"):
-            yield from _flatten(
-                items if isinstance(items := document.get("items"), list) else [items]
-            )
+            yield from _flatten([document.get("items")])
         elif isinstance(document, list):
             yield from _flatten(document)
         elif document is not None:
@@ -135,7 +145,7 @@ def _parse_document(document: Any, number: int) -> Manifest:
 
 
 def parse_manifest(document: Mapping[str, Any]) -> Manifest:
-    """Raises `ConfigError`, naming the field."""
+    """Check and convert one Pod object. Raises `ConfigError`, which names the bad field."""
     try:
         manifest = msgspec.convert(_without_nulls(document), Manifest)
     except msgspec.ValidationError as error:
@@ -208,7 +218,7 @@ def environment(manifest: Manifest, container: ContainerSpec, ip: str) -> dict[s
 
 
 def expand(text: str, variables: Mapping[str, str]) -> str:
-    """`$(NAME)` as Kubernetes expands it: `$$` is a dollar sign, and an unknown name stays."""
+    """Expand `$(NAME)` as Kubernetes does: `$$` gives `$`, and an unknown name is left as it is."""
     return re.sub(
         r"\$(?:\$|\(([^)]*)\))",
         lambda found: "$" if found[1] is None else variables.get(found[1], found[0]),

@@ -18,28 +18,34 @@ from ...pods import Container, Pod
 from ...process import Process
 from ...protocols.remotecommand import Stdio
 from ...tasks import Notifier, background
-from ...unix import leftovers
-from ...unix.children import stop_passing_on_signal_state
+from ...unix import orphans
+from ...unix.children import reset_inherited_signals
 from ...unix.network import dial_loopback
 from ..base import Runtime
-from .container import Host, LocalContainer
+from .container import LocalContainer, RuntimeContext
 from .logwriter import Rotation
 from .manifests import Manifest
 
 logger = logging.getLogger(__name__)
 
-_SHUTDOWN_GRACE = 2  # at most; the pod's own period holds when it alone is stopped
+_SHUTDOWN_GRACE = 2  # caps each pod's termination grace period when the server shuts down
 
 
 class _LocalPod:
-    def __init__(self, host: Host, manifest: Manifest, logs: Path) -> None:
+    """One pod: runs its init containers in order, and then its other containers together.
+
+    `ProcessRuntime` owns it and starts `run` once. `done` is set when no container runs or will
+    run again. `stop` may be called at any time, and more than once.
+    """
+
+    def __init__(self, context: RuntimeContext, manifest: Manifest, logs: Path) -> None:
         self.manifest = manifest
         self.containers = {
-            spec.name: LocalContainer(host, manifest, spec, logs / spec.name)
+            spec.name: LocalContainer(context, manifest, spec, logs / spec.name)
             for spec in manifest.all_containers
         }
         self.done = trio.Event()
-        self._ip = host.ip
+        self._context = context
         self._created = datetime.now(UTC)
         self._sidecars = [
             spec.name for spec in manifest.spec.init_containers if spec.restart_policy == "Always"
@@ -57,7 +63,7 @@ class _LocalPod:
             created=self._created,
             phase=self._phase(),
             restart_policy=self.manifest.spec.restart_policy,
-            ip=self._ip,
+            ip=self._context.ip,
         )
 
     def _phase(self) -> Literal["Pending", "Running", "Succeeded", "Failed"]:
@@ -73,16 +79,18 @@ class _LocalPod:
                 async with trio.open_nursery() as nursery:
                     for spec in self.manifest.spec.containers:
                         nursery.start_soon(self.containers[spec.name].supervise, policy)
-            self._signal(signal.SIGTERM, self._sidecars)  # last, as the others may need them
+            self._signal(signal.SIGTERM, self._sidecars)  # last, as other containers need them
             timers.start_soon(self.stop, self.manifest.spec.termination_grace_period_seconds)
         self.done.set()
+        self._context.on_change()
 
     async def _initialize(self, sidecars: trio.Nursery, policy: str) -> bool:
+        """Run the init containers and start the sidecars. False if an init container failed."""
         for spec in self.manifest.spec.init_containers:
             container = self.containers[spec.name]
             if spec.name in self._sidecars:
                 sidecars.start_soon(container.supervise, "Always")
-                await container.tried.wait()
+                await container.start_attempted.wait()
                 continue
             await container.supervise(policy)
             if container.status.exit_code != 0:
@@ -102,7 +110,12 @@ class _LocalPod:
 
 
 class ProcessRuntime(Runtime):
-    """Keeps its logs and its notes of what runs in `folder`."""
+    """Runs pods as local processes, and owns those processes.
+
+    `run` starts the pods in `manifests`, and stops all pods when it is cancelled. In between, node
+    mode adds and removes pods with `start_pod`, `stop_pod` and `remove_pod`. `folder` holds the
+    logs, and marker files by which the next server finds the processes that a crash left running.
+    """
 
     def __init__(
         self,
@@ -121,24 +134,24 @@ class ProcessRuntime(Runtime):
 
     async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
         logger.warning("the process runtime runs pods as local processes, unisolated")
-        stop_passing_on_signal_state()
-        notes = self._folder / "running"
-        notes.mkdir(parents=True, exist_ok=True)
-        await leftovers.kill_remembered(notes)
+        reset_inherited_signals()
+        markers = self._folder / "running"
+        markers.mkdir(parents=True, exist_ok=True)
+        await orphans.kill_marked(markers)
         async with trio.open_nursery() as nursery:
-            self._nursery = await nursery.start(_shielded_nursery)
-            self._host = Host(self._nursery, notes, self._rotation, self._ip, self._changed.notify)
+            shielded, notify = await nursery.start(_shielded_nursery), self._changed.notify
+            self._context = RuntimeContext(shielded, markers, self._rotation, self._ip, notify)
             try:
                 for manifest in self._initial:
                     self.start_pod(manifest)
                 for pod in self._pods.values():
-                    await next(iter(pod.containers.values())).tried.wait()
+                    await next(iter(pod.containers.values())).start_attempted.wait()
                 task_status.started()
                 await trio.sleep_forever()
             finally:
                 with trio.CancelScope(shield=True):
                     await self._stop_all()
-                self._nursery.cancel_scope.cancel()
+                shielded.cancel_scope.cancel()
 
     async def _stop_all(self) -> None:
         async with trio.open_nursery() as nursery:
@@ -147,31 +160,27 @@ class ProcessRuntime(Runtime):
                 nursery.start_soon(pod.stop, min(grace, _SHUTDOWN_GRACE))
 
     def start_pod(self, manifest: Manifest) -> None:
-        """Only while `run` runs, and only if no pod of that name is here."""
+        """Start a pod in the background. `run` must be running, and the name must be unused."""
         if manifest.key in self._pods:
             raise ValueError(f"pod {'/'.join(manifest.key)} is already here")
         logs = self._folder.joinpath("logs", *manifest.key)
-        if manifest.metadata.uid:  # a later pod of the same name must not inherit these
+        if manifest.metadata.uid:  # so that a later pod of the same name does not inherit the logs
             logs = logs.with_name(f"{logs.name[:180]}_{manifest.metadata.uid}")
         else:
             metadata = msgspec.structs.replace(manifest.metadata, uid=str(uuid.uuid4()))
             manifest = msgspec.structs.replace(manifest, metadata=metadata)
-        pod = _LocalPod(self._host, manifest, logs)
+        pod = _LocalPod(self._context, manifest, logs)
         self._pods[manifest.key] = pod
-        self._nursery.start_soon(self._run_pod, pod)
-        self._changed.notify()
-
-    async def _run_pod(self, pod: _LocalPod) -> None:
-        await pod.run()
+        self._context.nursery.start_soon(pod.run)
         self._changed.notify()
 
     async def stop_pod(self, namespace: str, name: str, grace: float) -> None:
-        """SIGTERM, and SIGKILL after `grace`. The pod stays listed, with its last state."""
+        """Send SIGTERM, then SIGKILL after `grace`. The pod stays listed, with its last state."""
         if pod := self._pods.get((namespace, name)):
             await pod.stop(grace)
 
     async def end_run(self, pod: Pod, container: Container, grace: float) -> None:
-        """The same for one run of one container. Its restart policy decides what follows."""
+        """Stop one run of a container as `stop_pod` would. Its restart policy then applies."""
         local = self._find(pod).containers[container.name]
 
         def is_running() -> bool:
@@ -193,7 +202,7 @@ class ProcessRuntime(Runtime):
         return any(self._folder.glob(f"logs/*/*_{uid}"))
 
     def remove_logs_except(self, uids: Collection[str]) -> None:
-        """Of the pods that came with a uid, under this server or an earlier one."""
+        """Delete the logs of pods whose manifest had a uid, also those of an earlier server."""
         for logs in list(self._folder.glob("logs/*/*_*")):
             if logs.name.rpartition("_")[2] not in uids:
                 shutil.rmtree(logs, ignore_errors=True)
@@ -237,7 +246,7 @@ class ProcessRuntime(Runtime):
 
 
 async def _shielded_nursery(task_status: trio.TaskStatus[trio.Nursery]) -> None:
-    """Containers must outlast the runtime's cancellation, to be stopped in good order."""
+    """Provide a nursery that outlasts the cancellation of `run`, so pods can stop gracefully."""
     with trio.CancelScope(shield=True):
         async with trio.open_nursery() as nursery:
             task_status.started(nursery)

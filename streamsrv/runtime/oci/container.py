@@ -1,4 +1,4 @@
-"""A running OCI container, and how a further process in it must be confined."""
+"""A running OCI container, and the settings that confine a command exec'd in it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -19,24 +19,28 @@ _LIMITS = (
 _UNLIMITED = 2**64 - 1
 
 
-class _Namespace(msgspec.Struct):
+class _SpecNamespace(msgspec.Struct):
+    """An entry of `linux.namespaces` in `config.json`."""
+
     type: str
     path: str = ""
 
 
-class _Linux(msgspec.Struct):
-    namespaces: list[_Namespace] = []
+class _SpecLinux(msgspec.Struct):
+    """The `linux` section of `config.json`."""
+
+    namespaces: list[_SpecNamespace] = []
 
 
 class Spec(msgspec.Struct):
-    """What we need of a container's `config.json`."""
+    """The fields that the server uses of an OCI runtime spec, a container's `config.json`."""
 
     process: dict[str, Any] = {}
     annotations: dict[str, str] = {}
-    linux: _Linux = msgspec.field(default_factory=_Linux)
+    linux: _SpecLinux = msgspec.field(default_factory=_SpecLinux)
 
     def network_namespace(self, pid: int) -> str | None:
-        """None if it shares the host's."""
+        """The path of the container's network namespace, or None if it uses the host's."""
         for namespace in self.linux.namespaces:
             if namespace.type == "network":
                 return namespace.path or f"/proc/{pid}/ns/net"
@@ -45,6 +49,12 @@ class Spec(msgspec.Struct):
 
 @dataclass(frozen=True, eq=False)
 class OciContainer:
+    """All that `runc exec` needs to start a command in one running container.
+
+    `binary` and `root` are the OCI runtime and its state folder, `process` is that section of the
+    spec, and `init` is the container's main process. It holds no resources.
+    """
+
     id: str
     binary: str
     root: Path
@@ -60,28 +70,33 @@ class OciContainer:
         root: Path,
         process: dict[str, Any],
         init: ProcessStat,
-        usual_caller: int,
+        inherit_from: int,
     ) -> Self:
-        """What the spec leaves open, a command inherits: as from `usual_caller`, never from us."""
+        """Complete the spec with the resource limits and umask of the process `inherit_from`.
+
+        A command inherits whatever the spec leaves unset from the caller of `runc exec`. Under the
+        kubelet that is containerd's shim, and the server's own values must not take their place.
+        """
         try:
-            limits, status = _limits(usual_caller), Path(f"/proc/{usual_caller}/status").read_text()
-            # Go programs raise this limit for themselves and put it back for their children.
+            limits, status = _limits(inherit_from), Path(f"/proc/{inherit_from}/status").read_text()
+            # A Go program such as the shim raises its own soft limit, but not its children's.
             soft, hard = _limits(init.pid)["RLIMIT_NOFILE"][0], limits["RLIMIT_NOFILE"][1]
         except (FileNotFoundError, ProcessLookupError):
             raise NotFound("the container is not running") from None
         limits["RLIMIT_NOFILE"] = min(soft, hard), hard
-        named = process.get("rlimits") or []
-        for name in {limit["type"] for limit in named}:
-            limits.pop(name, None)
+        explicit = process.get("rlimits") or []
+        for limit in explicit:
+            limits.pop(limit["type"], None)
         inherited = [{"type": n, "soft": soft, "hard": hard} for n, (soft, hard) in limits.items()]
         umask = int(status.partition("Umask:")[2].split()[0], 8)
-        return cls(id, binary, root, process | {"rlimits": named + inherited}, init, umask)
+        return cls(id, binary, root, process | {"rlimits": explicit + inherited}, init, umask)
 
     def is_running(self) -> bool:
         now = process_stat(self.init.pid)
         return bool(now and now.start_time == self.init.start_time and not now.exiting)
 
     def process_for(self, command: Sequence[str], stdio: Stdio) -> dict[str, Any]:
+        """The contents of the file for `runc exec --process`."""
         process = dict(self.process, args=list(command), terminal=stdio.tty)
         if stdio.tty:
             env = [line for line in self.process.get("env") or [] if not line.startswith("TERM=")]
@@ -101,7 +116,7 @@ def _limits(pid: int) -> dict[str, tuple[int, int]]:
 
 
 def check_text(command: Sequence[str]) -> None:
-    """Runtimes take a command as JSON or protobuf, and would mangle other bytes."""
+    """Refuse a command that is not UTF-8: runtimes take JSON or protobuf, and would corrupt it."""
     try:
         "".join(command).encode()
     except UnicodeEncodeError:

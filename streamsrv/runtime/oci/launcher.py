@@ -1,7 +1,8 @@
-"""Running a command in a container through the OCI runtime's own `exec`.
+"""Running a command in a container with `runc exec` or `crun exec`.
 
-Detached, the runtime hands our pipes straight to the command and leaves. As a subreaper we
-then become the command's parent, so its exit code is ours to collect and it is ours to hang up.
+With `--detach`, runc passes the server's pipes straight to the command and exits. The server is a
+subreaper, so it then becomes the command's parent: it can reap the command for its exit code, and
+can signal it without the risk that the pid has been reused.
 """
 
 import json
@@ -20,26 +21,28 @@ from ...errors import StreamError, Unavailable
 from ...process import Process
 from ...protocols.remotecommand import Stdio
 from ...tasks import Notifier
-from ...unix.cgroups import rehearse_move
+from ...unix.cgroups import warm_up_migration
 from ...unix.children import (
     ChildProcess,
-    adopting_orphans,
+    as_subreaper,
     own_children,
     process_stat,
+    reset_inherited_signals,
     start_process,
-    stop_passing_on_signal_state,
 )
 from .container import OciContainer, check_text
 
 START_TIMEOUT = 30
-_STARTS_AT_ONCE = 32
+_MAX_CONCURRENT_STARTS = 32
 _SWEEP_INTERVAL = 0.5
 _SCRATCH = "/dev/shm"  # runc syncs its pid file, which on a disk takes longer than the exec
 _KILLED = 128 + signal.SIGKILL
 _STOPPED = "the container stopped while the command was running"
 
 
-class _Exec(ChildProcess):
+class _ExecChild(ChildProcess):
+    """A command in a container. If it dies because the container stopped, `wait` says so."""
+
     def __init__(self, container: OciContainer) -> None:
         super().__init__()
         self.container = container
@@ -52,33 +55,43 @@ class _Exec(ChildProcess):
 
 
 class Launcher:
-    """Starts commands, and reaps them for as long as `run` runs."""
+    """Starts commands in OCI containers, and reaps them.
+
+    A runtime owns one, and may call `exec` only while `run` is running. During that time the whole
+    server process is a subreaper, and the launcher also reaps dead children that it did not start.
+    """
 
     def __init__(self) -> None:
         self._children: dict[int, ChildProcess] = {}
-        self._starts: dict[ChildProcess, float] = {}  # when each began, oldest first
-        self._limiter = trio.CapacityLimiter(_STARTS_AT_ONCE)
-        self._starting = Notifier()
+        self._starts: dict[ChildProcess, float] = {}  # starts in progress and when each began
+        self._limiter = trio.CapacityLimiter(_MAX_CONCURRENT_STARTS)
+        self._start_began = Notifier()
 
     async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
-        stop_passing_on_signal_state()
-        strays: dict[int, float] = {}
-        with adopting_orphans():
+        """Reap commands as they exit, and sweep for stopped containers and adopted orphans.
+
+        The sweep polls. The only event for an orphan's exit is SIGCHLD, whose handler belongs to
+        the program that embeds the server. A pidfd could report a container's exit, but would cost
+        a file descriptor and a task for each, where the sweep has to run anyway.
+        """
+        reset_inherited_signals()
+        zombies: dict[int, float] = {}
+        with as_subreaper():
             async with trio.open_nursery() as self._reapers:
-                self._reapers.start_soon(self._prepare_cgroups)
+                self._reapers.start_soon(self._warm_up_cgroups)
                 task_status.started()
                 while True:
                     await trio.sleep(_SWEEP_INTERVAL)
-                    with suppress(OSError):  # out of descriptors; the next sweep will do
-                        self._fail_those_without_container()
-                        strays = self._reap_strays(strays)
+                    with suppress(OSError):  # out of file descriptors; the next sweep tries again
+                        self._fail_execs_in_stopped_containers()
+                        zombies = self._reap_orphans(zombies)
 
     @asynccontextmanager
     async def exec(
         self, container: OciContainer, command: Sequence[str], stdio: Stdio
     ) -> AsyncIterator[Process]:
         check_text(command)
-        with closing(_Exec(container)) as child:
+        with closing(_ExecChild(container)) as child:
             async with self._limiter:
                 self._starts[child] = trio.current_time()
                 try:
@@ -88,7 +101,9 @@ class Launcher:
                     del self._starts[child]
             yield child
 
-    async def _start(self, child: _Exec, command: Sequence[str], stdio: Stdio, folder: str) -> None:
+    async def _start(
+        self, child: _ExecChild, command: Sequence[str], stdio: Stdio, folder: str
+    ) -> None:
         container, runtime = child.container, ChildProcess()
         log, pid_file, process_file = (f"{folder}/{name}" for name in ("log", "pid", "process"))
         with open(process_file, "wb") as file:
@@ -102,8 +117,8 @@ class Launcher:
                 env = {"PATH": os.environ.get("PATH", os.defpath)}
                 argv += ["--", container.id]
                 runtime.pid = start_process(argv, fds, env=env, umask=container.umask)
-            self._own(runtime)
-            self._starting.notify()
+            self._start_reaping(runtime)
+            self._start_began.notify()
             try:
                 with trio.move_on_after(START_TIMEOUT):
                     await runtime.exited.wait()
@@ -115,17 +130,17 @@ class Launcher:
                 raise StreamError(_last_error(log) or f"{container.binary} exited with {code}")
             with open(pid_file, "rb") as file:
                 child.pid = int(file.read())
-            self._own(child)
+            self._start_reaping(child)
             if console:
-                _take_terminal(child, console, stdio)
+                _receive_terminal(child, console, stdio)
 
-    async def _prepare_cgroups(self) -> None:
+    async def _warm_up_cgroups(self) -> None:
         while True:
-            await self._starting.wait()
-            with suppress(RuntimeError):  # no thread is to be had
-                await trio.to_thread.run_sync(rehearse_move, lambda: self._starts)
+            await self._start_began.wait()
+            with suppress(RuntimeError):  # no thread could be started
+                await trio.to_thread.run_sync(warm_up_migration, lambda: self._starts)
 
-    def _own(self, child: ChildProcess) -> None:
+    def _start_reaping(self, child: ChildProcess) -> None:
         async def reap() -> None:
             await child.reap()
             del self._children[child.pid]
@@ -133,30 +148,35 @@ class Launcher:
         self._children[child.pid] = child
         self._reapers.start_soon(reap)
 
-    def _fail_those_without_container(self) -> None:
-        """The kernel kills them only if the container has a PID namespace of its own."""
-        execs = [child for child in self._children.values() if isinstance(child, _Exec)]
+    def _fail_execs_in_stopped_containers(self) -> None:
+        """Kill them, since the kernel does so only if the container has its own PID namespace."""
+        execs = [child for child in self._children.values() if isinstance(child, _ExecChild)]
         stopped = {c for c in {child.container for child in execs} if not c.is_running()}
         for child in execs:
             if child.container in stopped:
                 child.fail(_STOPPED)
 
-    def _reap_strays(self, known: dict[int, float]) -> dict[int, float]:
-        """Orphans of commands in the host's PID namespace come to us. Returns those to watch."""
-        # A dead child that nobody owns yet may be a command whose runtime is still leaving.
+    def _reap_orphans(self, known: dict[int, float]) -> dict[int, float]:
+        """Reap the processes that commands in the host's PID namespace have orphaned.
+
+        An unknown zombie may also be a command that exited before runc did, whose exit code
+        `_start` has yet to claim. So a zombie is reaped only when all starts that began before it
+        was first seen are over. `known` and the result map each waiting zombie to that time.
+        """
         now = trio.current_time()
-        unclaimed_before = next(iter(self._starts.values()), now)
-        strays = {}
+        oldest_start = next(iter(self._starts.values()), now)
+        zombies = {}
         for pid in own_children() - self._children.keys():
-            if known.get(pid, now) < unclaimed_before:
+            if known.get(pid, now) < oldest_start:
                 os.waitpid(pid, os.WNOHANG)
             elif (stat := process_stat(pid)) and stat.state == "Z":
-                strays[pid] = known.get(pid, now)
-        return strays
+                zombies[pid] = known.get(pid, now)
+        return zombies
 
 
 @contextmanager
 def _console_socket(folder: str, stdio: Stdio) -> Iterator[socket.socket | None]:
+    """Listen on the socket for runc's `--console-socket`, if the command has a terminal."""
     if not stdio.tty:
         yield None
         return
@@ -165,8 +185,8 @@ def _console_socket(folder: str, stdio: Stdio) -> Iterator[socket.socket | None]
         yield listener
 
 
-def _take_terminal(child: ChildProcess, console: socket.socket, stdio: Stdio) -> None:
-    """The runtime has sent the terminal's master before it left."""
+def _receive_terminal(child: ChildProcess, console: socket.socket, stdio: Stdio) -> None:
+    """Receive the terminal's master descriptor. runc sent it before exiting, so nothing blocks."""
     try:
         with console.accept()[0] as connection:
             _, fds, _, _ = socket.recv_fds(connection, 4096, 1, socket.MSG_DONTWAIT)

@@ -24,7 +24,7 @@ from .container import OciContainer, Spec
 from .launcher import Launcher
 
 _TIMEOUT = 5
-# For each, containerd's annotation and CRI-O's
+# Annotation keys, each as a pair: containerd's and CRI-O's
 _NAMESPACE = ("io.kubernetes.cri.sandbox-namespace", "io.kubernetes.pod.namespace")
 _POD = ("io.kubernetes.cri.sandbox-name", "io.kubernetes.pod.name")
 _UID = ("io.kubernetes.cri.sandbox-uid", "io.kubernetes.pod.uid")
@@ -33,7 +33,7 @@ _TYPE = ("io.kubernetes.cri.container-type", "io.kubernetes.cri-o.ContainerType"
 _IMAGE = ("io.kubernetes.cri.image-name", "io.kubernetes.cri-o.ImageName")
 
 
-class _State(msgspec.Struct):
+class _OciState(msgspec.Struct):
     """What `runc state` prints."""
 
     id: str
@@ -44,8 +44,10 @@ class _State(msgspec.Struct):
 
 
 @dataclass(frozen=True)
-class _Found:
-    state: _State
+class _Inspection:
+    """What the state folder and the bundle said about one container when it was inspected."""
+
+    state: _OciState
     spec: Spec
     target: OciContainer | None  # None if it was not running
 
@@ -64,19 +66,24 @@ class _Found:
         name, image = self.annotation(_NAME, self.state.id), self.annotation(_IMAGE)
         if self.is_running:
             return Container(name, id=self.state.id, image=image, started=self.state.created)
-        # Only its parent knows its exit code, so we do not call it terminated.
+        # The state `terminated` needs an exit code, which only the container's parent knows.
         reason = "Stopped" if self.target else self.state.status.capitalize()
         return Container(name, id=self.state.id, image=image, state="waiting", reason=reason)
 
 
 class OciRuntime(Runtime):
+    """The containers in the state folder `root`, grouped into pods by their CRI annotations.
+
+    `exec` and `dial` use what the last call of `pods` found. `exec` needs `run` to be running.
+    """
+
     def __init__(self, root: Path, binary: str = "runc") -> None:
         if not (found := shutil.which(binary)):
             raise ConfigError(f"--oci-binary: {binary} is not installed")
         self._root = root.absolute()
         self._binary = os.path.abspath(found)
         self._launcher = Launcher()
-        self._found: dict[str, _Found] = {}
+        self._inspections: dict[str, _Inspection] = {}
 
     async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
         await self._launcher.run(task_status)
@@ -86,14 +93,14 @@ class OciRuntime(Runtime):
             ids = [entry.name for entry in self._root.iterdir() if entry.is_dir()]
         except OSError as error:
             raise Unavailable(f"cannot read {self._root}: {error.strerror}") from None
-        self._found = {name: found for name in ids if (found := await self._inspect(name))}
-        ordered = sorted(self._found.values(), key=lambda f: (f.pod_key, f.state.created))
+        self._inspections = {name: found for name in ids if (found := await self._inspect(name))}
+        ordered = sorted(self._inspections.values(), key=lambda f: (f.pod_key, f.state.created))
         return [_pod(list(group)) for _, group in groupby(ordered, lambda found: found.pod_key)]
 
     def exec(
         self, pod: Pod, container: Container, command: Sequence[str], stdio: Stdio
     ) -> AbstractAsyncContextManager[Process]:
-        if not ((found := self._found.get(container.id)) and found.target):
+        if not ((found := self._inspections.get(container.id)) and found.target):
             raise NotFound(f"container {container.name} is not running")
         return self._launcher.exec(found.target, command, stdio)
 
@@ -108,14 +115,14 @@ class OciRuntime(Runtime):
     def dial(
         self, pod: Pod, port: int
     ) -> AbstractAsyncContextManager[trio.abc.HalfCloseableStream]:
-        for found in self._found.values():
+        for found in self._inspections.values():
             if found.pod_key == (pod.namespace, pod.name) and found.is_running:
                 return dial_loopback(port, f"/proc/{found.state.pid}/ns/net")
         raise NotFound(f"pod {pod.name} is no longer running")
 
-    async def _inspect(self, container_id: str) -> _Found | None:
-        """None for a container that is being made or deleted just now."""
-        if (known := self._found.get(container_id)) and known.is_running:
+    async def _inspect(self, container_id: str) -> _Inspection | None:
+        """None for a container that is being created or deleted at this moment."""
+        if (known := self._inspections.get(container_id)) and known.is_running:
             return known
         if not (state := await self._state(container_id)):
             return None
@@ -127,23 +134,23 @@ class OciRuntime(Runtime):
         if state.status == "running" and (init := process_stat(state.pid)):
             where = (state.id, self._binary, self._root)
             target = OciContainer.describe(*where, spec.process, init, init.pid)
-        return _Found(state, spec, target)
+        return _Inspection(state, spec, target)
 
-    async def _state(self, container_id: str) -> _State | None:
+    async def _state(self, container_id: str) -> _OciState | None:
         argv = [self._binary, f"--root={self._root}", "state", "--", container_id]
         try:
             with trio.fail_after(_TIMEOUT):
                 done = await trio.run_process(
                     argv, capture_stdout=True, stderr=subprocess.DEVNULL, check=False
                 )
-            return None if done.returncode else msgspec.json.decode(done.stdout, type=_State)
+            return None if done.returncode else msgspec.json.decode(done.stdout, type=_OciState)
         except trio.TooSlowError:
             raise Unavailable(f"{self._binary} did not answer for {self._root} in time") from None
         except msgspec.DecodeError as error:
             raise StreamError(f"{self._binary} printed no OCI state: {error}") from None
 
 
-def _pod(oldest_first: list[_Found]) -> Pod:
+def _pod(oldest_first: list[_Inspection]) -> Pod:
     newest = oldest_first[-1]
     namespace, name = newest.pod_key
     containers = [f.as_container() for f in oldest_first if f.annotation(_TYPE) != "sandbox"]
