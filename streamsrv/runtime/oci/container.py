@@ -79,16 +79,16 @@ class OciContainer:
         """
         try:
             limits, status = _limits(inherit_from), Path(f"/proc/{inherit_from}/status").read_text()
+            umask = int(status.partition("Umask:")[2].split()[0], 8)
             # A Go program such as the shim raises its own soft limit, but not its children's.
             soft, hard = _limits(init.pid)["RLIMIT_NOFILE"][0], limits["RLIMIT_NOFILE"][1]
-        except (FileNotFoundError, ProcessLookupError):
+        except (FileNotFoundError, ProcessLookupError, LookupError):  # a zombie has no umask
             raise NotFound("the container is not running") from None
         limits["RLIMIT_NOFILE"] = min(soft, hard), hard
         explicit = process.get("rlimits") or []
         for limit in explicit:
             limits.pop(limit["type"], None)
         inherited = [{"type": n, "soft": soft, "hard": hard} for n, (soft, hard) in limits.items()]
-        umask = int(status.partition("Umask:")[2].split()[0], 8)
         return cls(id, binary, root, process | {"rlimits": explicit + inherited}, init, umask)
 
     def is_running(self) -> bool:

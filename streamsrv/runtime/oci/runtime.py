@@ -4,7 +4,7 @@ import os
 import shutil
 import subprocess
 from collections.abc import Sequence
-from contextlib import AbstractAsyncContextManager
+from contextlib import AbstractAsyncContextManager, suppress
 from dataclasses import dataclass
 from datetime import datetime
 from itertools import groupby
@@ -67,7 +67,7 @@ class _Inspection:
         if self.is_running:
             return Container(name, id=self.state.id, image=image, started=self.state.created)
         # The state `terminated` needs an exit code, which only the container's parent knows.
-        reason = "Stopped" if self.target else self.state.status.capitalize()
+        reason = "Stopped" if self.state.status == "running" else self.state.status.capitalize()
         return Container(name, id=self.state.id, image=image, state="waiting", reason=reason)
 
 
@@ -133,7 +133,8 @@ class OciRuntime(Runtime):
         target = None
         if state.status == "running" and (init := process_stat(state.pid)):
             where = (state.id, self._binary, self._root)
-            target = OciContainer.describe(*where, spec.process, init, init.pid)
+            with suppress(NotFound):  # it has exited since `runc state` looked
+                target = OciContainer.describe(*where, spec.process, init, init.pid)
         return _Inspection(state, spec, target)
 
     async def _state(self, container_id: str) -> _OciState | None:

@@ -1,0 +1,75 @@
+"""Timeouts and races of direct exec, with a shell script in the place of runc."""
+
+import json
+import os
+import subprocess
+
+import pytest
+import trio
+
+from streamsrv.errors import Unavailable
+from streamsrv.pods import Container, Pod
+from streamsrv.protocols.remotecommand import Stdio
+from streamsrv.runtime.oci import launcher
+from streamsrv.runtime.oci.runtime import OciRuntime
+from streamsrv.unix.children import own_children, wait_for_exit
+
+POD = Pod("c", [Container("c", id="c")])
+
+
+@pytest.fixture
+def start_runtime(tmp_path, nursery):
+    """Start an `OciRuntime` with one container, whose main process is `pid`."""
+
+    async def start(on_exec="", pid=None):
+        (tmp_path / "root/c").mkdir(parents=True)
+        (tmp_path / "config.json").write_text("{}")
+        state = {"id": "c", "pid": pid or os.getpid(), "status": "running", "bundle": str(tmp_path)}
+        state["created"] = "2024-01-02T03:04:05Z"
+        (runc := tmp_path / "runc").write_text(
+            f"#!/bin/sh\n[ $2 = state ] && exec echo '{json.dumps(state)}'\n"
+            f"pid_file=${{6#--pid-file=}}\n{on_exec}\n"
+        )
+        runc.chmod(0o755)
+        await nursery.start((runtime := OciRuntime(tmp_path / "root", str(runc))).run)
+        return runtime, await runtime.pods()
+
+    return start
+
+
+async def test_a_runc_that_hangs_is_killed_at_the_start_timeout(start_runtime, mock_clock):
+    runtime, _ = await start_runtime("exec sleep 999")
+    before = own_children()
+    mock_clock.autojump_threshold = 0
+    with pytest.raises(Unavailable, match="runc did not answer within 30 s"):
+        async with runtime.exec(POD, POD.containers[0], ["true"], Stdio()):
+            pass
+    assert trio.current_time() == 30
+    mock_clock.autojump_threshold, mock_clock.rate = float("inf"), 1
+    with trio.fail_after(30):
+        while own_children() - before:  # killed and reaped
+            await trio.lowlevel.checkpoint()
+
+
+async def test_the_sweep_never_takes_the_exit_code_of_a_quick_command(start_runtime, monkeypatch):
+    monkeypatch.setattr(launcher, "_SWEEP_INTERVAL", 0)
+    # The command is our zombie before runc has said which pid it has.
+    runtime, _ = await start_runtime("echo $(setsid -f sh -c 'echo $$; exit 7') > $pid_file")
+    codes = []
+
+    async def run_commands():
+        for _ in range(50):
+            async with runtime.exec(POD, POD.containers[0], ["true"], Stdio()) as process:
+                codes.append(await process.wait())
+
+    async with trio.open_nursery() as nursery:
+        for _ in range(4):
+            nursery.start_soon(run_commands)
+    assert codes == [7] * 200
+
+
+async def test_a_container_that_exits_while_it_is_inspected_is_stopped(start_runtime, mock_clock):
+    with subprocess.Popen(["true"]) as main:
+        await wait_for_exit(main.pid)
+        _, [pod] = await start_runtime(pid=main.pid)
+    assert [(c.state, c.reason) for c in pod.containers] == [("waiting", "Stopped")]
