@@ -1,6 +1,7 @@
 """A direct exec is confined exactly as one that the kubelet starts."""
 
 import os
+import re
 import resource
 import signal
 from pathlib import Path
@@ -11,7 +12,7 @@ pytestmark = pytest.mark.lab
 
 REPORT = """
 id; pwd; umask; env | sort; ls /proc/self/fd
-cat /proc/self/limits /proc/self/cgroup /proc/self/oom_score_adj
+cat /proc/self/limits /proc/self/cgroup; echo oom=$(cat /proc/self/oom_score_adj)
 grep -E '^(Uid|Gid|Groups|Cap|NoNewPrivs|Seccomp|SigIgn|SigBlk|Cpus_allowed)' /proc/self/status
 for namespace in /proc/self/ns/*; do readlink $namespace; done
 """
@@ -48,19 +49,29 @@ def report(kubectl, pod, tty):
     return terminal.screen.decode().strip()
 
 
-@pytest.mark.parametrize("restricted", [False, True], ids=["plain", "restricted"])
-def test_as_under_the_kubelet(serve, connect, admin, start_pod, restricted):
+@pytest.mark.parametrize(
+    ("binary", "restricted"),
+    [("runc", False), ("runc", True), ("crun", True)],
+    ids=["plain", "restricted", "crun"],
+)
+def test_as_under_the_kubelet(serve, connect, admin, start_pod, binary, restricted):
     pod = "sleeper"
     if restricted:
-        pod = start_pod(RESTRICTED, securityContext={"supplementalGroups": [42]})
+        spec = {"runtimeClassName": "crun"} if binary == "crun" else {}
+        pod = start_pod(RESTRICTED, securityContext={"supplementalGroups": [42]}, **spec)
     environment = os.environ | {"SERVER_SECRET": "hidden"}
     flags = ["--runtime=cri", "--exec-via=direct"]
-    ours = connect(serve(*flags, env=environment, preexec_fn=unusual_circumstances))
+    server = serve(*flags, env=environment, preexec_fn=unusual_circumstances)
+    ours = connect(server)
     for tty in False, True:
-        seen = report(ours, pod, tty)
-        assert seen.splitlines() == report(admin, pod, tty).splitlines()
+        seen, expected = report(ours, pod, tty), report(admin, pod, tty)
+        if binary == "crun":  # its exec ignores the spec's OOM score, and passes on its caller's
+            score = int(Path(f"/proc/{server.pid}/oom_score_adj").read_text())
+            expected = re.sub(r"oom=-?\d+", f"oom={score}", expected)
+        assert seen.splitlines() == expected.splitlines()
         facts = ["uid=1234", ",5678", "NoNewPrivs:\t1", "Seccomp:\t2", "CapBnd:\t0000000000000400"]
         assert [fact in seen for fact in facts] == [restricted] * len(facts), seen
+    assert f"/{binary} --root " in server.log
 
 
 def test_the_server_stays_in_its_own_cgroups(serve, connect):

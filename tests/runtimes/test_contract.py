@@ -25,6 +25,11 @@ async def test_cri(via, skip):
 
 
 @pytest.mark.lab
+async def test_cri_with_a_pod_under_crun(start_pod):
+    await check_runtime(CriRuntime(CONTAINERD, "direct"), start_pod(runtimeClassName="crun"))
+
+
+@pytest.mark.lab
 @pytest.mark.parametrize("binary", ["runc", "crun"])
 async def test_oci(binary, tmp_path):
     with bare_containers(binary, tmp_path) as root:

@@ -5,7 +5,10 @@ import socket
 from pathlib import Path
 
 import pytest
+import trio
 
+from streamsrv.errors import Unavailable
+from streamsrv.runtime.cri.runtime import CriRuntime
 from streamsrv.unix.children import process_stat
 from tests.support.lab import lab
 from tests.support.tools import CONTAINERD
@@ -34,6 +37,34 @@ def test_a_silent_runtime_is_named(serve, tmp_path):
         assert answer.status == 503
         assert f"{tmp_path}/mute.sock did not answer".encode() in answer.body
         assert server.request("/healthz").status == 200
+
+
+async def test_callers_that_wait_for_a_silent_runtime_share_one_timeout(tmp_path, autojump_clock):
+    runtime, failed_at = CriRuntime(f"unix://{tmp_path}/mute.sock"), []
+
+    async def list_pods(delay):
+        await trio.sleep(delay)
+        with pytest.raises(Unavailable, match="did not answer within 5 s"):
+            await runtime.pods()
+        failed_at.append(trio.current_time())
+
+    with socket.create_server(runtime.path, family=socket.AF_UNIX):
+        async with trio.open_nursery() as nursery:
+            for delay in 0, 1, 4, 6:
+                nursery.start_soon(list_pods, delay)
+    assert failed_at == [5, 5, 5, 11]
+
+
+@pytest.mark.lab
+def test_a_command_runs_in_an_image_with_no_shell(serve, connect, start_pod):
+    pod = start_pod({"image": "localhost/bare:lab", "command": ["/app/sleep", "inf"]})
+    kubectl = connect(serve("--runtime=cri", "--exec-via=direct"))
+    assert kubectl.output("exec", pod, "--", "/app/sleep", "0") == ""
+    done = kubectl.run("exec", pod, "--", "/app/sleep", "soon")
+    assert (done.returncode, b"invalid number 'soon'" in done.stderr) == (1, True)
+    with kubectl.on_terminal("exec", "-it", pod, "--", "/app/sleep", "0") as terminal:
+        assert terminal.finish() == 0
+    assert b'"sh": executable file not found' in kubectl.run("exec", pod, "--", "sh").stderr
 
 
 @pytest.mark.lab
