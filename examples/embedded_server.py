@@ -1,6 +1,7 @@
 """Serve kubectl from a runtime of your own: python embedded_server.py STATE_FOLDER
 
-Its one pod runs commands on this machine. Put your sandbox's launcher in front of `command`.
+Its one pod runs commands on this machine, with no isolation. To run them in a sandbox, put the
+sandbox's launcher in front of `command` in `Sandbox.exec`.
 """
 
 import os
@@ -15,6 +16,8 @@ import streamsrv
 
 
 class Child(streamsrv.Process):
+    """Presents a trio subprocess to the server. `Sandbox.exec` owns the subprocess."""
+
     def __init__(self, child):
         self.child = child
         self.stdin, self.stdout, self.stderr = child.stdin, child.stdout, child.stderr
@@ -29,6 +32,8 @@ class Child(streamsrv.Process):
 
 
 class Sandbox(streamsrv.Runtime):
+    """A runtime with one pod. Each `exec` block starts a subprocess, and kills it on exit."""
+
     async def pods(self):
         return [streamsrv.Pod("sandbox", [streamsrv.Container("main")])]
 

@@ -8,36 +8,30 @@ import click
 from .. import __version__
 from ..errors import StreamError
 
-# A command's module is imported only when it is used, so the client loads none of the server.
-_COMMANDS = {
-    "serve": "serve",
-    "exec": "exec",
-    "attach": "attach",
-    "cp": "cp",
-    "logs": "logs",
-    "port-forward": "portforward",
-    "conform": "conform",
-    "certs": "certs",
-    "completion": "completion",
-}
-_MAY_COME_FIRST = ("-n", "--namespace", "--kubeconfig", "--context", "--transport", "--protocol")
+_NAMES = ("serve", "exec", "attach", "cp", "logs", "port-forward", "conform", "certs", "completion")
+_GLOBAL_FLAGS = ("-n", "--namespace", "--kubeconfig", "--context", "--transport", "--protocol")
 
 
-class _Commands(click.Group):
+class _Subcommands(click.Group):
+    """Dispatches to the subcommands, and prints their errors as one line.
+
+    A subcommand's module is imported only when it is used, so a client loads no server code.
+    """
+
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        """As in kubectl, the flags that name a cluster may come before the command."""
+        """Accept global flags before the subcommand, as kubectl does, by moving them after it."""
         at = 0
-        while at < len(args) and args[at].partition("=")[0] in _MAY_COME_FIRST:
+        while at < len(args) and args[at].partition("=")[0] in _GLOBAL_FLAGS:
             at += 1 if "=" in args[at] else 2
         return super().parse_args(ctx, [*args[at : at + 1], *args[:at], *args[at + 1 :]])
 
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return list(_COMMANDS)
+        return list(_NAMES)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        if cmd_name not in _COMMANDS:
+        if cmd_name not in _NAMES:
             return None
-        command: click.Command = import_module(f".{_COMMANDS[cmd_name]}", __name__).command
+        command: click.Command = import_module(f".{cmd_name.replace('-', '')}", __name__).command
         return command
 
     def invoke(self, ctx: click.Context) -> Any:
@@ -53,7 +47,7 @@ class _Commands(click.Group):
             raise brief from None
 
 
-@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(cls=_Subcommands, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(__version__, prog_name="streamsrv")
 def main() -> None:
     """The streaming server of a Kubernetes node, and a client for any such server."""

@@ -5,16 +5,16 @@ from dataclasses import replace
 
 import click
 
-from ..client.cluster import PodClient
+from ..client.podclient import PodClient
 from ..protocols.remotecommand import TerminalSize
 from . import console
 from .interactive import choose_stdio, interact, stream_options
-from .target import ClientCommand, choose_container, cluster_options, container_option, pod_argument
+from .target import ClientCommand, choose_container, client_options, container_option, pod_argument
 
 _DETACH_KEYS = b"\x10\x11"  # ctrl-p,ctrl-q
 
 
-def _keys(ctx: click.Context, param: click.Parameter, text: str | None) -> bytes | None:
+def _parse_keys(ctx: click.Context, param: click.Parameter, text: str | None) -> bytes | None:
     if text is None:
         return None
     sequence = bytearray()
@@ -43,12 +43,12 @@ Examples:
 @click.option(
     "--detach-keys",
     metavar="KEYS",
-    callback=_keys,
-    help="Keys that leave the container running. Default on a terminal: ctrl-p,ctrl-q.",
+    callback=_parse_keys,
+    help="Keys that detach and leave the container running. Default with a TTY: ctrl-p,ctrl-q.",
 )
-@cluster_options
+@client_options
 def command(
-    cluster: PodClient,
+    client: PodClient,
     target: str,
     container: str | None,
     stdin: bool,
@@ -56,11 +56,11 @@ def command(
     quiet: bool,
     detach_keys: bytes | None,
 ) -> None:
-    """Join the main process of a container."""
+    """Attach to the main process of a running container."""
     note = (lambda text: None) if quiet else console.note
 
     async def work() -> int | None:
-        pod, spec = await choose_container(cluster, target, container, quiet=quiet)
+        pod, spec = await choose_container(client, target, container, quiet=quiet)
         name, has_tty = spec["name"], spec.get("tty", tty)
         if stdin and not spec["stdin"]:
             note(f"Ignoring -i: the container {name} does not have stdin: true")
@@ -68,10 +68,10 @@ def command(
             note(f"Unable to use a TTY - container {name} did not allocate one")
         stdio = choose_stdio(stdin=stdin and spec["stdin"], tty=has_tty, quiet=quiet or not tty)
         if size := stdio.size:
-            # The true size follows at once, and the change makes the program draw its screen.
+            # Send a wrong size first: the change to the real one makes the program redraw.
             stdio = replace(stdio, size=TerminalSize(size.width + 1, size.height))
         keys = _DETACH_KEYS if detach_keys is None and stdio.tty else detach_keys or b""
-        async with cluster.command(pod, name, None, stdio) as process:
+        async with client.command(pod, name, None, stdio) as process:
             if stdio.tty:
                 note("If you don't see a command prompt, try pressing enter.")
             code = await interact(process, stdio, keys)

@@ -34,8 +34,8 @@ def command(
 ) -> None:
     """Issue a client certificate and a kubeconfig for USER.
 
-    Writes USER.crt, USER.key and USER.kubeconfig. The server lets the user in only if
-    --allow-user or --allow-group says so.
+    Writes USER.crt, USER.key and USER.kubeconfig. The server authorizes the user only if its
+    --allow-user names the user, or its --allow-group names one of the user's groups.
     """
     from urllib.parse import quote
 
@@ -63,7 +63,7 @@ def command(
         ca = (state_dir / "ca.crt").read_bytes()
         url, server_name = cluster["server"], cluster.get("tls-server-name")
         if server:
-            url, server_name = server, OWN_NAME  # the certificate may lack that URL's host
+            url, server_name = server, OWN_NAME  # the server's certificate may not name that host
         config = kubeconfig.render(url, ca, user, certificate, key, server_name)
         out.mkdir(mode=0o700, parents=True, exist_ok=True)
         for path, content in zip(paths, (certificate, key, config), strict=True):

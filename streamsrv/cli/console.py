@@ -1,6 +1,7 @@
-"""This process's own streams, terminal and signals, under trio.
+"""The client's own stdin, stdout, stderr, terminal and signals, under trio.
 
-The standard descriptors are shared with the shell, so they stay blocking and are used in threads.
+The standard file descriptors are shared with the parent shell, which O_NONBLOCK would affect too.
+They therefore stay blocking, and are read and written in threads.
 """
 
 import os
@@ -20,7 +21,7 @@ from ..protocols.remotecommand import TerminalSize
 from ..tasks import background
 
 _READ_SIZE = 256 * 1024
-_ENDINGS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 _ADVICE = {
     401: "the server rejected the credentials; check the kubeconfig's user, or log in again",
     403: "check the user's rights, and --transport or --protocol if you set them",
@@ -28,7 +29,12 @@ _ADVICE = {
 
 
 def run(work: Callable[[], Awaitable[int | None]], *, until_interrupted: bool = False) -> NoReturn:
-    """Exit with the code of `work`. A signal lets it clean up, and then takes its usual course."""
+    """Run `work` under trio, and exit with the code that it returns.
+
+    A stop signal cancels `work`, so that it can clean up, and is then raised again to end the
+    process. With `until_interrupted`, SIGINT is the normal way to stop and gives exit code 0.
+    A signal that was ignored at startup, as SIGHUP is under `nohup`, stays ignored.
+    """
     code = 1
 
     async def watch(signals: AsyncIterator[int], scope: trio.CancelScope) -> None:
@@ -38,8 +44,8 @@ def run(work: Callable[[], Awaitable[int | None]], *, until_interrupted: bool = 
 
     async def main() -> None:
         nonlocal code
-        heeded = [number for number in _ENDINGS if signal.getsignal(number) != signal.SIG_IGN]
-        with trio.open_signal_receiver(*heeded) as signals:
+        handled = [number for number in _STOP_SIGNALS if signal.getsignal(number) != signal.SIG_IGN]
+        with trio.open_signal_receiver(*handled) as signals:
             async with background() as nursery:
                 nursery.start_soon(watch, signals, nursery.cancel_scope)
                 code = await work() or 0
@@ -74,7 +80,7 @@ def _describe(error: BaseException) -> str:
 
 
 def _one_line(text: str) -> str:
-    """Text from a server or a pod must not reach a terminal as escape sequences."""
+    """Join lines and escape control characters, so that remote text cannot control a terminal."""
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in " ".join(text.split()))
 
 
@@ -99,7 +105,7 @@ def _read() -> bytes:
     while True:
         try:
             return os.read(0, _READ_SIZE)
-        except BlockingIOError:  # another program left it so
+        except BlockingIOError:  # another program made the shared descriptor non-blocking
             select.select([0], [], [])
         except OSError as error:
             raise StreamError(f"cannot read the input: {error.strerror}") from None
@@ -127,7 +133,7 @@ def terminal_size() -> TerminalSize | None:
 def raw_mode() -> Iterator[None]:
     before = termios.tcgetattr(0)
     try:
-        tty.setraw(0, termios.TCSANOW)  # keeps what was typed ahead
+        tty.setraw(0, termios.TCSANOW)  # the default, TCSAFLUSH, discards typed-ahead input
         yield
     finally:
         with suppress(termios.error):  # the terminal may be gone

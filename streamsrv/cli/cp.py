@@ -7,31 +7,37 @@ from typing import NamedTuple
 
 import click
 
-from ..client.cluster import PodClient
 from ..client.copy import Copier, size_of
+from ..client.podclient import PodClient
 from . import console
-from .target import ClientCommand, choose_container, cluster_options, container_option
+from .target import ClientCommand, choose_container, client_options, container_option
 
 _REDRAW_INTERVAL = 0.1
 _CLEAR_LINE = "\r\x1b[K"
 
 
-class _Remote(NamedTuple):
+class _RemotePath(NamedTuple):
+    """A parsed `[NAMESPACE/]POD:PATH` argument. `namespace` is empty if it was not given."""
+
     namespace: str
     pod: str
     path: str
 
 
-def _remote(text: str) -> _Remote | None:
+def _parse_remote(text: str) -> _RemotePath | None:
     where, colon, path = text.partition(":")
     if not colon or text.startswith(("/", ".")) or where.count("/") > 1:
         return None
     namespace, _, pod = where.rpartition("/")
-    return _Remote(namespace, pod, path)
+    return _RemotePath(namespace, pod, path)
 
 
 class _Progress:
-    """One line that is drawn over and over, if stderr is a terminal."""
+    """The progress line of one copy, redrawn in place on stderr if that is a terminal.
+
+    The copying thread calls `add` and `warn`. Once it has ended, the command calls `finish` on
+    success, and `clear` in any case.
+    """
 
     def __init__(self) -> None:
         self.total = 0
@@ -80,30 +86,30 @@ Examples:
 @click.argument("target", type=click.Path(readable=False))
 @container_option
 @click.option("--no-preserve", is_flag=True, help="Do not keep owners and modes in the container.")
-@cluster_options
+@client_options
 def command(
-    cluster: PodClient, source: str, target: str, container: str | None, no_preserve: bool
+    client: PodClient, source: str, target: str, container: str | None, no_preserve: bool
 ) -> None:
     """Copy a file or folder to or from a container.
 
-    One of SOURCE and TARGET is [NAMESPACE/]POD:PATH. The container needs tar, and for a copy
-    into it also sh. A file gets its name only once the whole copy has arrived.
+    One of SOURCE and TARGET is [NAMESPACE/]POD:PATH. The container needs tar; an upload also
+    needs sh, mkdir, mv and rm. The target is not changed until the whole copy has arrived.
     """
-    remotes = [remote for remote in map(_remote, (source, target)) if remote]
+    remotes = [remote for remote in map(_parse_remote, (source, target)) if remote]
     if len(remotes) != 1:
         raise click.UsageError(
             "exactly one side must be POD:PATH; put ./ before a local name that has a colon"
         )
     namespace, pod, path = remotes[0]
-    downloading = bool(_remote(source))
+    downloading = bool(_parse_remote(source))
     if not (path and target if downloading else source):
         raise click.UsageError("a path is empty; write . for the current folder")
-    cluster.namespace = namespace or cluster.namespace
+    client.namespace = namespace or client.namespace
 
     async def work() -> None:
-        _, spec = await choose_container(cluster, pod, container)
+        _, spec = await choose_container(client, pod, container)
         progress = _Progress()
-        copier = Copier(cluster, pod, spec["name"], progress.add, progress.warn)
+        copier = Copier(client, pod, spec["name"], progress.add, progress.warn)
         try:
             if downloading:
                 await copier.download(path, target)

@@ -2,10 +2,10 @@
 
 import click
 
-from ..client.cluster import PodClient
+from ..client.podclient import PodClient
 from . import console
 from .interactive import choose_stdio, interact, stream_options
-from .target import ClientCommand, choose_container, cluster_options, container_option, pod_argument
+from .target import ClientCommand, choose_container, client_options, container_option, pod_argument
 
 
 @click.command(
@@ -21,9 +21,9 @@ Examples:
 @click.argument("argv", nargs=-1, metavar="-- COMMAND [ARG]...")
 @container_option
 @stream_options
-@cluster_options
+@client_options
 def command(
-    cluster: PodClient,
+    client: PodClient,
     target: str,
     argv: tuple[str, ...],
     container: str | None,
@@ -33,16 +33,16 @@ def command(
 ) -> None:
     """Run a command in a container.
 
-    Exits with the command's code, or with 1 if the session ends without one.
+    Exits with the command's exit code, or with 1 if the session ends without one.
     """
-    # Otherwise the -c of `sh -c` would be taken for ours.
+    # Without `--`, the -c of `sh -c` would be parsed as --container.
     if not argv or list(argv) != click.get_current_context().meta["after_dashes"]:
         raise click.UsageError("put the command after --, as in: streamsrv exec POD -- ls -l")
 
     async def work() -> int | None:
-        pod, spec = await choose_container(cluster, target, container, quiet=quiet)
+        pod, spec = await choose_container(client, target, container, quiet=quiet)
         stdio = choose_stdio(stdin=stdin, tty=tty, quiet=quiet)
-        async with cluster.command(pod, spec["name"], argv, stdio) as process:
+        async with client.command(pod, spec["name"], argv, stdio) as process:
             code = await interact(process, stdio)
         if code and not quiet:
             console.note(f"command terminated with exit code {code}")

@@ -1,4 +1,4 @@
-"""Joining this process's streams and terminal to a remote command: exec and attach."""
+"""What exec and attach share: connecting the local streams and terminal to a remote command."""
 
 import os
 import signal
@@ -18,9 +18,9 @@ from . import console
 
 def stream_options(function: Callable[..., None]) -> Callable[..., None]:
     for names, text in (
-        (("-q", "--quiet"), "Print nothing but the session's output and errors."),
-        (("-t", "--tty"), "Use a terminal. Needs -i."),
-        (("-i", "--stdin"), "Pass on the input."),
+        (("-q", "--quiet"), "Print only the command's output and errors, with no notices."),
+        (("-t", "--tty"), "Give the command a terminal (TTY). Needs -i."),
+        (("-i", "--stdin"), "Pass stdin to the container."),
     ):
         function = click.option(*names, is_flag=True, help=text)(function)
     return function
@@ -35,7 +35,10 @@ def choose_stdio(*, stdin: bool, tty: bool, quiet: bool) -> Stdio:
 
 
 class DetachKeys:
-    """Finds a key sequence in the input. Keys that may be its start are held back."""
+    """Finds the detach key sequence in one session's input, even if it is split across reads.
+
+    Pass every read through `filter`, in order, and stop once `pressed` is set.
+    """
 
     def __init__(self, sequence: bytes) -> None:
         self.pressed = False
@@ -43,7 +46,10 @@ class DetachKeys:
         self._held = b""
 
     def filter(self, data: bytes) -> bytes:
-        """What may be passed on. Empty `data` is the end of the input."""
+        """Return the bytes to send to the command. Empty `data` means the end of the input.
+
+        Trailing bytes that could be the start of the sequence are held until the next call.
+        """
         if not self._sequence:
             return data
         typed, found, _ = (self._held + data).partition(self._sequence)
@@ -55,7 +61,7 @@ class DetachKeys:
 
 
 async def interact(process: RemoteProcess, stdio: Stdio, detach_keys: bytes = b"") -> int | None:
-    """The exit code, or None if the user detached."""
+    """Connect the local streams to `process`. Return its exit code, or None on a detach."""
     if stdio.stdin and not stdio.tty and not process.can_end_input:
         console.note(f"warning: {process.protocol} cannot tell the command that its input ended")
     with ExitStack() as stack:
@@ -69,7 +75,7 @@ async def interact(process: RemoteProcess, stdio: Stdio, detach_keys: bytes = b"
 
 
 async def _feed(keys: DetachKeys, session: trio.CancelScope, stdin: trio.abc.SendStream) -> None:
-    with suppress(*STREAM_GONE):  # the status will say whether that was the command's own choice
+    with suppress(*STREAM_GONE):  # the command may exit without reading all its input
         while True:
             data = await console.read_stdin()
             await stdin.send_all(keys.filter(data))
@@ -82,6 +88,7 @@ async def _feed(keys: DetachKeys, session: trio.CancelScope, stdin: trio.abc.Sen
 async def _follow_size(
     process: RemoteProcess, stdio: Stdio, task_status: trio.TaskStatus[None]
 ) -> None:
+    """Send the local terminal's size whenever it differs from the size last sent."""
     with trio.open_signal_receiver(signal.SIGWINCH) as changes:
         task_status.started()
         sent = stdio.size

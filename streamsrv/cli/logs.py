@@ -4,11 +4,11 @@ import math
 
 import click
 
-from ..client.cluster import PodClient
 from ..client.logs import read_log
+from ..client.podclient import PodClient
 from . import console
 from .params import DURATION
-from .target import ClientCommand, choose_container, cluster_options, container_option, pod_argument
+from .target import ClientCommand, choose_container, client_options, container_option, pod_argument
 
 
 @click.command(
@@ -23,16 +23,16 @@ Examples:
 @pod_argument
 @click.argument("named", metavar="[CONTAINER]", required=False)
 @container_option
-@click.option("-f", "--follow", is_flag=True, help="Go on until the container stops.")
-@click.option("-p", "--previous", is_flag=True, help="The log of the container's run before.")
-@click.option("--tail", type=click.IntRange(-1), default=-1, help="Only the last lines; -1 is all.")
+@click.option("-f", "--follow", is_flag=True, help="Stream new lines until the container stops.")
+@click.option("-p", "--previous", is_flag=True, help="The log of the container's previous run.")
+@click.option("--tail", type=click.IntRange(-1), default=-1, help="The last N lines; -1 for all.")
 @click.option("--since", type=DURATION, default="0", help="Only lines newer than this, such as 5m.")
 @click.option("--since-time", metavar="TIME", help="Only lines from this RFC 3339 time on.")
-@click.option("--timestamps", is_flag=True, help="Begin each line with its time.")
+@click.option("--timestamps", is_flag=True, help="Begin each line with its timestamp.")
 @click.option("--limit-bytes", type=click.IntRange(0), help="Stop after this many bytes.")
-@cluster_options
+@client_options
 def command(
-    cluster: PodClient,
+    client: PodClient,
     target: str,
     named: str | None,
     container: str | None,
@@ -46,7 +46,7 @@ def command(
 ) -> None:
     """Print the log of a container.
 
-    Exits with 1 if the log is cut short.
+    Exits with 1 if the log is truncated, as by a lost connection.
     """
     if named and container:
         raise click.UsageError("name the container either with -c or after the pod")
@@ -54,7 +54,7 @@ def command(
         raise click.UsageError("use either --since or --since-time")
 
     async def work() -> None:
-        pod, spec = await choose_container(cluster, target, named or container)
+        pod, spec = await choose_container(client, target, named or container)
         query = {
             "container": spec["name"],
             "follow": follow,
@@ -65,6 +65,6 @@ def command(
             "timestamps": timestamps,
             "limitBytes": limit_bytes or None,
         }
-        await read_log(cluster, pod, query, console.write_stdout)
+        await read_log(client, pod, query, console.write_stdout)
 
     console.run(work)

@@ -1,4 +1,4 @@
-"""Kinds of value that several commands take."""
+"""The click parameter types that several subcommands share."""
 
 from pathlib import Path
 
@@ -10,6 +10,8 @@ FOLDER = click.Path(file_okay=False, readable=False, path_type=Path)
 
 
 class _Duration(click.ParamType[float]):
+    """A Go-style duration such as `1h30m`, converted to seconds. A bare number means seconds."""
+
     name = "duration"
 
     def convert(

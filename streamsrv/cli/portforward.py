@@ -8,14 +8,14 @@ from functools import partial
 import click
 import trio
 
-from ..client.cluster import Json, PodClient, containers
-from ..client.forward import Forwarder, listen
+from ..client.forward import LocalForwarder, listen
+from ..client.podclient import Json, PodClient, containers
 from ..client.workloads import Workload
 from ..errors import ConfigError, StreamError
 from ..settings import join_address
 from ..tasks import background
 from . import console
-from .target import ClientCommand, cluster_options, pod_argument
+from .target import ClientCommand, client_options, pod_argument
 
 
 @click.command(
@@ -35,16 +35,16 @@ Examples:
     multiple=True,
     default=["localhost"],
     metavar="ADDRESS,...",
-    help="Where to listen. Default: localhost.",
+    help="The local addresses to listen on. Default: localhost.",
 )
-@cluster_options
+@client_options
 def command(
-    cluster: PodClient, target: str, ports: tuple[str, ...], addresses: tuple[str, ...]
+    client: PodClient, target: str, ports: tuple[str, ...], addresses: tuple[str, ...]
 ) -> None:
     """Forward local ports to a pod, until interrupted.
 
-    :PORT picks a free local port. A connection that fails is reported and ends nothing else,
-    and a lost tunnel is opened again for the next connection.
+    :PORT picks a free local port. A failed connection is reported on stderr, and forwarding
+    continues. If the tunnel to the server is lost, the next connection opens a new one.
     """
     hosts = [host for address in addresses for host in address.split(",")]
     if not all(hosts):
@@ -52,8 +52,8 @@ def command(
 
     async def work() -> None:
         workload = Workload.parse(target)
-        found = await cluster.pod(pod := await workload.pod(cluster))
-        service = await workload.spec(cluster) if workload.kind == "services" else None
+        found = await client.pod(pod := await workload.pod(client))
+        service = await workload.spec(client) if workload.kind == "services" else None
         mappings = [_mapping(text, found, service) for text in ports]
         if found and (phase := found.get("status", {}).get("phase")) != "Running":
             raise StreamError(f"the pod {pod} is {phase}; try again once it is Running")
@@ -64,12 +64,12 @@ def command(
                 for listener in listen(hosts, local)
             ]
             async with background() as nursery:
-                forwarder = Forwarder(cluster, workload, nursery, partial(_say, fd=2))
+                forwarder = LocalForwarder(client, workload, nursery, partial(_print_or_drop, fd=2))
                 await forwarder.tunnels.prepare()
                 for listener, remote in listeners:
                     host, local = listener.getsockname()[:2]
-                    _say(f"Forwarding from {join_address(host, local)} -> {remote}")
-                    announce = partial(_say, f"Handling connection for {local}")
+                    _print_or_drop(f"Forwarding from {join_address(host, local)} -> {remote}")
+                    announce = partial(_print_or_drop, f"Handling connection for {local}")
                     nursery.start_soon(forwarder.serve, listener, remote, announce)
                 await trio.sleep_forever()
 
@@ -77,21 +77,21 @@ def command(
 
 
 def _mapping(text: str, pod: Json | None, service: Json | None) -> tuple[int, int]:
-    """The local port, and the pod's."""
+    """Resolve a `[LOCAL:]PORT` argument to the numbers of the local port and the pod's port."""
     named = {
         port.get("name"): str(port["containerPort"])
         for container in containers(pod)
         for port in container.get("ports") or []
     }
     local, colon, asked = text.rpartition(":")
-    own = remote = named.get(asked, asked)
+    default_local = remote = named.get(asked, asked)
     if service:
         ports = [p for p in service.get("ports", []) if asked in (str(p["port"]), p.get("name"))]
         if not ports:
             raise ConfigError(f"the service has no port {asked}; name its port, not the pod's")
-        own, behind = str(ports[0]["port"]), str(ports[0]["targetPort"])
-        remote = named.get(behind, behind)
-    local = (local or "0") if colon else own
+        default_local, target_port = str(ports[0]["port"]), str(ports[0]["targetPort"])
+        remote = named.get(target_port, target_port)
+    local = (local or "0") if colon else default_local
     if all(re.fullmatch("[0-9]{1,5}", port) and int(port) <= 0xFFFF for port in (local, remote)):
         if int(remote):
             return int(local), int(remote)
@@ -101,7 +101,10 @@ def _mapping(text: str, pod: Json | None, service: Json | None) -> tuple[int, in
     )
 
 
-def _say(line: str, fd: int = 1) -> None:
-    """Scripts read the first line, and then close the pipe or let it fill up."""
+def _print_or_drop(line: str, fd: int = 1) -> None:
+    """Print a line unless that would block.
+
+    Scripts often read only the first line, and then close the pipe or let it fill up.
+    """
     if select.select([], [fd], [], 0)[1]:
         console.note(line, fd)

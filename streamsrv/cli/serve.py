@@ -1,4 +1,4 @@
-"""`streamsrv serve`: the flags. What they start is in `daemon.py`."""
+"""`streamsrv serve`: its flags. `daemon.py` starts the server from them."""
 
 import ipaddress
 from collections.abc import Callable
@@ -12,13 +12,15 @@ from .params import DURATION, FILE, FOLDER
 
 
 def flag(name: str, help: str, **options: Any) -> Callable[[Any], Any]:
-    """Every flag has a variable: `--idle-timeout` is `STREAMSRV_IDLE_TIMEOUT`."""
+    """Declare a flag and its environment variable: STREAMSRV_IDLE_TIMEOUT for --idle-timeout."""
     variable = "STREAMSRV_" + name.removeprefix("--").replace("-", "_").upper()
     options.setdefault("show_default", not options.get("is_flag"))
     return click.option(name, help=help, envvar=variable, show_envvar=True, **options)
 
 
-class _Names(click.types.StringParamType):
+class _CommaSeparated(click.types.StringParamType):
+    """A repeatable flag whose environment variable is split at commas, not at spaces."""
+
     def split_envvar_value(self, rv: str) -> list[str]:
         return [name.strip() for name in rv.split(",") if name.strip()]  # a name may hold spaces
 
@@ -40,7 +42,7 @@ def duration(seconds: float) -> dict[str, Any]:
     }
 
 
-_NAMES: dict[str, Any] = {"type": _Names(), "multiple": True}
+_NAMES: dict[str, Any] = {"type": _CommaSeparated(), "multiple": True}
 
 
 @click.command(
@@ -52,56 +54,54 @@ Examples:
   streamsrv serve --runtime cri --runtime-endpoint unix:///run/containerd/containerd.sock
   streamsrv serve --runtime oci --runtime-root /run/runc""",
 )
-@flag("--listen", "Where to serve.", default=Settings.listen, metavar="HOST:PORT")
+@flag("--listen", "The address to listen on.", default=Settings.listen, metavar="HOST:PORT")
 @flag(
     "--state-dir",
-    "Certificates, the kubeconfig and logs.",
+    "The folder for certificates, the kubeconfig and container logs.",
     type=FOLDER,
     default=default_state_dir,
     show_default="~/.local/state/streamsrv",
 )
 @flag(
     "--runtime",
-    "What runs the pods; process runs them unisolated.",
+    "process runs pods as unisolated local processes; cri and oci serve existing containers.",
     **choice("process", "cri", "oci"),
 )
-@flag("--pods", "process: Pod manifests, YAML or JSON. Default: a demo pod.", type=FILE)
+@flag("--pods", "process: a YAML or JSON file of Pod manifests. Default: a demo pod.", type=FILE)
 @flag(
     "--log-max-size",
     "process: rotate a container's log at this many bytes.",
     type=click.IntRange(1024),
     default=10 * 2**20,
 )
-@flag("--log-max-files", "process: log files kept for a run.", type=click.IntRange(2), default=5)
+@flag("--log-max-files", "process: log files per container run.", type=click.IntRange(2), default=5)
 @flag(
     "--runtime-endpoint",
-    "cri: the runtime's socket.",
+    "cri: the socket of the container runtime.",
     default="unix:///run/containerd/containerd.sock",
 )
 @flag(
     "--exec-via",
-    "cri: the OCI runtime's own exec, or the streaming URL.",
+    "cri: direct execs with runc or crun; stream uses the CRI runtime's streaming server.",
     **choice("auto", "direct", "stream"),
 )
-@flag(
-    "--cri-listen", "cri: a socket for the kubelet to use as its runtime.", metavar="unix:///PATH"
-)
+@flag("--cri-listen", "cri: serve CRI to the kubelet on this socket.", metavar="unix:///PATH")
 @flag("--runtime-root", "oci, cri: the OCI runtime's state folder.", type=FOLDER)
 @flag("--oci-binary", "oci, cri: runc, crun or a path to one. Default: runc.", metavar="PROGRAM")
 @flag("--tls-cert", "Serve this certificate instead of a generated one.", type=FILE)
 @flag("--tls-key", "The key of --tls-cert.", type=FILE)
-@flag("--tls-san", "A further name or address for the generated certificate.", **_NAMES)
+@flag("--tls-san", "An extra DNS name or IP address for the generated certificate.", **_NAMES)
 @flag("--client-ca", "Also trust client certificates signed by these CAs.", type=FILE)
-@flag("--allow-user", "Let in certificates with this CN.", **_NAMES)
-@flag("--allow-group", "Let in certificates with this O.", **_NAMES)
-@flag("--allow-origin", "Let this site's pages open WebSockets; * for any.", **_NAMES)
-@flag("--cluster-kubeconfig", "A cluster that reviews tokens and access.", type=FILE)
+@flag("--allow-user", "Authorize client certificates with this user name (CN).", **_NAMES)
+@flag("--allow-group", "Authorize client certificates with this group (O).", **_NAMES)
+@flag("--allow-origin", "Accept WebSockets from web pages of this origin; * for any.", **_NAMES)
+@flag("--cluster-kubeconfig", "Delegate token and access reviews to this cluster.", type=FILE)
 @flag("--register-node", "Join the cluster as a node, and run its pods.", is_flag=True)
-@flag("--bootstrap-kubeconfig", "A token with which to request the node's certificates.", type=FILE)
+@flag("--bootstrap-kubeconfig", "Credentials for requesting the node's certificates.", type=FILE)
 @flag("--node-name", "This node's name. Default: the host name.")
 @flag(
     "--node-ip",
-    "Where the API server reaches this node, and the default host of --listen.",
+    "The address at which the API server reaches this node; also the default host of --listen.",
     type=_ip_address,
     metavar="IP",
 )
@@ -112,44 +112,44 @@ Examples:
 )
 @flag(
     "--idle-timeout",
-    "End a session that carries no data for this long; 0 never does.",
+    "End a session that carries no data for this long; 0 for no limit.",
     **duration(Settings.idle_timeout),
 )
 @flag(
     "--drain-timeout",
-    "How long a finished command's children may hold its output.",
+    "How long a finished command's children may keep its stdout and stderr open.",
     **duration(Settings.drain_timeout),
 )
 @flag(
     "--on-disconnect",
-    "What happens to a command whose client has gone.",
+    "What a command gets when its client disconnects: SIGHUP, SIGKILL or no signal.",
     **choice("hangup", "kill", "keep"),
 )
 @flag(
     "--forward-stall-timeout",
-    "How long one forwarded connection may hold up others; 0 for ever.",
+    "Reset a forwarded connection that blocks others in its tunnel this long; 0 for no limit.",
     **duration(Settings.forward_stall_timeout),
 )
 @flag(
     "--forward-errors",
-    "report tells kubectl of a refused connection, and it exits.",
+    "Whether to tell the client that a pod refused a connection. kubectl exits when told.",
     **choice("quiet", "report"),
 )
 @flag(
     "--max-sessions",
-    "Refuse sessions past this many.",
+    "Refuse new sessions while this many are open.",
     type=click.IntRange(1),
     default=Settings.max_sessions,
 )
 @flag(
     "--shutdown-grace",
-    "How long sessions may go on after SIGTERM.",
+    "How long sessions may continue after SIGTERM.",
     **duration(Settings.shutdown_grace),
 )
-@flag("--audit-log", "Append a JSON line for each start, end and refusal.", type=FILE)
+@flag("--audit-log", "Append a JSON line here for each session start, end and refusal.", type=FILE)
 @flag("--record-dir", "Record terminal sessions here as asciicast files.", type=FOLDER)
 @flag("--record-input", "Record what is typed too, passwords included.", is_flag=True)
-@flag("--log-format", "The server's own log, on stderr.", **choice("text", "json"))
+@flag("--log-format", "The format of the server's log on stderr.", **choice("text", "json"))
 @flag(
     "--log-level", "debug also logs every session.", **choice("info", "debug", "warning", "error")
 )

@@ -1,4 +1,4 @@
-"""What all client commands share: kubectl's flags and habits for naming a cluster and a pod."""
+"""What the client subcommands share: kubectl's way of choosing a cluster, pod and container."""
 
 import re
 from collections.abc import Awaitable, Callable, Iterator
@@ -8,9 +8,9 @@ from typing import Any
 import click
 import trio
 
-from ..client.cluster import Json, PodClient, containers, default_container
 from ..client.config import load_kubeconfig
-from ..client.wire import TRANSPORTS, Wire
+from ..client.offers import TRANSPORTS, OfferPolicy
+from ..client.podclient import Json, PodClient, containers, default_container
 from ..client.workloads import Workload
 from ..errors import ConfigError, StreamError
 from .console import note
@@ -20,7 +20,7 @@ _COMPLETION_TIMEOUT = 10
 
 
 class ClientCommand(click.Command):
-    """Also takes `-n=NAME` and `--flag=true`, as kubectl does."""
+    """A subcommand that also accepts kubectl's spellings `-n=NAME` and `--flag=true`."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         end = args.index("--") if "--" in args else len(args)
@@ -37,44 +37,44 @@ class ClientCommand(click.Command):
             yield from (name, value) if re.match(r"-[a-z]=", arg) else [arg]
 
 
-def cluster_options(function: Callable[..., None]) -> Callable[..., None]:
-    """Passes the flags on as one `PodClient`."""
+def client_options(function: Callable[..., None]) -> Callable[..., None]:
+    """Add the connection flags to a subcommand, which receives them as one `PodClient`."""
 
-    @click.option("-n", "--namespace", help="Default: that of the context.")
+    @click.option("-n", "--namespace", help="The pod's namespace. Default: that of the context.")
     @click.option(
         "--kubeconfig",
         type=FILE,
         help="Default: $KUBECONFIG, else ~/.kube/config, else the local server's.",
     )
-    @click.option("--context", help="Default: the kubeconfig's current one.")
+    @click.option("--context", help="The kubeconfig context. Default: the current one.")
     @click.option(
         "--transport",
         type=click.Choice(TRANSPORTS),
         default="auto",
-        help="Default: auto, which tries WebSocket and then SPDY.",
+        help="h2 is WebSocket over HTTP/2. Default: auto, which tries WebSocket and then SPDY.",
     )
-    @click.option("--protocol", help="Offer only this one, such as v4.channel.k8s.io or v4.")
+    @click.option("--protocol", help="Offer only this subprotocol, as in v4.channel.k8s.io or v4.")
     @wraps(function)
-    def with_cluster(**params: Any) -> None:
-        function(_take_cluster(params), **params)
+    def with_client(**params: Any) -> None:
+        function(_pop_client(params), **params)
 
-    return with_cluster
+    return with_client
 
 
-def _take_cluster(params: dict[str, Any]) -> PodClient:
+def _pop_client(params: dict[str, Any]) -> PodClient:
     config = load_kubeconfig(params.pop("kubeconfig"), params.pop("context"))
-    wire = Wire(params.pop("transport") or "auto", params.pop("protocol"))
-    return PodClient(config, params.pop("namespace"), wire)
+    offers = OfferPolicy(params.pop("transport") or "auto", params.pop("protocol"))
+    return PodClient(config, params.pop("namespace"), offers)
 
 
 def _completing(
     candidates: Callable[[PodClient, str], Awaitable[list[str]]],
 ) -> Callable[[click.Context, click.Parameter, str], list[str]]:
     async def ask(ctx: click.Context, typed: str) -> list[str]:
-        # In a line that ends with a flag, click has not yet given out the arguments.
+        # If the line ends with a flag, click has not yet parsed the positional arguments.
         named = ctx.params.get("target") or next(iter(ctx.args), typed)
         with trio.fail_after(_COMPLETION_TIMEOUT):
-            return await candidates(_take_cluster(dict(ctx.params)), named)
+            return await candidates(_pop_client(dict(ctx.params)), named)
 
     def complete(ctx: click.Context, param: click.Parameter, typed: str) -> list[str]:
         try:
@@ -85,13 +85,13 @@ def _completing(
     return complete
 
 
-async def _pod_names(cluster: PodClient, typed: str) -> list[str]:
-    pods = (await cluster.get_json(cluster.object_path("pods")))["items"]
+async def _pod_names(client: PodClient, typed: str) -> list[str]:
+    pods = (await client.get_json(client.object_path("pods")))["items"]
     return [("pod/" if "/" in typed else "") + pod["metadata"]["name"] for pod in pods]
 
 
-async def _container_names(cluster: PodClient, target: str) -> list[str]:
-    pod = await cluster.pod(await Workload.parse(target).pod(cluster))
+async def _container_names(client: PodClient, target: str) -> list[str]:
+    pod = await client.pod(await Workload.parse(target).pod(client))
     return [container["name"] for container in containers(pod)]
 
 
@@ -100,19 +100,22 @@ container_option = click.option(
     "-c",
     "--container",
     shell_complete=_completing(_container_names),
-    help="Default: the one that the pod marks as its default, else its first.",
+    help="The container. Default: the one in the pod's default-container annotation, or the first.",
 )
 
 
 async def choose_container(
-    cluster: PodClient, target: str, asked: str | None, *, quiet: bool = False
+    client: PodClient, target: str, asked: str | None, *, quiet: bool = False
 ) -> tuple[str, Json]:
-    """A pod's name and a container's spec, which is a guess for a user who may not see the pod."""
-    name = await Workload.parse(target).pod(cluster)
-    if not (pod := await cluster.pod(name)):
+    """Return the name of the target's pod, and the spec of the chosen container.
+
+    If the user may not get the pod, the spec is a placeholder, and the server checks the request.
+    """
+    name = await Workload.parse(target).pod(client)
+    if not (pod := await client.pod(name)):
         return name, {"name": asked, "stdin": True}
-    specs = {"stdin": False, "tty": False}
-    by_name = {container["name"]: specs | container for container in containers(pod)}
+    defaults = {"stdin": False, "tty": False}
+    by_name = {container["name"]: defaults | container for container in containers(pod)}
     chosen, choices = asked or default_container(pod), ", ".join(by_name)
     if chosen not in by_name:
         raise ConfigError(f"the pod {name} has no container {chosen}; it has {choices}")

@@ -1,1 +1,1 @@
-"""The client side: of a streamsrv, an API server, a kubelet or a runtime's streaming URL."""
+"""A client for streamsrv, a Kubernetes API server, a kubelet or a CRI runtime's streaming URL."""

@@ -1,4 +1,4 @@
-"""Unpacking an archive that a pod sent, and that nobody vouches for. All of this blocks."""
+"""Unpacking an untrusted tar archive from a pod. Everything here does blocking file I/O."""
 
 import os
 import shutil
@@ -14,28 +14,34 @@ BLOCK = 256 * 1024
 _MAX_HEADER = 1024 * 1024
 
 
-class Incomplete(StreamError):
-    """The archive is cut short, or is not one."""
+class IncompleteArchive(StreamError):
+    """The data is a truncated or damaged tar archive, or not an archive at all."""
 
 
-class _Entry(tarfile.TarInfo):
+class _Member(tarfile.TarInfo):
+    """A tar header with a size limit on extensions, such as long names.
+
+    `tarfile` reads an extension into memory whole, so a pod could otherwise exhaust our memory.
+    """
+
     @classmethod
     def frombuf(cls, buf: bytes | bytearray, encoding: str, errors: str) -> Self:
         entry = super().frombuf(buf, encoding, errors)
-        # Long names and other extensions are read into memory whole.
         if entry.size > _MAX_HEADER and not (entry.isreg() or entry.isdir() or entry.islnk()):
             raise StreamError(f"refused the archive: it has a header of over {_MAX_HEADER} bytes")
         return entry
 
 
 class Unpacker:
-    """Writes the tree that the archive calls `root` at `staged`, in a folder of our own.
+    """Extracts the archive's entry `root`, and everything below it, to the path `staged`.
 
-    Symbolic links are made last, so nothing is ever written through one.
+    `staged` must be inside a private folder, which the caller owns and removes. Call `unpack`
+    once, then check `root_link`. Symbolic links are created last, so that no file is ever
+    written through one.
     """
 
     def __init__(self, root: str, staged: Path, warn: Callable[[str], None]) -> None:
-        self.root_link: str | None = None  # if `root` is a symbolic link, where it leads
+        self.root_link: str | None = None  # the target of `root`, if it is a symbolic link
         self._root = PurePosixPath(root)
         self._staged = staged
         self._warn = warn
@@ -44,12 +50,12 @@ class Unpacker:
 
     def unpack(self, source: IO[bytes]) -> None:
         try:
-            with tarfile.open(fileobj=source, mode="r|", bufsize=BLOCK, tarinfo=_Entry) as archive:
+            with tarfile.open(fileobj=source, mode="r|", bufsize=BLOCK, tarinfo=_Member) as archive:
                 for entry in archive:
                     self._add(archive, entry)
                 _check_end(archive)
         except (tarfile.TarError, ValueError, RecursionError) as error:
-            raise Incomplete(f"the archive is incomplete or damaged ({error})") from None
+            raise IncompleteArchive(f"the archive is incomplete or damaged ({error})") from None
         for name, target in self._links.items():
             if not name.parts:
                 self.root_link = target
@@ -58,7 +64,7 @@ class Unpacker:
             else:
                 self._warn(f"skipped {self._root / name}: a link to {target}, outside the copy")
         if not (self.root_link or self._staged.exists()):
-            raise Incomplete("the archive holds no file or folder")
+            raise IncompleteArchive("the archive holds no file or folder")
 
     def _add(self, archive: tarfile.TarFile, entry: tarfile.TarInfo) -> None:
         name = self._inside(entry.name)
@@ -88,6 +94,7 @@ class Unpacker:
             raise StreamError(f"refused the archive: {str(name)!r} links to a file not in it")
 
     def _inside(self, text: str) -> PurePosixPath:
+        """Return an entry's path relative to `root`. Raises if the entry could land elsewhere."""
         path = PurePosixPath(text)
         if not path.is_absolute() and ".." not in path.parts and path.is_relative_to(self._root):
             name = path.relative_to(self._root)
@@ -97,7 +104,10 @@ class Unpacker:
 
 
 def _check_end(archive: tarfile.TarFile) -> None:
-    """`tarfile` also stops without a word at a cut or a bad header. The true end is zeros."""
+    """Require the zero blocks that end an archive.
+
+    `tarfile` stops silently at a truncated or invalid header, as if the archive had ended there.
+    """
     zeros = 0
     while archive.fileobj and (rest := archive.fileobj.read(BLOCK)):
         if rest.strip(b"\0"):
@@ -108,25 +118,31 @@ def _check_end(archive: tarfile.TarFile) -> None:
 
 
 def _stays_inside(link: PurePosixPath, target: PurePosixPath) -> bool:
-    # After a name, which may be another link, there is no telling where `..` leads.
+    """Whether a symbolic link at `link` is sure to resolve inside the copy.
+
+    `..` may only come first in `target`: after a name, which may be a link, it could lead anywhere.
+    """
     climbs = target.parts.count("..")
     climbs_first = ".." not in target.parts[climbs:]
     return not target.is_absolute() and climbs_first and climbs < len(link.parts)
 
 
 def move_into_place(staged: Path, target: Path) -> None:
-    """Folders are merged, and each file appears at once. A clash is found before any move."""
+    """Rename `staged` to `target`, merging into folders that exist.
+
+    Each rename is atomic. A conflict between a file and a folder raises before anything is moved.
+    """
     for source, destination in list(_moves(staged, target)):
         source.replace(destination)
 
 
 def _moves(staged: Path, target: Path) -> Iterator[tuple[Path, Path]]:
     is_folder = stat.S_ISDIR(staged.lstat().st_mode)
-    there = stat.S_IFMT(target.lstat().st_mode) if os.path.lexists(target) else None
-    if is_folder and there == stat.S_IFDIR:
+    existing = stat.S_IFMT(target.lstat().st_mode) if os.path.lexists(target) else None
+    if is_folder and existing == stat.S_IFDIR:
         for child in staged.iterdir():
             yield from _moves(child, target / child.name)
-    elif there is None or (not is_folder and there in (stat.S_IFREG, stat.S_IFLNK)):
+    elif existing is None or (not is_folder and existing in (stat.S_IFREG, stat.S_IFLNK)):
         yield staged, target
     else:
         raise StreamError(f"{target} exists and is not a {'folder' if is_folder else 'file'}")

@@ -15,14 +15,18 @@ from ..transport.connection import Connection
 from ..transport.spdy import SpdyConnection
 from ..transport.websocket import WebSocketConnection
 from .http import Endpoint
-from .upgrade import Transport, upgrade
+from .upgrade import Transport, close_promptly, upgrade
 
 _MAX_STATUS = 1024 * 1024
-_CLOSE_TIMEOUT = 1
 
 
 class RemoteProcess(Process):
-    """Read its output while waiting for it: as with pipes, what is not read holds it up."""
+    """The client's handle on a command that runs behind a server.
+
+    `open_command` creates it and owns its connection, so it is usable only inside that block.
+    Read the outputs while waiting: as with pipes, unread output blocks the command. One task at a
+    time may call `wait`, and a later call gives the same result.
+    """
 
     def __init__(
         self,
@@ -40,7 +44,7 @@ class RemoteProcess(Process):
         self._error = channels[Stream.ERROR]
         self._connection = connection
         self._version = version
-        self._told = bytearray()
+        self._status = bytearray()
 
     async def resize(self, size: TerminalSize) -> None:
         if self._resize:
@@ -49,18 +53,18 @@ class RemoteProcess(Process):
 
     async def wait(self) -> int:
         try:
-            while len(self._told) < _MAX_STATUS and (data := await self._error.receive_some()):
-                self._told += data
+            while len(self._status) < _MAX_STATUS and (data := await self._error.receive_some()):
+                self._status += data
             self._error.discard_input()
         except trio.BrokenResourceError:
-            if not self._told:
+            if not self._status:
                 why = self._connection.violation or "the connection was lost"
                 raise StreamError(f"{why}; the session ended without a status") from None
-        if not self._told and self._error.was_reset and self.protocol in (remotecommand.V1, ""):
-            # Upstream resets it before the command starts, so its silence says nothing.
+        if not self._status and self._error.was_reset and self.protocol in (remotecommand.V1, ""):
+            # Go servers reset the v1 error stream early, so an empty one does not mean success.
             raise StreamError(f"this server gives no status over {remotecommand.V1}; use v4")
         try:
-            result = status.decode(bytes(self._told), self._version)
+            result = status.decode(bytes(self._status), self._version)
         except ProtocolError as error:
             raise StreamError(str(error)) from None
         if isinstance(result, status.Failed):
@@ -78,7 +82,10 @@ async def open_command(
     *,
     ping: bool = True,
 ) -> AsyncIterator[RemoteProcess]:
-    """Upgrade `path`, whose query must already ask for the streams of `stdio`."""
+    """Start an exec or attach at `path`, whose query must already ask for the streams of `stdio`.
+
+    Leaving the block closes the connection, whether or not the command has ended.
+    """
     async with upgrade(endpoint, path, transport, protocols) as (link, protocol):
         connection: SpdyConnection | WebSocketConnection
         channels: dict[Stream, Channel] = {}
@@ -101,12 +108,11 @@ async def open_command(
             yield process
             for channel in channels.values():
                 channel.discard_input()
-            with trio.move_on_after(_CLOSE_TIMEOUT):
-                await connection.close(timeout=0)
+            await close_promptly(connection)
 
 
 async def _open_streams(connection: SpdyConnection, kinds: list[Stream]) -> dict[Stream, Channel]:
-    # One at a time, as Go clients do: upstream's server counts on it.
+    """Open the streams one at a time, as client-go does. Kubernetes' own server relies on that."""
     channels = {}
     for kind in kinds:
         channels[kind] = connection.start_stream({"streamtype": kind.name.lower()})

@@ -20,18 +20,19 @@ from ..errors import ConfigError
 from ..settings import default_state_dir
 from .http import Endpoint
 
-# To pass over one of these would be to act as someone else.
+# Ignoring one of these user fields would send requests under a different identity.
 _UNSUPPORTED = ("auth-provider", "username", "as", "as-groups", "as-uid")
 
 
 @dataclass(frozen=True)
 class Section:
-    """A cluster, user or context, and the file whose folder its paths start from."""
+    """A cluster, user or context entry. Its relative paths start from the folder of `source`."""
 
     fields: dict[str, Any]
     source: Path
 
     def pem(self, name: str) -> bytes | None:
+        """The decoded field `NAME-data`, else the contents of the file that `NAME` points to."""
         if data := self.fields.get(f"{name}-data"):
             return base64.b64decode(data)
         path = self.fields.get(name)
@@ -40,14 +41,14 @@ class Section:
 
 @dataclass(frozen=True)
 class Kubeconfig:
-    """One context of a kubeconfig."""
+    """The cluster, user and namespace of one kubeconfig context."""
 
     cluster: Section
     user: Section
     namespace: str
 
     def endpoint(self) -> Endpoint:
-        """Reads the credentials afresh, running the user's exec plugin if there is one."""
+        """Read the credentials afresh. This blocks, and may run the user's exec plugin."""
         cluster, user = self.cluster, self.user
         for name in _UNSUPPORTED:
             if user.fields.get(name):
@@ -86,10 +87,14 @@ class Kubeconfig:
 def load_kubeconfig(
     path: str | os.PathLike[str] | None = None, context: str | None = None
 ) -> Kubeconfig:
-    """Without `path`: those in `$KUBECONFIG`, else `~/.kube/config`, else the local server's."""
+    """Load `context`, or the current context, from the kubeconfig at `path`.
+
+    Without `path`, merge the files in `$KUBECONFIG`. Failing that, use `~/.kube/config`, and
+    then the kubeconfig that a local `streamsrv serve` wrote.
+    """
     paths = [Path(path)] if path else _default_paths()
     sections: dict[tuple[str, str], Section] = {}
-    for source in paths:  # the first file to set a thing wins
+    for source in paths:  # as in kubectl, the first file to define a name wins
         try:
             documents = yaml.load_all(source.read_bytes(), yaml.CSafeLoader)
             config, *more = [*filter(None, documents)] or [{}]
@@ -137,7 +142,10 @@ def _check_url(url: str, schemes: Sequence[str]) -> None:
 
 
 def _proxy_from_environment(url: str) -> str | None:
-    """As in Go: never for a loopback, and `NO_PROXY` holds names, addresses and networks."""
+    """Choose a proxy by Go's rules.
+
+    A loopback address is never proxied, and `NO_PROXY` may list domains, addresses and CIDR ranges.
+    """
 
     def variable(name: str) -> str:
         return os.environ.get(name.upper()) or os.environ.get(name) or ""
@@ -156,6 +164,7 @@ def _proxy_from_environment(url: str) -> str | None:
 
 
 def _run_plugin(user: Section, cluster: Section) -> dict[str, Any]:
+    """Run the user's exec credential plugin, and return the `status` of its ExecCredential."""
     plugin = user.fields["exec"]
     program = plugin["command"]
     if "/" in program:

@@ -1,4 +1,4 @@
-"""Carrying all the streams of a remote command at once."""
+"""Copying a remote command's stdin, stdout and stderr concurrently, until it ends."""
 
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
@@ -13,8 +13,11 @@ Feeder = Callable[[trio.abc.SendStream], Awaitable[None]]
 Sink = Callable[[bytes | bytearray], Awaitable[None]]
 
 
-class Reporting(trio.abc.ReceiveStream):
-    """An output that, if it is cut off, raises the `StreamError` of its session."""
+class CheckedOutput(trio.abc.ReceiveStream):
+    """Wraps an output of `process`, so that a lost connection raises the `StreamError` of `wait`.
+
+    Closing the wrapper closes the output.
+    """
 
     def __init__(self, stream: trio.abc.ReceiveStream, process: Process) -> None:
         self._stream = stream
@@ -24,7 +27,7 @@ class Reporting(trio.abc.ReceiveStream):
         try:
             return bytes(await self._stream.receive_some(max_bytes))
         except trio.BrokenResourceError:
-            await self._process.wait()  # a status comes after all the output
+            await self._process.wait()  # if a status arrived, so did all the output before it
             return b""
 
     async def aclose(self) -> None:
@@ -32,19 +35,17 @@ class Reporting(trio.abc.ReceiveStream):
 
 
 async def converse(process: Process, feed: Feeder | None, stdout: Sink, stderr: Sink) -> int:
-    """The exit code or the failure, but only once all the output has been passed on."""
+    """Let `feed` write the input, pass the outputs to their sinks, and return the exit code.
 
-    async def copy(stream: trio.abc.ReceiveStream | None, sink: Sink, done: trio.Event) -> None:
-        while stream and (data := await _receive(stream)):
-            await sink(data)
-        done.set()
+    It returns, or raises the session's `StreamError`, only after the sinks have all the output.
+    """
 
     copied = trio.Event(), trio.Event()
     async with background() as nursery:
         if feed and process.stdin:
             nursery.start_soon(feed, process.stdin)
-        nursery.start_soon(copy, process.stdout, stdout, copied[0])
-        nursery.start_soon(copy, process.stderr, stderr, copied[1])
+        nursery.start_soon(copy_output, process.stdout, stdout, copied[0])
+        nursery.start_soon(copy_output, process.stderr, stderr, copied[1])
         with suppress(StreamError):
             await process.wait()
         for done in copied:
@@ -52,8 +53,15 @@ async def converse(process: Process, feed: Feeder | None, stdout: Sink, stderr: 
     return await process.wait()
 
 
+async def copy_output(stream: trio.abc.ReceiveStream | None, sink: Sink, done: trio.Event) -> None:
+    """Pass `stream` to `sink` until it ends or its connection is lost, and then set `done`."""
+    while stream and (data := await _receive(stream)):
+        await sink(data)
+    done.set()
+
+
 async def _receive(stream: trio.abc.ReceiveStream) -> bytes | bytearray:
     try:
         return await stream.receive_some()
     except (trio.BrokenResourceError, StreamError):
-        return b""  # `wait` tells of it
+        return b""  # `Process.wait` reports the failure

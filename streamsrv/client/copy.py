@@ -1,6 +1,7 @@
 """Copying files to and from a container, through its `tar`.
 
-Either way, a copy lands in a hidden folder first and gets its name only when it is whole.
+In both directions the files are extracted into a hidden staging folder, and renamed to the target
+only after all of them have arrived.
 """
 
 import io
@@ -21,16 +22,17 @@ import trio
 from ..errors import StreamError
 from ..protocols.remotecommand import Stdio
 from ..tasks import STREAM_GONE, background
-from .archive import BLOCK, Incomplete, Unpacker, move_into_place
-from .cluster import PodClient
-from .conversation import Reporting, converse
+from .archive import BLOCK, IncompleteArchive, Unpacker, move_into_place
+from .conversation import CheckedOutput, converse, copy_output
+from .podclient import PodClient
 
 _STAGE_PREFIX = ".streamsrv-cp-"
 _MAX_LINKS = 8
-_MAX_WORDS = 2048
+_MAX_OUTPUT_HEAD = 2048
 
-# Tar takes an archive that is cut between two entries for a whole one, so ours ends with `whole`.
-_RECEIVE = r"""
+# Runs in the container. tar accepts an archive that was truncated between two entries, so `_pack`
+# ends ours with an empty file named `whole`, and the script checks that it arrived.
+_UPLOAD_SCRIPT = r"""
 target=$1 name=$2 stage=$3; shift 3
 fail() { printf '%s\n' "$1" >&2; exit 1; }
 place() {
@@ -63,25 +65,22 @@ echo placed
 """
 
 
-class _Words(bytearray):
-    """The start of what a command said."""
+class _OutputHead(bytearray):
+    """The first bytes of a command's stdout or stderr. The rest is read and discarded."""
 
     async def add(self, data: bytes | bytearray) -> None:
-        self.extend(data[: _MAX_WORDS - len(self)])
-
-    async def gather(self, stream: trio.abc.ReceiveStream, done: trio.Event) -> None:
-        with suppress(*STREAM_GONE):
-            async for data in stream:
-                await self.add(data)
-        done.set()
+        self.extend(data[: _MAX_OUTPUT_HEAD - len(self)])
 
     def failure(self, code: int) -> StreamError:
         lines = "; ".join(self.decode(errors="replace").strip().splitlines())
         return StreamError(lines or f"tar exited with code {code} in the container")
 
 
-class _Blocking(io.RawIOBase):
-    """A trio stream as a file, for `tarfile` in a thread."""
+class _BlockingFile(io.RawIOBase):
+    """A file interface to a trio stream, for `tarfile`.
+
+    Use it only in a thread of `trio.to_thread.run_sync`. The caller still owns the stream.
+    """
 
     def __init__(self, stream: Any, on_progress: Callable[[int], None]) -> None:
         self._stream = stream
@@ -100,44 +99,53 @@ class _Blocking(io.RawIOBase):
 
 @dataclass(frozen=True)
 class Copier:
-    cluster: PodClient
+    """Copies files to and from one container. Each copy execs its own command there."""
+
+    client: PodClient
     pod: str
     container: str | None
-    on_progress: Callable[[int], None]  # told of each batch of bytes, from any thread
+    on_progress: Callable[[int], None]  # called in another thread with each chunk's size
     warn: Callable[[str], None]
 
     async def upload(self, source: str, target: str, *, preserve: bool) -> None:
-        """Into `target` if that is a folder. `folder/.` is the folder's contents."""
+        """Copy the local `source` to `target`, or into `target` if that is an existing folder.
+
+        A `source` of the form `FOLDER/.` copies the folder's contents.
+        """
         mode = os.stat(source).st_mode
         if not (stat.S_ISREG(mode) or stat.S_ISDIR(mode)):
             raise StreamError(f"{source} is not a file or folder")
         name = os.path.basename(source.rstrip("/"))
         if stat.S_ISDIR(mode):
             target = target.rstrip("/") or target
-        argv = ["sh", "-c", _RECEIVE, "sh", _anchored(target), "." if name == ".." else name]
-        argv.append(_STAGE_PREFIX + secrets.token_hex(6))
+        stage = _STAGE_PREFIX + secrets.token_hex(6)
+        argv = ["sh", "-c", _UPLOAD_SCRIPT, "sh"]
+        argv += [_prefixed(target), "." if name == ".." else name, stage]
         argv += [] if preserve else ["--no-same-permissions", "--no-same-owner"]
 
         async def feed(stdin: trio.abc.SendStream) -> None:
-            with suppress(*STREAM_GONE):  # the command will say why
-                await trio.to_thread.run_sync(_pack, source, _Blocking(stdin, self.on_progress))
+            with suppress(*STREAM_GONE):  # the command's stderr and status give the reason
+                await trio.to_thread.run_sync(_pack, source, _BlockingFile(stdin, self.on_progress))
                 await stdin.aclose()
 
-        said, complaints = _Words(), _Words()
-        async with self.cluster.command(self.pod, self.container, argv, Stdio(True)) as process:
+        stdout, stderr = _OutputHead(), _OutputHead()
+        async with self.client.command(self.pod, self.container, argv, Stdio(True)) as process:
             if not process.can_end_input:
                 raise StreamError(f"cp cannot upload over {process.protocol}; use v5")
             try:
-                code = await converse(process, feed, said.add, complaints.add)
+                code = await converse(process, feed, stdout.add, stderr.add)
             except StreamError as error:
-                raise _explained(error, "sh") from None
+                raise _explain_missing(error, "sh") from None
         if code:
-            raise complaints.failure(code)
-        if not said.endswith(b"placed\n"):
+            raise stderr.failure(code)
+        if not stdout.endswith(b"placed\n"):
             raise StreamError("the session ended before the container confirmed the copy")
 
     async def download(self, source: str, target: str) -> None:
-        """A file goes into `target` if that is a folder; a folder's contents always do."""
+        """Copy the container's `source` to the local `target`.
+
+        If `target` is an existing folder, it receives the file, or the source folder's contents.
+        """
         place = Path(os.path.realpath(target))
         if place.exists() and not (place.is_dir() or place.is_file()):
             raise StreamError(f"{target} exists and is not a file or folder")
@@ -150,9 +158,9 @@ class Copier:
             move_into_place(staged, place)
 
     async def _fetch(self, source: str, staged: Path) -> None:
-        """If `source` is a link, as the files of a ConfigMap are, fetch what it leads to."""
+        """Download `source`, following it if it is a symbolic link, as a ConfigMap's files are."""
         for _ in range(_MAX_LINKS):
-            folder, name = posixpath.split(_anchored(source.rstrip("/") or source))
+            folder, name = posixpath.split(_prefixed(source.rstrip("/") or source))
             if name in ("", ".."):
                 folder, name = posixpath.join(folder, name), "."
             unpacker = Unpacker(name, staged, self.warn)
@@ -163,33 +171,33 @@ class Copier:
         raise StreamError("too many levels of symbolic links")
 
     async def _unpack(self, argv: list[str], unpacker: Unpacker) -> None:
-        complaints, heard = _Words(), trio.Event()
+        stderr, stderr_ended = _OutputHead(), trio.Event()
         incomplete = None
         async with (
-            self.cluster.command(self.pod, self.container, argv, Stdio()) as process,
+            self.client.command(self.pod, self.container, argv, Stdio()) as process,
             background() as nursery,
         ):
-            assert process.stdout and process.stderr
-            nursery.start_soon(complaints.gather, process.stderr, heard)
-            archive: Any = _Blocking(Reporting(process.stdout, process), self.on_progress)
+            assert process.stdout
+            nursery.start_soon(copy_output, process.stderr, stderr.add, stderr_ended)
+            archive: Any = _BlockingFile(CheckedOutput(process.stdout, process), self.on_progress)
             try:
                 await trio.to_thread.run_sync(unpacker.unpack, archive)
-            except Incomplete as error:
-                incomplete = error  # tar may have a better reason
+            except IncompleteArchive as error:
+                incomplete = error  # raised only if tar itself reports no error
                 await process.stdout.aclose()
             try:
                 code = await process.wait()
             except StreamError as error:
-                raise _explained(error, "tar") from None
-            await heard.wait()
+                raise _explain_missing(error, "tar") from None
+            await stderr_ended.wait()
         if code:
-            raise complaints.failure(code)
+            raise stderr.failure(code)
         if incomplete:
             raise incomplete
 
 
 def size_of(source: str) -> int:
-    """About what an upload sends."""
+    """Estimate how many bytes an upload of `source` will send."""
     if not os.path.isdir(source):
         return os.stat(source).st_size
     return sum(
@@ -202,7 +210,7 @@ def size_of(source: str) -> int:
 def _pack(source: str, sink: Any) -> None:
     def movable(entry: tarfile.TarInfo) -> tarfile.TarInfo:
         if entry.isdir():
-            entry.mode |= stat.S_IRWXU  # or it could be neither moved into place nor cleared away
+            entry.mode |= stat.S_IRWXU  # the script must be able to move or remove the folder
         return entry
 
     with tarfile.open(fileobj=sink, mode="w|", bufsize=BLOCK, format=tarfile.GNU_FORMAT) as archive:
@@ -211,12 +219,13 @@ def _pack(source: str, sink: Any) -> None:
         archive.addfile(tarfile.TarInfo("whole"))
 
 
-def _anchored(path: str) -> str:
-    """With a slash in it, and no dash in front."""
+def _prefixed(path: str) -> str:
+    """Put `./` before a relative path, so that it has a folder and cannot look like an option."""
     return posixpath.join(".", path)
 
 
-def _explained(error: StreamError, program: str) -> StreamError:
+def _explain_missing(error: StreamError, program: str) -> StreamError:
+    """If `error` says that `program` was not found, add that cp needs it in the container."""
     text = str(error).lower()
     if program in text and ("not found" in text or "no such file" in text):
         return StreamError(f"the container has no {program}, which cp needs: {error}")

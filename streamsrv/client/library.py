@@ -1,8 +1,8 @@
-"""The public client."""
+"""`Client` and `Result`, the public API for running commands in pods."""
 
 import os
 from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Literal
@@ -13,15 +13,15 @@ from ..errors import StreamError
 from ..process import Process
 from ..protocols.remotecommand import Stdio
 from ..tasks import STREAM_GONE
-from .cluster import PodClient, default_container
 from .config import load_kubeconfig
-from .conversation import Reporting, converse
-from .wire import Wire
+from .conversation import CheckedOutput, converse
+from .offers import OfferPolicy
+from .podclient import PodClient, default_container
 
 
 @dataclass(frozen=True, slots=True)
 class Result:
-    """What a command wrote, and how it ended."""
+    """The exit code and the complete output of a finished command."""
 
     exit_code: int
     stdout: bytes
@@ -31,7 +31,9 @@ class Result:
 class Client:
     """Runs commands in pods, under trio. It holds no connection, so there is nothing to close.
 
-    The kubeconfig is found as the `streamsrv` command finds it.
+    Without `kubeconfig` it looks where the `streamsrv` command does: `$KUBECONFIG`, then
+    `~/.kube/config`, then the local server's state folder. The tasks of one trio loop may share
+    a client; threads need one each.
     """
 
     def __init__(
@@ -42,7 +44,8 @@ class Client:
         namespace: str | None = None,
         transport: Literal["auto", "websocket", "spdy", "h2"] = "auto",
     ) -> None:
-        self._cluster = PodClient(load_kubeconfig(kubeconfig, context), namespace, Wire(transport))
+        config = load_kubeconfig(kubeconfig, context)
+        self._client = PodClient(config, namespace, OfferPolicy(transport))
 
     async def run(
         self,
@@ -53,7 +56,11 @@ class Client:
         stdin: bytes | None = None,
         max_output: int = 64 * 1024 * 1024,
     ) -> Result:
-        """Run a command to its end. Raises `StreamError` if it has no exit code to give."""
+        """Run a command until it exits, and collect its output.
+
+        Raises `StreamError` if the command does not start, if the session ends without an exit
+        code, or if stdout and stderr together exceed `max_output` bytes.
+        """
         stdout, stderr = bytearray(), bytearray()
 
         async def gather(output: bytearray, data: bytes | bytearray) -> None:
@@ -62,11 +69,9 @@ class Client:
             output += data
 
         async def feed(stream: trio.abc.SendStream) -> None:
-            try:
+            with suppress(*STREAM_GONE):  # the command may exit without reading all its input
                 await stream.send_all(stdin or b"")
                 await stream.aclose()
-            except STREAM_GONE:
-                pass  # the status will say whether that was the command's own choice
 
         stdio = Stdio(stdin=stdin is not None)
         async with self.exec(pod, command, container=container, stdio=stdio) as process:
@@ -82,11 +87,14 @@ class Client:
         container: str | None = None,
         stdio: Stdio = Stdio(),  # noqa: B008  # it is frozen
     ) -> AsyncIterator[Process]:
-        """Start a command. Read every output that `stdio` asks for, or the command is held up."""
+        """Start a command, and disconnect from it when the block ends.
+
+        Read every output that `stdio` asks for: as with pipes, unread output blocks the command.
+        """
         if isinstance(command, str):
             raise TypeError(f"the command must be a list of words, such as {command.split()}")
-        container = container or default_container(await self._cluster.pod(pod))
-        async with self._cluster.command(pod, container, command, stdio) as process:
-            process.stdout = process.stdout and Reporting(process.stdout, process)
-            process.stderr = process.stderr and Reporting(process.stderr, process)
+        container = container or default_container(await self._client.pod(pod))
+        async with self._client.command(pod, container, command, stdio) as process:
+            process.stdout = process.stdout and CheckedOutput(process.stdout, process)
+            process.stderr = process.stderr and CheckedOutput(process.stderr, process)
             yield process

@@ -1,33 +1,25 @@
 """Reading a container's log."""
 
-from collections.abc import Sequence
-from contextlib import AbstractAsyncContextManager, suppress
+from contextlib import suppress
 
 from ..errors import StreamError
 from ..protocols import websocket
 from ..protocols.errors import ProtocolError
 from ..tasks import STREAM_GONE
 from ..transport.link import Link
-from .cluster import PodClient, Query
 from .conversation import Sink
-from .http import Endpoint
-from .upgrade import Transport, Upgraded, upgrade
+from .podclient import PodClient, Query
+from .upgrade import upgrade
 
 
-async def read_log(cluster: PodClient, pod: str, query: Query, sink: Sink) -> None:
-    """Raises `StreamError` if the log is cut short."""
-    path = cluster.path(pod, "log", query)
-
-    def start(
-        endpoint: Endpoint, transport: Transport, protocols: Sequence[str]
-    ) -> AbstractAsyncContextManager[Upgraded]:
-        return upgrade(endpoint, path, transport, protocols)
-
-    if offers := cluster.wire.for_logs():
-        async with cluster.upgrade(offers, start) as (link, _):
+async def read_log(client: PodClient, pod: str, query: Query, sink: Sink) -> None:
+    """Pass the log to `sink`. Raises `StreamError` if the log is truncated."""
+    path = client.path(pod, "log", query)
+    if offers := client.offers.for_logs():
+        async with client.upgrade(upgrade, path, offers) as (link, _):
             await _read_messages(link, sink)
     else:
-        async with cluster.get(path) as response:
+        async with client.get(path) as response:
             while data := await response.receive_some():
                 await sink(data)
 

@@ -1,9 +1,8 @@
-"""The tunnels of a port-forward: opened when needed, and again when lost."""
+"""The tunnels of a port-forward: the upgraded connections that carry its TCP connections."""
 
 import itertools
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, suppress
-from functools import partial
 from typing import NamedTuple
 
 import trio
@@ -11,26 +10,32 @@ import trio
 from ..errors import StreamError
 from ..protocols import portforward
 from ..transport.channel import Channel
-from ..transport.connection import Connection
 from ..transport.spdy import SpdyConnection, TunnelledSpdyConnection
 from ..transport.websocket import WebSocketConnection
-from .cluster import PodClient
 from .http import TIMEOUT, Endpoint
-from .upgrade import Transport, upgrade
+from .podclient import PodClient
+from .upgrade import Transport, close_promptly, upgrade
 from .workloads import Workload
 
-# A tunnel has no flow control, so a connection that stalls holds up all others in it.
-# Connections share a tunnel only when there are more of them than this.
+# A tunnel has no flow control, so one stalled TCP connection blocks all the others in it.
+# Each therefore gets its own tunnel, until more than this many are open at once.
 MAX_TUNNELS = 16
-_CLOSE_TIMEOUT = 1
 
 
-class Pair(NamedTuple):
+class PortChannels(NamedTuple):
+    """The channels of one forwarded TCP connection: its bytes, and the server's error message."""
+
     data: Channel
     errors: Channel
 
 
-class _Slot:
+class _TunnelSlot:
+    """A place for one tunnel in the pool of `SpdyTunnels`, which owns it.
+
+    `users` counts the TCP connections assigned to it. Hold `opening` while opening the tunnel.
+    `scope` surrounds the task that owns the tunnel, so `drop` closes it.
+    """
+
     def __init__(self) -> None:
         self.users = 0
         self.tunnel: SpdyConnection | None = None
@@ -46,46 +51,51 @@ class _Slot:
         self.scope.cancel()
 
 
-class Tunnels:
-    """Pairs of SPDY streams, bare or inside a WebSocket."""
+class SpdyTunnels:
+    """A pool of SPDY tunnels, bare or inside a WebSocket, opened on demand and again when lost.
 
-    def __init__(self, cluster: PodClient, workload: Workload, nursery: trio.Nursery) -> None:
-        self._cluster = cluster
-        self._offers = cluster.wire.for_port_forward()
+    Each tunnel is owned by a task in `nursery`, and closes when the nursery is cancelled. Tasks
+    may call `connect` concurrently.
+    """
+
+    def __init__(self, client: PodClient, workload: Workload, nursery: trio.Nursery) -> None:
+        self._client = client
+        self._offers = client.offers.for_port_forward()
         self._workload = workload
         self._nursery = nursery
-        self._slots = [_Slot() for _ in range(MAX_TUNNELS)]
+        self._slots = [_TunnelSlot() for _ in range(MAX_TUNNELS)]
         self._request_ids = itertools.count()
 
     async def prepare(self) -> None:
-        """Fail now, not at the first connection, if the server will not forward."""
-        await self._open(self._slots[0])
+        """Open the first tunnel, so that a refusal is reported before any TCP connection comes."""
+        await self._ensure_open(self._slots[0])
 
-    def renew(self) -> None:
-        """A tunnel belongs to one pod, which another of the same name may have replaced."""
+    def drop_idle(self) -> None:
+        """Close the unused tunnels. Each is tied to one pod, which may have been replaced."""
         for slot in self._slots:
             if not slot.users:
                 slot.drop()
 
     @asynccontextmanager
-    async def pair(self, port: int) -> AsyncIterator[Pair]:
+    async def connect(self, port: int) -> AsyncIterator[PortChannels]:
+        """Connect to the pod's `port` through the least used tunnel, until the block ends."""
         slot = min(self._slots, key=lambda slot: (slot.users, not slot.is_open))
         slot.users += 1
         try:
-            tunnel, pair = await self._start_pair(slot, port)
+            tunnel, channels = await self._open_pair(slot, port)
             try:
-                yield pair
+                yield channels
             finally:
-                for channel in pair:
+                for channel in channels:
                     if not (channel.sent_eof and channel.received_eof):
                         channel.reset()
                     tunnel.forget(channel)
         finally:
             slot.users -= 1
 
-    async def _start_pair(self, slot: _Slot, port: int) -> tuple[SpdyConnection, Pair]:
-        for _ in range(2):  # a tunnel can be dead for a while before that shows
-            tunnel, request_id = await self._open(slot), str(next(self._request_ids))
+    async def _open_pair(self, slot: _TunnelSlot, port: int) -> tuple[SpdyConnection, PortChannels]:
+        for _ in range(2):  # retry once: the tunnel may have died without our noticing
+            tunnel, request_id = await self._ensure_open(slot), str(next(self._request_ids))
             with trio.move_on_after(TIMEOUT), suppress(trio.BrokenResourceError):
                 errors, data = (
                     tunnel.start_stream(portforward.StreamRole(kind, port, request_id).headers())
@@ -94,7 +104,7 @@ class Tunnels:
                 await tunnel.wait_accepted(errors)
                 errors.write_eof()
                 await tunnel.wait_accepted(data)
-                return tunnel, Pair(data, errors)
+                return tunnel, PortChannels(data, errors)
             if slot.tunnel is tunnel:
                 if slot.is_open and slot.users > 1:
                     errors.reset()
@@ -103,62 +113,58 @@ class Tunnels:
                 slot.drop()
         raise StreamError("the server did not accept the connection")
 
-    async def _open(self, slot: _Slot) -> SpdyConnection:
+    async def _ensure_open(self, slot: _TunnelSlot) -> SpdyConnection:
         async with slot.opening:
             if not slot.is_open:
-                await self._nursery.start(self._keep, slot)
+                await self._nursery.start(self._run_tunnel, slot)
             assert slot.tunnel
             return slot.tunnel
 
-    async def _keep(self, slot: _Slot, task_status: trio.TaskStatus[None]) -> None:
-        path = self._cluster.path(await self._workload.pod(self._cluster), "portforward")
+    async def _run_tunnel(self, slot: _TunnelSlot, task_status: trio.TaskStatus[None]) -> None:
+        path = self._client.path(await self._workload.pod(self._client), "portforward")
         with trio.CancelScope() as slot.scope:
-            async with self._cluster.upgrade(self._offers, partial(_open_tunnel, path)) as tunnel:
+            async with self._client.upgrade(_open_tunnel, path, self._offers) as tunnel:
                 slot.tunnel = tunnel
                 task_status.started()
                 await tunnel.ended.wait()
-                await _close(tunnel)
+                await close_promptly(tunnel)
 
 
 class ChannelTunnels:
-    """The older form: a WebSocket for each connection. It cannot half-close."""
+    """The older `channel.k8s.io` port-forward, with the same methods as `SpdyTunnels`.
 
-    def __init__(self, cluster: PodClient, workload: Workload) -> None:
-        self._cluster = cluster
-        self._offers = cluster.wire.for_port_forward()
+    Each `connect` block owns a WebSocket of its own. The protocol cannot half-close.
+    """
+
+    def __init__(self, client: PodClient, workload: Workload) -> None:
+        self._client = client
+        self._offers = client.offers.for_port_forward()
         self._workload = workload
 
     async def prepare(self) -> None:
-        """Any request would already connect to the pod."""
+        """Do nothing: in this protocol, a trial request would connect to the pod's port."""
 
-    def renew(self) -> None:
-        """Nothing is kept."""
+    def drop_idle(self) -> None:
+        """Do nothing: no tunnel outlives its TCP connection."""
 
     @asynccontextmanager
-    async def pair(self, port: int) -> AsyncIterator[Pair]:
-        pod = await self._workload.pod(self._cluster)
-        path = self._cluster.path(pod, "portforward", {"ports": port})
-        async with self._cluster.upgrade(
-            self._offers, lambda endpoint, *offer: upgrade(endpoint, path, *offer)
-        ) as (link, protocol):
+    async def connect(self, port: int) -> AsyncIterator[PortChannels]:
+        pod = await self._workload.pod(self._client)
+        path = self._client.path(pod, "portforward", {"ports": port})
+        async with self._client.upgrade(upgrade, path, self._offers) as (link, protocol):
             tunnel = WebSocketConnection(link, portforward.CHANNEL_VERSIONS[protocol], client=True)
-            pair = Pair(tunnel.open_channel(0), tunnel.open_channel(1))
+            channels = PortChannels(tunnel.open_channel(0), tunnel.open_channel(1))
             async with tunnel.running():
                 with trio.fail_after(TIMEOUT):
-                    for channel in pair:
+                    for channel in channels:
                         await channel.receive_some(len(portforward.port_prefix(port)))
-                yield pair
-                await _close(tunnel)
-
-
-async def _close(tunnel: Connection) -> None:
-    with trio.move_on_after(_CLOSE_TIMEOUT):
-        await tunnel.close(timeout=0)
+                yield channels
+                await close_promptly(tunnel)
 
 
 @asynccontextmanager
 async def _open_tunnel(
-    path: str, endpoint: Endpoint, transport: Transport, protocols: Sequence[str]
+    endpoint: Endpoint, path: str, transport: Transport, protocols: Sequence[str]
 ) -> AsyncIterator[SpdyConnection]:
     kind = SpdyConnection if transport == "spdy" else TunnelledSpdyConnection
     async with (

@@ -1,20 +1,26 @@
-"""The three ways to turn a request into a two-way link."""
+"""Upgrading an HTTP request to a two-way link: SPDY, WebSocket, or WebSocket over HTTP/2."""
 
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from typing import Literal, NamedTuple
 
+import trio
 from wsproto.utilities import generate_accept_token, generate_nonce
 
 from ..errors import StreamError, Unsupported
 from ..protocols import spdy
+from ..transport.connection import Connection
 from ..transport.link import Link
 from .http import Endpoint, refusal, request
 
 Transport = Literal["spdy", "websocket", "h2"]
 
+_CLOSE_TIMEOUT = 1
+
 
 class Upgraded(NamedTuple):
+    """The link of an accepted upgrade, and the subprotocol that the server chose."""
+
     link: Link
     protocol: str  # empty if the server named none
 
@@ -29,6 +35,12 @@ async def upgrade(
         if upgraded.protocol and upgraded.protocol not in protocols:
             raise StreamError(f"the server chose {upgraded.protocol!r}, which was not offered")
         yield upgraded
+
+
+async def close_promptly(connection: Connection) -> None:
+    """Send the close frame, and wait only for it to be delivered, not for the server's reply."""
+    with trio.move_on_after(_CLOSE_TIMEOUT):
+        await connection.close(timeout=0)
 
 
 @asynccontextmanager
@@ -65,7 +77,7 @@ async def _websocket(
 async def _websocket_over_h2(
     endpoint: Endpoint, path: str, protocols: list[str]
 ) -> AsyncIterator[Upgraded]:
-    """RFC 8441."""
+    """Open a WebSocket with the extended CONNECT method of RFC 8441."""
     from ..transport.http2 import Http2Connection  # h2 is slow to import, and seldom needed
 
     headers = [(":method", "CONNECT"), (":protocol", "websocket"), (":scheme", "https")]

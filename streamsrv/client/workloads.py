@@ -1,13 +1,13 @@
-"""From `deploy/NAME`, `svc/NAME` and the like to one of their pods."""
+"""Resolving `deploy/NAME`, `svc/NAME` and similar arguments to a pod."""
 
 from dataclasses import dataclass
 from typing import Self
 from urllib.parse import urlencode
 
 from ..errors import ConfigError, StreamError
-from .cluster import Json, PodClient
+from .podclient import Json, PodClient
 
-# Each kind's API, and kubectl's short name for it
+# For each resource: the path of its API group, and kubectl's short name for it
 _KINDS = {
     "pods": ("api/v1", "po"),
     "services": ("api/v1", "svc"),
@@ -21,12 +21,14 @@ _KINDS = {
 
 @dataclass(frozen=True)
 class Workload:
+    """A pod, or an object that selects pods, such as a Deployment or a Service."""
+
     kind: str
     name: str
 
     @classmethod
     def parse(cls, text: str) -> Self:
-        """`NAME` is a pod's."""
+        """Parse `KIND/NAME`. A bare `NAME` means a pod."""
         asked, slash, name = text.rpartition("/")
         asked = asked.lower().partition(".")[0] if slash else "pod"
         for kind, (_, short) in _KINDS.items():
@@ -35,23 +37,24 @@ class Workload:
         shorts = ", ".join(short for _, short in _KINDS.values())
         raise ConfigError(f"{text} has no pods; write NAME, or KIND/NAME with one of {shorts}")
 
-    async def spec(self, cluster: PodClient) -> Json:
-        path = cluster.object_path(self.kind, self.name, _KINDS[self.kind][0])
-        return dict((await cluster.get_json(path)).get("spec", {}))
+    async def spec(self, client: PodClient) -> Json:
+        path = client.object_path(self.kind, self.name, _KINDS[self.kind][0])
+        return dict((await client.get_json(path)).get("spec", {}))
 
-    async def pod(self, cluster: PodClient) -> str:
-        """The name of the pod that is most likely to serve."""
+    async def pod(self, client: PodClient) -> str:
+        """Return the name of one of its pods, preferring one that is running and ready."""
         if self.kind == "pods":
             return self.name
-        selector = (await self.spec(cluster)).get("selector") or {}
+        selector = (await self.spec(client)).get("selector") or {}
         if terms := _terms({"matchLabels": selector} if self.kind == "services" else selector):
             query = urlencode({"labelSelector": ",".join(terms)})
-            if pods := (await cluster.get_json(f"{cluster.object_path('pods')}?{query}"))["items"]:
-                return str(max(pods, key=_fitness)["metadata"]["name"])
+            if pods := (await client.get_json(f"{client.object_path('pods')}?{query}"))["items"]:
+                return str(max(pods, key=_rank)["metadata"]["name"])
         raise StreamError(f"{self.kind}/{self.name} has no pods now")
 
 
 def _terms(selector: Json) -> list[str]:
+    """Translate a LabelSelector object into the terms of a `labelSelector` query."""
     terms = [f"{key}={value}" for key, value in selector.get("matchLabels", {}).items()]
     for term in selector.get("matchExpressions", []):
         key, operator = term["key"], term["operator"]
@@ -62,8 +65,8 @@ def _terms(selector: Json) -> list[str]:
     return terms
 
 
-def _fitness(pod: Json) -> tuple[bool, ...]:
+def _rank(pod: Json) -> tuple[bool, ...]:
     status = pod.get("status", {})
-    holding = [c["type"] for c in status.get("conditions", []) if c["status"] == "True"]
-    staying = "deletionTimestamp" not in pod["metadata"]
-    return status.get("phase") == "Running", staying, "Ready" in holding
+    conditions = [c["type"] for c in status.get("conditions", []) if c["status"] == "True"]
+    not_deleted = "deletionTimestamp" not in pod["metadata"]
+    return status.get("phase") == "Running", not_deleted, "Ready" in conditions

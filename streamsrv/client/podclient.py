@@ -1,10 +1,9 @@
-"""The pods of one namespace, through an API server or anything that has its routes."""
+"""Requests for the pods of one namespace, sent to an API server or a server with its routes."""
 
 import json
 import os
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
-from functools import partial
 from typing import Any, TypeVar
 from urllib.parse import quote, urlencode
 
@@ -16,25 +15,31 @@ from ..protocols.remotecommand import Stdio
 from .command import RemoteProcess, open_command
 from .config import Kubeconfig
 from .http import Endpoint, Response, request
+from .offers import Offer, OfferPolicy
 from .upgrade import Transport
-from .wire import Offer, Wire
 
 T = TypeVar("T")
 Json = dict[str, Any]
 Query = Mapping[str, str | int | Sequence[str] | None]
 
 _MAX_OBJECT = 64 * limits.MiB
-# A gateway that gave up on its backend cannot say whether the command has started there.
-_OUTCOME_UNKNOWN = (502, 504)
+# After one of these from a gateway, the command may or may not have started on its backend.
+_GATEWAY_ERRORS = (502, 504)
 
 
 class PodClient:
-    def __init__(self, config: Kubeconfig, namespace: str | None, wire: Wire) -> None:
+    """Sends authenticated requests and upgrades for one kubeconfig context and namespace.
+
+    It caches credentials but holds no connection: each request opens its own, so there is nothing
+    to close. The tasks of one trio loop may use it concurrently.
+    """
+
+    def __init__(self, config: Kubeconfig, namespace: str | None, offers: OfferPolicy) -> None:
         self.namespace = namespace or config.namespace
-        self.wire = wire
+        self.offers = offers
         self._config = config
         self._endpoint: Endpoint | None = None
-        self._signing_in = trio.Lock()
+        self._loading_credentials = trio.Lock()
 
     def object_path(self, kind: str, name: str | None = None, api: str = "api/v1") -> str:
         path = f"/{api}/namespaces/{_segment(self.namespace)}/{kind}"
@@ -42,7 +47,7 @@ class PodClient:
 
     def path(self, pod: str, verb: str, query: Query | None = None) -> str:
         path = f"{self.object_path('pods', pod)}/{verb}"
-        # False is left out, because some servers take any value for true.
+        # A false parameter is omitted, because some servers read any value as true.
         fields = {
             name: "true" if value is True else value
             for name, value in (query or {}).items()
@@ -51,7 +56,7 @@ class PodClient:
         return f"{path}?{urlencode(fields, True, errors='surrogateescape')}" if fields else path
 
     async def pod(self, name: str) -> Json | None:
-        """None for a user who may not look: exec and the like are separate rights."""
+        """Get a pod, or None if that is forbidden: RBAC can allow `pods/exec` without `pods`."""
         try:
             return await self.get_json(self.object_path("pods", name))
         except Refused as error:
@@ -61,7 +66,7 @@ class PodClient:
 
     async def get_json(self, path: str) -> Json:
         async with self.get(path) as response:
-            with (await self._sign_in()).waiting():
+            with (await self._get_endpoint()).waiting():
                 body = await response.read(_MAX_OBJECT)
         try:
             return dict(json.loads(body))
@@ -69,7 +74,7 @@ class PodClient:
             raise StreamError("the answer is not JSON; is this a Kubernetes API server?") from None
 
     def get(self, path: str) -> AbstractAsyncContextManager[Response]:
-        return self._signed_in(partial(_get, path=path))
+        return self._authenticated(_get, path)
 
     def command(
         self,
@@ -78,7 +83,7 @@ class PodClient:
         argv: Sequence[str] | None,
         stdio: Stdio,
     ) -> AbstractAsyncContextManager[RemoteProcess]:
-        """Run `argv`; without one, attach."""
+        """Exec `argv` in the container, or attach to its main process if `argv` is None."""
         query: Query = {
             "container": container,
             "command": argv,
@@ -87,33 +92,37 @@ class PodClient:
             "stderr": stdio.stderr and not stdio.tty,
             "tty": stdio.tty,
         }
-        path = self.path(pod, "attach" if argv is None else "exec", query)
         return self.upgrade(
-            self.wire.for_command(stdio),
-            lambda endpoint, *offer: open_command(endpoint, path, stdio, *offer),
+            lambda endpoint, path, *offer: open_command(endpoint, path, stdio, *offer),
+            self.path(pod, "attach" if argv is None else "exec", query),
+            self.offers.for_command(stdio),
             repeatable=argv is None,
         )
 
     @asynccontextmanager
     async def upgrade(
         self,
+        start: Callable[[Endpoint, str, Transport, Sequence[str]], AbstractAsyncContextManager[T]],
+        path: str,
         offers: Sequence[Offer],
-        start: Callable[[Endpoint, Transport, Sequence[str]], AbstractAsyncContextManager[T]],
         *,
         repeatable: bool = True,
     ) -> AsyncIterator[T]:
-        """Make each offer in turn. Only a refusal leads to the next: nothing has started then."""
+        """Enter `start` with each offer in turn, until the server accepts one.
+
+        Only an HTTP error leads to the next offer, because then the server has started nothing.
+        A gateway's 502 or 504 does not prove that, so it is final unless `repeatable` is set.
+        """
         async with AsyncExitStack() as stack:
             for offer in offers:
                 try:
-                    started = await stack.enter_async_context(
-                        self._signed_in(lambda endpoint: start(endpoint, *offer))  # noqa: B023
-                    )
+                    attempt = self._authenticated(start, path, *offer)
+                    started = await stack.enter_async_context(attempt)
                     break
                 except (Refused, NotFound) as error:
                     if offer is offers[-1]:
                         raise
-                    if not repeatable and getattr(error, "status", 0) in _OUTCOME_UNKNOWN:
+                    if not repeatable and getattr(error, "status", 0) in _GATEWAY_ERRORS:
                         raise StreamError(
                             f"a gateway failed, and the command may have started: {error}; "
                             "if it cannot carry WebSocket, use the transport spdy"
@@ -121,14 +130,18 @@ class PodClient:
             yield started
 
     @asynccontextmanager
-    async def _signed_in(
-        self, start: Callable[[Endpoint], AbstractAsyncContextManager[T]]
+    async def _authenticated(
+        self, start: Callable[..., AbstractAsyncContextManager[T]], *args: object
     ) -> AsyncIterator[T]:
-        """Credentials are kept until the server turns them down, since tokens expire."""
+        """Enter `start(endpoint, *args)`.
+
+        Tokens expire, so if cached credentials get a 401, load them again and retry once.
+        """
         async with AsyncExitStack() as stack:
             for is_last_try in (self._endpoint is None, True):
                 try:
-                    started = await stack.enter_async_context(start(await self._sign_in()))
+                    attempt = start(await self._get_endpoint(), *args)
+                    started = await stack.enter_async_context(attempt)
                     break
                 except Refused as error:
                     if error.status == 404:
@@ -139,8 +152,8 @@ class PodClient:
                         raise
             yield started
 
-    async def _sign_in(self) -> Endpoint:
-        async with self._signing_in:
+    async def _get_endpoint(self) -> Endpoint:
+        async with self._loading_credentials:
             self._endpoint = self._endpoint or await trio.to_thread.run_sync(
                 self._config.endpoint, abandon_on_cancel=True
             )
@@ -148,7 +161,7 @@ class PodClient:
 
 
 def containers(pod: Json | None) -> list[Json]:
-    """The main ones first."""
+    """The specs of a pod's regular, init and ephemeral containers, in that order."""
     spec = (pod or {}).get("spec", {})
     kinds = ("containers", "initContainers", "ephemeralContainers")
     return [container for kind in kinds for container in spec.get(kind) or []]

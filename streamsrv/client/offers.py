@@ -18,13 +18,15 @@ _SHORT_NAMES = {"v1": remotecommand.V1, "base64": remotecommand.V1_BASE64} | {
 
 
 class Offer(NamedTuple):
+    """One upgrade to attempt: a transport, and the subprotocols to offer on it, best first."""
+
     transport: Transport
     protocols: Sequence[str]
 
 
 @dataclass(frozen=True)
-class Wire:
-    """What the user asked for."""
+class OfferPolicy:
+    """The user's `--transport` and `--protocol`, from which each request's offers follow."""
 
     transport: Transport | Literal["auto"] = "auto"
     protocol: str | None = None
@@ -34,30 +36,31 @@ class Wire:
             raise ConfigError(f"the transport must be one of {', '.join(TRANSPORTS)}")
 
     def for_command(self, stdio: Stdio) -> list[Offer]:
-        # Before v5, a WebSocket cannot say that the input has ended.
+        # Before v5, the WebSocket protocols cannot signal the end of stdin.
         needs_eof = stdio.stdin and not stdio.tty
-        usual = [V5] if needs_eof or self.transport == "auto" else [V5, V4]
-        return self._offers(usual, remotecommand.WEBSOCKET_VERSIONS, remotecommand.SPDY_VERSIONS)
+        default = [V5] if needs_eof or self.transport == "auto" else [V5, V4]
+        return self._offers(default, remotecommand.WEBSOCKET_VERSIONS, remotecommand.SPDY_VERSIONS)
 
     def for_port_forward(self) -> list[Offer]:
         known = [portforward.TUNNEL, *portforward.CHANNEL_VERSIONS]
         return self._offers([portforward.TUNNEL], known, [portforward.SPDY_VERSION])
 
     def for_logs(self) -> list[Offer]:
-        """None means plain HTTP. Logs have no SPDY form."""
+        """An empty list means plain HTTP. Logs cannot be read over SPDY."""
         if self.transport in ("auto", "spdy") and not self.protocol:
             return []
         return self._offers([LOG_PROTOCOL], [LOG_PROTOCOL], [])
 
     def _offers(
-        self, usual: list[str], over_websocket: Iterable[str], over_spdy: Iterable[str]
+        self, default: list[str], over_websocket: Iterable[str], over_spdy: Iterable[str]
     ) -> list[Offer]:
+        """Without `--protocol`, offer `default` over WebSocket, and every version over SPDY."""
         transports: list[Transport] = (
             ["websocket", "spdy"] if self.transport == "auto" else [self.transport]
         )
         known = {t: list(over_spdy if t == "spdy" else over_websocket) for t in transports}
         if not self.protocol:
-            return [Offer(t, known[t] if t == "spdy" else usual) for t in transports]
+            return [Offer(t, known[t] if t == "spdy" else default) for t in transports]
         protocol = _SHORT_NAMES.get(self.protocol, self.protocol)
         if offers := [Offer(t, [protocol]) for t in transports if protocol in known[t]]:
             return offers
