@@ -1,16 +1,26 @@
+import json
+
 import pytest
 
 from streamsrv.testing import fake_cluster  # noqa: F401
 from tests.support.server import ServerProcess
 from tests.support.tools import LAB
+from tests.support.waiting import wait_until
 
 from .gateway import Gateway
-from .support import PODS, WIRES, Cli
+from .support import PODS, SERVERS_AND_TRANSPORTS, Cli
 
 
 @pytest.fixture(scope="package")
 def server(tmp_path_factory):
     with ServerProcess(tmp_path_factory.mktemp("client"), "--pods", PODS) as server:
+
+        def all_running():
+            pods = json.loads(server.request("/api/v1/pods").body)["items"]
+            statuses = [status for pod in pods for status in pod["status"]["containerStatuses"]]
+            return all("running" in status["state"] for status in statuses)
+
+        wait_until(all_running)  # the server is ready once each pod's first container has started
         yield server
 
 
@@ -32,9 +42,9 @@ def lab_cli():
         yield cli
 
 
-@pytest.fixture(params=WIRES)
-def wired(request):
-    """The command, on each server with each transport that it has."""
+@pytest.fixture(params=SERVERS_AND_TRANSPORTS)
+def each_cli(request):
+    """The `streamsrv` command, for each server with each transport that the server supports."""
     where, transport = request.param
     cli = request.getfixturevalue("lab_cli" if where == "lab" else "cli")
     cli.argv.append(f"--transport={transport}")

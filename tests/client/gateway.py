@@ -1,4 +1,4 @@
-"""What may stand between a client and a server, for async tests."""
+"""A reverse proxy to put between the client and a server, and socket helpers for async tests."""
 
 import ssl
 from contextlib import suppress
@@ -42,11 +42,14 @@ async def splice(one, other):
 
 
 class Gateway:
-    """Ends TLS and passes each request on as the server's owner, unless `verdict` has a status."""
+    """Terminates TLS, and forwards each request with the credentials of the server's owner.
+
+    A test may replace `refuse`, which maps a request's head to an error status, and `edit_answer`.
+    """
 
     def __init__(self, server, folder):
         self.heads = []
-        self.verdict = lambda head: None
+        self.refuse = lambda head: None
         self.edit_answer = lambda head: head
         self._server = server
         self._folder = folder
@@ -80,7 +83,7 @@ class Gateway:
     async def _serve(self, stream):
         client = trio.SSLStream(stream, self._tls, server_side=True, https_compatible=True)
         self.heads.append(head := (await read_head(client)).decode())
-        if status := self.verdict(head):
+        if status := self.refuse(head):
             return await client.send_all(b"HTTP/1.1 %d No\r\nContent-Length: 2\r\n\r\nno" % status)
         lines = [line for line in head.split("\r\n") if not line.startswith("Authorization")]
         async with await self._server.endpoint.connect() as link:

@@ -1,24 +1,64 @@
+import gc
 import os
 import subprocess
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, asynccontextmanager, contextmanager, suppress
 from pathlib import Path
 
 import pytest
 
+from streamsrv.client.config import load_kubeconfig
+from streamsrv.client.forward import LocalForwarder, listen
+from streamsrv.client.offers import OfferPolicy
+from streamsrv.client.podclient import PodClient
+from streamsrv.client.workloads import Workload
+from streamsrv.tasks import background
 from tests.support.terminal import Terminal
 from tests.support.tools import STREAMSRV
 
 PODS = Path(__file__).with_name("pods.yaml")
 TRANSPORTS = ["websocket", "spdy", "h2"]
-# For the fixture `wired`: our server, and the lab's API server and kubelet
-WIRES = [
+REPEATS = 200  # of a test that looks for a race
+# For the fixture `each_cli`: our server, and the lab's API server and kubelet
+SERVERS_AND_TRANSPORTS = [
     *(pytest.param(("server", name), id=name) for name in TRANSPORTS),
     *(pytest.param(("lab", n), id=f"lab-{n}", marks=pytest.mark.lab) for n in ("auto", "spdy")),
 ]
 
 
+@contextmanager
+def leaking_no_socket():
+    """Fail if the block leaves a socket open, even one that garbage collection would close."""
+
+    def sockets():
+        found = set()
+        for entry in Path("/proc/self/fd").iterdir():
+            with suppress(FileNotFoundError):
+                found.add(os.readlink(entry))
+        return {name for name in found if name.startswith("socket:")}
+
+    before = sockets()
+    gc.disable()
+    try:
+        yield
+        assert sockets() <= before
+    finally:
+        gc.enable()
+
+
+@asynccontextmanager
+async def forwarding(server, port, report, **offers):
+    """What `streamsrv port-forward sleeper :PORT` does, in this loop. Yields the local address."""
+    client = PodClient(load_kubeconfig(server.kubeconfig), None, OfferPolicy(**offers))
+    with listen(["127.0.0.1"], 0)[0] as listener:
+        async with background() as nursery:
+            forwarder = LocalForwarder(client, Workload.parse("sleeper"), nursery, report)
+            await forwarder.tunnels.prepare()
+            nursery.start_soon(forwarder.serve, listener, port, lambda: None)
+            yield listener.getsockname()
+
+
 class Cli(ExitStack):
-    """The `streamsrv` command. What it starts is killed on the way out."""
+    """Runs the `streamsrv` command. Leaving the block kills the processes that it started."""
 
     def __init__(self, kubeconfig, *flags):
         super().__init__()

@@ -24,7 +24,7 @@ def refusing_websocket(status):
 
 @pytest.mark.parametrize("status", [400, 403, 404, 426, 500])
 async def test_a_refused_websocket_falls_back_to_spdy(gateway, tmp_path, status):
-    gateway.verdict = refusing_websocket(status)
+    gateway.refuse = refusing_websocket(status)
     command = ["sh", "-c", 'echo ran >> "$0"; exit 4', str(tmp_path / "runs")]
     assert (await Client(gateway.kubeconfig()).run("sleeper", command)).exit_code == 4
     assert gateway.upgrades == ["websocket", "SPDY/3.1"]
@@ -47,18 +47,18 @@ async def test_a_command_that_may_have_started_is_not_tried_again(gateway, patte
 
 
 async def test_a_chosen_transport_does_not_fall_back(gateway):
-    gateway.verdict = refusing_websocket(400)
+    gateway.refuse = refusing_websocket(400)
     done = await gateway.cli("exec", "--transport=websocket", "sleeper", "--", "true")
     assert (done.returncode, gateway.upgrades) == (1, ["websocket"])
 
 
 async def test_the_right_to_exec_is_enough(gateway):
-    gateway.verdict = lambda head: "/exec?" not in head and 403
+    gateway.refuse = lambda head: "/exec?" not in head and 403
     assert (await gateway.cli("exec", "sleeper", "--", "echo", "hi")).stdout == b"hi\n"
 
 
 async def test_tokens(gateway, tmp_path):
-    gateway.verdict = lambda head: "Authorization: Bearer secret\r\n" not in head and 401
+    gateway.refuse = lambda head: "Authorization: Bearer secret\r\n" not in head and 401
     (tmp_path / "token").write_text("secret\n")
     for user in ({"token": "secret"}, {"tokenFile": "token"}):
         assert (await Client(gateway.kubeconfig(**user)).run(*ECHO)).stdout == b"hi\n"
@@ -83,7 +83,7 @@ async def test_a_plugin_runs_once_and_again_when_its_token_expires(gateway, tmp_
     user = plugin(script, env=[{"name": "RUNS", "value": str(runs)}], provideClusterInfo=True)
     client = Client(gateway.kubeconfig(exec=user))
     for valid in ("token1", "token1", "token2"):
-        gateway.verdict = lambda head, valid=valid: f"Bearer {valid}" not in head and 401
+        gateway.refuse = lambda head, valid=valid: f"Bearer {valid}" not in head and 401
         assert (await client.run(*ECHO)).stdout == b"hi\n"
     first, _ = map(json.loads, runs.read_text().splitlines())
     assert first["spec"]["cluster"]["server"] == f"https://127.0.0.1:{gateway.port}"

@@ -10,10 +10,10 @@ import pytest
 import trio
 
 from streamsrv import StreamError
-from streamsrv.client.cluster import PodClient
 from streamsrv.client.config import load_kubeconfig
 from streamsrv.client.copy import Copier
-from streamsrv.client.wire import Wire
+from streamsrv.client.offers import OfferPolicy
+from streamsrv.client.podclient import PodClient
 from tests.support.waiting import wait_until
 
 
@@ -44,8 +44,8 @@ class Copy:
 
     def __init__(self, kubeconfig, pod):
         self.warnings = []
-        cluster = PodClient(load_kubeconfig(kubeconfig), None, Wire())
-        self._copier = Copier(cluster, pod, "main", lambda size: None, self.warnings.append)
+        client = PodClient(load_kubeconfig(kubeconfig), None, OfferPolicy())
+        self._copier = Copier(client, pod, "main", lambda size: None, self.warnings.append)
 
     def up(self, source, target):
         trio.run(lambda: self._copier.upload(str(source), str(target), preserve=True))
@@ -70,7 +70,7 @@ def either_way(copy, request):
     return getattr(copy, request.param)
 
 
-def test_a_tree_goes_there_and_back(wired, tmp_path):
+def test_a_tree_goes_there_and_back(each_cli, tmp_path):
     (source := tmp_path / "source").joinpath("sub/empty").mkdir(parents=True)
     (source / "big").write_bytes(random.Random(2).randbytes(3_000_000))
     for name in ("-rf", "..dots", "a b;$(c)*'\"", "é" * 100, "new\nline"):
@@ -80,11 +80,11 @@ def test_a_tree_goes_there_and_back(wired, tmp_path):
     (source / "sub/soft").symlink_to("../big")
     remote = f"/tmp/-{uuid.uuid4()} $x"
     try:
-        wired.output("cp", source, f"sleeper:{remote}")
-        wired.output("cp", "--no-preserve", f"{source}/.", f"sleeper:{remote}")
-        wired.output("cp", f"default/sleeper:{remote}", back := tmp_path / "back")
+        each_cli.output("cp", source, f"sleeper:{remote}")
+        each_cli.output("cp", "--no-preserve", f"{source}/.", f"sleeper:{remote}")
+        each_cli.output("cp", f"default/sleeper:{remote}", back := tmp_path / "back")
     finally:
-        wired.sh('rm -rf "$1"', remote)
+        each_cli.sh('rm -rf "$1"', remote)
     assert tree(back) == tree(source)
     assert (back / "hard").samefile(back / "big")
     assert (back / "big").stat().st_mode & 0o777 == 0o750

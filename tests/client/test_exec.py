@@ -6,13 +6,15 @@ import time
 
 import pytest
 
+from tests.support.waiting import wait_until
+
 from .support import TRANSPORTS, Cli
 
 
-def test_every_byte_and_the_exit_code_arrive(wired):
+def test_every_byte_and_the_exit_code_arrive(each_cli):
     data = random.Random(1).randbytes(3_000_000)
     script = "cat; echo oops >&2; exit 3"
-    done = wired.run("exec", "-i", "pod/sleeper", "--", "sh", "-c", script, input=data)
+    done = each_cli.run("exec", "-i", "pod/sleeper", "--", "sh", "-c", script, input=data)
     assert done.stdout == data
     assert (done.returncode, done.stderr) == (3, b"oops\ncommand terminated with exit code 3\n")
 
@@ -73,8 +75,8 @@ def test_a_session_with_no_status_is_a_failure(fake_cluster, fake_cli, transport
     [("auto", "v3", 1), ("spdy", "channel.k8s.io", 1), ("websocket", "v4.base64", 3)],
 )
 def test_the_protocol_can_be_chosen(cli, transport, protocol, code):
-    wire = ["--transport", transport, "--protocol", protocol]
-    done = cli.run("exec", *wire, "sleeper", "--", "sh", "-c", "echo hi; exit 3")
+    flags = ["--transport", transport, "--protocol", protocol]
+    done = cli.run("exec", *flags, "sleeper", "--", "sh", "-c", "echo hi; exit 3")
     assert (done.returncode, done.stdout) == (code, b"hi\n")
 
 
@@ -100,8 +102,8 @@ def test_an_error_is_one_line_that_says_what_to_do(cli, line, advice):
 @pytest.mark.lab
 @pytest.mark.parametrize("protocol", ["v1", "v2"])
 def test_a_failure_is_not_success_even_over_old_protocols(lab_cli, protocol):
-    wire = ["--transport=spdy", f"--protocol={protocol}"]
-    assert lab_cli.run("exec", *wire, "sleeper", "--", "false").returncode == 1
+    flags = ["--transport=spdy", f"--protocol={protocol}"]
+    assert lab_cli.run("exec", *flags, "sleeper", "--", "false").returncode == 1
 
 
 @pytest.mark.lab
@@ -111,7 +113,10 @@ def test_a_server_without_websocket_over_h2_is_named(lab_cli):
 
 @pytest.mark.lab
 def test_a_slow_reader_gets_every_byte_from_a_real_cluster(lab_cli):
-    """The API server closes its socket early, and a ping to that would wipe the rest."""
+    """The API server closes its socket early. A ping would then reset it, and lose unread data.
+
+    The sleep sets the reader's pace, so that the download outlasts the client's ping interval.
+    """
     command = ["sleeper", "--", "head", "-c", "8000000", "/dev/zero"]
     readers = [lab_cli.start("exec", f"--transport={t}", *command) for t in ("auto", "spdy")]
     for _ in range(80):
@@ -120,7 +125,9 @@ def test_a_slow_reader_gets_every_byte_from_a_real_cluster(lab_cli):
     assert [reader.wait(30) for reader in readers] == [0, 0]
 
 
-def test_logs(cli):
+def test_logs(cli, server):
+    log = "/api/v1/namespaces/shop/pods/pair/log?container=first"
+    wait_until(lambda: server.request(log).body.endswith(b"3\n"))
     for transport in ("auto", "websocket", "h2"):
         target = ["--transport", transport, "-n", "shop", "pair", "first"]
         assert cli.output("logs", "--tail=2", "--since=1h", *target) == "2\n3\n"

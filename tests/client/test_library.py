@@ -1,4 +1,5 @@
 import inspect
+import itertools
 import re
 import runpy
 import shlex
@@ -15,8 +16,9 @@ from streamsrv import Client, NotFound, Result, Stdio, StreamError, TerminalSize
 from streamsrv.testing import Call, FakeCluster
 from tests.support.kubectl import FLAVOURS, Kubectl
 from tests.support.tools import ROOT
+from tests.support.waiting import wait_until
 
-from .support import TRANSPORTS
+from .support import REPEATS, TRANSPORTS, leaking_no_socket
 
 EXAMPLES = ROOT / "examples"
 
@@ -25,6 +27,12 @@ def python(*args, **options):
     done = subprocess.run([sys.executable, *args], capture_output=True, text=True, **options)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
+
+
+def clients(server):
+    """REPEATS clients, whose transports take turns."""
+    each = [Client(server.kubeconfig, transport=transport) for transport in TRANSPORTS]
+    return itertools.islice(itertools.cycle(each), REPEATS)
 
 
 def test_the_public_names():
@@ -77,30 +85,42 @@ async def test_run_raises_plain_errors(server):
 
 
 async def test_cancelling_hangs_up_on_the_command(server):
-    client = Client(server.kubeconfig)
-    with trio.CancelScope() as scope:
-        async with client.exec("sleeper", ["sh", "-c", "echo $$; exec sleep 600"]) as process:
-            pid = int(await process.stdout.receive_some())
-            scope.cancel()
-            await process.wait()
-    with trio.fail_after(30):
-        while Path(f"/proc/{pid}").exists():
-            await trio.sleep(0.02)
+    command, pids = ["sh", "-c", "echo $$; exec sleep 600"], []
+    with leaking_no_socket():
+        for client in clients(server):
+            with trio.CancelScope() as scope:
+                async with client.exec("sleeper", command, container="main") as process:
+                    pids.append(int(await process.stdout.receive_some()))
+                    scope.cancel()
+                    await process.wait()
+    wait_until(lambda: not any(Path(f"/proc/{pid}").exists() for pid in pids))
+
+
+async def test_a_command_may_exit_while_its_input_is_being_sent(server):
+    command = ["sh", "-c", "echo out; echo err >&2; exit 3"]
+    with leaking_no_socket():
+        for client in clients(server):
+            result = await client.run("sleeper", command, container="main", stdin=bytes(200_000))
+            assert result == Result(3, b"out\n", b"err\n")
 
 
 async def test_exec_with_a_terminal(server):
     stdio = Stdio(tty=True, size=TerminalSize(100, 30))
-    async with Client(server.kubeconfig).exec("sleeper", ["stty", "size"], stdio=stdio) as process:
+    # The size follows the upgrade, and the server starts the command without it if it is late.
+    script = 'while [ "$(stty size)" != "30 100" ] && [ $((n += 1)) -lt 600 ]; do sleep 0.05; done'
+    command = ["sh", "-c", f"{script}; stty size"]
+    async with Client(server.kubeconfig).exec("sleeper", command, stdio=stdio) as process:
         assert b"".join([data async for data in process.stdout]) == b"30 100\r\n"
         assert await process.wait() == 0
 
 
 async def test_a_stream_that_is_cut_off_does_not_just_end(fake_cluster):
     fake_cluster.script(stdout="half", drop=True)
-    async with Client(fake_cluster.kubeconfig).exec("demo", ["dump"]) as process:
-        assert await process.stdout.receive_some() == b"half"
-        with pytest.raises(StreamError, match="without a status"):
-            await process.stdout.receive_some()
+    for client in clients(fake_cluster):
+        async with client.exec("demo", ["dump"], container="main") as process:
+            assert await process.stdout.receive_some() == b"half"
+            with pytest.raises(StreamError, match="without a status"):
+                await process.stdout.receive_some()
 
 
 @pytest.mark.parametrize("flavour", FLAVOURS)

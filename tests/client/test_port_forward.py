@@ -1,3 +1,4 @@
+import errno
 import random
 import re
 import signal
@@ -10,14 +11,17 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 import pytest
+import trio
 import yaml
 
 from streamsrv.client.tunnels import MAX_TUNNELS
+from streamsrv.tasks import background
 from tests.support.kubectl import Kubectl
 from tests.support.tools import LAB, ROOT
 from tests.support.waiting import wait_until
 
-from .support import PODS, TRANSPORTS, Cli
+from .gateway import listen
+from .support import PODS, REPEATS, TRANSPORTS, Cli, forwarding, leaking_no_socket
 
 
 class Service(socketserver.StreamRequestHandler):
@@ -70,10 +74,16 @@ def connect(process, request):
 
 
 def ask(process, request):
-    with connect(process, request) as connection, suppress(ConnectionResetError):
-        connection.shutdown(socket.SHUT_WR)
-        return connection.makefile("rb").read()
-    return b""
+    """Send `request` and half-close. Return the response, which is empty after a reset."""
+    try:
+        with connect(process, request) as connection:
+            connection.shutdown(socket.SHUT_WR)
+            return connection.makefile("rb").read()
+    except OSError as error:
+        # A reset that arrives before `shutdown` makes that call fail with ENOTCONN.
+        if error.errno not in (errno.ECONNRESET, errno.ENOTCONN):
+            raise
+        return b""
 
 
 @pytest.mark.parametrize("transport", TRANSPORTS)
@@ -95,6 +105,28 @@ def test_many_connections_carry_every_byte_past_a_half_close(cli, service, trans
     assert b"Handling connection for %d\n" % process.port in process.stdout.read()
 
 
+async def test_short_connections_are_all_answered_and_leave_no_socket(server):
+    async def answer_at_eof(stream):
+        await stream.send_all(b"".join([data async for data in stream]))
+
+    async def check(address, body):
+        async with await trio.open_tcp_stream(*address) as stream:
+            await stream.send_all(body)
+            await stream.send_eof()
+            assert b"".join([data async for data in stream]) == body
+
+    failures, at_once = [], MAX_TUNNELS + 4
+    with leaking_no_socket():
+        async with background() as pod:
+            port = await listen(pod, answer_at_eof)
+            async with forwarding(server, port, failures.append) as address:
+                for first in range(0, REPEATS, at_once):
+                    async with trio.open_nursery() as nursery:
+                        for number in range(first, first + at_once):
+                            nursery.start_soon(check, address, b"%d" % number)
+    assert failures == []
+
+
 def test_the_older_websocket_form(cli, service):
     assert ask(forward(cli, "sleeper", service.start(), "--protocol=v4"), b"ping\n") == b"pong"
 
@@ -103,7 +135,7 @@ def test_a_stalled_or_aborted_download_holds_up_no_other(cli, service):
     process = forward(cli, "sleeper", service.start())
     with connect(process, b"flood\n") as stalled:
         stalled.recv(1)
-        for _ in range(20):
+        for _ in range(REPEATS):
             assert ask(process, b"ping\n") == b"pong"
     assert ask(process, b"ping\n") == b"pong"
 
@@ -147,7 +179,8 @@ def test_a_real_cluster(lab_cli, flag):
 def deployment():
     """The lab's `web` pod as a deployment with a service; it serves its own name."""
     name, kubectl = f"web-{uuid.uuid4().hex[:8]}", Kubectl(LAB / "admin.kubeconfig")
-    *_, pod = yaml.safe_load_all((ROOT / "tests/lab/pods.yaml").read_text())
+    documents = yaml.safe_load_all((ROOT / "tests/lab/pods.yaml").read_text())
+    (pod,) = (document for document in documents if document["metadata"]["name"] == "web")
     pod["spec"]["containers"][0] |= {
         "command": ["sh", "-c", "hostname > /tmp/index.html; exec httpd -f -p 8080 -h /tmp"],
         "ports": [{"name": "http", "containerPort": 8080}],

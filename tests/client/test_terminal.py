@@ -14,10 +14,11 @@ def is_raw(terminal):
     return not termios.tcgetattr(terminal.master)[3] & (termios.ICANON | termios.ECHO)
 
 
-def test_size_resize_keys_and_exit_code(wired):
-    script = """trap 'stty size' WINCH; trap 'exit 9' INT; sleep 0.3; stty size
+def test_size_resize_keys_and_exit_code(each_cli):
+    # The first size may arrive before the traps are set or after: either way it is printed.
+    script = """trap 'exit 9' INT; trap 'stty size' WINCH; stty size
         while true; do sleep 0.05; done"""
-    terminal = wired.on_terminal(
+    terminal = each_cli.on_terminal(
         "exec", "-it", "sleeper", "--", "sh", "-c", script, rows=40, columns=132
     )
     terminal.expect(b"40 132")
@@ -48,12 +49,12 @@ def test_the_terminal_is_restored_after_a_lost_link(fake_cluster):
         assert not is_raw(terminal)
 
 
-def test_detaching_leaves_the_container_running(wired):
+def test_detaching_leaves_the_container_running(each_cli):
     for flags, line, answer, keys in (
         ([], b"kept=6; echo $((kept * 7))\r", b"42", b"\x10\x11"),
         (["--detach-keys=ctrl-a,d"], b"echo $((kept * 111))\r", b"666", b"\x01d"),
     ):
-        terminal = wired.on_terminal("attach", "-it", "shell", *flags)
+        terminal = each_cli.on_terminal("attach", "-it", "shell", *flags)
         terminal.expect(b"try pressing enter")
         terminal.type(line)
         terminal.expect(answer)
