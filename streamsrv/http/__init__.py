@@ -1,1 +1,4 @@
-"""One port for everything: we accept, do TLS and upgrade; Hypercorn serves plain requests."""
+"""The HTTP server: one port for HTTP/1.1, HTTP/2 and upgrades.
+
+This package accepts connections, does TLS and handles upgrades. Hypercorn serves plain requests.
+"""

@@ -1,4 +1,4 @@
-"""A plain request as Hypercorn hands it over."""
+"""Requests that are not upgrades, which Hypercorn passes to us through ASGI."""
 
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
@@ -16,6 +16,11 @@ Message = dict[str, Any]
 
 
 class AsgiExchange(PlainExchange):
+    """A plain request and its response, over HTTP/1.1 or HTTP/2.
+
+    It lives for one ASGI call. The handler may use it only while `serve` runs.
+    """
+
     def __init__(
         self, peer: Peer, scope: Message, send: Callable[[Message], Awaitable[None]]
     ) -> None:
@@ -27,11 +32,12 @@ class AsgiExchange(PlainExchange):
         self._ending = False
 
     async def serve(self, handler: Handler, receive: Callable[[], Awaitable[Message]]) -> None:
+        """Run `handler`, and cancel it if the client disconnects."""
         async with background() as nursery:
-            nursery.start_soon(self._listen, receive, nursery.cancel_scope)
+            nursery.start_soon(self._receive_request, receive, nursery.cancel_scope)
             await handler(self)
 
-    async def _listen(
+    async def _receive_request(
         self, receive: Callable[[], Awaitable[Message]], handling: trio.CancelScope
     ) -> None:
         while (message := await receive())["type"] == "http.request":
@@ -39,14 +45,14 @@ class AsgiExchange(PlainExchange):
                 self._body += message["body"]
             if not message["more_body"]:
                 self._body_complete.set()
-        if not self._ending:  # Hypercorn also says "disconnect" when the answer is complete
+        if not self._ending:  # Hypercorn also reports a disconnect after a complete response
             handling.cancel()
 
     async def body(self) -> bytes:
         with trio.move_on_after(limits.REQUEST_TIMEOUT):
             await self._body_complete.wait()
         if len(self._body) > limits.REQUEST_BODY:
-            raise Refused(413, f"the request body is over the limit of {limits.REQUEST_BODY} bytes")
+            raise body_too_large()
         if not self._body_complete.is_set():
             raise Refused(408, f"the request body did not arrive in {limits.REQUEST_TIMEOUT} s")
         return bytes(self._body)
@@ -56,9 +62,9 @@ class AsgiExchange(PlainExchange):
     ) -> None:
         await self._start(status, content_type, [("Content-Length", str(len(body))), *headers])
         for start in range(0, len(body), limits.HTTP2_WINDOW):
-            with _deadline():
+            with response_deadline():
                 await self.send(body[start : start + limits.HTTP2_WINDOW])
-        with _deadline():
+        with response_deadline():
             await self.end_body()
 
     async def start_body(self, content_type: str) -> None:
@@ -75,12 +81,17 @@ class AsgiExchange(PlainExchange):
         self.answered = True
         fields = [("Content-Type", content_type), ("X-Content-Type-Options", "nosniff"), *headers]
         encoded = [(name.lower().encode(), value.encode()) for name, value in fields]
-        with _deadline():
+        with response_deadline():
             await self._send({"type": "http.response.start", "status": status, "headers": encoded})
 
 
+def body_too_large() -> Refused:
+    return Refused(413, f"the request body is over the limit of {limits.REQUEST_BODY} bytes")
+
+
 @contextmanager
-def _deadline() -> Iterator[None]:
+def response_deadline() -> Iterator[None]:
+    """Treat a client that blocks a send for `RESPONSE_TIMEOUT` as disconnected."""
     with trio.move_on_after(limits.RESPONSE_TIMEOUT) as sending:
         yield
     if sending.cancelled_caught:

@@ -1,4 +1,8 @@
-"""HTTP/1.1. Every request is read here first, since any of them may be an upgrade."""
+"""HTTP/1.1: read each request, then either upgrade the connection or pass it to Hypercorn.
+
+Any request on a connection may be an upgrade, and Hypercorn cannot hand a connection over for SPDY.
+So every request is read here first.
+"""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -16,13 +20,19 @@ from ..protocols import spdy
 from ..tasks import STREAM_GONE
 from ..transport.link import Link
 from ..transport.sockets import SocketLink
-from .asgi import Handler
+from .asgi import Handler, body_too_large, response_deadline
 from .hypercorn import serve_http1_request
 
-_LINGER = 2
+_LINGER_TIMEOUT = 2
 
 
-class _Upgrade(UpgradeExchange):
+class _Http1Upgrade(UpgradeExchange):
+    """An HTTP/1.1 request to upgrade to SPDY or WebSocket.
+
+    The handler calls one method, once: `switch` sends the 101 and returns the link, or `respond`
+    sends an ordinary response and ends the connection.
+    """
+
     def __init__(
         self, link: SocketLink, peer: Peer, request: h11.Request, to: Literal["spdy", "websocket"]
     ) -> None:
@@ -49,19 +59,19 @@ class _Upgrade(UpgradeExchange):
             protocol_header = "Sec-WebSocket-Protocol"
         if protocol:
             headers.append((protocol_header, protocol))
-        with trio.move_on_after(limits.RESPONSE_TIMEOUT):
+        with response_deadline():
             await self._link.send_all(_head(101, [("Connection", "Upgrade"), *headers]))
-            return self._link
-        raise trio.BrokenResourceError("the client has stopped reading")
+        return self._link
 
 
 async def serve_http1(
     link: SocketLink, peer: Peer, handler: Handler, on_refusal: Callable[[Refused], None]
 ) -> None:
-    patience = limits.REQUEST_TIMEOUT
+    """Serve the requests of one connection. `on_refusal` is told of any that cannot be read."""
+    idle_timeout = limits.REQUEST_TIMEOUT
     while True:
         try:
-            if not (received := await _read_request(link, patience)):
+            if not (received := await _read_request(link, idle_timeout)):
                 return
         except Refused as refusal:
             on_refusal(refusal)
@@ -69,20 +79,20 @@ async def serve_http1(
             return await _respond_and_close(link, refusal.status, body, [("Content-Type", TEXT)])
         request, raw = received
         if to := _wanted_upgrade(request):
-            exchange = _Upgrade(link, peer, request, to)
-            del received, request, raw  # a session may last for hours
+            exchange = _Http1Upgrade(link, peer, request, to)
+            del received, request, raw  # do not hold them for a session that may last hours
             return await handler(exchange)
         if not await serve_http1_request(link, raw, peer, handler):
             return await _linger(link)
-        patience = limits.KEEP_ALIVE_TIMEOUT
+        idle_timeout = limits.KEEP_ALIVE_TIMEOUT
 
 
-async def _read_request(link: SocketLink, patience: float) -> tuple[h11.Request, bytes] | None:
-    """The next request with all its bytes; None if the client has no more."""
+async def _read_request(link: SocketLink, idle_timeout: float) -> tuple[h11.Request, bytes] | None:
+    """The next request, parsed and raw. None if the client disconnects or stays idle."""
     parser = h11.Connection(h11.SERVER, max_incomplete_event_size=limits.REQUEST_HEAD)
     raw, request = bytearray(), None
     head_size = 0
-    with trio.move_on_after(patience) as reading:
+    with trio.move_on_after(idle_timeout) as reading:
         while not isinstance(event := _next_event(parser), h11.EndOfMessage):
             if event is h11.NEED_DATA:
                 if not (data := await link.receive_some(64 * limits.KiB)):
@@ -97,9 +107,7 @@ async def _read_request(link: SocketLink, patience: float) -> tuple[h11.Request,
                 if parser.they_are_waiting_for_100_continue:
                     await link.send_all(_head(100, []))
             elif len(raw) - len(parser.trailing_data[0]) - head_size > limits.REQUEST_BODY:
-                raise Refused(
-                    413, f"the request body is over the limit of {limits.REQUEST_BODY} bytes"
-                )
+                raise body_too_large()
         assert request
         link.unread(following := parser.trailing_data[0])
         return request, bytes(raw[: len(raw) - len(following)])
@@ -142,7 +150,7 @@ def _wanted_upgrade(request: h11.Request) -> Literal["spdy", "websocket"] | None
 
 
 def _head(status: int, headers: Headers) -> bytes:
-    """No header given here holds a peer's text."""
+    """Format a response head. Nothing is escaped, so never pass text that came from a client."""
     lines = [f"HTTP/1.1 {status} {HTTPStatus(status).phrase}", *map(": ".join, headers)]
     return "\r\n".join([*lines, "", ""]).encode()
 
@@ -155,8 +163,12 @@ async def _respond_and_close(link: SocketLink, status: int, body: bytes, headers
 
 
 async def _linger(link: SocketLink) -> None:
-    """Closing with input unread sends a reset, which may wipe out the answer."""
+    """Half-close, then discard input until the client closes too.
+
+    Closing a socket with unread input sends a TCP reset, which may destroy the response before the
+    client has read it.
+    """
     link.stop_sending()
-    with trio.move_on_after(_LINGER), suppress(*STREAM_GONE):
+    with trio.move_on_after(_LINGER_TIMEOUT), suppress(*STREAM_GONE):
         while await link.receive_some():
             pass

@@ -1,6 +1,6 @@
 """Hypercorn's HTTP/1.1 and HTTP/2 protocols, driven over our own link.
 
-This is the only module that imports Hypercorn. It leans on internals, hence the pin on 0.18.
+This is the only module that imports Hypercorn. It uses internals, so 0.18 is pinned.
 """
 
 import logging
@@ -39,13 +39,13 @@ _CONFIG.errorlog = logger
 _CONFIG.include_server_header = False
 _CONFIG.h11_max_incomplete_size = _CONFIG.h2_max_header_list_size = limits.REQUEST_HEAD
 _CONFIG.h2_max_concurrent_streams = limits.HTTP2_STREAMS
-_CONFIG.keep_alive_max_requests = 2**62  # reaching it would send GOAWAY under live sessions
+_CONFIG.keep_alive_max_requests = 2**62  # at the limit, a GOAWAY would end live sessions
 
 
 def _arguments(
     handler: Handler, peer: Peer, tasks: TaskGroup, send: Callable[[Event], Awaitable[None]]
 ) -> tuple[Any, ...]:
-    """What both of Hypercorn's protocol classes are built from."""
+    """The constructor arguments that Hypercorn's two protocol classes share."""
 
     async def app(scope: Any, receive: Any, send: Any) -> None:
         await AsgiExchange(peer, scope, send).serve(handler, receive)
@@ -54,15 +54,17 @@ def _arguments(
 
 
 class _Http1(H11Protocol):
+    """Hypercorn's HTTP/1.1 protocol, made anew for each request that gate.py has read."""
+
     async def _send_h11_event(self, event: Any) -> None:
-        if not isinstance(event, h11.InformationalResponse):  # the gate has sent "100 Continue"
+        if not isinstance(event, h11.InformationalResponse):  # gate.py has sent "100 Continue"
             await super()._send_h11_event(event)
 
 
 async def serve_http1_request(
     link: SocketLink, request: bytes, peer: Peer, handler: Handler
 ) -> bool:
-    """Answer one whole request, and say whether the connection can take another."""
+    """Serve one request that is already read. Returns whether the connection can be reused."""
     outbox, reusable = Outbox(link), False
 
     async def send(event: Event) -> None:
@@ -75,7 +77,8 @@ async def serve_http1_request(
                 reusable = isinstance(event, Updated) and not outbox.size
                 nursery.cancel_scope.cancel()
 
-    async def watch_for_hangup() -> None:
+    async def watch_for_disconnect() -> None:
+        """Cancel the request at EOF. Pipelined bytes are kept, up to a limit, for the next."""
         pipelined = b""
         try:
             with suppress(*STREAM_GONE):
@@ -90,14 +93,18 @@ async def serve_http1_request(
     with suppress(*STREAM_GONE):
         async with background() as nursery:
             nursery.start_soon(outbox.run)
-            nursery.start_soon(watch_for_hangup)
+            nursery.start_soon(watch_for_disconnect)
             async with TaskGroup() as tasks:
                 await _Http1(*_arguments(handler, peer, tasks, send)).handle(RawData(request))
     return reusable
 
 
 class _StreamBuffer(StreamBuffer):
-    """Hypercorn's wakes its writer when little was *taken*, so a shut window fills memory."""
+    """The unsent response body of one HTTP/2 stream, with working back-pressure.
+
+    Hypercorn's own buffer wakes the writer whenever little was taken from it, even if much remains.
+    A client that keeps its flow-control window closed would fill our memory.
+    """
 
     async def push(self, data: bytes) -> None:
         self.buffer.extend(data)
@@ -108,12 +115,17 @@ class _StreamBuffer(StreamBuffer):
 
 
 def _is_ascii(request: h2.events.RequestReceived) -> bool:
-    """Hypercorn takes this for granted."""
+    """Whether the method and path are ASCII, which Hypercorn assumes without checking."""
     return all(value.isascii() for name, value in request.headers if name in (b":method", b":path"))
 
 
 class Http2Server(H2Protocol):
-    """Plain requests go to Hypercorn's streams, and WebSocket tunnels become links of ours."""
+    """The server's end of one HTTP/2 connection.
+
+    Plain requests go to Hypercorn's streams. An extended CONNECT becomes an `Http2Stream`, over
+    which a WebSocket runs. Call `run` once: it owns the tasks of all the requests, and returns when
+    they and the connection have ended. The caller closes the link.
+    """
 
     def __init__(self, link: SocketLink, peer: Peer, handler: Handler) -> None:
         self._tasks = TaskGroup()
@@ -145,7 +157,7 @@ class Http2Server(H2Protocol):
 
     async def _read(self) -> None:
         try:
-            # In small pieces, so that the rates are checked before much work is done.
+            # Small reads, so that the rate limits are checked before much work is done.
             while data := await self._link.receive_some(64 * limits.KiB):
                 await self.handle(RawData(data))
                 if self._outbox.size > limits.SEND_BACKLOG:
@@ -159,7 +171,7 @@ class Http2Server(H2Protocol):
             pass
 
     async def _close(self) -> None:
-        self._tunnels.lose_all()
+        self._tunnels.mark_all_reset()
         with suppress(h2.exceptions.ProtocolError):
             if self.connection.state_machine.state.name != "CLOSED":
                 self.connection.close_connection()
@@ -170,6 +182,7 @@ class Http2Server(H2Protocol):
         self._outbox.abandon()
 
     async def _watch_for_dead_peer(self) -> None:
+        """Poll, because the kernel has no suitable event: see `SocketLink.is_dead`."""
         while not self._link.is_dead():
             await trio.sleep(limits.PING_INTERVAL)
         self._reading.cancel()
@@ -187,7 +200,7 @@ class Http2Server(H2Protocol):
         self._tunnels.flush()
 
     async def _send_data(self, stream_id: int) -> None:
-        with suppress(KeyError, MissingStreamError):  # it was reset in the meantime
+        with suppress(KeyError, MissingStreamError):  # the stream was reset in the meantime
             await super()._send_data(stream_id)
         with suppress(*STREAM_GONE):
             await self._outbox.drain()
@@ -215,7 +228,7 @@ class Http2Server(H2Protocol):
                         event.flow_controlled_length, event.stream_id
                     )
                 case h2.events.PriorityUpdated():
-                    pass  # nothing here has a use for priorities, and their tree is a way to harm
+                    pass  # unused, and a client could make the priority tree costly to maintain
                 case _:
                     await super()._handle_events([event])
         self._tunnels.flush()
@@ -225,7 +238,7 @@ class Http2Server(H2Protocol):
         self.stream_buffers[request.stream_id] = _StreamBuffer(self.context.event_class)
 
     async def _close_stream(self, stream_id: int) -> None:
-        """Also let go of an unfinished answer, and tell the client that it is cut short."""
+        """Also free the response's buffer, and reset the stream if the response is incomplete."""
         if buffer := self.stream_buffers.pop(stream_id, None):
             self.priority.remove_stream(stream_id)
             with suppress(h2.exceptions.ProtocolError):

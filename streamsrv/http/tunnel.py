@@ -6,6 +6,12 @@ from ..transport.link import Link
 
 
 class TunnelExchange(UpgradeExchange):
+    """A request for a WebSocket on one HTTP/2 stream. The routes see it as a GET.
+
+    The handler calls `switch` or `respond`, once. `Http2Server` closes the stream when the handler
+    returns.
+    """
+
     def __init__(self, peer: Peer, stream: Http2Stream) -> None:
         headers = stream.headers or []
         fields = dict(headers)
@@ -17,7 +23,7 @@ class TunnelExchange(UpgradeExchange):
     async def respond(
         self, status: int, body: bytes, content_type: str = TEXT, headers: Headers = ()
     ) -> None:
-        # To a CONNECT, any 2xx would mean that the tunnel is open.
+        # In response to a CONNECT, any 2xx status would mean that the tunnel is open.
         if status == 200:
             status, body, content_type = 400, b"this route has no WebSocket form", TEXT
         self._answer(status, [("content-type", content_type), *headers])

@@ -1,7 +1,7 @@
 """One of the byte streams that a connection carries."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from typing import Protocol
 
 import trio
 
@@ -9,23 +9,36 @@ from .. import limits
 from ..tasks import Notifier
 from .link import Buffer, Outbox
 
-# Takes what it can of these pieces without waiting, and says how many bytes that was
+# Consumes as much of the pieces as it can without waiting, and returns the number of bytes
 Shortcut = Callable[[Sequence[Buffer]], int]
 
 
-class Carrier(Protocol):
-    """What a channel needs of its connection."""
+class Carrier(ABC):
+    """The part of `Connection` that its channels use. None of these methods waits."""
 
     outbox: Outbox
     buffered: int
 
+    @abstractmethod
     def write_data(self, channel: "Channel", data: Buffer) -> None: ...
+
+    @abstractmethod
     def write_eof(self, channel: "Channel") -> None: ...
+
+    @abstractmethod
     def write_reset(self, channel: "Channel") -> None: ...
 
 
 class Channel(trio.abc.HalfCloseableStream):
-    """Receiving yields what arrived, then EOF; or `BrokenResourceError` if the link was cut."""
+    """One stream of a connection: a SPDY stream, or a numbered WebSocket channel.
+
+    The connection creates it and fills it; one task at a time may receive from it. Receiving yields
+    what has arrived and then EOF, or `BrokenResourceError` if the connection ended without a normal
+    close frame. A channel that nobody receives from blocks its whole connection once it is full, so
+    call `discard_input` on one that is not wanted.
+
+    `on_reset` is called when the peer resets the stream.
+    """
 
     def __init__(
         self, carrier: Carrier, number: int, headers: Mapping[str, str] | None = None
@@ -38,9 +51,9 @@ class Channel(trio.abc.HalfCloseableStream):
         self.on_reset: Callable[[], None] | None = None
         self._carrier = carrier
         self._inbox = bytearray()
-        self._fresh: list[Buffer] = []
+        self._borrowed: list[Buffer] = []
         self._shortcut: Shortcut | None = None
-        self._cut = False
+        self._link_lost = False
         self._discarding = False
         self._arrived = Notifier()
         self._taken = Notifier()
@@ -63,13 +76,14 @@ class Channel(trio.abc.HalfCloseableStream):
             self._carrier.write_reset(self)
 
     def discard_input(self) -> None:
+        """Drop what has arrived and all that arrives later. A waiting receiver gets EOF."""
         self._discarding = True
-        self._fresh.clear()
+        self._borrowed.clear()
         self._take(len(self._inbox))
         self._arrived.notify()
 
     async def send_frame(self, data: Buffer) -> None:
-        """`send_all` for one frame, with no task switch unless the link pushes back."""
+        """Like `send_all` for one frame, but with no task switch unless the link is full."""
         if self.sent_eof:
             error = trio.BrokenResourceError if self.was_reset else trio.ClosedResourceError
             raise error("the channel has ended")
@@ -92,16 +106,20 @@ class Channel(trio.abc.HalfCloseableStream):
         await trio.lowlevel.checkpoint()
 
     async def receive_some(self, max_bytes: int | None = None) -> bytearray:
-        if not self._idle():
+        if not self._must_wait():
             await trio.lowlevel.checkpoint()
-        while self._idle():
+        while self._must_wait():
             await self._arrived.wait()
-        if self._cut and not self._inbox:
+        if self._link_lost and not self._inbox:
             raise trio.BrokenResourceError("the connection is lost")
         return self._take(max_bytes or len(self._inbox))
 
     async def receive_remainder(self, shortcut: Shortcut | None) -> bytearray:
-        """Receive what `shortcut` leaves. What it takes costs no copy and no task switch."""
+        """Like `receive_some`, but data that arrives meanwhile is offered to `shortcut` first.
+
+        The connection's reader calls `shortcut` itself, so what that consumes costs no copy and no
+        task switch. Only the rest is returned.
+        """
         self._shortcut = shortcut
         try:
             return await self.receive_some()
@@ -112,7 +130,7 @@ class Channel(trio.abc.HalfCloseableStream):
         self.discard_input()
         await self.send_eof()
 
-    def _idle(self) -> bool:
+    def _must_wait(self) -> bool:
         return not (self._inbox or self.received_eof or self._discarding)
 
     def _take(self, size: int) -> bytearray:
@@ -125,25 +143,27 @@ class Channel(trio.abc.HalfCloseableStream):
         self._taken.notify()
         return data
 
-    # The connection's side
+    # Only the connection calls what follows
 
     @property
     def is_full(self) -> bool:
-        crowded = self._carrier.buffered > limits.CONNECTION_BUFFER
-        return len(self._inbox) > (0 if crowded else limits.CHANNEL_BUFFER)
+        """Whether the reader must wait. Over the connection's total, any data counts as full."""
+        over_total = self._carrier.buffered > limits.CONNECTION_BUFFER
+        return len(self._inbox) > (0 if over_total else limits.CHANNEL_BUFFER)
 
     async def wait_taken(self) -> None:
         await self._taken.wait()
 
     def deliver(self, data: Buffer) -> None:
-        """`data` is borrowed until `settle`, which must come before the next `await`."""
+        """Borrow `data`. Call `finish_delivery` before the next `await`, which may overwrite it."""
         if not (self._discarding or self.received_eof):
-            self._fresh.append(data)
+            self._borrowed.append(data)
 
-    def settle(self) -> None:
-        pieces, self._fresh = self._fresh, []
+    def finish_delivery(self) -> None:
+        """Offer the borrowed pieces to the shortcut, and copy what it leaves into the inbox."""
+        pieces, self._borrowed = self._borrowed, []
         taken = self._shortcut(pieces) if self._shortcut and pieces and not self._inbox else 0
-        if taken == sum(map(len, pieces)):  # as is usual in an upload, which is spared the loop
+        if taken == sum(map(len, pieces)):  # the usual case in an upload: skip the loop
             return
         for piece in pieces:
             if taken < len(piece):
@@ -154,9 +174,9 @@ class Channel(trio.abc.HalfCloseableStream):
             else:
                 taken -= len(piece)
 
-    def deliver_eof(self, *, cut: bool = False) -> None:
+    def deliver_eof(self, *, link_lost: bool = False) -> None:
         if not self.received_eof:
-            self.received_eof, self._cut = True, cut
+            self.received_eof, self._link_lost = True, link_lost
             self._arrived.notify()
 
     def deliver_reset(self) -> None:

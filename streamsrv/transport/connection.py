@@ -1,52 +1,84 @@
-"""What SPDY and WebSocket connections share: the reader, back-pressure, pings and the close."""
+"""What SPDY and WebSocket connections share: the reader, back-pressure, pings and closing."""
 
 import time
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
-from typing import Self
+from typing import Literal, Self
 
 import trio
 
 from .. import limits
 from ..protocols.errors import ProtocolError
 from ..tasks import STREAM_GONE, background
-from .channel import Channel
+from .channel import Carrier, Channel
 from .link import Buffer, Link, Outbox
 
-_PROBE_INTERVAL = 1
+_DELIVERY_POLL_INTERVAL = 1
+_STALL_PROBE_INTERVAL = 0.25
 _BRIEF_CLOSE_TIMEOUT = 2
-_KEYSTROKE = 64  # bytes, with the framing
-_ECHO_TIME = 150e-6
+_KEYSTROKE_SIZE = 64  # a read of fewer bytes, framing included, is taken for typing
+_ECHO_SPIN_TIME = 150e-6
 
 
-class Connection(ABC):
-    """Owns `link`, from the start of `running()`."""
+class Connection(Carrier):
+    """A link that carries several channels. Subclasses supply the framing: SPDY or WebSocket.
+
+    Whoever enters `running()` owns the connection, which from then on owns `link`. Set the
+    callbacks before that. Inside the block, any task may use the channels, and the owner calls
+    `close()` last, to send a close frame (for SPDY, a GOAWAY). Leaving the block closes the link,
+    whether or not `close()` was called.
+
+    The two directions end independently, and neither goes back to an earlier state:
+
+        Sending     On                               Becomes
+        open        `close()`                        close sent (`_close_sent`)
+        any         a failed write, or a dead peer   broken (`outbox.broken`)
+
+        Receiving   On                               Becomes
+        open        a `ProtocolError`                discarding (`violation`)
+        open        the peer's close frame           done (`_close_received`, `_reader_done`)
+        any         EOF, a reset, or a dead peer     done (`_reader_done`)
+
+    Once sending is not open, new frames are dropped. Once receiving is not open, each channel
+    yields what it holds, and then EOF if `closed_cleanly` or `BrokenResourceError` if not. While
+    discarding, the link is still read, so that the peer gets our close frame and not a TCP reset.
+
+    `ended` is set, and `on_end` is called once, as soon as sending is broken or receiving is not
+    open: the peer is gone or unusable. Our own `close()` does not set it.
+
+    While a full channel blocks the reader, `on_stall` is called four times a second with that
+    channel and the seconds since anything was taken from it.
+    """
 
     def __init__(self, link: Link, *, client: bool) -> None:
         self.client = client
         self.channels: dict[int, Channel] = {}
         self.outbox = Outbox(link, self._end)
-        self.buffered = 0
-        self.ended = trio.Event()  # the peer has left, or has broken the protocol
-        self.closed_cleanly = False  # it said goodbye
+        self.buffered = 0  # bytes that the channels have received and nobody has taken yet
+        self.ended = trio.Event()
         self.violation: ProtocolError | None = None
         self.on_end: Callable[[], None] | None = None
-        # Told how long a full channel has been holding up the reader with nothing taken from it
         self.on_stall: Callable[[Channel, float], None] | None = None
         self._link = link
-        self._pings = limits.Rate("pings")
-        self._touched: set[Channel] = set()
-        self._heard_at = 0.0
-        self._heard_lately = False
-        self._replied = False
-        self._said_goodbye = False
-        self._heard_goodbye = False
+        self._close_sent = False
+        self._close_received: Literal["normal", "error"] | None = None
         self._reading = trio.CancelScope()
         self._reader_done = trio.Event()
+        self._ping_rate = limits.Rate("pings")
+        self._delivered_to: set[Channel] = set()  # the channels that got data in this read
+        self._active_at = 0.0  # while closing: when data last arrived, or ours was in flight
+        self._received_in_interval = False  # since `_keep_alive` last woke
+        self._wrote = False  # since `_spin_until_echo` began
+
+    @property
+    def closed_cleanly(self) -> bool:
+        """Whether the peer has sent a close frame that reports no error."""
+        return self._close_received == "normal"
 
     @asynccontextmanager
     async def running(self, *, ping: bool = True) -> AsyncIterator[Self]:
+        """Run the connection's tasks. `ping` turns on pings and the check for a dead peer."""
         async with self._link, background() as nursery:
             nursery.start_soon(self.outbox.run)
             nursery.start_soon(self._read)
@@ -55,56 +87,57 @@ class Connection(ABC):
             yield self
 
     async def close(self, timeout: float = limits.CLOSE_TIMEOUT) -> None:
-        """Say goodbye, and wait for the peer to leave or be silent for `timeout`.
+        """Send the close frame, then wait until the peer closes or is silent for `timeout`.
 
-        Closing a socket any earlier lets one late ping reset it, which wipes out what the
-        peer has not read yet. The wait does not run out while data is still on its way.
+        If the socket were closed any earlier, a late ping from the peer would cause a TCP reset,
+        which destroys the output that the peer has not read yet. So `timeout` does not start while
+        our data is still in flight. That is polled, because the kernel has no event for "all was
+        acknowledged". A peer that broke the protocol is waited for only briefly.
         """
         self._link.prepare_to_close()
-        if not self._said_goodbye:
-            self._say_goodbye()
-            self._said_goodbye = True
-        self._heard_at = trio.current_time()
+        if not self._close_sent:
+            self._send_close()
+            self._close_sent = True
+        self._active_at = trio.current_time()
         with trio.move_on_after(_BRIEF_CLOSE_TIMEOUT if self.violation else float("inf")):
             while not self._reader_done.is_set():
                 if self.outbox.size or self._link.has_undelivered():
-                    self._heard_at = trio.current_time()
-                elif trio.current_time() - self._heard_at > timeout:
+                    self._active_at = trio.current_time()
+                    wait = min(timeout, _DELIVERY_POLL_INTERVAL)
+                elif (wait := self._active_at + timeout - trio.current_time()) <= 0:
                     return
-                with trio.move_on_after(min(timeout, _PROBE_INTERVAL)):
+                with trio.move_on_after(wait):
                     await self._reader_done.wait()
         with trio.move_on_after(_BRIEF_CLOSE_TIMEOUT), suppress(*STREAM_GONE):
             await self.outbox.drain()
 
     @abstractmethod
-    def write_data(self, channel: Channel, data: Buffer) -> None: ...
-
-    @abstractmethod
-    def write_eof(self, channel: Channel) -> None: ...
-
-    @abstractmethod
-    def write_reset(self, channel: Channel) -> None: ...
-
-    @abstractmethod
-    def _receive(self, data: Buffer) -> None: ...
+    def _receive(self, data: Buffer) -> None:
+        """Parse the bytes of one read and act on their frames. Raises `ProtocolError`."""
 
     @abstractmethod
     def _ping(self) -> None: ...
 
     @abstractmethod
-    def _say_goodbye(self) -> None: ...
+    def _send_close(self) -> None:
+        """Write the close frame, which reports `violation` if there is one."""
 
     def _write(self, head: bytes, body: Buffer = b"") -> None:
-        if not self._said_goodbye:
+        if not self._close_sent:
             self.outbox.write(head, body)
-            self._replied = True
+            self._wrote = True
 
     def _deliver(self, channel: Channel, data: Buffer) -> None:
         channel.deliver(data)
-        self._touched.add(channel)
+        self._delivered_to.add(channel)
 
-    def _hear_goodbye(self, *, closed_cleanly: bool) -> None:
-        self._heard_goodbye, self.closed_cleanly = True, closed_cleanly
+    def _receive_close(self, *, normal: bool) -> None:
+        self._close_received = "normal" if normal else "error"
+
+    def _count_ping(self) -> None:
+        """Only servers limit pings: a slow client may read a backlog of them in one burst."""
+        if not self.client:
+            self._ping_rate.count()
 
     def _end(self) -> None:
         if not self.ended.is_set():
@@ -114,23 +147,28 @@ class Connection(ABC):
 
     def _end_channels(self) -> None:
         for channel in self.channels.values():
-            channel.deliver_eof(cut=not self.closed_cleanly)
+            channel.deliver_eof(link_lost=not self.closed_cleanly)
         self._end()
 
     async def _read(self) -> None:
+        """The task that reads the link, until the receiving direction is done.
+
+        A server also stops reading while its outbox is over `SEND_BACKLOG`, so that a client that
+        does not read cannot make it queue replies without bound.
+        """
         try:
             with self._reading, suppress(*STREAM_GONE):
-                while not self._heard_goodbye and (data := await self._link.receive_view()):
-                    self._heard_lately = True
-                    if self._said_goodbye:
-                        self._heard_at = trio.current_time()
+                while not self._close_received and (data := await self._link.receive_view()):
+                    self._received_in_interval = True
+                    if self._close_sent:
+                        self._active_at = trio.current_time()
                     if not self.violation:
-                        self._receive_or_give_up(data)
-                    if len(data) < _KEYSTROKE and self._touched and not self.client:
-                        await self._stay_awake_for_echo()
+                        self._process(data)
+                    if len(data) < _KEYSTROKE_SIZE and self._delivered_to and not self.client:
+                        await self._spin_until_echo()
                     del data  # an idle connection holds no buffer
-                    while self._touched and not self._heard_goodbye:
-                        if (channel := self._touched.pop()).is_full:
+                    while self._delivered_to and not self._close_received:
+                        if (channel := self._delivered_to.pop()).is_full:
                             await self._wait_for_room(channel)
                     if self.outbox.size > limits.SEND_BACKLOG and not self.client:
                         await self.outbox.drain()
@@ -138,45 +176,58 @@ class Connection(ABC):
             self._end_channels()
             self._reader_done.set()
 
-    def _receive_or_give_up(self, data: Buffer) -> None:
+    def _process(self, data: Buffer) -> None:
+        """Hand the frames of one read to their channels, before the read buffer is reused."""
         try:
             self._receive(data)
         except ProtocolError as error:
             self.violation = error.with_traceback(None)
-        for channel in self._touched:
-            channel.settle()
+        for channel in self._delivered_to:
+            channel.finish_delivery()
         if self.violation:
             self._end_channels()
 
-    async def _stay_awake_for_echo(self) -> None:
-        """Waking a core that has gone idle takes about as long as the echo itself."""
-        self._replied, until = False, time.monotonic() + _ECHO_TIME
-        while not self._replied and time.monotonic() < until:
-            await trio.lowlevel.cancel_shielded_checkpoint()  # other sessions go on
+    async def _spin_until_echo(self) -> None:
+        """After a keystroke, keep the event loop from sleeping until its echo is written.
+
+        This spins on purpose, and briefly: waking a core that has gone idle takes about as long as
+        the echo itself.
+        """
+        self._wrote, until = False, time.monotonic() + _ECHO_SPIN_TIME
+        while not self._wrote and time.monotonic() < until:
+            await trio.lowlevel.cancel_shielded_checkpoint()  # other tasks keep running
 
     async def _wait_for_room(self, channel: Channel) -> None:
-        """There is no flow control but TCP's: while a channel is full, nothing is read."""
+        """Read nothing while `channel` is full, which leaves back-pressure to TCP.
+
+        Room is an event, but a disconnect is not: the peer's FIN waits behind the data that we are
+        not reading. Only a write reveals it, so a server pings on a timer. The same timer drives
+        `on_stall`.
+        """
         since = trio.current_time()
         while channel.is_full:
-            with trio.move_on_after(_PROBE_INTERVAL / 4) as waiting:
+            with trio.move_on_after(_STALL_PROBE_INTERVAL) as waiting:
                 await channel.wait_taken()
             if not waiting.cancelled_caught:
                 since = trio.current_time()
                 continue
-            # Only a write can reveal that the peer has gone while we are not reading.
             if not self.client and not self.outbox.size:
                 self._ping()
             if self.on_stall:
                 self.on_stall(channel, trio.current_time() - since)
 
     async def _keep_alive(self) -> None:
+        """Ping on an interval, and give up on a peer whose host has stopped answering.
+
+        A client does not ping while it is still receiving. The server may have sent everything and
+        closed its socket, and a ping would then cause a TCP reset that destroys the unread output.
+        """
         while not self.outbox.broken:
             await trio.sleep(limits.PING_INTERVAL)
-            # A ping that finds the server's socket closed resets it, and wipes what is unread.
-            behind = self.client and (self.buffered or self._heard_lately)
-            self._heard_lately = False
+            still_receiving = self.client and (self.buffered or self._received_in_interval)
+            self._received_in_interval = False
             if self._link.is_dead():
                 self.outbox.abandon()
                 self._reading.cancel()
-            elif not (self.outbox.size or behind):
+            elif not (self.outbox.size or still_receiving):
                 self._ping()

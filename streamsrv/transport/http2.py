@@ -21,7 +21,13 @@ _MAX_WINDOW = 2**31 - 1
 
 
 class Http2Stream(Link):
-    """Window credit goes back to the peer when data is taken, not when it arrives."""
+    """One HTTP/2 stream as a link.
+
+    Whoever opened or accepted it must end it with `aclose` or `reset`, which removes it from its
+    connection. Flow-control credit returns to the peer when data is taken, not when it arrives, so
+    the stream's window bounds its buffer. `on_reset` is called if the peer resets the stream or the
+    connection ends; from then on, sending raises `BrokenResourceError`.
+    """
 
     def __init__(self, streams: "Http2Streams", stream_id: int) -> None:
         self.headers: list[Header] | None = None
@@ -68,13 +74,13 @@ class Http2Stream(Link):
         return self._take(max_bytes or len(self._inbox))
 
     def reset(self, code: int = h2.errors.ErrorCodes.CANCEL) -> None:
-        """Let go of the stream, telling the peer if it still has it open."""
+        """Drop unread data and remove the stream. Sends RST_STREAM if it is still open."""
         self._take(len(self._inbox))
         with suppress(trio.BrokenResourceError), self._sending():
             self._h2.reset_stream(self._id, code)
         self._streams.streams.pop(self._id, None)
         self.on_reset = None
-        self.lose(code)
+        self.mark_reset(code)
 
     async def aclose(self) -> None:
         with suppress(trio.BrokenResourceError), self._sending():
@@ -82,7 +88,8 @@ class Http2Stream(Link):
         self.reset(h2.errors.ErrorCodes.NO_ERROR)
         await trio.lowlevel.checkpoint()
 
-    def lose(self, code: int) -> None:
+    def mark_reset(self, code: int) -> None:
+        """Record that the stream is gone and wake its tasks, without telling the peer."""
         if self.reset_code is None:
             self.reset_code = code
             self._changed.notify()
@@ -101,7 +108,7 @@ class Http2Stream(Link):
             case h2.events.StreamEnded():
                 self.received_eof = True
             case h2.events.StreamReset():
-                self.lose(event.error_code)
+                self.mark_reset(event.error_code)
         self._changed.notify()
 
     def _room(self) -> int:
@@ -136,7 +143,11 @@ class Http2Stream(Link):
 
 
 class Http2Streams:
-    """Those streams of an h2 connection that are links. Someone else reads the connection."""
+    """The streams of an h2 connection that are used as links.
+
+    This class does not read. The owner of the connection passes each event to `handle`, and calls
+    `mark_all_reset` when the connection ends.
+    """
 
     def __init__(self, connection: h2.connection.H2Connection, outbox: Outbox) -> None:
         self.h2 = connection
@@ -144,7 +155,7 @@ class Http2Streams:
         self.streams: dict[int, Http2Stream] = {}
 
     def widen_windows(self) -> None:
-        """Only the streams' own windows limit the peer, so a stalled one blocks no other."""
+        """Open the connection's window fully, so that a stalled stream blocks no other."""
         self.h2.update_settings({h2.settings.SettingCodes.INITIAL_WINDOW_SIZE: limits.HTTP2_WINDOW})
         self.h2.increment_flow_control_window(_MAX_WINDOW - self.h2.inbound_flow_control_window)
         self.flush()
@@ -154,7 +165,7 @@ class Http2Streams:
         return stream
 
     def handle(self, event: h2.events.Event) -> bool:
-        """Take in an event, and say whether it was for one of these streams alone."""
+        """Pass an event to the streams that it concerns. True if it needs no other handling."""
         if stream := self.streams.get(getattr(event, "stream_id", 0)):
             stream.handle(event)
             return True
@@ -163,22 +174,27 @@ class Http2Streams:
                 stream.handle(event)
         return False
 
-    def lose_all(self) -> None:
+    def mark_all_reset(self) -> None:
         for stream in list(self.streams.values()):
-            stream.lose(h2.errors.ErrorCodes.CONNECT_ERROR)
+            stream.mark_reset(h2.errors.ErrorCodes.CONNECT_ERROR)
 
     def flush(self) -> None:
         self.outbox.write(self.h2.data_to_send())
 
 
 class Http2Connection(Http2Streams):
-    """A whole connection of such streams. Owns `link`, from the start of `running()`."""
+    """An HTTP/2 connection, of a client or a server, on which every stream is a link.
+
+    It owns `link` from the start of `running()`, and is usable only inside that block. A client
+    calls `request`. A server sets `on_request` beforehand, which takes ownership of each new
+    stream. `ended` is set when the peer disconnects, sends GOAWAY or breaks the protocol.
+    """
 
     def __init__(self, link: Link, *, client: bool) -> None:
         config = h2.config.H2Configuration(client_side=client, header_encoding=None)
         super().__init__(h2.connection.H2Connection(config), Outbox(link))
         self.on_request: Callable[[Http2Stream], None] = Http2Stream.reset
-        self.settled = trio.Event()  # the peer's settings are known, or it has gone
+        self.settled = trio.Event()  # the peer's SETTINGS have arrived, or it has disconnected
         self.ended = trio.Event()
         self._link = link
 
@@ -194,7 +210,7 @@ class Http2Connection(Http2Streams):
     def request(self, headers: Iterable[Header]) -> Http2Stream:
         stream = self.add(self.h2.get_next_available_stream_id())
         if self.ended.is_set():
-            self.lose_all()
+            self.mark_all_reset()
         stream.send_headers(headers)
         return stream
 
@@ -209,7 +225,7 @@ class Http2Connection(Http2Streams):
                         await self.outbox.drain()
             self.flush()
         finally:
-            self.lose_all()
+            self.mark_all_reset()
             self.settled.set()
             self.ended.set()
 

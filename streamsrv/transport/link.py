@@ -11,10 +11,14 @@ Buffer = bytes | bytearray | memoryview
 
 
 class Link(trio.abc.Stream):
-    """A trio stream, with what a socket can offer beyond that. The defaults suit any stream."""
+    """A byte stream under a connection: a socket, or one HTTP/2 stream.
+
+    It is a trio stream with a few more methods, which a socket can implement well. Their defaults
+    suit any stream. One task may send while another receives; whoever holds the link closes it.
+    """
 
     def send_nowait(self, head: bytes, body: Buffer = b"") -> int:
-        """Send as much of the two as can go at once, and say how much that was."""
+        """Send as much of `head + body` as fits without waiting; return the number of bytes."""
         return 0
 
     async def receive_view(self) -> Buffer:
@@ -22,7 +26,7 @@ class Link(trio.abc.Stream):
         return bytes(await self.receive_some())
 
     def has_undelivered(self) -> bool:
-        """Whether some of what was sent has yet to reach the peer."""
+        """Whether some of what was sent has not been acknowledged by the peer's host yet."""
         return False
 
     def is_dead(self) -> bool:
@@ -30,17 +34,21 @@ class Link(trio.abc.Stream):
         return False
 
     def prepare_to_close(self) -> None:
-        """Take as much as possible from now on: the last words must not wait for the peer."""
+        """Buffer as much as possible, so that the final frames need not wait for a slow peer."""
 
     async def wait_send_all_might_not_block(self) -> None:
         await trio.lowlevel.checkpoint()
 
 
 class Outbox:
-    """Writing never waits, so no cancellation can leave half a frame on the wire.
+    """The queue of frames for one link. Writing never waits, so cancellation cannot split a frame.
 
-    What the link does not take at once is sent by `run`. Writers of bulk data keep the
-    backlog bounded by calling `drain`.
+    Its owner runs `run` in a task, and sends on the link in no other way. Any task may `write`;
+    what the link does not take at once is queued, and counted in `size`. Writers of bulk data keep
+    the queue bounded by calling `drain`.
+
+    After a failed send, `abandon` or the end of `run`, the outbox is `broken` for good: `on_broken`
+    is called once, writes are dropped and `drain` raises `BrokenResourceError`.
     """
 
     def __init__(self, link: Link, on_broken: Callable[[], None] = lambda: None) -> None:
@@ -49,12 +57,12 @@ class Outbox:
         self._link = link
         self._on_broken = on_broken
         self._backlog: deque[bytes] = deque()
-        self._sent = 0  # through the backlog, ever
+        self._total_sent = 0  # bytes sent from the backlog since the start
         self._filled = Notifier()
-        self._moved = Notifier()
+        self._progress = Notifier()
 
     def write(self, head: bytes, body: Buffer = b"") -> None:
-        """`body` is only borrowed, and is not copied unless the link pushes back."""
+        """Send or queue one frame. `body` is copied only if the link cannot take it all now."""
         if self.broken:
             return
         try:
@@ -71,9 +79,9 @@ class Outbox:
         """Wait until the link has taken all that was written so far."""
         if not self.size:
             await trio.lowlevel.checkpoint_if_cancelled()
-        target = self._sent + self.size
-        while self._sent < target and not self.broken:
-            await self._moved.wait()
+        target = self._total_sent + self.size
+        while self._total_sent < target and not self.broken:
+            await self._progress.wait()
         if self.broken:
             raise trio.BrokenResourceError("the connection is lost")
 
@@ -81,7 +89,7 @@ class Outbox:
         if not self.broken:
             self.broken, self.size = True, 0
             self._backlog.clear()
-            self._moved.notify()
+            self._progress.notify()
             self._on_broken()
 
     async def run(self) -> None:
@@ -98,5 +106,5 @@ class Outbox:
         await self._link.send_all(data)
         if not self.broken:
             self.size -= len(data)
-            self._sent += len(data)
-            self._moved.notify()
+            self._total_sent += len(data)
+            self._progress.notify()

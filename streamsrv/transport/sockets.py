@@ -1,7 +1,7 @@
-"""A link straight on a non-blocking socket, plain or TLS.
+"""A link directly on a non-blocking socket, plain or TLS.
 
-`trio.SSLStream` hands over one 16 KiB record per task switch and keeps its buffers grown.
-Here OpenSSL reads the socket itself, and one turn takes many records.
+`trio.SSLStream` returns one 16 KiB TLS record per task switch, and its buffers never shrink. Here
+OpenSSL reads the socket itself, and one read returns many records.
 """
 
 import fcntl
@@ -18,11 +18,11 @@ from trio.lowlevel import checkpoint, wait_readable, wait_writable
 from .. import limits
 from .link import Buffer, Link
 
-# How much one connection reads before the others get their turn
+# The most that a link reads at once, before other tasks get to run
 TURN = 256 * limits.KiB
 LONG_TURN = 1 * limits.MiB  # for bulk data that is passed on as a view
 _TLS_RECORD = 16 * limits.KiB
-_KEYSTROKES = 256
+_SMALL_READ = 256
 _UNSENT_LIMIT = 512 * limits.KiB
 # Retransmissions, unanswered probes and milliseconds since the last ACK, in `struct tcp_info`
 _TCP_INFO = struct.Struct("2xBB52xI")
@@ -30,18 +30,22 @@ _ZERO = bytes(4)
 _WOULD_BLOCK = (ssl.SSLWantReadError, ssl.SSLWantWriteError, BlockingIOError)
 
 
-class _Scratch(threading.local):
-    """One receive buffer serves every link, so an idle connection has none."""
+class _ReceiveBuffer(threading.local):
+    """The one receive buffer that all of a thread's links share, so an idle link holds none."""
 
     def __init__(self) -> None:
         self.view = memoryview(bytearray(LONG_TURN))
 
 
-_scratch = _Scratch()
+_receive_buffer = _ReceiveBuffer()
 
 
 class SocketLink(Link, trio.abc.HalfCloseableStream):
-    """Owns `sock`, which is connected."""
+    """A link on a connected TCP or Unix socket. It owns `sock`, and closes it in `close`.
+
+    For TLS, call `start_tls` before anything is sent or received. A second task that sends, or that
+    receives, at the same time gets `BusyResourceError`.
+    """
 
     def __init__(self, sock: socket.socket) -> None:
         self.socket = sock
@@ -59,7 +63,7 @@ class SocketLink(Link, trio.abc.HalfCloseableStream):
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, limits.DEAD_PEER_TIMEOUT)
 
     async def start_tls(self, context: ssl.SSLContext, hostname: str | None = None) -> None:
-        """Shake hands: as a client if `hostname` is given. Raises `OSError`."""
+        """Do the TLS handshake, as a client if `hostname` is given. Raises `OSError`."""
         self.socket = tls = context.wrap_socket(
             self.socket,
             server_side=hostname is None,
@@ -103,14 +107,15 @@ class SocketLink(Link, trio.abc.HalfCloseableStream):
                 if self._unread:
                     data, self._unread = self._unread[:max_bytes], self._unread[max_bytes:]
                     return data
-                if (view := self._read(_scratch.view[:max_bytes])) or not self._drained:
+                if (view := self._read(_receive_buffer.view[:max_bytes])) or not self._drained:
                     return view
         finally:
             self._receiving = False
 
     def _read(self, buffer: memoryview) -> memoryview:
+        """Fill `buffer` without waiting. An empty result is EOF, unless `_drained` is set."""
         size, room, sock = 0, len(buffer), self.socket
-        # A call takes only one TLS record, so the layers of Python in `recv_into` add up.
+        # Each call returns one TLS record, so skip the Python wrappers of `SSLSocket.recv_into`.
         tls = getattr(sock, "_sslobj", None)
         self._drained = False
         try:
@@ -121,29 +126,33 @@ class SocketLink(Link, trio.abc.HalfCloseableStream):
                 if not (count := tls.read(room - size, free) if tls else sock.recv_into(free)):
                     break
                 size += count
-                # After a keystroke, asking is cheaper than the exception of one more read.
-                if size < _KEYSTROKES < room and not self._queued(termios.FIONREAD):
+                # After a small read, an ioctl is cheaper than another read that raises.
+                if size < _SMALL_READ < room and not self._has_queued(termios.FIONREAD):
                     self._drained = True
                     break
         except _WOULD_BLOCK:
             # Without renegotiation a read never has to wait for a write, nor a write for a read.
             self._drained = True
         except ssl.SSLEOFError:
-            pass  # an end without close_notify is an end, as it is to `recv_into`
+            pass  # EOF without close_notify counts as EOF, as it does in `recv_into`
         except OSError as error:
             if not size:
                 raise trio.BrokenResourceError(str(error)) from error
-            self._read_error = error.with_traceback(None)  # the data before it comes first
+            self._read_error = error.with_traceback(None)  # raised by the next read
         return buffer[:size]
 
     def send_nowait(self, head: bytes, body: Buffer = b"") -> int:
+        """Send as much of `head + body` as fits without waiting; return the number of bytes.
+
+        A large body is not copied: only its start is joined to the head, to fill one TLS record. A
+        retry of unsent bytes has no head and so is not split, which matters because OpenSSL refuses
+        a retry that is shorter than the first attempt.
+        """
         try:
             if len(body) <= 2 * _TLS_RECORD:
                 return self._send_each(head + body)
-            # The head shares a record with the body's start. What is sent again has no head, and
-            # must not be split: OpenSSL refuses a second try that is shorter than the first.
             view, joined = memoryview(body), -len(head) % _TLS_RECORD
-            # OpenSSL writes each record by itself; corked, they leave as full-size segments.
+            # OpenSSL writes each record separately; TCP_CORK joins them into full segments.
             self._cork(True)
             sent = self._send_each(head + view[:joined], view[joined:])
             self._cork(False)
@@ -169,7 +178,7 @@ class SocketLink(Link, trio.abc.HalfCloseableStream):
             self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_CORK, on)
 
     async def send_all(self, data: bytes | bytearray | memoryview) -> None:
-        """Once cancelled, the link is only fit to be closed; `Outbox` is the way around that."""
+        """If this is cancelled, the link can only be closed. Use an `Outbox` to avoid that."""
         self._start_sending()
         try:
             await checkpoint()
@@ -204,13 +213,17 @@ class SocketLink(Link, trio.abc.HalfCloseableStream):
             self._sending = False
 
     def has_undelivered(self) -> bool:
-        return self._queued(termios.TIOCOUTQ)
+        return self._has_queued(termios.TIOCOUTQ)
 
-    def _queued(self, queue: int) -> bool:
+    def _has_queued(self, queue: int) -> bool:
         return fcntl.ioctl(self.socket, queue, _ZERO) != _ZERO
 
     def is_dead(self) -> bool:
-        # TCP_USER_TIMEOUT would be simpler, but it also cuts off a live peer that is not reading.
+        """Whether retransmissions or probes have gone unanswered for `DEAD_PEER_TIMEOUT`.
+
+        Callers have to poll this. The kernel's own timer, TCP_USER_TIMEOUT, would also disconnect a
+        live peer that is merely not reading.
+        """
         if not self._tcp:
             return False
         info = self.socket.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size)
@@ -222,13 +235,13 @@ class SocketLink(Link, trio.abc.HalfCloseableStream):
             self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, 2**31 - 1)
 
     def stop_sending(self) -> None:
-        """End our direction for good. What can still be received is only fit to be discarded."""
-        self._notify_close()
+        """Half-close, with or without TLS. What is received afterwards must be discarded."""
+        self._send_close_notify()
         with suppress(OSError):
             self.socket.shutdown(socket.SHUT_WR)
 
     def abort(self) -> None:
-        """Close with a reset, so that the peer cannot take what it got for the whole."""
+        """Close with a TCP reset, so that the peer cannot mistake partial data for complete."""
         if self.socket.fileno() >= 0:
             self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
         self.close()
@@ -237,13 +250,13 @@ class SocketLink(Link, trio.abc.HalfCloseableStream):
         if self.socket.fileno() < 0:
             return
         trio.lowlevel.notify_closing(self.socket)
-        self._notify_close()
+        self._send_close_notify()
         self.socket.close()
 
-    def _notify_close(self) -> None:
+    def _send_close_notify(self) -> None:
         if isinstance(self.socket, ssl.SSLSocket):
             with suppress(OSError, ValueError):
-                self.socket.unwrap()  # sends close_notify; the answer is not waited for
+                self.socket.unwrap()  # does not wait for the peer's close_notify
 
     async def aclose(self) -> None:
         self.close()
@@ -268,4 +281,5 @@ async def connect(sock: socket.socket, address: str | tuple[str, int]) -> Socket
 
 
 def take_over(sock: trio.socket.SocketType) -> SocketLink:
+    """Move the file descriptor of a connected trio socket into a new link, which owns it."""
     return SocketLink(socket.socket(sock.family, sock.type, sock.proto, sock.detach()))

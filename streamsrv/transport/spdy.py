@@ -14,9 +14,14 @@ from .link import Buffer, Link
 
 
 class SpdyConnection(Connection):
+    """A connection whose channels are SPDY streams. Only the client opens them.
+
+    A server sets `on_stream` before `running()`. It is called with each new stream before any reply
+    is sent, and returns whether to accept it. The stream's headers are valid only during that call.
+    """
+
     def __init__(self, link: Link, *, client: bool) -> None:
         super().__init__(link, client=client)
-        # A server's say on each new stream: true accepts it. It runs before any reply is sent.
         self.on_stream: Callable[[Channel], bool] = lambda channel: False
         self._encoder = spdy.Encoder()
         self._decoder = spdy.Decoder()
@@ -26,7 +31,7 @@ class SpdyConnection(Connection):
         self._answered = Notifier()
 
     def start_stream(self, headers: Mapping[str, str]) -> Channel:
-        """As a client, ask for a stream. Write to it only after `wait_accepted`."""
+        """As a client, open a stream. Write to it only after `wait_accepted`."""
         self._last_stream_id += 2
         channel = self.channels[self._last_stream_id] = Channel(self, self._last_stream_id, headers)
         self._unanswered.add(channel.number)
@@ -76,18 +81,17 @@ class SpdyConnection(Connection):
                         self._answered.notify()
                     continue
                 case spdy.Ping():
-                    if frame.id and frame.id % 2 != self.client:
+                    if frame.id and frame.id % 2 != self.client:  # not the echo of our own
                         self._receive_ping(frame)
                     continue
                 case spdy.GoAway():
-                    return self._hear_goodbye(closed_cleanly=frame.status == 0)
+                    return self._receive_close(normal=frame.status == 0)
             if frame.fin and (channel := self.channels.get(frame.stream_id)):
                 channel.deliver_eof()
                 self._forget_if_done(channel)
 
     def _receive_ping(self, ping: spdy.Ping) -> None:
-        if not self.client:  # a client that has fallen behind finds many at once
-            self._pings.count()
+        self._count_ping()
         self._send(ping)
 
     def _receive_stream(self, frame: spdy.SynStream) -> None:
@@ -99,7 +103,7 @@ class SpdyConnection(Connection):
         self._last_stream_id = number
         channel = Channel(self, number, frame.headers)
         if len(self.channels) < limits.SPDY_STREAMS and self.on_stream(channel):
-            channel.headers = {}  # up to 64 KiB, and of no more use
+            channel.headers = {}  # up to 64 KiB, and only `on_stream` needs them
             self.channels[number] = channel
             self._send(spdy.SynReply(number))
         else:
@@ -117,14 +121,14 @@ class SpdyConnection(Connection):
         super()._end()
         self._answered.notify()
 
-    def _say_goodbye(self) -> None:
+    def _send_close(self) -> None:
         for channel in list(self.channels.values()):
             channel.write_eof()
         self._send(spdy.GoAway(max(self._last_stream_id, 0), status=bool(self.violation)))
 
 
 class TunnelledSpdyConnection(SpdyConnection):
-    """The SPDY bytes travel in binary WebSocket messages, whose boundaries mean nothing."""
+    """SPDY carried in binary WebSocket messages. The message boundaries have no meaning."""
 
     def __init__(self, link: Link, *, client: bool) -> None:
         super().__init__(link, client=client)
@@ -141,12 +145,12 @@ class TunnelledSpdyConnection(SpdyConnection):
                 case websocket.Fragment():
                     super()._receive(event.data)
                 case websocket.Ping():
-                    self._pings.count()
+                    self._ping_rate.count()
                     super()._write(self._codec.control(websocket.Pong(event.payload)))
                 case websocket.Close():
-                    self._hear_goodbye(closed_cleanly=event.code == websocket.NORMAL_CLOSURE)
+                    self._receive_close(normal=event.code == websocket.NORMAL_CLOSURE)
 
-    def _say_goodbye(self) -> None:
-        super()._say_goodbye()
+    def _send_close(self) -> None:
+        super()._send_close()
         code = websocket.PROTOCOL_ERROR if self.violation else websocket.NORMAL_CLOSURE
         super()._write(self._codec.control(websocket.Close(code)))

@@ -9,12 +9,18 @@ from .channel import Channel
 from .connection import Connection
 from .link import Buffer, Link
 
-# kubectl gives up after 61 s without a pong, however much output arrives. A slow reader finds
-# pongs in time only if they are spread through the output that is queued ahead of it.
+# kubectl disconnects after 61 s without a pong, however much output arrives. The reply to a slow
+# client's ping would wait behind queued output, so the server mixes unsolicited pongs into it.
 _BYTES_PER_PONG = 512 * limits.KiB
 
 
 class WebSocketConnection(Connection):
+    """A connection whose channels are numbered by the first byte of each WebSocket message.
+
+    Both ends know the channels in advance, and open them before `running()`. To close with an
+    error, set `close_frame` before `close()`.
+    """
+
     def __init__(self, link: Link, framing: channels.Framing, *, client: bool) -> None:
         super().__init__(link, client=client)
         self.close_frame = websocket.Close()
@@ -36,26 +42,25 @@ class WebSocketConnection(Connection):
             self._pong()
 
     def write_eof(self, channel: Channel) -> None:
-        if self.client and self._framing.close_signal:  # no client understands it from a server
+        if self.client and self._framing.close_signal:  # only clients may send it
             self._write(self._codec.message(b"", channels.encode_close(channel.number)))
 
     def write_reset(self, channel: Channel) -> None:
-        """Channels have no way to say so."""
+        """Do nothing: the WebSocket channel protocols cannot reset a channel."""
 
     def _encode(self, channel: Channel, data: Buffer) -> tuple[bytes, Buffer]:
         return channels.encode(self._framing, channel.number, data)
 
     def _receive(self, data: Buffer) -> None:
         for event in self._codec.receive(data):
-            if isinstance(event, websocket.Fragment):  # `match` is slower, and this is hot
+            if isinstance(event, websocket.Fragment):  # a hot path, and `match` is slower
                 self._receive_fragment(event)
             elif isinstance(event, websocket.Ping):
-                if not self.client:  # a client that has fallen behind finds many at once
-                    self._pings.count()
+                self._count_ping()
                 self._pong(event.payload)
             elif isinstance(event, websocket.Close):
                 normal = event.code in (websocket.NORMAL_CLOSURE, websocket.NO_STATUS)
-                self._hear_goodbye(closed_cleanly=normal)
+                self._receive_close(normal=normal)
 
     def _receive_fragment(self, fragment: websocket.Fragment) -> None:
         event = self._decoder.receive(fragment.data, fragment.last)
@@ -72,18 +77,18 @@ class WebSocketConnection(Connection):
     def _ping(self) -> None:
         self._write(self._codec.control(websocket.Ping()))
         if not self.client and any(channel.is_full for channel in self.channels.values()):
-            self._pong()  # the client's own pings are stuck behind input that nobody takes
+            self._pong()  # the client's pings are stuck behind input that we are not reading
 
-    def _say_goodbye(self) -> None:
+    def _send_close(self) -> None:
         if self.violation:
-            too_much = isinstance(self.violation, LimitExceeded)
-            code = websocket.POLICY_VIOLATION if too_much else websocket.PROTOCOL_ERROR
+            over_limit = isinstance(self.violation, LimitExceeded)
+            code = websocket.POLICY_VIOLATION if over_limit else websocket.PROTOCOL_ERROR
             self.close_frame = websocket.Close(code, str(self.violation))
         self._write(self._codec.control(self.close_frame))
 
 
 class LogConnection(WebSocketConnection):
-    """The server's side of a log: messages have no channel byte, and input is ignored."""
+    """The server's end of a logs WebSocket: messages have no channel byte; input is ignored."""
 
     def _encode(self, channel: Channel, data: Buffer) -> tuple[bytes, Buffer]:
         return b"", base64.b64encode(data) if self._framing.base64 else data
