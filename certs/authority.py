@@ -23,7 +23,12 @@ _SERVER = x509.ExtendedKeyUsage([ExtendedKeyUsageOID.SERVER_AUTH])
 
 
 class Authority:
-    """Opens the CA in `folder`, making or renewing it if need be."""
+    """The certificate authority whose `ca.crt` and `ca.key` are in `folder`.
+
+    Constructing it creates the CA if there is none, and renews it if it expires soon. It holds no
+    open file and takes no lock. It does blocking disk I/O, and raises `CertificateError` for a
+    damaged file.
+    """
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -59,14 +64,16 @@ class Authority:
         return issue.certificate_pem(certificate), issue.key_pem(key)
 
     def keep_client(self, user: str) -> None:
-        """See to it that `client.crt` and `client.key` are there and good for a while yet."""
-        self._keep("client", issue.subject(user), [_CLIENT])
+        """Issue `client.crt` and `client.key`, unless they are valid and not about to expire."""
+        self._ensure("client", issue.subject(user), [_CLIENT])
 
     def keep_server(self, hosts: Iterable[str]) -> None:
-        """The same for `server.crt` and `server.key`, which must name exactly `hosts`."""
-        self._keep("server", issue.subject("streamsrv"), [_SERVER, issue.alternative_names(hosts)])
+        """Likewise for `server.crt` and `server.key`, which must also name exactly `hosts`."""
+        self._ensure(
+            "server", issue.subject("streamsrv"), [_SERVER, issue.alternative_names(hosts)]
+        )
 
-    def _keep(self, stem: str, name: x509.Name, extensions: list[x509.ExtensionType]) -> None:
+    def _ensure(self, stem: str, name: x509.Name, extensions: list[x509.ExtensionType]) -> None:
         key, certificate = self._read(stem)
         if (
             key
@@ -77,7 +84,7 @@ class Authority:
             and all(wanted in [e.value for e in certificate.extensions] for wanted in extensions)
         ):
             return
-        key = key or issue.new_key()  # kept, so that the two files agree at every moment
+        key = key or issue.new_key()  # reusing the key means that the two files always match
         self._write(stem, key, self._sign(name, key, LIFETIME, extensions))
 
     def _sign(

@@ -15,6 +15,8 @@ class CertificateError(Exception):
 
 @dataclass(frozen=True, slots=True)
 class Identity:
+    """Whom a client certificate names: its CN is the user, and its O values are the groups."""
+
     user: str
     groups: tuple[str, ...]
     issuer: str
@@ -36,18 +38,18 @@ def peer_identity(socket: ssl.SSLSocket) -> Identity | None:
 
 def server_context(certificate: Path, key: Path, client_cas: Sequence[Path]) -> ssl.SSLContext:
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    context.verify_mode = ssl.CERT_OPTIONAL  # so that no certificate is a 401, not a TLS alert
-    context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN  # as in Go, an intermediate may anchor
-    # A resumed session would outlive the removal of its CA.
+    context.verify_mode = ssl.CERT_OPTIONAL  # a missing certificate gets a 401, not a TLS alert
+    context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN  # trust intermediate CAs, as Go does
+    # With TLS resumption, a client could still connect after its CA was removed.
     context.options |= ssl.OP_NO_TICKET | ssl.OP_NO_RENEGOTIATION
     context.num_tickets = 0
     context.options &= ~ssl.OP_CIPHER_SERVER_PREFERENCE  # Go clients then get the faster AES-128
     context.set_alpn_protocols(["h2", "http/1.1"])
-    with _naming(f"the certificate {certificate} with the key {key}"):
+    with _loading(f"the certificate {certificate} with the key {key}"):
         # The empty password keeps OpenSSL from prompting for one.
         context.load_cert_chain(certificate, key, password="")
     for path in client_cas:
-        with _naming(f"the client CA {path}"):
+        with _loading(f"the client CA {path}"):
             context.load_verify_locations(path)
     return context
 
@@ -65,13 +67,13 @@ def client_context(
     if not verify:
         context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
     elif ca:
-        with _naming("the certificate authority"), _as_file(ca) as path:
+        with _loading("the certificate authority"), _as_file(ca) as path:
             context.load_verify_locations(path)
     else:
         context.load_default_certs()
     if certificate:
         with (
-            _naming("the client certificate and key"),
+            _loading("the client certificate and key"),
             _as_file(certificate) as certificate_path,
             _as_file(key or certificate) as key_path,
         ):
@@ -81,14 +83,15 @@ def client_context(
 
 @contextmanager
 def _as_file(data: bytes) -> Iterator[str]:
-    """`ssl` reads keys from files only; this one never touches a disk."""
+    """A path to `data` in memory. `ssl` loads keys only from files; this keeps them off disk."""
     with open(os.memfd_create("pem"), "wb", buffering=0) as file:
         file.write(data)
         yield f"/proc/self/fd/{file.fileno()}"
 
 
 @contextmanager
-def _naming(what: str) -> Iterator[None]:
+def _loading(what: str) -> Iterator[None]:
+    """Turn a failure to load `what` into a `CertificateError` that names it."""
     try:
         yield
     except OSError as error:

@@ -1,4 +1,4 @@
-"""Files that hold keys: private from the first byte, and never seen half written."""
+"""Writing key files, so that no other user can read them and no reader sees half of one."""
 
 import os
 import tempfile

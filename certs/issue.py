@@ -61,7 +61,7 @@ def sign(
     lifetime: timedelta,
     extensions: Iterable[x509.ExtensionType] = (),
 ) -> x509.Certificate:
-    """A certificate for `key`; that of a CA if it signs itself."""
+    """A certificate for `key`. It is a CA certificate if `key` is also the issuer's key."""
     is_ca, now = key is issuer_key, datetime.now(UTC)
     usage = x509.KeyUsage(
         digital_signature=True,

@@ -11,8 +11,8 @@ from streamsrv.protocols.errors import ProtocolError
 from .splitting import cut, held
 
 _FRAMINGS = [Framing(), Framing(close_signal=True), Framing(base64=True)]
-_LIMIT = 256  # within reach of a short input
-_BETWEEN = b"|"
+_LIMIT = 256  # replaces the parser's limit, so that short inputs can exceed it
+_SEPARATOR = b"|"
 
 SEEDS = [
     b"\0\0hello|\4{}||\xff\0",
@@ -21,23 +21,23 @@ SEEDS = [
     b"\1\x82\x82\0\0\0\0\xff\0\x02\x81abcd\x61\x80\x81abcd\x09\x88\x80abcd",
 ]
 
-Meaning = list[tuple[int, bytes | None]]  # None closes the channel
+ChannelBytes = list[tuple[int, bytes | None]]  # (channel, one byte), or (channel, None) for a close
 
 
-def decode(framing: Framing, fragments: list[tuple[bytes, bool]]) -> tuple[Meaning, bool]:
+def decode(framing: Framing, fragments: list[tuple[bytes, bool]]) -> tuple[ChannelBytes, bool]:
     decoder = channels.Decoder(framing)
-    meaning: Meaning = []
+    decoded: ChannelBytes = []
     for fragment, last in fragments:
         try:
             event = decoder.receive(fragment, last)
         except ProtocolError:
-            return meaning, True
+            return decoded, True
         assert held(decoder) <= (_LIMIT if framing.base64 else 1)
         if isinstance(event, ChannelClosed):
-            meaning.append((event.channel, None))
+            decoded.append((event.channel, None))
         elif isinstance(event, ChannelData):
-            meaning += [(event.channel, bytes([byte])) for byte in event.data]
-    return meaning, False
+            decoded += [(event.channel, bytes([byte])) for byte in event.data]
+    return decoded, False
 
 
 def unframe(pieces: list[bytes]) -> tuple[list[tuple[bytes, bool]], bool]:
@@ -66,18 +66,18 @@ def unframe_by_wsproto(data: bytes) -> tuple[list[tuple[bytes, bool]], bool]:
 
 def check(data: bytes) -> None:
     framing, data = _FRAMINGS[sum(data[:1]) % len(_FRAMINGS)], data[1:]
-    messages = data.split(_BETWEEN, 8)
+    messages = data.split(_SEPARATOR, 8)
     client = websocket.Codec(client=True)
     framed, rejected = unframe(cut(b"".join(client.message(b"", each) for each in messages)))
     assert not rejected
     with patch.object(channels, "MAX_BASE64_MESSAGE", _LIMIT):
         assert decode(framing, framed) == decode(framing, [(each, True) for each in messages])
-        # Taken as frames, too. How much precedes a rejection depends on the split.
+        # Also parse the input as raw frames. The output before a rejection depends on the split.
         (whole, rejected), (split, split_rejected) = unframe([data]), unframe(cut(data))
         theirs, they_rejected = unframe_by_wsproto(data)
         assert rejected == split_rejected == they_rejected
-        meanings = [decode(framing, fragments) for fragments in (whole, split, theirs)]
-        assert rejected or meanings[0] == meanings[1] == meanings[2]
+        results = [decode(framing, fragments) for fragments in (whole, split, theirs)]
+        assert rejected or results[0] == results[1] == results[2]
     prefix, body = channels.encode(framing, 2, data)
     event = channels.Decoder(framing).receive(prefix + body, True)
     assert event == ChannelData(2, data)

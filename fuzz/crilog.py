@@ -6,7 +6,7 @@ from streamsrv.protocols import crilog
 
 from .splitting import cut, decode_both_ways
 
-_LIMIT = 256  # within reach of a short input
+_LIMIT = 256  # replaces the parser's limit, so that short inputs can exceed it
 
 SEEDS = [
     b"2024-02-29T23:59:59.123456789Z stdout F hello\n2024-03-01T00:00:00+01:00 stderr P:x a\n",

@@ -8,7 +8,7 @@ from streamsrv.protocols.errors import ProtocolError
 
 from .splitting import decode_both_ways
 
-_LIMIT = 256  # within reach of a short input
+_LIMIT = 256  # replaces the parser's limit, so that short inputs can exceed it
 
 SEEDS = [
     grpc.encode_message(b"hello") + grpc.encode_message(b""),

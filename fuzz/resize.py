@@ -1,4 +1,4 @@
-"""Terminal sizes, as a run of JSON objects."""
+"""Terminal sizes, as a sequence of JSON objects."""
 
 from streamsrv.protocols.remotecommand import MAX_RESIZE_MESSAGE, ResizeDecoder, encode_resize
 

@@ -20,7 +20,7 @@ SEEDS = [
 
 
 def join_data(frames: list[spdy.Frame]) -> list[spdy.Frame]:
-    """A stream's data means the same however it is framed."""
+    """Merge adjacent data frames of a stream, since their boundaries have no meaning."""
     joined: list[spdy.Frame] = []
     for frame in frames:
         if isinstance(frame, spdy.Data):
@@ -34,7 +34,7 @@ def join_data(frames: list[spdy.Frame]) -> list[spdy.Frame]:
 
 
 def check(data: bytes) -> None:
-    with patch.object(spdy, "MAX_CONTROL_FRAME", 256):  # within reach of a short input
+    with patch.object(spdy, "MAX_CONTROL_FRAME", 256):  # a limit that short inputs hit
         frames, _ = decode_both_ways(spdy.Decoder, data, 256, join_data)
     again, rejected = feed(spdy.Decoder(), [encode(*frames)], 0)
     assert not rejected

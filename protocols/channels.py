@@ -6,32 +6,42 @@ from dataclasses import dataclass
 
 from .errors import LimitExceeded, ProtocolError
 
-MAX_BASE64_MESSAGE = 8 * 1024 * 1024  # these alone are gathered before they are passed on
+MAX_BASE64_MESSAGE = 8 * 1024 * 1024  # only base64 messages are buffered whole
 _CLOSE_SIGNAL = 0xFF
 _LAST_CLOSABLE = 4
 
 
 @dataclass(frozen=True, slots=True)
 class Framing:
+    """How a WebSocket subprotocol encodes its channels.
+
+    With `base64`, a message is text: a digit for the channel, then the data in base64. With
+    `close_signal` (v5), the two bytes 0xFF and a channel number half-close that channel.
+    """
+
     base64: bool = False
     close_signal: bool = False
 
 
 @dataclass(slots=True)
 class ChannelData:
+    """Data for one channel: a whole message, or a part of one."""
+
     channel: int
     data: bytes | bytearray | memoryview
 
 
 @dataclass(frozen=True, slots=True)
 class ChannelClosed:
+    """The peer will send no more on this channel."""
+
     channel: int
 
 
 def encode(
     framing: Framing, channel: int, data: bytes | bytearray | memoryview
 ) -> tuple[bytes, bytes | bytearray | memoryview]:
-    """The two parts of a message: a text message with base64, otherwise a binary one."""
+    """A message's channel prefix and its body. Send it as text if the framing is base64."""
     if framing.base64:
         return chr(ord("0") + channel).encode(), base64.b64encode(data)
     return channel.to_bytes(), data
@@ -42,10 +52,12 @@ def encode_close(channel: int) -> bytes:
 
 
 class Decoder:
+    """Turns the message fragments that one WebSocket receives into channel events."""
+
     def __init__(self, framing: Framing) -> None:
         self._framing = framing
-        self._channel: int | None = None  # of the message in progress
-        self._gathered = bytearray()
+        self._channel: int | None = None  # the channel of the message in progress
+        self._buffer = bytearray()
 
     def receive(self, fragment: bytes, last: bool) -> ChannelData | ChannelClosed | None:
         if self._framing.base64:
@@ -61,25 +73,25 @@ class Decoder:
         return ChannelData(channel, data)
 
     def _receive_close_signal(self, data: memoryview, last: bool) -> ChannelClosed | None:
-        self._gathered += data
-        if len(self._gathered) > 1 or (last and not self._gathered):
+        self._buffer += data
+        if len(self._buffer) > 1 or (last and not self._buffer):
             raise ProtocolError("a close signal must be two bytes long")
         if not last:
             return None
-        if (channel := self._gathered.pop()) > _LAST_CLOSABLE:
+        if (channel := self._buffer.pop()) > _LAST_CLOSABLE:
             raise ProtocolError(f"close signal for unknown channel {channel}")
         return ChannelClosed(channel)
 
     def _receive_base64(self, fragment: bytes, last: bool) -> ChannelData | None:
-        self._gathered += fragment
-        if len(self._gathered) > MAX_BASE64_MESSAGE:
+        self._buffer += fragment
+        if len(self._buffer) > MAX_BASE64_MESSAGE:
             raise LimitExceeded(f"base64 message over {MAX_BASE64_MESSAGE} bytes")
-        if not last or not self._gathered:
+        if not last or not self._buffer:
             return None
-        message, self._gathered = self._gathered, bytearray()
+        message, self._buffer = self._buffer, bytearray()
         try:
             # Some encoders wrap their lines, which Go's decoder accepts.
             text = message.decode().replace("\r", "").replace("\n", "")
             return ChannelData(ord(text[0]) - ord("0"), base64.b64decode(text[1:], validate=True))
         except (binascii.Error, ValueError, IndexError):
-            return None  # skipped, as upstream does
+            return None  # Kubernetes also skips a message that it cannot decode

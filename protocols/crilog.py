@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from .errors import LimitExceeded
 
-MAX_CONTENT = 16 * 1024  # of a record that we write; a longer line takes several
-MAX_RECORD = 4 * 1024 * 1024  # of a record that we read
+MAX_CONTENT = 16 * 1024  # bytes in a record that we write; a longer line takes several records
+MAX_RECORD = 4 * 1024 * 1024  # bytes in a record that we read
 
 _TIME = rb"(\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d)(?:\.(\d{1,9}))?(Z|[+-]\d\d:\d\d)"
 _TIMESTAMP = re.compile(_TIME)
@@ -17,9 +17,11 @@ _RECORD = re.compile(rb"(\d{4}-\S+) (stdout|stderr) ([^ :]*)[^ ]* ?(.*)", re.DOT
 
 
 class Record(NamedTuple):
+    """One entry of a log file: a line of a container's output, or a part of one."""
+
     time: bytes  # left as text, since most readers never look at it
     stream: bytes
-    content: bytes  # ends with a newline unless the line goes on in a later record
+    content: bytes  # ends with a newline unless the line continues in a later record
 
 
 def parse_time(text: bytes) -> int | None:
@@ -44,7 +46,7 @@ def encode(nanoseconds: int, stream: bytes, data: bytes) -> bytes:
     prefix = b"%s %s " % (format_time(nanoseconds), stream)
     full, partial = prefix + b"F ", prefix + b"P "
     records = []
-    # No line inside a piece can be too long, so its records take one replace.
+    # No line within a piece can be too long, so one `replace` makes all the records of the piece.
     start = 0
     while piece := data[start : start + MAX_CONTENT]:
         if end := piece.rfind(b"\n") + 1:
@@ -56,7 +58,7 @@ def encode(nanoseconds: int, stream: bytes, data: bytes) -> bytes:
 
 
 def parse_record(line: bytes) -> Record | None:
-    """Read one line, given without its newline. None if it is no record."""
+    """Parse one line, given without its newline. None if it is not a valid record."""
     if found := _RECORD.fullmatch(line):
         time, stream, tag, content = found.groups()
         return Record(time, stream, content if tag == b"P" else content + b"\n")
@@ -68,6 +70,8 @@ def parse_record(line: bytes) -> Record | None:
 
 
 class Decoder:
+    """Turns the bytes of one log file into records, skipping lines that are not valid."""
+
     def __init__(self) -> None:
         self._unfinished = b""
 

@@ -1,4 +1,4 @@
-"""The two ways in which a peer's bytes can be unacceptable."""
+"""The errors that parsers raise for a peer's input."""
 
 
 class ProtocolError(Exception):
@@ -6,4 +6,4 @@ class ProtocolError(Exception):
 
 
 class LimitExceeded(ProtocolError):
-    """The peer went past one of our stated limits."""
+    """The peer exceeded one of the limits in docs/security.md."""

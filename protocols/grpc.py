@@ -19,6 +19,8 @@ Header = tuple[bytes, bytes]
 
 
 class Code(IntEnum):
+    """The common gRPC status codes. A peer may send others."""
+
     OK = 0
     UNKNOWN = 2
     INVALID_ARGUMENT = 3
@@ -43,7 +45,7 @@ def request_headers(path: str, timeout: float) -> list[Header]:
 
 
 def _format_timeout(seconds: float) -> bytes:
-    """The field has room for eight digits."""
+    """`grpc-timeout` allows eight digits, so a long timeout is given in seconds."""
     if seconds * 1000 <= _MAX_TIMEOUT:
         return b"%dm" % (seconds * 1000)
     return b"%dS" % min(seconds, _MAX_TIMEOUT)
@@ -70,6 +72,8 @@ def encode_message(message: bytes) -> bytes:
 
 
 class MessageDecoder:
+    """Splits the body of one gRPC request or response into its messages."""
+
     def __init__(self) -> None:
         self._buffer = bytearray()
 

@@ -10,12 +10,12 @@ from .remotecommand import V4, V4_BASE64
 SPDY_VERSION = "portforward.k8s.io"
 TUNNEL = "SPDY/3.1+portforward.k8s.io"
 CHANNEL_VERSIONS = {V4: Framing(), V4_BASE64: Framing(base64=True), "": Framing()}
-MAX_CHANNEL_PORTS = 128  # two channels each, and a channel is one byte
+MAX_CHANNEL_PORTS = 128  # a port takes two channels, and a channel number is one byte
 
 
 @dataclass(frozen=True, slots=True)
 class StreamRole:
-    """What the headers of a SPDY stream say that it is for."""
+    """A SPDY stream's purpose, from its headers. A connection's two streams share an id."""
 
     kind: str  # "data" or "error"
     port: int
@@ -46,7 +46,7 @@ def parse_port(text: str) -> int:
 
 
 def parse_ports(parameter: str, values: Iterable[str]) -> list[int]:
-    """The ports of a channel port-forward, from a repeated or comma-separated parameter."""
+    """The ports of a WebSocket port-forward, from a repeated or comma-separated parameter."""
     ports: list[int] = []
     for value in values:
         if not value:

@@ -21,7 +21,10 @@ MAX_RESIZE_MESSAGE = 1024
 
 
 class Stream(IntEnum):
-    """The value is the WebSocket channel; the name in lower case is SPDY's `streamtype`."""
+    """A stream of an exec or attach.
+
+    The value is its WebSocket channel. The name, in lower case, is its SPDY `streamtype` header.
+    """
 
     STDIN = 0
     STDOUT = 1
@@ -50,8 +53,10 @@ class Stdio:
 
 @dataclass(frozen=True, slots=True)
 class Version:
+    """What one version of the protocol supports."""
+
     resize: bool = True
-    status: bool = False  # the error stream carries a Status, not bare text
+    status: bool = False  # the error stream carries a JSON Status, not plain text
     framing: Framing = Framing()  # noqa: RUF009
 
     def streams(self, stdio: Stdio) -> list[Stream]:
@@ -84,7 +89,7 @@ WEBSOCKET_VERSIONS = {
 
 
 def negotiate(offered: Iterable[str], supported: Collection[str]) -> str | None:
-    """The client's order decides."""
+    """The first protocol in the client's list that the server supports."""
     return next((name for name in offered if name in supported), None)
 
 
@@ -93,7 +98,7 @@ def encode_resize(size: TerminalSize) -> bytes:
 
 
 class ResizeDecoder:
-    """Reads a run of JSON objects that may be split or joined anywhere."""
+    """Reads terminal sizes from a resize stream: JSON objects, split or joined anywhere."""
 
     def __init__(self) -> None:
         self._buffer = b""

@@ -13,9 +13,11 @@ UPGRADE = "SPDY/3.1"
 VERSION_HEADER = "X-Stream-Protocol-Version"
 ACCEPTED_VERSIONS_HEADER = "X-Accepted-Stream-Protocol-Versions"
 
-MAX_DATA_FRAME = 0xFFFFFF  # all that the length field holds; data frames are never buffered
+MAX_DATA_FRAME = (
+    0xFFFFFF  # the largest that the length field allows; data frames are never buffered
+)
 MAX_CONTROL_FRAME = 64 * 1024
-MAX_HEADER_BLOCK = 64 * 1024  # inflated
+MAX_HEADER_BLOCK = 64 * 1024  # after decompression
 MAX_HEADERS = 100
 
 # SPDY/3 section 2.6.10.1
@@ -27,7 +29,9 @@ _ID_MASK = 0x7FFF_FFFF
 _FIN = 0x01
 
 
-class FrameType(IntEnum):  # section 2.6
+class FrameType(IntEnum):
+    """The types of control frame that are not ignored (section 2.6)."""
+
     SYN_STREAM = 1
     SYN_REPLY = 2
     RST_STREAM = 3
@@ -36,7 +40,9 @@ class FrameType(IntEnum):  # section 2.6
     HEADERS = 8
 
 
-class ResetStatus(IntEnum):  # section 2.6.3
+class ResetStatus(IntEnum):
+    """Why a stream was reset (section 2.6.3)."""
+
     PROTOCOL_ERROR = 1
     REFUSED_STREAM = 3
     CANCEL = 5
@@ -53,6 +59,8 @@ class Data:
 
 @dataclass(frozen=True, slots=True)
 class SynStream:
+    """Opens a stream. Its headers say what the stream is for."""
+
     stream_id: int
     headers: Mapping[str, str]
     fin: bool = False
@@ -60,6 +68,8 @@ class SynStream:
 
 @dataclass(frozen=True, slots=True)
 class SynReply:
+    """Accepts a stream that the peer opened."""
+
     stream_id: int
     headers: Mapping[str, str] = field(default_factory=dict)
     fin: bool = False
@@ -67,6 +77,8 @@ class SynReply:
 
 @dataclass(frozen=True, slots=True)
 class Headers:
+    """More headers for an open stream. Only its `fin` flag matters here."""
+
     stream_id: int
     headers: Mapping[str, str]
     fin: bool = False
@@ -74,17 +86,23 @@ class Headers:
 
 @dataclass(frozen=True, slots=True)
 class RstStream:
+    """Refuses a stream, or ends it in both directions."""
+
     stream_id: int
     status: int = ResetStatus.CANCEL
 
 
 @dataclass(frozen=True, slots=True)
 class Ping:
+    """A ping, or its echo. A client's pings have odd ids, and a server's have even ones."""
+
     id: int
 
 
 @dataclass(frozen=True, slots=True)
 class GoAway:
+    """The sender is closing the connection."""
+
     last_stream_id: int = 0
     status: int = 0  # 1 is a protocol error
 
@@ -107,7 +125,7 @@ def encode_control(frame_type: int, payload: bytes, fin: bool = False) -> bytes:
 
 
 class Encoder:
-    """One direction's frames. They share a zlib stream, so send them in the order encoded."""
+    """Encodes one direction's frames. They share a zlib stream: send them all, in order."""
 
     def __init__(self) -> None:
         # zlib's defaults would cost each connection 256 KiB, for a few short headers.
@@ -139,9 +157,11 @@ class Encoder:
 
 
 class Decoder:
+    """Decodes one direction's frames. It buffers control frames, but never data."""
+
     def __init__(self) -> None:
         self._inflate = zlib.decompressobj(zdict=_DICTIONARY)
-        self._partial = bytearray()  # of a frame head, or of a control frame's payload
+        self._partial = bytearray()  # an incomplete frame head or control frame payload
         self._head: tuple[int, bool] | None = None  # the current frame's first word and FIN flag
         self._remaining = 0
 

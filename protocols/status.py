@@ -1,4 +1,4 @@
-"""How a command ended, as told on the error stream."""
+"""How a command ended, as the server reports it on the error stream."""
 
 import json
 from dataclasses import dataclass
@@ -9,12 +9,14 @@ from .remotecommand import Version
 
 @dataclass(frozen=True, slots=True)
 class Exited:
+    """The command ran and exited with `code`."""
+
     code: int
 
 
 @dataclass(frozen=True, slots=True)
 class Failed:
-    """There is no exit code to tell: the command did not start, or its session was cut."""
+    """There is no exit code: the command did not start, or its session ended before it did."""
 
     message: str
 
@@ -26,7 +28,7 @@ def encode(result: Exited | Failed, version: Version) -> bytes:
             message, status = "", {"status": "Success"}
         case Exited(code):
             message = f"command terminated with non-zero exit code: exit status {code}"
-            # Go clients take a code that is not one byte for a protocol error.
+            # Go clients treat an exit code that does not fit in a byte as a protocol error.
             cause = {"reason": "ExitCode", "message": str(code if 0 < code < 256 else 255)}
             status = {"status": "Failure", "message": message, "reason": "NonZeroExitCode"}
             status["details"] = {"causes": [cause]}
@@ -40,7 +42,7 @@ def encode(result: Exited | Failed, version: Version) -> bytes:
 
 
 def decode(data: bytes, version: Version) -> Exited | Failed:
-    """Read all that an error stream carried. From v4 on, silence is not success."""
+    """Parse the whole error stream. An empty one means success before v4, and is an error since."""
     if not version.status:
         return Failed(data.decode(errors="replace")) if data else Exited(0)
     if not data:

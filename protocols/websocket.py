@@ -1,4 +1,4 @@
-"""WebSocket frames. wsproto parses and validates all but the plainest kind; masking is in C."""
+"""WebSocket frames. wsproto parses all but unfragmented binary messages; masking is done in C."""
 
 import os
 import struct
@@ -25,7 +25,7 @@ TOKEN_PREFIX = "base64url.bearer.authorization.k8s.io."
 
 @dataclass(slots=True)
 class Fragment:
-    """As much of a message as has arrived."""
+    """As much of a message as has arrived. `last` is set on its final part."""
 
     data: bytes
     last: bool = True
@@ -34,16 +34,22 @@ class Fragment:
 
 @dataclass(frozen=True, slots=True)
 class Ping:
+    """A ping frame, which must be answered by a pong with the same payload."""
+
     payload: bytes = b""
 
 
 @dataclass(frozen=True, slots=True)
 class Pong:
+    """A pong frame: the answer to a ping, or an unsolicited heartbeat."""
+
     payload: bytes = b""
 
 
 @dataclass(frozen=True, slots=True)
 class Close:
+    """A close frame. The sender sends nothing after it."""
+
     code: int = NORMAL_CLOSURE
     reason: str = ""
 
@@ -52,17 +58,22 @@ Event = Fragment | Ping | Pong | Close
 
 
 def _key_after(size: int, key: bytes) -> bytes:
+    """The masking key, rotated to continue after `size` bytes of payload."""
     return key[size % 4 :] + key[: size % 4]
 
 
 class _Masker(XorMaskerSimple):
+    """wsproto's masker for one frame, with the XOR done in C by the websockets package."""
+
     def process(self, data: bytearray) -> bytearray:
         key = bytes(self._masking_key)
         self._masking_key = _key_after(len(data), key)
-        return apply_mask(data, key)  # type: ignore[return-value]  # bytes saves wsproto a copy
+        return apply_mask(data, key)  # type: ignore[return-value]  # `bytes` saves a copy
 
 
 class _FrameDecoder(FrameDecoder):
+    """wsproto's frame decoder, using `_Masker`. Each `Codec` has one."""
+
     def parse_header(self) -> bool:
         parsed = super().parse_header()
         if parsed and isinstance(self.masker, XorMaskerSimple):
@@ -71,17 +82,19 @@ class _FrameDecoder(FrameDecoder):
 
     @property
     def wanted(self) -> int:
-        """How much it can be given without getting far into the next frame."""
+        """How many bytes to pass in next, so as not to run far into the following frame."""
         if not self.header:
             return _LONGEST_HEAD
         return self.header.payload_len - self.payload_consumed - len(self.buffer)
 
 
 class Codec:
-    """One end of a connection, after the handshake. No extension is ever negotiated.
+    """Encodes and decodes the frames of one end of a WebSocket, after the handshake.
 
-    A binary message in one frame, as nearly all are, is read here: wsproto would copy it twice
-    more, and take longer over its head than TLS takes over its payload.
+    No extension is ever negotiated. Input that follows a close frame is ignored.
+
+    Nearly every message is binary and in one frame, and those are parsed here. wsproto would copy
+    each twice more, and take longer to parse its head than TLS takes to decrypt its payload.
     """
 
     def __init__(self, *, client: bool) -> None:
@@ -90,28 +103,32 @@ class Codec:
         self._frames._frame_decoder = self._decoder = _FrameDecoder(client)
         self._between_messages = True
         self._closed = False
-        self._left = 0  # of such a message
+        self._remaining = 0  # payload bytes still to come of a frame that bypasses wsproto
         self._key = b""
 
     def receive(self, data: bytes | bytearray | memoryview) -> Iterator[Event]:
         view = memoryview(data)
         while view and not self._closed:
-            if self._left:
-                piece, view = view[: self._left], view[self._left :]
-                self._left -= len(piece)
+            if self._remaining:
+                piece, view = view[: self._remaining], view[self._remaining :]
+                self._remaining -= len(piece)
                 plain = apply_mask(piece, self._key) if self._key else piece.tobytes()
-                if self._left:
+                if self._remaining:
                     self._key = _key_after(len(piece), self._key)
-                yield Fragment(plain, not self._left)
-            elif self._between_messages and (size := self._read_plain_head(view)):
+                yield Fragment(plain, not self._remaining)
+            elif self._between_messages and (size := self._read_binary_head(view)):
                 view = view[size:]
             else:
                 size = self._decoder.wanted
                 yield from self._parse(view[:size])
                 view = view[size:]
 
-    def _read_plain_head(self, view: memoryview) -> int:
-        """The size of the head, or 0 to leave the frame to wsproto, whatever is wrong with it."""
+    def _read_binary_head(self, view: memoryview) -> int:
+        """Parse the head of an unfragmented binary message, and return the size of the head.
+
+        Returns 0 for a head that is incomplete, invalid or of another kind, which leaves it to
+        wsproto.
+        """
         head = view[:_LONGEST_HEAD].tobytes()
         if len(head) < 2 or head[0] != _WHOLE_BINARY or head[1] >> 7 == self._client:
             return 0
@@ -122,7 +139,7 @@ class Codec:
         size = key_at if self._client else key_at + 4
         if len(head) < size or not least <= length < 1 << 63:
             return 0
-        self._left, self._key = length, head[key_at:size]
+        self._remaining, self._key = length, head[key_at:size]
         return size
 
     def _parse(self, data: memoryview) -> Iterator[Event]:
@@ -151,7 +168,7 @@ class Codec:
     def message_parts(
         self, prefix: bytes, data: bytes | bytearray | memoryview, *, text: bool = False
     ) -> tuple[bytes, bytes | bytearray | memoryview]:
-        """A whole message of `prefix` and `data`. From a server, the second part is `data`."""
+        """One message of `prefix + data`, in two parts. A server does not copy `data`."""
         # RFC 6455 section 5.2
         first = 0x80 | Opcode.TEXT if text else _WHOLE_BINARY
         masked, size = self._client << 7, len(prefix) + len(data)
