@@ -38,8 +38,8 @@ __all__ = [
     "open_server",
 ]
 
-# Loaded on first use, so that a client never pays for the server.
-_HOMES = {
+# Each name is imported on first use, so that a client does not load the server's modules.
+_MODULES = {
     "client.library": ("Client", "Result"),
     "errors": ("ConfigError", "NotFound", "Refused", "StreamError", "Unavailable", "Unsupported"),
     "pods": ("Container", "Pod"),
@@ -53,7 +53,7 @@ _HOMES = {
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
-        for module, names in _HOMES.items():
+        for module, names in _MODULES.items():
             if name in names:
                 return getattr(import_module(f".{module}", __name__), name)
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -10,7 +10,7 @@ class NotFound(StreamError):
 
 
 class Unsupported(StreamError):
-    """The runtime cannot do this at all."""
+    """The runtime does not support this operation."""
 
 
 class Unavailable(StreamError):

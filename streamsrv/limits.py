@@ -1,4 +1,4 @@
-"""What a peer may cost. The limits of a wire format stand beside its parser in `protocols`."""
+"""Bounds on the memory and time that a peer can take. A wire format's are beside its parser."""
 
 import time
 
@@ -17,11 +17,11 @@ HTTP2_STREAMS = 250
 HTTP2_WINDOW = 256 * KiB
 WATCH_HISTORY = 1000
 
-FRAME_HEAD = 32  # a read leaves this much room, or its frame would spill into one more TLS record
+FRAME_HEAD = 32  # room for a frame's header, so that the frame needs no extra TLS record
 FRAME = 256 * KiB - FRAME_HEAD  # the most of a command's input or output that we put in a frame
 CHANNEL_BUFFER = 256 * KiB  # received, and not yet taken by its consumer
 CONNECTION_BUFFER = 16 * MiB  # the same, for all the channels of a connection
-SEND_BACKLOG = 1 * MiB  # past this a peer's requests are not read until it takes our replies
+SEND_BACKLOG = 1 * MiB  # with more than this unsent, the server stops reading from that peer
 
 # In seconds
 HANDSHAKE_TIMEOUT = 10
@@ -40,7 +40,10 @@ RATE_WINDOW = 10
 
 
 class Rate:
-    """Counts frames that cost us work and carry no data, such as pings."""
+    """Limits frames that cost work and carry no data, such as pings. A connection owns it.
+
+    Call `count` for each frame. It raises `LimitExceeded` when they come too fast.
+    """
 
     def __init__(self, what: str) -> None:
         self._what = what

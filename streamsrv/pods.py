@@ -8,7 +8,7 @@ from typing import Literal
 
 @dataclass(frozen=True, slots=True)
 class Container:
-    """The newest run of a container."""
+    """A snapshot of a container: its current run, or its last one if it is not running."""
 
     name: str
     _: KW_ONLY
@@ -17,7 +17,7 @@ class Container:
     state: Literal["waiting", "running", "terminated"] = "running"
     reason: str = ""  # why it is waiting or has terminated, in one word
     message: str = ""
-    exit_code: int | None = None  # while waiting, that of the run before
+    exit_code: int | None = None  # for a waiting container, that of its previous run
     restart_count: int = 0
     started: datetime | None = None
     finished: datetime | None = None
@@ -29,14 +29,14 @@ class Container:
 
 @dataclass(frozen=True, slots=True)
 class Pod:
-    """A pod and the present state of its containers."""
+    """A snapshot of a pod and its containers."""
 
     name: str
     containers: Sequence[Container]
     _: KW_ONLY
     namespace: str = "default"
     uid: str = ""
-    id: str = ""  # the runtime's own, such as a CRI sandbox id
+    id: str = ""  # the runtime's id for it, such as a CRI sandbox id
     labels: Mapping[str, str] = field(default_factory=dict)
     annotations: Mapping[str, str] = field(default_factory=dict)
     created: datetime | None = None

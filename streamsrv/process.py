@@ -1,4 +1,4 @@
-"""A running command, whether a runtime started it or a server far away."""
+"""A running command, as a runtime gives it to the server and the client library to its user."""
 
 from abc import ABC, abstractmethod
 
@@ -8,7 +8,11 @@ from .protocols.remotecommand import TerminalSize
 
 
 class Process(ABC):
-    """A stream that was not asked for is None. With a terminal, all output is on `stdout`."""
+    """The streams and the exit code of a running command.
+
+    The `async with` block that yields it owns it, and releases its streams at the end. A stream
+    that was not asked for is None. With a terminal, all output is on `stdout`.
+    """
 
     stdin: trio.abc.SendStream | None = None  # closing it is EOF for the command
     stdout: trio.abc.ReceiveStream | None = None

@@ -15,7 +15,10 @@ def default_state_dir() -> Path:
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    """Times are in seconds."""
+    """The configuration of one server. Times are in seconds.
+
+    Raises `ConfigError` for values that are wrong or that contradict each other.
+    """
 
     listen: str = "127.0.0.1:10350"
     state_dir: Path = field(default_factory=default_state_dir)

@@ -10,7 +10,10 @@ STREAM_GONE = (trio.BrokenResourceError, trio.ClosedResourceError)
 
 @asynccontextmanager
 async def background() -> AsyncIterator[trio.Nursery]:
-    """A nursery whose tasks end with the block, and which raises a lone error bare."""
+    """A nursery whose tasks are cancelled when the block ends.
+
+    A single error is raised as itself, not inside an `ExceptionGroup`.
+    """
     try:
         async with trio.open_nursery() as nursery:
             yield nursery
@@ -23,11 +26,14 @@ async def background() -> AsyncIterator[trio.Nursery]:
     try:
         raise error  # outside the handler, or the group would replace the error's own context
     finally:
-        del error  # a traceback that holds its own exception is a cycle
+        del error  # or the traceback and its exception would form a reference cycle
 
 
 class Notifier:
-    """Wakes whoever waits now. Unlike an event it has no state, so wait for it in a loop."""
+    """Wakes the tasks that are waiting now. Whoever owns the condition calls `notify`.
+
+    Unlike `trio.Event` it keeps no state, so wait for it in a loop that checks the condition.
+    """
 
     __slots__ = ("_lot",)
 

@@ -1,4 +1,4 @@
-"""Who is asking, and whether they may."""
+"""Authentication and authorization: who is asking, and whether they may."""
 
 import base64
 import logging
@@ -12,13 +12,15 @@ from ..errors import Refused, StreamError
 from ..protocols.websocket import TOKEN_PREFIX
 from ..settings import Settings
 from .exchange import Exchange
-from .refusals import Rejection
+from .refusals import DetailedRefusal
 
 logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class User:
+    """An authenticated client, with the fields of Kubernetes' UserInfo."""
+
     name: str
     groups: tuple[str, ...] = ()
     uid: str = ""
@@ -31,14 +33,17 @@ class Action:
 
     verb: str
     resource: str = ""
-    subresources: tuple[str, ...] = ("",)  # leave to use any one of them is enough
+    subresources: tuple[str, ...] = ("",)  # permission for any one of them is enough
     namespace: str = ""
     name: str = ""
     path: str = ""
 
 
 class Reviewer(Protocol):
-    """A cluster to ask. Both methods raise `StreamError` when they get no answer."""
+    """A cluster that answers TokenReviews and SubjectAccessReviews.
+
+    Both methods raise `StreamError` if the cluster gives no answer.
+    """
 
     async def authenticate(self, token: str) -> User | None: ...
 
@@ -46,6 +51,12 @@ class Reviewer(Protocol):
 
 
 class Access:
+    """The access check for every request on the TLS port. A worker owns it.
+
+    It allows `owner`, who is the generated kubeconfig's user, and those whom `--allow-user` or
+    `--allow-group` names. For anyone else it asks `reviewer`, if there is one.
+    """
+
     def __init__(self, settings: Settings, owner: Identity, reviewer: Reviewer | None) -> None:
         self._settings = settings
         self._owner = owner
@@ -54,10 +65,12 @@ class Access:
     async def check(self, exchange: Exchange, action: Action) -> None:
         """Raises `Refused` unless the request may go ahead."""
         user = await self._authenticate(exchange)
-        exchange.entry.user, exchange.entry.groups = user.name, user.groups
-        if not self._is_allowed_here(exchange.peer.identity) and not await self._ask(user, action):
+        exchange.describe(user=user.name, groups=user.groups)
+        if not self._is_allowed_locally(exchange.peer.identity) and not await self._review(
+            user, action
+        ):
             raise _forbidden(user, action)
-        exchange.peer.on_admitted()
+        exchange.peer.on_authorized()
         self._check_origin(exchange)
 
     async def _authenticate(self, exchange: Exchange) -> User:
@@ -71,14 +84,14 @@ class Access:
             logger.error("cannot review a token: %s", error)
         raise Refused(401, "Unauthorized")
 
-    def _is_allowed_here(self, identity: Identity | None) -> bool:
+    def _is_allowed_locally(self, identity: Identity | None) -> bool:
         return identity is not None and (
-            identity == self._owner  # the issuer too: another CA could sign the same name
+            identity == self._owner  # compares the issuer too, as any CA can sign this name
             or identity.user in self._settings.allow_user
             or any(group in self._settings.allow_group for group in identity.groups)
         )
 
-    async def _ask(self, user: User, action: Action) -> bool:
+    async def _review(self, user: User, action: Action) -> bool:
         try:
             return self._reviewer is not None and await self._reviewer.authorize(user, action)
         except StreamError as error:
@@ -90,7 +103,10 @@ class Access:
             ) from None
 
     def _check_origin(self, exchange: Exchange) -> None:
-        """A browser sends its client certificate with any site's WebSocket or posted form."""
+        """Refuse cross-site requests from browsers.
+
+        A browser sends its client certificate with a WebSocket or a posted form from any site.
+        """
         origin = exchange.header("origin")
         only_reads = exchange.upgrade is None and exchange.method == "GET"
         if origin is None or exchange.upgrade == "spdy" or only_reads:
@@ -99,7 +115,7 @@ class Access:
         if "*" in allowed or origin.lower() in allowed:
             return
         if _site(origin) is None or _site(origin) != _site(f"//{exchange.header('host')}"):
-            # An API server relays the Origin that its own clients gave it, and is no browser.
+            # An API server is not a browser, though it passes on its own clients' Origin.
             if not (exchange.peer.identity and exchange.header("x-forwarded-for")):
                 raise Refused(403, f"origin {origin[:256]!r} is not allowed; see --allow-origin")
 
@@ -114,6 +130,7 @@ def _site(url: str) -> tuple[str, int] | None:
 
 
 def _bearer_token(exchange: Exchange) -> str | None:
+    """From the Authorization header, or from a WebSocket subprotocol, as browsers must send it."""
     offers = exchange.header_list("sec-websocket-protocol") if exchange.upgrade else []
     encoded = [name.removeprefix(TOKEN_PREFIX) for name in offers if name.startswith(TOKEN_PREFIX)]
     if not encoded:
@@ -134,7 +151,7 @@ def _forbidden(user: User, action: Action) -> Refused:
             f"Forbidden (user={user.name}, verb={action.verb}, resource=nodes, "
             f"subresource(s)=[{' '.join(action.subresources)}])"
         )
-        return Rejection(403, message, body=message + "\n")
+        return DetailedRefusal(403, message, body=message + "\n")
     cannot = f'User "{user.name}" cannot {action.verb}'
     if not action.resource:
         return Refused(403, f'forbidden: {cannot} path "{action.path}"')
@@ -142,4 +159,4 @@ def _forbidden(user: User, action: Action) -> Refused:
     resource = "/".join(filter(None, [action.resource, action.subresources[0]]))
     scope = f'in the namespace "{action.namespace}"' if action.namespace else "at the cluster scope"
     message = f'{subject} is forbidden: {cannot} resource "{resource}" in API group "" {scope}'
-    return Rejection(403, message, details={"name": action.name, "kind": "pods"})
+    return DetailedRefusal(403, message, details={"name": action.name, "kind": "pods"})

@@ -8,14 +8,15 @@ from ..errors import Refused
 from ..pods import Container, Pod
 from .access import Action
 from .exchange import Exchange
+from .index import PodIndex
 from .logoptions import is_true, parse_log_options
 from .podviews import PodViews, pod_not_found
-from .route import UPGRADE_METHODS, Route, describe, is_running, running_container
+from .route import UPGRADE_METHODS, Route, describe_target, is_running, running_container
 from .streaming import Streaming, check_stdio, query_ports
 
 PREFIXES = ("api", "apis", "version", "openapi")
 _STREAMS = ("exec", "attach", "portforward")
-KUBERNETES_VERSION = f"v1.34.0+streamsrv-{__version__}"  # whose contract this speaks
+KUBERNETES_VERSION = f"v1.34.0+streamsrv-{__version__}"  # the release whose API this imitates
 
 
 def _resource(name: str, kind: str, *verbs: str) -> dict[str, object]:
@@ -42,16 +43,18 @@ _DISCOVERY: dict[str, object] = {
         "minor": "34",
         "gitVersion": KUBERNETES_VERSION,
         "platform": f"linux/{os.uname().machine}",
-        # Generated clients insist on these.
+        # Generated clients, such as the Python one, require these fields.
         **dict.fromkeys(["gitCommit", "gitTreeState", "buildDate", "goVersion", "compiler"], ""),
     },
 }
 
 
 class ApiServerRoutes:
-    def __init__(self, streaming: Streaming, node: str) -> None:
+    """Maps an exchange in the API server's dialect to its `Route`. The `App` owns it."""
+
+    def __init__(self, streaming: Streaming, index: PodIndex, node: str) -> None:
         self._streaming = streaming
-        self._index = streaming.index
+        self._index = index
         self._node = node
 
     def route(self, exchange: Exchange) -> Route:
@@ -63,19 +66,21 @@ class ApiServerRoutes:
             case ["api", "v1", "namespaces", namespace, "pods", name]:
                 return self._view(exchange, namespace, name)
             case ["api", "v1", "namespaces", namespace, "pods", name, "log"]:
-                describe(exchange, "logs", namespace, name, exchange.parameter("container") or "")
+                describe_target(
+                    exchange, "logs", namespace, name, exchange.parameter("container") or ""
+                )
                 action = Action("get", "pods", ("log",), namespace, name)
                 return Route(action, partial(self._logs, exchange))
             case ["api", "v1", "namespaces", namespace, "pods", name, verb] if verb in _STREAMS:
-                describe(exchange, verb, namespace, name, exchange.parameter("container") or "")
-                if verb == "exec":
-                    exchange.entry.command = exchange.query.get("command", [])
+                describe_target(
+                    exchange, verb, namespace, name, exchange.parameter("container") or ""
+                )
                 handler = self._port_forward if verb == "portforward" else self._command
-                # A WebSocket upgrade is a GET, but must never pass on the right to read.
+                # A WebSocket upgrade is a GET, but permission to read must not allow it.
                 action = Action("create", "pods", (verb,), namespace, name)
                 return Route(action, partial(handler, exchange), UPGRADE_METHODS)
             case ["api", "v1", "namespaces", namespace]:
-                # kubectl asks, to tell a missing pod from a missing namespace.
+                # kubectl gets the namespace to tell a missing pod from a missing namespace.
                 found = {"kind": "Namespace", "apiVersion": "v1", "metadata": {"name": namespace}}
                 action = Action("get", "namespaces", namespace=namespace, name=namespace)
                 return Route(action, partial(exchange.respond_json, found))
@@ -84,53 +89,52 @@ class ApiServerRoutes:
 
     def _view(self, exchange: Exchange, namespace: str, name: str) -> Route:
         verb = "watch" if is_true(exchange.parameter("watch")) else "get" if name else "list"
-        describe(exchange, verb, namespace, name)
+        describe_target(exchange, verb, namespace, name)
         views = PodViews(exchange, self._index, self._node)
         handler = {"get": views.get, "list": views.list, "watch": views.watch}[verb]
         return Route(Action(verb, "pods", namespace=namespace, name=name), handler)
 
     async def _command(self, exchange: Exchange) -> None:
         flags = ("stdin", "stdout", "stderr", "tty")
-        entry = exchange.entry
+        request = exchange.request
         pod = await self._index.find(
-            entry.namespace, entry.pod, lambda pod: is_running(_chosen(pod, entry.container))
+            request.namespace, request.pod, lambda pod: is_running(_chosen(pod, request.container))
         )
         pod, container = _resolve(exchange, pod)
         stdio = check_stdio(**{flag: is_true(exchange.parameter(flag)) for flag in flags})
-        container = running_container(pod, container.name, entry.verb)
-        if entry.verb == "attach":
-            await self._streaming.attach(exchange, pod, container, stdio)
-        else:
-            await self._streaming.exec(exchange, pod, container, entry.command, stdio)
+        exchange.describe(stdio=stdio)
+        container = running_container(pod, container.name, request.verb)
+        await self._streaming.exec_or_attach(exchange, pod, container)
 
     async def _port_forward(self, exchange: Exchange) -> None:
-        ports, entry = query_ports(exchange, "ports"), exchange.entry
-        if not (pod := await self._index.find(entry.namespace, entry.pod, bool)):
-            raise pod_not_found(entry.pod)
+        ports, request = query_ports(exchange, "ports"), exchange.request
+        if not (pod := await self._index.find(request.namespace, request.pod, bool)):
+            raise pod_not_found(request.pod)
         await self._streaming.port_forward(exchange, pod, ports)
 
     async def _logs(self, exchange: Exchange) -> None:
-        entry = exchange.entry
-        options = parse_log_options(exchange, entry.pod)
+        request = exchange.request
+        options = parse_log_options(exchange, request.pod)
         await self._index.refresh()
-        pod, container = _resolve(exchange, self._index.get(entry.namespace, entry.pod))
+        pod, container = _resolve(exchange, self._index.get(request.namespace, request.pod))
         await self._streaming.logs(exchange, pod, container, options)
 
 
 def _chosen(pod: Pod, name: str) -> Container | None:
+    """The named container. With no name, the only ordinary container, if there is just one."""
     main = [container for container in pod.containers if not container.init]
     return main[0] if not name and len(main) == 1 else pod.container(name)
 
 
 def _resolve(exchange: Exchange, pod: Pod | None) -> tuple[Pod, Container]:
-    entry = exchange.entry
+    request = exchange.request
     if not pod:
-        raise pod_not_found(entry.pod)
-    if container := _chosen(pod, entry.container):
-        entry.container = container.name
+        raise pod_not_found(request.pod)
+    if container := _chosen(pod, request.container):
+        exchange.describe(container=container.name)
         return pod, container
-    if entry.container:
-        raise Refused(400, f"container {entry.container} is not valid for pod {pod.name}")
+    if request.container:
+        raise Refused(400, f"container {request.container} is not valid for pod {pod.name}")
     names = " ".join(container.name for container in pod.containers if not container.init)
     raise Refused(
         400, f"a container name must be specified for pod {pod.name}, choose one of: [{names}]"

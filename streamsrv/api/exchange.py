@@ -1,15 +1,15 @@
-"""One request and its answer, the same over HTTP/1.1, HTTP/2 and upgrades."""
+"""An HTTP request and its response, the same over HTTP/1.1, HTTP/2 and upgrades."""
 
 import json
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, replace
+from typing import Any, Literal
 from urllib.parse import parse_qs, unquote
 
 from ..certs.contexts import Identity
-from ..observe.audit import Entry
+from ..request import Request
 from ..transport.link import Link
 
 Headers = Sequence[tuple[str, str]]
@@ -20,13 +20,18 @@ _ORIGIN = re.compile(rb"^https?://[^/?]*")  # RFC 9112 section 3.2.2: a target m
 
 @dataclass(frozen=True)
 class Peer:
+    """The other end of a connection. `identity` is that of its client certificate, if any."""
+
     address: str
     identity: Identity | None = None
-    on_admitted: Callable[[], None] = lambda: None
+    on_authorized: Callable[[], None] = lambda: None  # lifts the limits on unauthenticated peers
 
 
 class Exchange(ABC):
-    """Sending raises `trio.BrokenResourceError` once the client has gone."""
+    """One HTTP request and its response. The connection owns it, and lends it to one handler.
+
+    The handler responds once. Sending raises `trio.BrokenResourceError` if the client has gone.
+    """
 
     def __init__(
         self,
@@ -39,7 +44,7 @@ class Exchange(ABC):
         self.peer = peer
         self.method = method
         self.upgrade = upgrade
-        self.entry = Entry(peer.address, transport=upgrade or "http")
+        self.request = Request(peer.address, transport=upgrade or "http")
         self.answered = False
         path, _, query = _ORIGIN.sub(b"", target).partition(b"?")
         self.segments = [unquote(part) for part in path.strip(b"/").split(b"/")]
@@ -47,6 +52,10 @@ class Exchange(ABC):
         self._headers = [
             (name.decode("latin-1"), value.decode("latin-1")) for name, value in headers
         ]
+
+    def describe(self, **fields: Any) -> None:
+        """Replace `request` with a copy that has these fields, for the session or the refusal."""
+        self.request = replace(self.request, **fields)
 
     def header(self, name: str) -> str | None:
         values = [value for key, value in self._headers if key == name.lower()]
@@ -71,7 +80,7 @@ class Exchange(ABC):
 
 
 class PlainExchange(Exchange):
-    """Its handler is cancelled when the client leaves."""
+    """An exchange that asks for no upgrade. Its handler is cancelled if the client leaves."""
 
     @abstractmethod
     async def start_body(self, content_type: str) -> None:
@@ -85,12 +94,14 @@ class PlainExchange(Exchange):
 
 
 class UpgradeExchange(Exchange):
+    """An exchange that asks for SPDY or WebSocket. Either refuse with `respond`, or `switch`."""
+
     @abstractmethod
     async def switch(self, protocol: str) -> Link:
         """Accept the upgrade, naming `protocol` unless it is empty."""
 
 
 def parse_query(query: bytes) -> dict[str, list[str]]:
-    # Arguments are bytes to the kernel, so ones that are not UTF-8 must survive the trip.
+    # A command's arguments may be any bytes, so those that are not UTF-8 must be preserved.
     text = query.decode(errors="surrogateescape")
     return parse_qs(text, keep_blank_values=True, errors="surrogateescape")

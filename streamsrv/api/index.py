@@ -19,25 +19,33 @@ from ..tasks import Notifier
 logger = logging.getLogger(__name__)
 
 _POLL_INTERVAL = 1
-_TRUSTED_FOR = 3  # if the runtime has not answered for this long, ask it before every session
+_MAX_CACHE_AGE = 3  # with an older cache, `find` asks the runtime again
 
 
 @dataclass(frozen=True, slots=True)
 class Change:
+    """One change to a pod. `before` is None if it was added, and `after` if it was deleted."""
+
     version: int
     before: Pod | None
     after: Pod | None
 
 
 class PodIndex:
+    """A cache of the runtime's pods, which gives them resource versions.
+
+    A worker owns it, and runs `keep_current`. `get` and `all` answer from the cache; call
+    `refresh` first for an answer that must be up to date.
+    """
+
     def __init__(self, runtime: Runtime) -> None:
-        # Starting from the clock, a version from before a restart reads as too old.
+        # Versions start from the clock, so that one from before a restart is refused as too old.
         self.version = time.time_ns() // 1000
         self._pods: dict[tuple[str, str], Change] = {}  # the last change of each present pod
         self.changed = Notifier()
         self._runtime = runtime
         self._history: deque[Change] = deque(maxlen=limits.WATCH_HISTORY)
-        self._asked_at = self._trusted_from = -float("inf")
+        self._asked_at = self._cached_at = -float("inf")
 
     def get(self, namespace: str, name: str) -> Pod | None:
         change = self._pods.get((namespace, name))
@@ -49,10 +57,12 @@ class PodIndex:
     def all(self) -> list[Pod]:
         return [change.after for _, change in sorted(self._pods.items()) if change.after]
 
-    async def find(self, namespace: str, name: str, will_do: Callable[[Pod], object]) -> Pod | None:
-        """The pod, without asking the runtime if what we knew a moment ago `will_do`."""
+    async def find(
+        self, namespace: str, name: str, is_usable: Callable[[Pod], object]
+    ) -> Pod | None:
+        """The cached pod if that is recent and `is_usable`, or else the pod after a refresh."""
         pod = self.get(namespace, name)
-        if not (pod and will_do(pod) and trio.current_time() - self._trusted_from < _TRUSTED_FOR):
+        if not (pod and is_usable(pod) and trio.current_time() - self._cached_at < _MAX_CACHE_AGE):
             await self.refresh()
         return self.get(namespace, name)
 
@@ -61,10 +71,10 @@ class PodIndex:
         try:
             pods = await self._runtime.pods()
         except StreamError:
-            self._trusted_from = -float("inf")
+            self._cached_at = -float("inf")
             raise
         if asked_at >= self._asked_at:  # a slow answer must not undo a newer one
-            self._asked_at = self._trusted_from = asked_at
+            self._asked_at = self._cached_at = asked_at
             self._apply(pods)
 
     def changes_since(self, version: int) -> list[Change]:
@@ -74,18 +84,19 @@ class PodIndex:
         return [self._history[index] for index in range(-missed, 0)]
 
     async def keep_current(self) -> None:
-        complaint = None
+        """Refresh when the runtime reports a change, and each second, as not all runtimes can."""
+        last_error = None
         while True:
             try:
                 await self.refresh()
-                if complaint:
+                if last_error:
                     logger.info("the runtime answers again")
-                complaint = None
+                last_error = None
             except Exception as error:
-                if complaint != str(error):
+                if last_error != str(error):
                     is_bug = not isinstance(error, StreamError | OSError)
                     logger.error("cannot list pods: %s", error, exc_info=is_bug)
-                complaint = str(error)
+                last_error = str(error)
             with trio.move_on_after(_POLL_INTERVAL):
                 await self._runtime.wait_for_change()
 
@@ -99,7 +110,7 @@ class PodIndex:
                 self._record(key, None)
                 known = None
             if not (pod.uid and pod.created):
-                # Clients need both, but a runtime should not have to invent them.
+                # Clients need a UID and a creation time, which a runtime may leave out.
                 uid, created = (known.uid, known.created) if known else _new_identity()
                 pod = replace(pod, uid=pod.uid or uid, created=pod.created or created)
             if pod != known:

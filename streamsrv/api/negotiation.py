@@ -5,7 +5,7 @@ from collections.abc import Collection
 from ..errors import Refused
 from ..protocols import remotecommand, spdy
 from .exchange import Exchange, UpgradeExchange
-from .refusals import Rejection
+from .refusals import DetailedRefusal
 
 
 def as_upgrade(exchange: Exchange) -> UpgradeExchange:
@@ -17,34 +17,34 @@ def as_upgrade(exchange: Exchange) -> UpgradeExchange:
 
 
 def negotiate_spdy(exchange: Exchange, supported: Collection[str], default: str) -> str:
-    """The name to answer with: empty if the client named none, and so gets `default`."""
-    exchange.entry.protocol = default
+    """The protocol to name in the response. Empty if the client offered none: it gets `default`."""
+    exchange.describe(protocol=default)
     if exchange.header(spdy.VERSION_HEADER) is None:
         return ""
     if not (offered := exchange.header_list(spdy.VERSION_HEADER)):
         raise Refused(400, f"unable to upgrade: header {spdy.VERSION_HEADER} is empty")
     if (name := remotecommand.negotiate(offered, supported)) is None:
-        exchange.entry.protocol = ""
+        exchange.describe(protocol="")
         message = (
             "unable to upgrade: unable to negotiate protocol: "
             f"client supports [{' '.join(offered)}], server accepts [{' '.join(supported)}]"
         )
         accepted = [(spdy.ACCEPTED_VERSIONS_HEADER, version) for version in supported]
-        raise Rejection(403, message, headers=accepted, body=message)
-    exchange.entry.protocol = name
+        raise DetailedRefusal(403, message, headers=accepted, body=message)
+    exchange.describe(protocol=name)
     return name
 
 
 def negotiate_websocket(exchange: Exchange, supported: Collection[str]) -> str:
     if exchange.header("sec-websocket-version") != "13":
         version = [("Sec-WebSocket-Version", "13")]
-        raise Rejection(400, "only WebSocket version 13 is supported", headers=version)
+        raise DetailedRefusal(400, "only WebSocket version 13 is supported", headers=version)
     if exchange.upgrade == "websocket":
         if exchange.method != "GET" or not exchange.header("sec-websocket-key"):
             raise Refused(400, "a WebSocket upgrade must be a GET with a Sec-WebSocket-Key")
     offered = exchange.header_list("sec-websocket-protocol") or [""]
     if (name := remotecommand.negotiate(offered, supported)) is None:
-        # The offers may hold a token, so they are not repeated anywhere.
-        raise Rejection(403, "no WebSocket subprotocol in common", body="")
-    exchange.entry.protocol = name
+        # An offered subprotocol may hold a bearer token, so the message does not list them.
+        raise DetailedRefusal(403, "no WebSocket subprotocol in common", body="")
+    exchange.describe(protocol=name)
     return name

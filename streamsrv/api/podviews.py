@@ -13,26 +13,28 @@ from . import objects
 from .exchange import JSON, Exchange, PlainExchange
 from .index import Change, PodIndex
 from .logoptions import integer
-from .refusals import Rejection, status_object
+from .refusals import DetailedRefusal, status_object
 from .selectors import selector
 
 
 def pod_not_found(name: str) -> Refused:
-    return Rejection(404, f'pods "{name}" not found', details={"name": name, "kind": "pods"})
+    return DetailedRefusal(404, f'pods "{name}" not found', details={"name": name, "kind": "pods"})
 
 
 class PodViews:
+    """Answers one get, list or watch. Call exactly one of those three methods."""
+
     def __init__(self, exchange: Exchange, index: PodIndex, node: str) -> None:
         self._exchange = exchange
         self._index = index
         self._node = node
-        self._namespace = exchange.entry.namespace
+        self._namespace = exchange.request.namespace
         self._as_table = "as=Table" in (exchange.header("accept") or "").split(",")[0]
 
     async def get(self) -> None:
         await self._index.refresh()
-        if not (pod := self._index.get(self._namespace, self._exchange.entry.pod)):
-            raise pod_not_found(self._exchange.entry.pod)
+        if not (pod := self._index.get(self._namespace, self._exchange.request.pod)):
+            raise pod_not_found(self._exchange.request.pod)
         await self._exchange.respond_json(self._one(pod, self._index.version_of(pod)))
 
     async def list(self) -> None:
@@ -75,7 +77,7 @@ class PodViews:
     def _events(
         self, changes: Sequence[Change], wanted: Callable[[Pod], bool]
     ) -> Iterator[tuple[str, objects.Json]]:
-        """To a watcher, a pod that stops or starts matching its selectors leaves or arrives."""
+        """A pod that starts to match the watch's selectors is ADDED; one that stops is DELETED."""
         for change in changes:
             before = change.before if change.before and wanted(change.before) else None
             if change.after and wanted(change.after):
@@ -86,7 +88,7 @@ class PodViews:
     def _selector(self) -> Callable[[Pod], bool]:
         labels = self._exchange.parameter("labelSelector") or ""
         matches = selector(labels, self._exchange.parameter("fieldSelector") or "", self._node)
-        name = self._exchange.entry.pod
+        name = self._exchange.request.pod
         return lambda pod: (
             self._namespace in ("", pod.namespace) and name in ("", pod.name) and matches(pod)
         )

@@ -1,4 +1,4 @@
-"""Saying no, in each dialect's way."""
+"""Turning an error into an HTTP response, in the kubelet's dialect or the API server's."""
 
 from collections.abc import Mapping
 from http import HTTPStatus
@@ -19,8 +19,8 @@ _METRIC_REASONS = {
 }
 
 
-class Rejection(Refused):
-    """A refusal with more to it than a status and a message."""
+class DetailedRefusal(Refused):
+    """A refusal that also has headers, the details of a Status object, or a fixed body."""
 
     def __init__(
         self,
@@ -44,7 +44,7 @@ def as_refusal(error: StreamError, *, kubelet: bool) -> Refused:
         case NotFound():
             return Refused(404, str(error))
         case Unsupported():
-            return Refused(400, str(error))  # the one error whose text the API server passes on
+            return Refused(400, str(error))  # the API server shows the text of a 400 to its client
         case Unavailable() if not kubelet:
             return Refused(503, str(error))
     return Refused(500, str(error))
@@ -59,7 +59,7 @@ def status_object(refusal: Refused) -> dict[str, object]:
     reason = _STATUS_REASONS.get(code) or HTTPStatus(code).phrase.replace(" ", "")
     status: dict[str, object] = {"kind": "Status", "apiVersion": "v1", "metadata": {}}
     status |= {"status": "Failure", "message": str(refusal), "reason": reason}
-    if isinstance(refusal, Rejection) and refusal.details:
+    if isinstance(refusal, DetailedRefusal) and refusal.details:
         status["details"] = refusal.details
     return {**status, "code": code}
 
@@ -67,7 +67,7 @@ def status_object(refusal: Refused) -> dict[str, object]:
 async def refuse(exchange: Exchange, refusal: Refused, *, kubelet: bool) -> None:
     headers: list[tuple[str, str]] = []
     body = str(refusal) if kubelet else None
-    if isinstance(refusal, Rejection):
+    if isinstance(refusal, DetailedRefusal):
         headers += refusal.headers
         body = body if refusal.body is None else refusal.body
     if refusal.status == 429:

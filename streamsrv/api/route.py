@@ -1,4 +1,4 @@
-"""What a dialect makes of a request before anything is looked up."""
+"""What the kubelet's routes and the API server's have in common."""
 
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
@@ -13,6 +13,8 @@ _MAX_NAME = 253
 
 @dataclass(frozen=True)
 class Route:
+    """What a path leads to: the permission that it needs, its handler and its methods."""
+
     action: Action
     handle: Callable[[], Awaitable[None]]
     methods: tuple[str, ...] = ("GET",)
@@ -21,12 +23,16 @@ class Route:
 UPGRADE_METHODS = ("GET", "POST")
 
 
-def describe(exchange: Exchange, verb: str, namespace: str, pod: str, container: str = "") -> None:
-    """Fill in the audit entry. The names are still a stranger's text, so they are cut short."""
-    entry = exchange.entry
-    entry.verb = verb
-    entry.namespace, entry.pod = namespace[:_MAX_NAME], pod[:_MAX_NAME]
-    entry.container = container[:_MAX_NAME]
+def describe_target(
+    exchange: Exchange, verb: str, namespace: str, pod: str, container: str = ""
+) -> None:
+    """The client is not authenticated yet, so the names are truncated for the audit log's sake."""
+    names = {"namespace": namespace, "pod": pod, "container": container}
+    exchange.describe(
+        verb=verb,
+        command=exchange.query.get("command", []) if verb == "exec" else (),
+        **{field: name[:_MAX_NAME] for field, name in names.items()},
+    )
 
 
 def is_running(container: Container | None) -> bool:

@@ -1,28 +1,29 @@
-"""What every dialect does once it knows the target: negotiate, admit, upgrade, run the session."""
+"""What both dialects do once they have found the pod: negotiate, admit, upgrade and serve."""
 
 from collections.abc import Sequence
-from contextlib import AbstractAsyncContextManager, closing
-from dataclasses import replace
+from contextlib import closing
 from functools import partial
 
 import trio
 
-from .. import limits
 from ..errors import Refused, StreamError
 from ..pods import Container, Pod
-from ..process import Process
 from ..protocols import portforward, remotecommand, websocket
 from ..protocols.channels import Framing
 from ..protocols.errors import ProtocolError
 from ..protocols.remotecommand import Stdio
 from ..protocols.status import Exited, Failed
+from ..request import check_command
 from ..runtime.base import Runtime
 from ..session import command as commands
-from ..session.bridge import Command
+from ..session.attachment import Attachment, ClientStreams
+from ..session.job import ContainerJob, Job
 from ..session.logfiles import LogFiles
 from ..session.logs import LogOptions, LogSender
-from ..session.portforward import ChannelForwarder, SpdyForwarder
-from ..session.registry import Completed, Sessions
+from ..session.outcomes import Completed
+from ..session.portforward import Forwarder
+from ..session.sessions import Session, Sessions
+from ..settings import Settings
 from ..transport.spdy import SpdyConnection, TunnelledSpdyConnection
 from ..transport.websocket import LogConnection, WebSocketConnection
 from .exchange import JSON, Exchange, PlainExchange
@@ -39,17 +40,8 @@ def check_stdio(*, stdin: bool, stdout: bool, stderr: bool, tty: bool) -> Stdio:
     return stdio
 
 
-def check_command(command: Sequence[str]) -> None:
-    if not command:
-        raise Refused(400, "you must specify at least one command for the container")
-    if sum(len(word.encode(errors="replace")) + 1 for word in command) > limits.COMMAND:
-        raise Refused(413, f"the command is over the limit of {limits.COMMAND} bytes")
-    if any("\0" in word for word in command):
-        raise Refused(400, "a command cannot contain a NUL byte")
-
-
 def query_ports(exchange: Exchange, parameter: str) -> list[int]:
-    """Only WebSocket channels take their ports from the query."""
+    """The ports to forward. Empty for SPDY, bare or tunnelled, where each stream names its own."""
     offers = exchange.header_list("sec-websocket-protocol")
     if exchange.upgrade in (None, "spdy") or portforward.TUNNEL in offers:
         return []
@@ -60,50 +52,58 @@ def query_ports(exchange: Exchange, parameter: str) -> list[int]:
 
 
 class Streaming:
-    def __init__(self, runtime: Runtime, index: PodIndex, sessions: Sessions) -> None:
-        self.index = index
-        self.sessions = sessions
+    """Serves an exchange as a session. A worker owns it, and `jobs` is that worker's nursery.
+
+    Each public method raises a `StreamError` to refuse the exchange, or else returns when the
+    session has ended and its connection is closed.
+    """
+
+    def __init__(
+        self,
+        settings: Settings,
+        runtime: Runtime,
+        index: PodIndex,
+        sessions: Sessions,
+        jobs: trio.Nursery,
+    ) -> None:
+        self._settings = settings
         self._runtime = runtime
+        self._index = index
+        self._sessions = sessions
+        self._jobs = jobs
 
-    async def exec(
-        self, exchange: Exchange, pod: Pod, container: Container, argv: Sequence[str], stdio: Stdio
-    ) -> None:
-        check_command(argv)
-        start = partial(self._runtime.exec, pod, container, argv)
-        await self._serve_command(exchange, Command(stdio, start))
-
-    async def attach(
-        self, exchange: Exchange, pod: Pod, container: Container, stdio: Stdio
-    ) -> None:
-        def start(asked: Stdio) -> AbstractAsyncContextManager[Process]:
-            # The container has a terminal or not, whatever the client thinks.
-            stderr = asked.stderr and not container.tty
-            actual = replace(asked, tty=container.tty, stderr=stderr)
-            return self._runtime.attach(pod, container, actual)
-
-        await self._serve_command(exchange, Command(stdio, start, attached_to=container))
-
-    async def _serve_command(self, exchange: Exchange, command: Command) -> None:
+    async def exec_or_attach(self, exchange: Exchange, pod: Pod, container: Container) -> None:
+        if exchange.request.verb == "exec":
+            check_command(exchange.request.command)
         exchange = as_upgrade(exchange)
         if exchange.upgrade == "spdy":
             name = negotiate_spdy(exchange, remotecommand.SPDY_VERSIONS, remotecommand.V1)
-            serve, version = (
-                commands.serve_spdy,
-                remotecommand.SPDY_VERSIONS[name or remotecommand.V1],
-            )
+            version = remotecommand.SPDY_VERSIONS[name or remotecommand.V1]
         else:
             name = negotiate_websocket(exchange, remotecommand.WEBSOCKET_VERSIONS)
-            serve, version = commands.serve_websocket, remotecommand.WEBSOCKET_VERSIONS[name]
-        with self.sessions.open(exchange.entry) as session:
-            await serve(session, await exchange.switch(name), version, command)
+            version = remotecommand.WEBSOCKET_VERSIONS[name]
+        with self._sessions.open(exchange.request) as session:
+            link = await exchange.switch(name)
+            start_job = partial(self._start_job, session, pod, container)
+            if exchange.upgrade == "spdy":
+                timeout = self._settings.stream_creation_timeout
+                await commands.serve_spdy(session, link, version, start_job, timeout)
+            else:
+                await commands.serve_websocket(session, link, version, start_job)
 
-    async def run(
-        self, exchange: Exchange, pod: Pod, container: Container, argv: Sequence[str]
+    def _start_job(
+        self, session: Session, pod: Pod, container: Container, streams: ClientStreams
     ) -> None:
-        check_command(argv)
-        command = Command(Stdio(), partial(self._runtime.exec, pod, container, argv))
-        with self.sessions.open(exchange.entry) as session:
-            match await commands.run_to_end(session, command):
+        kind = ContainerJob if session.request.verb == "attach" else Job
+        job = kind(session.request, self._runtime, pod, container, self._settings, self._jobs)
+        attachment = Attachment(session, streams, job, self._settings)
+        self._jobs.start_soon(self._sessions.finish_before_shutdown, attachment.run)
+
+    async def run(self, exchange: Exchange, pod: Pod, container: Container) -> None:
+        check_command(argv := exchange.request.command)
+        with self._sessions.open(exchange.request) as session:
+            start_job = partial(self._start_job, session, pod, container)
+            match await commands.run_to_end(session, start_job):
                 case Exited(0), output:
                     await exchange.respond(200, output, JSON)
                 case Exited(code), output:
@@ -119,51 +119,50 @@ class Streaming:
         else:
             channel_versions = portforward.CHANNEL_VERSIONS if ports else {}
             name = negotiate_websocket(exchange, [portforward.TUNNEL, *channel_versions])
-        exchange.entry.ports = ports
-        with self.sessions.open(exchange.entry) as session:
+        exchange.describe(ports=ports)
+        with self._sessions.open(exchange.request) as session:
             link = await exchange.switch(name)
+            forwarder = Forwarder(session, self._runtime, pod, self._settings)
             if exchange.upgrade == "spdy" or name == portforward.TUNNEL:
                 kind = TunnelledSpdyConnection if name == portforward.TUNNEL else SpdyConnection
-                await SpdyForwarder(session, self._runtime, pod).run(kind(link, client=False))
+                await forwarder.serve_spdy(kind(link, client=False))
             else:
                 framing = portforward.CHANNEL_VERSIONS[name]
                 connection = WebSocketConnection(link, framing, client=False)
-                await ChannelForwarder(session, self._runtime, pod).run(connection, ports)
+                await forwarder.serve_channels(connection, ports)
 
     async def logs(
         self, exchange: Exchange, pod: Pod, container: Container, options: LogOptions
     ) -> None:
         def is_running() -> bool:
-            now = self.index.get(pod.namespace, pod.name)
+            now = self._index.get(pod.namespace, pod.name)
             run = now.container(container.name) if now and now.uid == pod.uid else None
-            same_run = run and (run.id, run.restart_count) == (
-                container.id,
-                container.restart_count,
-            )
-            return bool(run and same_run and run.state == "running" and not options.previous)
+            if not run or run.state != "running" or options.previous:
+                return False
+            return (run.id, run.restart_count) == (container.id, container.restart_count)
 
         with closing(await self._open_log(pod, container, options.previous)) as files:
             if isinstance(exchange, PlainExchange):
-                with self.sessions.open(exchange.entry) as session:
+                with self._sessions.open(exchange.request) as session:
                     await exchange.start_body("text/plain")
                     await LogSender(session, files, options, is_running, exchange.send).run()
-                    if isinstance(session.result, Completed):
-                        with trio.move_on_after(session.patience):
+                    if isinstance(session.outcome, Completed):
+                        with trio.move_on_after(session.close_timeout):
                             await exchange.end_body()
                 return
             exchange = as_upgrade(exchange)
             if exchange.upgrade == "spdy":
                 raise Refused(400, "logs are served over plain HTTP or WebSocket, not SPDY")
             name = negotiate_websocket(exchange, _LOG_FRAMINGS)
-            with self.sessions.open(exchange.entry) as session:
+            with self._sessions.open(exchange.request) as session:
                 link = await exchange.switch(name)
                 connection = LogConnection(link, _LOG_FRAMINGS[name], client=False)
-                session.follow(connection)
+                session.end_with(connection)
                 async with connection.running():
                     (channel := connection.open_channel(0)).write(b"")
                     await LogSender(session, files, options, is_running, channel.send_all).run()
-                    if isinstance(session.result, Failed):
-                        why = session.result.message
+                    if isinstance(session.outcome, Failed):
+                        why = session.outcome.message
                         connection.close_frame = websocket.Close(websocket.INTERNAL_ERROR, why)
                     await session.close(connection)
 
@@ -174,7 +173,7 @@ class Streaming:
                 raise Refused(400, f"previous terminated {where} not found")
             raise Refused(400, f"{where} is waiting to start: {container.reason}")
         with trio.move_on_after(0.5):
-            while not path.exists():  # in mid-rotation there is no file
+            while not path.exists():  # during a rotation, the file is missing for a moment
                 await trio.sleep(0.02)
         try:
             return LogFiles(path.resolve())

@@ -1,4 +1,4 @@
-"""The server as a program: choosing a runtime, signals, and what it prints when ready."""
+"""`streamsrv serve` as a process: choosing a runtime, handling signals, and announcing itself."""
 
 import gc
 import logging
@@ -45,7 +45,7 @@ _RUNTIMES_OF_FLAG = {
 class Options:
     """The flags of `streamsrv serve` that are not in `Settings`."""
 
-    given: frozenset[str]  # those that the user set, of either kind
+    given: frozenset[str]  # the names of the flags that the user set, `Settings` included
     runtime: Literal["process", "cri", "oci"]
     pods: Path | None
     log_max_size: int
@@ -74,18 +74,19 @@ def run(settings: Settings, options: Options) -> None:
         if not options.register_node:
             raise ConfigError(f"--{name.replace('_', '-')} needs --register-node")
     configure_logging(options.log_format, options.log_level)
-    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))  # a session takes up to six
+    # A session takes up to six descriptors.
+    _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
     trio.run(_serve, settings, options)
 
 
 async def _serve(settings: Settings, options: Options) -> None:
     stop, server = trio.Event(), None
 
-    async def obey(signals: AsyncIterator[int], starting: trio.CancelScope) -> None:
+    async def handle_signals(signals: AsyncIterator[int], starting: trio.CancelScope) -> None:
         async for number in signals:
             if number == signal.SIGHUP:
-                continue  # log rotation sends it; files are reopened and reloaded without it
+                continue  # sent by logrotate; changed files are noticed without it
             if not server:
                 starting.cancel()
             elif stop.is_set():
@@ -96,13 +97,13 @@ async def _serve(settings: Settings, options: Options) -> None:
 
     start = _prepare(settings, options)
     for number in _SIGNALS:
-        signal.signal(number, signal.SIG_IGN)  # restored at the end, so a late one cannot kill us
+        signal.signal(number, signal.SIG_IGN)  # trio restores this, so a late signal is harmless
     with trio.open_signal_receiver(*_SIGNALS) as signals, lock_state(settings.state_dir):
         async with background() as nursery:
-            nursery.start_soon(obey, signals, nursery.cancel_scope)
+            nursery.start_soon(handle_signals, signals, nursery.cancel_scope)
             async with start as server:
                 _print_welcome(server, options)
-                gc.freeze()  # what start-up built stays, so no collection need walk it again
+                gc.freeze()  # spare later collections from walking the objects of start-up
                 await stop.wait()
 
 
@@ -111,7 +112,7 @@ def _prepare(settings: Settings, options: Options) -> AbstractAsyncContextManage
         return _prepare_node(settings, options)
     reviewer = None
     if options.cluster_kubeconfig:
-        from ..cluster.api import ApiClient  # httpx is loaded only for those who use it
+        from ..cluster.api import ApiClient
         from ..cluster.reviews import ClusterReviewer
 
         reviewer = ClusterReviewer(ApiClient.from_kubeconfig(options.cluster_kubeconfig))

@@ -2,14 +2,17 @@
 
 import json
 import os
-import uuid
-from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from pathlib import Path
 
-# Every line has every field.
+from ..request import Request
+
+# Every line has all of these fields and those of `_NO_DETAILS`, in this order.
+_REQUEST_FIELDS = (
+    *("peer", "id", "user", "groups", "verb", "namespace", "pod", "container"),
+    *("command", "ports", "transport", "protocol"),
+)
 _NO_DETAILS = {
     "exit_code": None,
     "bytes_in": 0,
@@ -20,38 +23,21 @@ _NO_DETAILS = {
 }
 
 
-@dataclass(slots=True)
-class Entry:
-    """Who asked for what. It is filled in as a request is understood."""
-
-    peer: str
-    id: str = field(default_factory=lambda: str(uuid.uuid4()))
-    user: str = ""
-    groups: Sequence[str] = ()
-    verb: str = ""
-    namespace: str = ""
-    pod: str = ""
-    container: str = ""
-    command: Sequence[str] = ()
-    ports: Sequence[int] = ()
-    transport: str = "http"
-    protocol: str = ""
-
-
 class AuditLog:
-    """Follows `path` through rotation, with no signal. Every method may raise `OSError`.
+    """The audit log's file, owned by the ledger. Every method may raise `OSError`.
 
-    The file is kept open, so that a server that is out of descriptors can still say so here.
+    The file is kept open, so that a server that is out of descriptors can still write to it.
+    It is reopened when `path` names another file, so rotation needs no signal.
     """
 
     def __init__(self, path: Path) -> None:
         self.path = path
         self._fd: int | None = None
-        self._torn = False  # it ends in half a line
-        self._current()
+        self._torn = False  # whether the file ends in an unfinished line
+        self._open_current()
 
-    def write(self, entry: Entry, outcome: str, **details: object) -> None:
-        fields = {name: getattr(entry, name) for name in Entry.__slots__}
+    def write(self, request: Request, outcome: str, **details: object) -> None:
+        fields = {name: getattr(request, name) for name in _REQUEST_FIELDS}
         time = datetime.now(UTC).isoformat(timespec="microseconds").replace("+00:00", "Z")
         line = {"time": time, **fields, "outcome": outcome, **_NO_DETAILS, **details}
         self._append(json.dumps(line).encode() + b"\n")
@@ -62,7 +48,7 @@ class AuditLog:
             os.close(fd)
 
     def _append(self, line: bytes) -> None:
-        fd = self._current()
+        fd = self._open_current()
         size, was_torn = os.fstat(fd).st_size, self._torn
         line = b"\n" + line if was_torn else line
         try:
@@ -70,12 +56,12 @@ class AuditLog:
                 line = line[os.write(fd, line) :]
                 self._torn = bool(line)
         except OSError:
-            with suppress(OSError):  # a pipe takes nothing back
+            with suppress(OSError):  # remove the partial line; a pipe cannot be truncated
                 os.ftruncate(fd, size)
                 self._torn = was_torn
             raise
 
-    def _current(self) -> int:
+    def _open_current(self) -> int:
         with suppress(OSError):
             if self._fd is not None and os.path.samestat(os.fstat(self._fd), self.path.stat()):
                 return self._fd

@@ -6,6 +6,8 @@ from datetime import UTC, datetime
 
 
 class _TextFormatter(logging.Formatter):
+    """Formats a record as time, level and message, with control characters escaped."""
+
     def formatMessage(self, record: logging.LogRecord) -> str:
         # Messages quote users' text, which must not start a line or drive the terminal.
         text = "".join(c if c.isprintable() else repr(c)[1:-1] for c in record.message)
@@ -13,6 +15,8 @@ class _TextFormatter(logging.Formatter):
 
 
 class _JsonFormatter(logging.Formatter):
+    """Formats a record as one JSON object."""
+
     def format(self, record: logging.LogRecord) -> str:
         line = {
             "time": datetime.fromtimestamp(record.created, UTC).isoformat(),

@@ -18,6 +18,8 @@ _REFUSAL_REASONS = (
 
 
 class Metrics:
+    """The metrics of one server, in a registry of their own. The ledger owns and updates them."""
+
     def __init__(self) -> None:
         self._registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)

@@ -10,36 +10,39 @@ from pathlib import Path
 
 from ..errors import StreamError
 from ..protocols.remotecommand import TerminalSize
-from .audit import Entry
+from ..request import Request
 
-_USUAL_SIZE = TerminalSize(80, 24)
+_DEFAULT_SIZE = TerminalSize(80, 24)
 _PAGE = 4096
-_LEAST_ROOM = 64  # enough for any resize, or any one character
+_MIN_EVENT_SIZE = 64  # enough for any resize, or any one character
 _Utf8Decoder = codecs.getincrementaldecoder("utf-8")
 
 
 class Recording:
-    """Unbuffered, and no event crosses a page: a crash cuts there, so it leaves whole lines.
+    """The file of one terminal session. Its attachment owns it, and calls nothing after `close`.
 
-    A session that should be recorded and cannot be must not go on: methods raise `StreamError`.
+    Writes are unbuffered, and no line crosses a page boundary. A crash cuts a write at such a
+    boundary, so the file keeps whole lines and still plays. If a write fails, the method raises
+    `StreamError`, since a session that must be recorded may not go on without it.
     """
 
     def __init__(
-        self, folder: Path, entry: Entry, size: TerminalSize | None, *, with_input: bool
+        self, folder: Path, request: Request, size: TerminalSize | None, *, with_input: bool
     ) -> None:
         self._began = time.monotonic()
         self._length = 0
         # A character may be split between two reads.
         self._decoders = {kind: _Utf8Decoder("replace") for kind in ("oi" if with_input else "o")}
-        path = folder / f"{entry.id}.cast"
+        path = folder / f"{request.id}.cast"
         try:
             self._fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
         except OSError as error:
             raise _failure(error) from None
-        width, height = size if size and all(size) else _USUAL_SIZE
+        width, height = size if size and all(size) else _DEFAULT_SIZE
         header = {"version": 2, "width": width, "height": height, "timestamp": int(time.time())}
-        title = f"{entry.user}: {entry.verb} {entry.namespace}/{entry.pod}/{entry.container}"
-        line = json.dumps({**header, "title": title, "command": shlex.join(entry.command)})
+        target = f"{request.namespace}/{request.pod}/{request.container}"
+        title = f"{request.user}: {request.verb} {target}"
+        line = json.dumps({**header, "title": title, "command": shlex.join(request.command)})
         try:
             self._write(_padded(line, 0).encode())
         except StreamError:
@@ -64,6 +67,7 @@ class Recording:
         os.close(self._fd)
 
     def _event(self, kind: str, text: str) -> None:
+        """Write `text` as one event, or as several where it would cross a page boundary."""
         opening = f'[{time.monotonic() - self._began:.6f}, "{kind}", '
         lines, start = "", 0
         while start < len(text):
@@ -90,7 +94,7 @@ class Recording:
 def _padded(line: str, offset: int) -> str:
     """End the line, filling its page with spaces if too little would be left for the next."""
     left = -(offset + len(line) + 1) % _PAGE
-    return line + " " * (left if left < _LEAST_ROOM else 0) + "\n"
+    return line + " " * (left if left < _MIN_EVENT_SIZE else 0) + "\n"
 
 
 def _failure(error: OSError) -> StreamError:

@@ -1,4 +1,4 @@
-"""A CRI socket for the kubelet: we answer the streaming calls, and the runtime all others."""
+"""The relay's socket. It answers Exec, Attach and PortForward, and passes all other calls on."""
 
 import logging
 import os
@@ -10,44 +10,41 @@ from pathlib import Path
 import h2.errors
 import trio
 
-from ..api.streaming import Streaming
-from ..api.tokens import Tokens
 from ..errors import ConfigError, StreamError
-from ..http.listener import HttpServer, accept_forever, listen_tcp
 from ..protocols import grpc
 from ..runtime.base import Runtime
 from ..runtime.cri.rpc import SERVICE, open_call, receive_message
 from ..runtime.cri.runtime import CriRuntime
 from ..settings import socket_path
 from ..tasks import STREAM_GONE, background
+from ..transport.accept import accept_forever
 from ..transport.http2 import Http2Connection, Http2Stream
 from ..transport.sockets import SocketLink
+from .tokens import Tokens
 from .urls import StreamingUrls, status_of
 
 logger = logging.getLogger(__name__)
 
-_DEADLINE_MARGIN = 1  # the runtime and the client both watch the deadline; we are the last resort
+_DEADLINE_MARGIN = 1  # so that the client or the runtime reports an expired deadline before we do
 
 
 async def serve_cri(
     endpoint: str,
     runtime: Runtime,
-    streaming: Streaming,
+    tokens: Tokens,
+    base_url: str,
     task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED,
 ) -> None:
+    """Serve CRI at `endpoint` until cancelled. A worker must serve the URLs under `base_url`."""
     if not isinstance(runtime, CriRuntime):
         raise ConfigError("--cri-listen needs --runtime cri")
     path = Path(socket_path(endpoint))
     if path.resolve() == Path(runtime.path).resolve():
         raise ConfigError("--cri-listen and --runtime-endpoint must be different sockets")
-    tokens = Tokens(streaming.sessions)
-    http = HttpServer(tokens.handle, streaming.sessions, None)
-    with _listen_unix(path) as calls, listen_tcp("127.0.0.1", 0) as streams:
-        base = f"http://127.0.0.1:{streams.getsockname()[1]}"
-        proxy = _Proxy(runtime.path, StreamingUrls(base, tokens, runtime.inventory, streaming))
+    relay = _Relay(runtime.path, StreamingUrls(base_url, tokens, runtime.inventory))
+    with _listen_unix(path) as listener:
         async with trio.open_nursery() as nursery:
-            nursery.start_soon(accept_forever, calls, nursery, proxy.serve)
-            nursery.start_soon(accept_forever, streams, nursery, http.serve)
+            nursery.start_soon(accept_forever, listener, nursery, relay.serve)
             logger.info("serving CRI on %s", path)
             task_status.started()
 
@@ -70,6 +67,7 @@ def _listen_unix(path: Path) -> Iterator[socket.socket]:
 
 
 def _is_abandoned(path: Path) -> bool:
+    """Whether the socket file was left behind by a server that no longer listens."""
     with socket.socket(socket.AF_UNIX) as probe:
         probe.setblocking(False)
         try:
@@ -79,7 +77,9 @@ def _is_abandoned(path: Path) -> bool:
     return False
 
 
-class _Proxy:
+class _Relay:
+    """Serves the kubelet's connections, with a task for each call. `serve_cri` owns it."""
+
     def __init__(self, upstream: str, urls: StreamingUrls) -> None:
         self._upstream = upstream
         self._urls = urls
@@ -92,7 +92,7 @@ class _Proxy:
                 await connection.ended.wait()
 
     async def _serve_call(self, stream: Http2Stream) -> None:
-        call = _Call(stream)
+        call = _IncomingCall(stream)
         with suppress(*STREAM_GONE), trio.CancelScope() as scope:
             stream.on_reset = scope.cancel
             try:
@@ -108,7 +108,12 @@ class _Proxy:
         stream.reset(h2.errors.ErrorCodes.NO_ERROR)
 
 
-class _Call:
+class _IncomingCall:
+    """One gRPC call from the kubelet, owned by the task that serves it.
+
+    Call either `answer` or `relay`. If that raises, call `finish` with an error status.
+    """
+
     def __init__(self, stream: Http2Stream) -> None:
         self.headers = stream.headers or []
         path = dict(self.headers).get(b":path", b"").decode("latin-1")

@@ -1,28 +1,30 @@
-"""Our answers to CRI's Exec, Attach and PortForward: one-time URLs that lead back to us."""
+"""The relay's answers to Exec, Attach and PortForward: one-time URLs that lead to a worker."""
 
 from collections.abc import Awaitable, Callable
+from dataclasses import replace
 
 from google.protobuf.message import DecodeError
 
-from ..api.exchange import Exchange
-from ..api.streaming import Streaming, check_command
-from ..api.tokens import Tokens
 from ..errors import NotFound, Refused, StreamError, Unavailable
-from ..observe.audit import Entry
 from ..pods import Container, Pod
 from ..protocols.grpc import Code
 from ..protocols.remotecommand import Stdio
+from ..request import Request, check_command
 from ..runtime.cri import api_pb2 as api
 from ..runtime.cri.inventory import Inventory
 from ..runtime.cri.rpc import M, RpcError
+from .tokens import PendingRequest, Tokens
 
 USER = "cri-socket"  # CRI carries no identity
 
 
 class StreamingUrls:
-    def __init__(
-        self, base: str, tokens: Tokens, inventory: Inventory, streaming: Streaming
-    ) -> None:
+    """Checks a streaming call, finds its container, and issues a URL. The relay owns it.
+
+    `methods` maps each call's name to a function from its request to its response, both encoded.
+    """
+
+    def __init__(self, base: str, tokens: Tokens, inventory: Inventory) -> None:
         self.methods: dict[str, Callable[[bytes], Awaitable[bytes]]] = {
             "Exec": self._exec,
             "Attach": self._attach,
@@ -31,43 +33,32 @@ class StreamingUrls:
         self._base = base
         self._tokens = tokens
         self._inventory = inventory
-        self._streaming = streaming
 
     async def _exec(self, message: bytes) -> bytes:
-        request = _parse(api.ExecRequest, message)
-        stdio, command = _stdio(request), list(request.cmd)
+        call = _parse(api.ExecRequest, message)
+        stdio, command = _stdio(call), list(call.cmd)
         check_command(command)
-        pod, container = await self._find_container(request.container_id)
-        return self._mint(
-            pod,
-            Entry("", verb="exec", container=container.name, command=command),
-            lambda exchange: self._streaming.exec(exchange, pod, container, command, stdio),
-        )
+        pod, container = await self._find_container(call.container_id)
+        return self._issue(Request(verb="exec", command=command, stdio=stdio), pod, container)
 
     async def _attach(self, message: bytes) -> bytes:
-        request = _parse(api.AttachRequest, message)
-        stdio = _stdio(request)
-        pod, container = await self._find_container(request.container_id)
-        return self._mint(
-            pod,
-            Entry("", verb="attach", container=container.name),
-            lambda exchange: self._streaming.attach(exchange, pod, container, stdio),
-        )
+        call = _parse(api.AttachRequest, message)
+        stdio = _stdio(call)
+        pod, container = await self._find_container(call.container_id)
+        return self._issue(Request(verb="attach", stdio=stdio), pod, container)
 
     async def _port_forward(self, message: bytes) -> bytes:
-        request = _parse(api.PortForwardRequest, message)
-        if not all(0 < port <= 0xFFFF for port in request.port):
+        call = _parse(api.PortForwardRequest, message)
+        if not all(0 < port <= 0xFFFF for port in call.port):
             raise Refused(400, "a port must be from 1 to 65535")
-        pod, ports = await self._find_pod(request.pod_sandbox_id), list(request.port)
-        return self._mint(
-            pod,
-            Entry("", verb="portforward"),
-            lambda exchange: self._streaming.port_forward(exchange, pod, ports),
-        )
+        pod = await self._find_pod(call.pod_sandbox_id)
+        return self._issue(Request(verb="portforward", ports=list(call.port)), pod)
 
-    def _mint(self, pod: Pod, entry: Entry, serve: Callable[[Exchange], Awaitable[None]]) -> bytes:
-        entry.user, entry.namespace, entry.pod = USER, pod.namespace, pod.name
-        return api.UrlResponse(url=self._base + self._tokens.mint(entry, serve)).SerializeToString()
+    def _issue(self, request: Request, pod: Pod, container: Container | None = None) -> bytes:
+        name = container.name if container else ""
+        request = replace(request, user=USER, namespace=pod.namespace, pod=pod.name, container=name)
+        path = self._tokens.issue(PendingRequest(request, pod, container))
+        return api.UrlResponse(url=self._base + path).SerializeToString()
 
     async def _find_container(self, container_id: str) -> tuple[Pod, Container]:
         def look_up(full_id: str) -> tuple[Pod, Container] | None:
@@ -77,7 +68,7 @@ class StreamingUrls:
         if not container_id:
             raise Refused(400, "missing required container_id")
         if not (found := look_up(container_id)):
-            # It may be new, or the id shortened; if it is unknown, the runtime will say so.
+            # The container may be new, or its id a prefix. The runtime refuses an unknown id.
             full_id = (await self._inventory.container_status(container_id)).status.id
             await self._inventory.refresh()
             if not (found := look_up(full_id)):
@@ -96,6 +87,7 @@ class StreamingUrls:
 
 
 def status_of(error: StreamError) -> int:
+    """The gRPC status code for an error."""
     match error:
         case RpcError():
             return error.code
@@ -115,9 +107,9 @@ def _parse(kind: type[M], message: bytes) -> M:
         raise Refused(400, str(error)) from None
 
 
-def _stdio(request: api.ExecRequest | api.AttachRequest) -> Stdio:
-    if request.tty and request.stderr:
+def _stdio(call: api.ExecRequest | api.AttachRequest) -> Stdio:
+    if call.tty and call.stderr:
         raise Refused(400, "tty and stderr cannot both be true")
-    if not (request.stdin or request.stdout or request.stderr):
+    if not (call.stdin or call.stdout or call.stderr):
         raise Refused(400, "one of stdin, stdout, or stderr must be set")
-    return Stdio(request.stdin, request.stdout, request.stderr, request.tty)
+    return Stdio(call.stdin, call.stdout, call.stderr, call.tty)

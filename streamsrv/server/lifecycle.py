@@ -1,31 +1,33 @@
-"""Putting a server together, and taking it apart in good order."""
+"""Starting a server, and shutting it down in order.
+
+What is opened here lasts as long as the server does. What serves connections is in `worker.py`.
+"""
 
 import logging
 from collections.abc import AsyncIterator, Iterator
-from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, closing, contextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, closing, contextmanager
 from pathlib import Path
 
 import trio
 
-from ..api.access import Access, Reviewer
-from ..api.app import App
-from ..api.index import PodIndex
-from ..api.streaming import Streaming
+from ..api.access import Reviewer
 from ..certs.contexts import CertificateError
 from ..errors import ConfigError
-from ..http.listener import HttpServer, accept_forever, listen_tcp
+from ..observe.ledger import Ledger
+from ..relay.tokens import Tokens
 from ..runtime.base import Runtime
-from ..session.registry import Sessions
 from ..settings import Settings, split_address
 from ..tasks import background
+from ..transport.accept import accept_forever, listen_tcp
 from .state import lock_state
 from .trust import Trust
+from .worker import Resources, open_worker
 
 logger = logging.getLogger(__name__)
 
 
 class Server:
-    """A running server."""
+    """A running server, as `open_server` yields it. It is of use only inside that block."""
 
     def __init__(self, url: str, port: int, kubeconfig: Path) -> None:
         self.url = url
@@ -51,47 +53,43 @@ async def open_server(runtime: Runtime, settings: Settings | None = None) -> Asy
 async def serving(
     runtime: Runtime, settings: Settings, reviewer: Reviewer | None = None
 ) -> AsyncIterator[Server]:
-    """`open_server` for a caller that already holds the state folder."""
+    """`open_server` for a caller that has already locked the state folder."""
     host, port = split_address(settings.listen)
     async with AsyncExitStack() as stack:
-        # Left in reverse: listeners, then connections, then their commands, then the runtime.
         listener = stack.enter_context(listen_tcp(host, port))
         port = listener.getsockname()[1]
-        files = stack.enter_context(ExitStack())
-        runtime_tasks, workers, connections = [
-            await stack.enter_async_context(background()) for _ in range(3)
-        ]
-        with _naming_files(settings.state_dir):
+        with _as_config_errors(settings.state_dir):
             trust = Trust(settings, host)
-            sessions = files.enter_context(closing(Sessions(settings, workers)))
+            ledger = stack.enter_context(closing(Ledger(settings)))
             if settings.record_dir:
                 settings.record_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
-        index = PodIndex(runtime)
-        streaming = Streaming(runtime, index, sessions)
-        app = App(streaming, Access(settings, trust.owner, reviewer), settings.node_name)
-
-        await runtime_tasks.start(runtime.run)
-        runtime_tasks.start_soon(index.keep_current)
-        runtime_tasks.start_soon(sessions.keep_sweeping)
-        runtime_tasks.start_soon(trust.keep_renewed, port)
+        # The stack unwinds in reverse, so the worker's jobs end before the runtime does.
+        services = await stack.enter_async_context(background())
+        await services.start(runtime.run)
+        services.start_soon(trust.keep_renewed, port)
+        resources = Resources(runtime, trust, ledger, Tokens())
+        worker = await stack.enter_async_context(open_worker(settings, resources, reviewer))
         if settings.cri_listen:
-            from ..relay.proxy import serve_cri  # protobuf is loaded only for those who use it
+            from ..relay.proxy import serve_cri  # imported late, as it loads protobuf
 
-            await connections.start(serve_cri, settings.cri_listen, runtime, streaming)
+            urls = stack.enter_context(listen_tcp("127.0.0.1", 0))
+            base_url = f"http://127.0.0.1:{urls.getsockname()[1]}"
+            relay = await stack.enter_async_context(background())
+            await relay.start(serve_cri, settings.cri_listen, runtime, resources.tokens, base_url)
+            relay.start_soon(accept_forever, urls, worker.connections, worker.streaming_urls.serve)
         async with background() as accepting:
-            http = HttpServer(app.handle, sessions, trust.context)
-            accepting.start_soon(accept_forever, listener, connections, http.serve)
-            with _naming_files(settings.state_dir):
+            accepting.start_soon(accept_forever, listener, worker.connections, worker.https.serve)
+            with _as_config_errors(settings.state_dir):
                 server = Server(trust.url(port), port, trust.write_kubeconfig(port))
             logger.info("serving on %s", server.url)
             yield server
         listener.close()
         server._grace.relative_deadline = settings.shutdown_grace
-        await sessions.shut_down(server._grace)
+        await worker.sessions.shut_down(server._grace)
 
 
 @contextmanager
-def _naming_files(folder: Path) -> Iterator[None]:
+def _as_config_errors(folder: Path) -> Iterator[None]:
     try:
         yield
     except CertificateError as error:

@@ -1,4 +1,4 @@
-"""The state folder: one server at a time, and a format that later releases can tell."""
+"""The state folder: a lock that admits one server at a time, and a format version."""
 
 import fcntl
 import os
@@ -14,22 +14,22 @@ FORMAT = "1"
 
 @contextmanager
 def lock_state(folder: Path) -> Iterator[None]:
-    """The lock dies with the process, so a killed server leaves none behind."""
+    """Hold the folder for the block. The kernel releases the lock if the server is killed."""
     with ExitStack() as stack:
         try:
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             lock = os.open(folder / "lock", os.O_RDWR | os.O_CREAT, 0o600)
             stack.callback(os.close, lock)
-            _take(lock, folder)
+            _acquire(lock, folder)
             _check_format(folder / "format")
-            # Its presence says that a server is ready, so an earlier one's must not linger.
+            # The kubeconfig is the sign that the server is ready, so remove an old one.
             (folder / "kubeconfig").unlink(missing_ok=True)
         except OSError as error:
             raise ConfigError(f"cannot use the state folder {folder}: {error.strerror}") from None
         yield
 
 
-def _take(lock: int, folder: Path) -> None:
+def _acquire(lock: int, folder: Path) -> None:
     try:
         fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:

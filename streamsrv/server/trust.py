@@ -19,28 +19,34 @@ from ..settings import Settings, join_address
 logger = logging.getLogger(__name__)
 
 OWNER = "streamsrv-client"
-# Asking for this name gets the generated certificate even when the operator brought another,
-# so the generated kubeconfig works whatever that one's names and CA are.
+# A client that asks for this name by SNI gets the generated certificate even with `--tls-cert`,
+# so the generated kubeconfig works whatever names and CA the operator's certificate has.
 OWN_NAME = "streamsrv.internal"
 _ANY_ADDRESS = ("0.0.0.0", "::")
 
 
 class Trust:
+    """The server's TLS context, and the certificates and kubeconfig in its state folder.
+
+    The server owns it and runs `keep_renewed`. Its worker calls `context` for each connection.
+    `owner` is the identity of the generated kubeconfig's client certificate.
+    """
+
     def __init__(self, settings: Settings, host: str) -> None:
         self._settings = settings
         self._folder = folder = settings.state_dir
         self._host = host
-        self._own = folder / "server.crt", folder / "server.key"
-        self._brought = None
+        self._generated = folder / "server.crt", folder / "server.key"
+        self._provided = None
         if settings.tls_cert and settings.tls_key:
-            self._brought = settings.tls_cert, settings.tls_key
+            self._provided = settings.tls_cert, settings.tls_key
         self._client_cas = [folder / "ca.crt", *filter(None, [settings.client_ca])]
         self.owner = Identity(OWNER, (), self._renew().name)
         self._loaded_from = self._failed_on = self._fingerprint()
         self._context = self._load()
 
     def context(self) -> ssl.SSLContext:
-        """For a new connection. Those already made keep the context that they began with."""
+        """The context for a new connection, reloaded first if one of its files has changed."""
         if (fingerprint := self._fingerprint()) != self._loaded_from:
             try:
                 self._context, self._loaded_from = self._load(), fingerprint
@@ -60,7 +66,7 @@ class Trust:
         ca, certificate, key = (
             (self._folder / name).read_bytes() for name in ("ca.crt", "client.crt", "client.key")
         )
-        server_name = OWN_NAME if self._brought else None
+        server_name = OWN_NAME if self._provided else None
         content = kubeconfig.render(self.url(port), ca, OWNER, certificate, key, server_name)
         path = self._folder / "kubeconfig"
         if not path.exists() or path.read_bytes() != content:
@@ -88,21 +94,22 @@ class Trust:
         return authority
 
     def _load(self) -> ssl.SSLContext:
-        own = server_context(*self._own, self._client_cas)
-        if not self._brought:
-            return own
+        generated = server_context(*self._generated, self._client_cas)
+        if not self._provided:
+            return generated
 
         def choose(connection: ssl.SSLSocket | ssl.SSLObject, name: str | None, _: object) -> None:
             if name == OWN_NAME:
-                connection.context = own
+                connection.context = generated
 
-        brought = server_context(*self._brought, self._client_cas)
-        brought.sni_callback = choose
-        return brought
+        provided = server_context(*self._provided, self._client_cas)
+        provided.sni_callback = choose
+        return provided
 
     def _fingerprint(self) -> list[tuple[int, int, int]]:
+        """A value that changes when any of the context's files does."""
         marks = []
-        for path in (*self._own, *(self._brought or ()), *self._client_cas):
+        for path in (*self._generated, *(self._provided or ()), *self._client_cas):
             with suppress(OSError):
                 status = path.stat()
                 marks.append((status.st_ino, status.st_size, status.st_ctime_ns))

@@ -1,1 +1,1 @@
-"""Sessions: the only place where a client's channels meet a runtime."""
+"""Sessions: the only place where the channels of a connection meet a runtime."""

@@ -1,4 +1,6 @@
-"""Exec and attach on the wire: wait for the streams, bridge them, tell the result, close."""
+"""Exec and attach on the wire: gather the client's channels, send the status, and close."""
+
+from collections.abc import Callable
 
 import trio
 
@@ -11,14 +13,20 @@ from ..transport.connection import Connection
 from ..transport.link import Buffer, Link
 from ..transport.spdy import SpdyConnection
 from ..transport.websocket import WebSocketConnection
-from .bridge import Bridge, Client, Command
-from .registry import Completed, Result, Session
+from .attachment import ClientStreams
+from .outcomes import Completed, Outcome
+from .sessions import Session
 
 Channels = dict[Stream, Channel]
+StartJob = Callable[[ClientStreams], None]  # starts the job and its attachment, without waiting
+_OUTPUTS = Stream.STDOUT, Stream.STDERR
 
 
-async def serve_spdy(session: Session, link: Link, version: Version, command: Command) -> None:
-    expected = {kind.name.lower(): kind for kind in version.streams(command.stdio)}
+async def serve_spdy(
+    session: Session, link: Link, version: Version, start_job: StartJob, creation_timeout: float
+) -> None:
+    """The client opens a SPDY stream for each channel. The job starts when all are there."""
+    expected = {kind.name.lower(): kind for kind in version.streams(session.request.stdio)}
     channels: Channels = {}
     complete = trio.Event()
 
@@ -34,63 +42,58 @@ async def serve_spdy(session: Session, link: Link, version: Version, command: Co
 
     connection = SpdyConnection(link, client=False)
     connection.on_stream = accept
-    session.follow(connection)
+    session.end_with(connection)
     async with connection.running():
-        with session.while_alive(), trio.move_on_after(session.settings.stream_creation_timeout):
+        with session.while_active(), trio.move_on_after(creation_timeout):
             await complete.wait()
         if expected:
             session.fail("timed out waiting for client to create streams")
             for channel in channels.values():
                 channel.discard_input()
         else:
-            _start_bridge(session, connection, channels, command)
-        await _conclude(session, connection, channels, version)
+            start_job(_client_streams(connection, channels))
+        await _send_status_and_close(session, connection, channels, version)
 
 
-async def serve_websocket(session: Session, link: Link, version: Version, command: Command) -> None:
+async def serve_websocket(
+    session: Session, link: Link, version: Version, start_job: StartJob
+) -> None:
+    """WebSocket channels exist from the start, so the job starts at once."""
     connection = WebSocketConnection(link, version.framing, client=False)
-    channels = {kind: connection.open_channel(kind) for kind in version.streams(command.stdio)}
-    outputs = [channels[k] for k in (Stream.STDOUT, Stream.STDERR, Stream.ERROR) if k in channels]
+    channels = {k: connection.open_channel(k) for k in version.streams(session.request.stdio)}
+    outputs = [channels[kind] for kind in (*_OUTPUTS, Stream.ERROR) if kind in channels]
     for channel in outputs:
         channel.discard_input()
-    session.follow(connection)
+    session.end_with(connection)
     async with connection.running():
-        outputs[0].write(b"")  # clients take this for "ready"
-        _start_bridge(session, connection, channels, command)
-        await _conclude(session, connection, channels, version)
+        outputs[0].write(b"")  # an empty message tells the client that the server is ready
+        start_job(_client_streams(connection, channels))
+        await _send_status_and_close(session, connection, channels, version)
 
 
-def _start_bridge(
-    session: Session, connection: Connection, channels: Channels, command: Command
-) -> None:
-    stdout, stderr = channels.get(Stream.STDOUT), channels.get(Stream.STDERR)
-    client = Client(
-        stdout=stdout.send_frame if stdout else None,
-        stderr=stderr.send_frame if stderr else None,
-        stdin=channels.get(Stream.STDIN),
-        resize=channels.get(Stream.RESIZE),
-        said_goodbye=lambda: connection.closed_cleanly,
-    )
-    session.sessions.workers.start_soon(Bridge(session, command, client).run)
+def _client_streams(connection: Connection, channels: Channels) -> ClientStreams:
+    outputs = {kind: channels[kind].send_frame for kind in _OUTPUTS if kind in channels}
+    stdin, resize = channels.get(Stream.STDIN), channels.get(Stream.RESIZE)
+    return ClientStreams(outputs, stdin, resize, lambda: connection.closed_cleanly)
 
 
-async def _conclude(
+async def _send_status_and_close(
     session: Session, connection: Connection, channels: Channels, version: Version
 ) -> None:
-    result = await session.wait()
-    if isinstance(result, Completed):
-        result = status.Exited(0)
-    if isinstance(result, status.Exited | status.Failed) and Stream.ERROR in channels:
-        # Before any stream ends: a v1 client stops listening as soon as stdout does.
-        if message := status.encode(result, version):
+    outcome = await session.wait()
+    if isinstance(outcome, Completed):
+        outcome = status.Exited(0)
+    if isinstance(outcome, status.Exited | status.Failed) and Stream.ERROR in channels:
+        # The status goes before any stream's end, since a v1 client stops when stdout ends.
+        if message := status.encode(outcome, version):
             channels[Stream.ERROR].write(message)
     if resize := channels.get(Stream.RESIZE):
         resize.discard_input()
     await session.close(connection)
 
 
-async def run_to_end(session: Session, command: Command) -> tuple[Result, bytes]:
-    """Run a command with no client on its streams, and gather its output."""
+async def run_to_end(session: Session, start_job: StartJob) -> tuple[Outcome, bytes]:
+    """For the kubelet's `/run`, which has no channels: gather stdout and stderr in one buffer."""
     output = bytearray()
 
     async def gather(data: Buffer) -> None:
@@ -98,5 +101,5 @@ async def run_to_end(session: Session, command: Command) -> tuple[Result, bytes]
             raise StreamError(f"the output is over the limit of {limits.RUN_OUTPUT} bytes")
         output.extend(data)
 
-    session.sessions.workers.start_soon(Bridge(session, command, Client(gather, gather)).run)
+    start_job(ClientStreams(dict.fromkeys(_OUTPUTS, gather)))
     return await session.wait(), bytes(output)

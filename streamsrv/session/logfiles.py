@@ -16,16 +16,20 @@ from ..protocols import crilog
 
 _CHUNK = 64 * limits.KiB
 _MAX_HELD = 64  # rotated files kept open for a follower that is behind
-_MARK_SIZE = 256
+_PREFIX_SIZE = 256
 
 
 class LogFiles:
-    """The file being read, and its successors. Those are held open against deletion."""
+    """The log file being read, and the newer ones that rotation has made since.
+
+    The newer files are held open, so that they can still be read after the kubelet deletes them.
+    The request's handler owns this object, and must close it.
+    """
 
     def __init__(self, path: Path) -> None:
         self._path = path
         self._files: deque[BufferedIOBase] = deque([path.open("rb")])
-        self._lost_track = False
+        self._missed_a_file = False
 
     def close(self) -> None:
         while self._files:
@@ -45,7 +49,7 @@ class LogFiles:
         """Go to the start of the last `lines` lines, each of which may be several records."""
         file, carried = self._files[0], b""
         position = start = file.seek(0, os.SEEK_END)
-        in_last_record = True  # which the writer may not have finished
+        in_last_record = True  # the text after the last newline, which may be unfinished
         seen = 0
         while position:
             size = min(_CHUNK, position)
@@ -68,7 +72,7 @@ class LogFiles:
 
     @property
     def has_next(self) -> bool:
-        return len(self._files) > 1 or self._lost_track
+        return len(self._files) > 1 or self._missed_a_file
 
     def advance(self) -> None:
         if len(self._files) == 1:
@@ -78,15 +82,15 @@ class LogFiles:
     def look_ahead(self) -> None:
         """Open the files that have come after the newest one that we hold."""
         newest = self._files[-1]
-        if self._lost_track or len(self._files) >= _MAX_HELD:
+        if self._missed_a_file or len(self._files) >= _MAX_HELD:
             return
-        with suppress(FileNotFoundError):  # in mid-rotation; the next look will do
+        with suppress(FileNotFoundError):  # a rotation is under way; the next call sees its result
             if not os.path.samestat(os.fstat(newest.fileno()), self._path.stat()):
                 self._hold_successors(newest)
 
     def _hold_successors(self, newest: BufferedIOBase) -> None:
-        # A rotated file may have been compressed, so it is known by its first bytes, a timestamp.
-        mark = os.pread(newest.fileno(), _MARK_SIZE, 0)
+        # Compression gives a file a new inode, so it is recognized by its first timestamp.
+        prefix = os.pread(newest.fileno(), _PREFIX_SIZE, 0)
         rotated = self._rotated()
         found: list[BufferedIOBase] = [self._path.open("rb")]
         try:
@@ -94,14 +98,14 @@ class LogFiles:
                 return
             for path in reversed(rotated):
                 found.append(gzip.open(path) if path.suffix == ".gz" else path.open("rb"))  # noqa: SIM115
-                if mark and found[-1].read(len(mark)) == mark:
+                if prefix and found[-1].read(len(prefix)) == prefix:
                     found.pop().close()
                     break
                 found[-1].seek(0)
             else:
-                # Ours is gone. With no rotated file at all, it was replaced and nothing was missed.
-                if rotated and mark:
-                    self._lost_track = True
+                # Our file was deleted. Unless other rotated files exist, none was missed.
+                if rotated and prefix:
+                    self._missed_a_file = True
                     return
                 while len(found) > 1:
                     found.pop().close()

@@ -1,4 +1,8 @@
-"""Sending a container's log, with every log option."""
+"""Sending a container's log, with every log option.
+
+Following a log polls. inotify would give events, but its instances and watches are limited for
+each user, and containers that run as root share those limits with the server.
+"""
 
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
@@ -10,13 +14,16 @@ from ..protocols import crilog
 from ..protocols.errors import ProtocolError
 from ..tasks import background
 from .logfiles import LogFiles
-from .registry import Completed, Session
+from .outcomes import Completed
+from .sessions import Session
 
 _POLL_INTERVAL = 0.1
 
 
 @dataclass(frozen=True)
 class LogOptions:
+    """The fields of Kubernetes' PodLogOptions, parsed and checked."""
+
     follow: bool = False
     previous: bool = False
     timestamps: bool = False
@@ -27,6 +34,8 @@ class LogOptions:
 
 
 class LogSender:
+    """Sends one log to one client. The request's handler owns it, and calls `run` once."""
+
     def __init__(
         self,
         session: Session,
@@ -46,44 +55,44 @@ class LogSender:
     async def run(self) -> None:
         """Returns once the session has ended."""
         session = self._session
-        with session.while_alive(), session.failing_on_error("error reading the log"):
+        with session.while_active(), session.failing_on_error("error reading the log"):
             if self._options.tail_lines is not None:
                 await self._files.seek_to_tail(self._options.tail_lines)
             try:
-                await (self._follow() if self._options.follow else self._send_present())
+                await (self._follow() if self._options.follow else self._send_existing())
             except ProtocolError as error:
                 raise StreamError(str(error)) from None
             except trio.BrokenResourceError:
                 return
             session.end(Completed())
 
-    async def _send_present(self) -> None:
-        end = self._files.size  # or a busy container's log would never end
+    async def _send_existing(self) -> None:
+        end = self._files.size  # stop at the present end, as a busy container keeps writing
         while self._files.tell() < end and await self._send_chunk():
             pass
 
     async def _follow(self) -> None:
         async with background() as nursery:
             nursery.start_soon(self._keep_looking_ahead)
-            settled = False  # we have waited once since learning that this file is finished
+            settled = False  # whether we have waited once since this file seemed complete
             while not self._at_limit():
-                was_last = not self._is_running()
+                has_exited = not self._is_running()
                 self._files.look_ahead()
-                superseded = self._files.has_next
+                was_rotated = self._files.has_next
                 if await self._send_chunk():
                     continue
-                if settled and superseded:
+                if settled and was_rotated:
                     self._files.advance()
                     settled = False
-                elif settled and was_last:
+                elif settled and has_exited:
                     return
                 else:
-                    # A runtime may write a little more after a rotation or an exit shows.
-                    settled = superseded or was_last
-                    await trio.sleep(_POLL_INTERVAL / 4 if superseded else _POLL_INTERVAL)
+                    # A runtime may still write to the file just after a rotation or an exit.
+                    settled = was_rotated or has_exited
+                    await trio.sleep(_POLL_INTERVAL / 4 if was_rotated else _POLL_INTERVAL)
 
     async def _keep_looking_ahead(self) -> None:
-        """Also while the client holds us up."""
+        """Open rotated files before they are deleted, even while a slow client blocks `_follow`."""
         while True:
             await trio.sleep(_POLL_INTERVAL)
             self._files.look_ahead()

@@ -1,22 +1,25 @@
-"""Giving memory back to the system after a crowd of sessions has left."""
+"""Returning memory to the system after many sessions have ended."""
 
 import ctypes
 import gc
 
-_CROWD = 50
+_MIN_DROP = 50
 
 
 class Reclaimer:
-    """Left alone, the C library keeps for good what a peak has taken."""
+    """Makes the C library release free memory, which it would otherwise keep after a peak.
+
+    `Sessions.keep_sweeping` owns it, and calls `observe` on every pass.
+    """
 
     def __init__(self) -> None:
         self._peak = self._last = 0
 
     def observe(self, sessions: int) -> None:
-        """Call it now and then. It acts once their number has halved and stopped changing much."""
+        """Release memory once `sessions` has fallen to half its peak, and is steady."""
         self._peak = max(self._peak, sessions)
         steady, self._last = abs(sessions - self._last) <= sessions // 10, sessions
-        if steady and self._peak - sessions >= max(_CROWD, sessions):
+        if steady and self._peak - sessions >= max(_MIN_DROP, sessions):
             self._peak = sessions
             gc.collect()
             if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):  # only glibc has it

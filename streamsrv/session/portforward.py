@@ -1,7 +1,10 @@
-"""Port-forward sessions: which channels make a pair, and keeping pairs out of each other's way."""
+"""Port-forward sessions: pairing channels, and keeping one connection from blocking the rest."""
 
 import logging
 from collections.abc import Sequence
+from functools import partial
+
+import trio
 
 from .. import limits
 from ..pods import Pod
@@ -9,121 +12,118 @@ from ..protocols import portforward, websocket
 from ..protocols.errors import ProtocolError
 from ..protocols.status import Failed
 from ..runtime.base import Runtime
-from ..tasks import Notifier, background
+from ..settings import Settings
 from ..transport.channel import Channel
 from ..transport.connection import Connection
 from ..transport.spdy import SpdyConnection
 from ..transport.websocket import WebSocketConnection
-from .pair import Pair
-from .registry import Completed, Result, Session
+from .forwarded import ForwardedConnection
+from .outcomes import Completed, Outcome
+from .sessions import Session
 
 logger = logging.getLogger(__name__)
 
 
-class _Forwarder:
-    def __init__(self, session: Session, runtime: Runtime, pod: Pod) -> None:
+class Forwarder:
+    """One port-forward session, which owns its forwarded connections.
+
+    The request's handler calls one of the two `serve` methods, once.
+    """
+
+    def __init__(self, session: Session, runtime: Runtime, pod: Pod, settings: Settings) -> None:
         self._session = session
         self._runtime = runtime
         self._pod = pod
-        self._pairs: dict[str, Pair] = {}
-        self._fewer_pairs = Notifier()
+        self._settings = settings
+        self._forwarded: dict[str, ForwardedConnection] = {}  # by the client's request id
 
-    def _add_pair(self, name: str, port: int) -> Pair:
-        entry = self._session.entry
-        if port not in entry.ports and len(entry.ports) < portforward.MAX_CHANNEL_PORTS:
-            entry.ports = [*entry.ports, port]
-        pair = self._pairs[name] = Pair(self._session, self._runtime, self._pod, port)
-        return pair
+    async def serve_spdy(self, connection: SpdyConnection) -> None:
+        """The client opens a data stream and an error stream for each connection."""
+        self._follow(connection)
+        async with trio.open_nursery() as nursery:
+            connection.on_stream = partial(self._accept, connection, nursery)
+            async with connection.running():
+                await self._close(connection, await self._session.wait())
 
-    def _remove_pair(self, name: str) -> None:
-        del self._pairs[name]
-        self._fewer_pairs.notify()
+    async def serve_channels(self, connection: WebSocketConnection, ports: Sequence[int]) -> None:
+        """Open one connection to each port at once. The session ends when all of them have."""
 
-    def _watch(self, connection: Connection) -> None:
-        connection.on_stall = self._on_stall
-        self._session.follow(connection)
+        async def forward(name: str) -> None:
+            await self._forward(name)
+            if not self._forwarded:
+                self._session.end(Completed())
 
-    async def _conclude(self, connection: Connection, result: Result) -> None:
-        for pair in self._pairs.values():
-            if isinstance(result, Failed):
-                pair.tell(result.message)
-                pair.cut()
-            pair.wind_down()
-        await self._session.close(connection)
-        while self._pairs:
-            await self._fewer_pairs.wait()
+        self._follow(connection)
+        async with trio.open_nursery() as nursery, connection.running():
+            for index, port in enumerate(ports):
+                forwarded = self._add(str(index), port)
+                forwarded.can_half_close = False
+                for number, kind in enumerate(("data", "error"), 2 * index):
+                    forwarded.add(kind, channel := connection.open_channel(number))
+                    channel.write(portforward.port_prefix(port))
+                nursery.start_soon(forward, str(index))
+            if isinstance(outcome := await self._session.wait(), Failed):
+                connection.close_frame = websocket.Close(websocket.INTERNAL_ERROR, outcome.message)
+            await self._close(connection, outcome)
 
-    def _on_stall(self, channel: Channel, seconds: float) -> None:
-        """A lone connection is only ever pushed back on: it may be a healthy, slow upload."""
-        if len(self._pairs) > 1 and 0 < self._session.settings.forward_stall_timeout <= seconds:
-            for pair in self._pairs.values():
-                if pair.channels.get("data") is channel:
-                    pair.give_up(f"reset a connection that held up the others for {seconds:.0f}s")
+    def _accept(self, connection: SpdyConnection, nursery: trio.Nursery, channel: Channel) -> bool:
+        async def forward(name: str) -> None:
+            for ended in (await self._forward(name)).channels.values():
+                ended.write_eof()
+                connection.forget(ended)
 
-
-class SpdyForwarder(_Forwarder):
-    """The client opens a pair of streams for each connection."""
-
-    async def run(self, connection: SpdyConnection) -> None:
-        self._connection = connection
-        connection.on_stream = self._accept
-        self._watch(connection)
-        async with background() as self._nursery, connection.running():
-            await self._conclude(connection, await self._session.wait())
-
-    def _accept(self, channel: Channel) -> bool:
         try:
             role = portforward.parse_role(channel.number, channel.headers)
         except ProtocolError as error:
             logger.info("refused a port-forward stream: %.200s", error)
             return False
-        if self._session.result:
+        if self._session.outcome:
             return False
-        if not (pair := self._pairs.get(role.request_id)):
-            if len(self._pairs) >= limits.SPDY_STREAMS // 2:
+        if not (forwarded := self._forwarded.get(role.request_id)):
+            if len(self._forwarded) >= limits.SPDY_STREAMS // 2:
                 return False
-            pair = self._add_pair(role.request_id, role.port)
-            pair.quiet = self._session.settings.forward_errors == "quiet"
-            self._nursery.start_soon(self._serve, role.request_id, pair)
-        if role.kind in pair.channels:
-            if errors := pair.channels.get("error"):
+            forwarded = self._add(role.request_id, role.port)
+            forwarded.quiet = self._settings.forward_errors == "quiet"
+            nursery.start_soon(forward, role.request_id)
+        if role.kind in forwarded.channels:
+            if errors := forwarded.channels.get("error"):
                 why = f"request {role.request_id}: {role.kind} stream already assigned"
                 errors.write(f"error processing stream for {why}".encode())
             return False
-        pair.add(role.kind, channel)
+        forwarded.add(role.kind, channel)
         return True
 
-    async def _serve(self, request_id: str, pair: Pair) -> None:
-        try:
-            await pair.forward()
-        finally:
-            self._remove_pair(request_id)
-            for channel in pair.channels.values():
-                channel.write_eof()
-                self._connection.forget(channel)
+    def _add(self, name: str, port: int) -> ForwardedConnection:
+        ports = self._session.ports
+        if port not in ports and len(ports) < portforward.MAX_CHANNEL_PORTS:
+            ports.append(port)
+        forwarded = ForwardedConnection(
+            self._session, self._runtime, self._pod, port, self._settings
+        )
+        self._forwarded[name] = forwarded
+        return forwarded
 
+    async def _forward(self, name: str) -> ForwardedConnection:
+        await self._forwarded[name].forward()
+        return self._forwarded.pop(name)
 
-class ChannelForwarder(_Forwarder):
-    """One connection for each port, opened at once. Only the WebSocket's close tells of its end."""
+    def _follow(self, connection: Connection) -> None:
+        connection.on_stall = self._on_stall
+        self._session.end_with(connection)
 
-    async def run(self, connection: WebSocketConnection, ports: Sequence[int]) -> None:
-        self._watch(connection)
-        async with background() as nursery, connection.running():
-            for index, port in enumerate(ports):
-                pair = self._add_pair(str(index), port)
-                pair.can_half_close = False
-                for number, kind in enumerate(("data", "error"), 2 * index):
-                    pair.add(kind, channel := connection.open_channel(number))
-                    channel.write(portforward.port_prefix(port))
-                nursery.start_soon(self._serve, str(index), pair)
-            if isinstance(result := await self._session.wait(), Failed):
-                connection.close_frame = websocket.Close(websocket.INTERNAL_ERROR, result.message)
-            await self._conclude(connection, result)
+    async def _close(self, connection: Connection, outcome: Outcome) -> None:
+        for forwarded in self._forwarded.values():
+            if isinstance(outcome, Failed):
+                forwarded.report(outcome.message)
+                forwarded.cancel()
+            forwarded.cancel_soon()
+        await self._session.close(connection)
 
-    async def _serve(self, name: str, pair: Pair) -> None:
-        try:
-            await pair.forward()
-        finally:
-            self._remove_pair(name)
-        if not self._pairs:
-            self._session.end(Completed())
+    def _on_stall(self, channel: Channel, seconds: float) -> None:
+        """Reset a connection that blocks others. A lone one may be a slow, healthy upload."""
+        if len(self._forwarded) > 1 and 0 < self._settings.forward_stall_timeout <= seconds:
+            for forwarded in self._forwarded.values():
+                if forwarded.channels.get("data") is channel:
+                    forwarded.reset(
+                        f"reset a connection that held up the others for {seconds:.0f}s"
+                    )

@@ -11,16 +11,13 @@ from typing import Self
 
 import trio
 
-from ..api.access import Access
-from ..api.app import App
-from ..api.index import PodIndex
-from ..api.streaming import Streaming
-from ..http.listener import HttpServer, accept_forever, listen_tcp
+from ..observe.ledger import Ledger
 from ..pods import Container, Pod
+from ..relay.tokens import Tokens
 from ..server.trust import Trust
-from ..session.registry import Sessions
+from ..server.worker import Resources, open_worker
 from ..settings import Settings
-from ..tasks import background
+from ..transport.accept import accept_forever, listen_tcp
 from ..transport.sockets import SocketLink
 from .scripts import Call, Script, ScriptedRuntime, current_link
 
@@ -97,23 +94,20 @@ class FakeCluster:
             started.set_exception(error)
 
     async def _serve(self, settings: Settings, started: Future[Callable[[], None]]) -> None:
-        """Not `open_server`, which lets no runtime get at a client's connection."""
+        """Runs a bare worker, because a script with `drop` needs to reach the client's link."""
 
         async def serve(link: SocketLink, address: str) -> None:
             current_link.set(link)
-            await http.serve(link, address)
+            await worker.https.serve(link, address)
 
-        async with background() as nursery:
-            trust, sessions = Trust(settings, _HOST), Sessions(settings, nursery)
-            streaming = Streaming(self._runtime, PodIndex(self._runtime), sessions)
-            app = App(streaming, Access(settings, trust.owner, None), settings.node_name)
-            http = HttpServer(app.handle, sessions, trust.context)
-            nursery.start_soon(streaming.index.keep_current)
-            with listen_tcp(_HOST, 0) as listener:
+        trust = Trust(settings, _HOST)
+        resources = Resources(self._runtime, trust, Ledger(settings), Tokens())
+        async with open_worker(settings, resources) as worker:
+            with listen_tcp(_HOST, 0) as listener, trio.CancelScope() as accepting:
                 self.kubeconfig = trust.write_kubeconfig(listener.getsockname()[1])
                 token = trio.lowlevel.current_trio_token()
-                started.set_result(partial(token.run_sync_soon, nursery.cancel_scope.cancel))
-                await accept_forever(listener, nursery, serve)
+                started.set_result(partial(token.run_sync_soon, accepting.cancel))
+                await accept_forever(listener, worker.connections, serve)
 
 
 def _words(words: Sequence[str]) -> list[str]:

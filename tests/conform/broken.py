@@ -3,12 +3,12 @@
 import sys
 from dataclasses import replace
 
-from streamsrv.api.streaming import Streaming
 from streamsrv.cli import main
 from streamsrv.protocols import portforward, remotecommand
 from streamsrv.protocols.status import Exited
 from streamsrv.runtime.local.console import Console
-from streamsrv.session.bridge import Bridge
+from streamsrv.runtime.local.runtime import ProcessRuntime
+from streamsrv.session.job import Job
 from streamsrv.session.logfiles import LogFiles
 from streamsrv.transport.channel import Channel
 from streamsrv.transport.sockets import SocketLink
@@ -36,10 +36,10 @@ def prefers_its_newest_version():
 
 
 def drops_empty_arguments():
-    def alter(exchange, pod, container, argv, stdio):
-        return exchange, pod, container, [word for word in argv if word], stdio
+    def alter(pod, container, argv, stdio):
+        return pod, container, [word for word in argv if word], stdio
 
-    alter_arguments(Streaming, "exec", alter)
+    alter_arguments(ProcessRuntime, "exec", alter)
 
 
 def ignores_spdy_pings():
@@ -63,7 +63,7 @@ def treats_output_as_text():
 
 
 def always_tells_of_success():
-    Bridge._result_of = lambda *_: Exited(0)
+    Job._result_of = lambda *_: Exited(0)
 
 
 def swaps_width_and_height():

@@ -9,12 +9,10 @@ import pytest
 from websockets.exceptions import InvalidStatus
 from websockets.sync.client import connect as websocket
 
-from streamsrv.api.exchange import Exchange, Peer
-from streamsrv.api.tokens import Tokens
-from streamsrv.observe.audit import Entry
+from streamsrv import Pod, Refused
+from streamsrv.relay.tokens import PendingRequest, Tokens
+from streamsrv.request import Request
 from streamsrv.runtime.cri import api_pb2 as api
-from streamsrv.session.registry import Sessions
-from streamsrv.settings import Settings
 
 
 @pytest.fixture
@@ -74,24 +72,13 @@ def test_refusals(url_of, sleeper):
     assert refusal("Exec", api.ExecRequest(**good)) == "RESOURCE_EXHAUSTED"
 
 
-class Request(Exchange):
-    def __init__(self, path):
-        super().__init__(Peer("127.0.0.1:1"), "GET", path.encode(), [])
-
-    async def respond(self, status, body, content_type="", headers=()):
-        self.status = status
-
-
-async def test_a_token_lasts_a_minute_and_then_frees_its_place(mock_clock, nursery):
-    tokens = Tokens(Sessions(Settings(), nursery))
-
-    def mint():
-        return tokens.mint(Entry("", verb="exec"), lambda exchange: exchange.respond(200, b""))
-
-    first, second, *_ = [Request(mint()) for _ in range(1000)]
+async def test_a_token_lasts_a_minute_and_then_frees_its_place(mock_clock):
+    tokens, pending = Tokens(), PendingRequest(Request(verb="exec"), Pod("demo", []))
+    first, second, *_ = [tokens.issue(pending).split("/")[1:] for _ in range(1000)]
     mock_clock.jump(59)
-    await tokens.handle(first)
+    assert tokens.redeem(first) == pending
     mock_clock.jump(2)
-    await tokens.handle(second)
-    assert (first.status, second.status) == (200, 404)
-    assert len({mint() for _ in range(1000)}) == 1000
+    with pytest.raises(Refused) as refused:
+        tokens.redeem(second)
+    assert refused.value.status == 404
+    assert len({tokens.issue(pending) for _ in range(1000)}) == 1000

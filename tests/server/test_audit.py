@@ -8,7 +8,8 @@ from datetime import UTC, datetime
 
 import pytest
 
-from streamsrv.observe.audit import AuditLog, Entry
+from streamsrv.observe.audit import AuditLog
+from streamsrv.request import Request
 from tests.support.kubectl import Kubectl
 
 from .observing import json_lines
@@ -139,7 +140,7 @@ def test_it_follows_rotation_and_refuses_sessions_while_it_cannot(start, tmp_pat
 def test_half_a_line_left_by_a_crash_does_not_spoil_the_next(tmp_path):
     (path := tmp_path / "audit").write_bytes(b'{"time": "20')
     with closing(AuditLog(path)) as log:
-        log.write(Entry("peer"), "started")
+        log.write(Request("peer"), "started")
     assert json.loads(path.read_bytes().splitlines()[1])["peer"] == "peer"
 
 
@@ -147,8 +148,8 @@ def test_a_full_pipe_is_an_error_and_does_not_spoil_the_next_line(tmp_path):
     os.mkfifo(path := tmp_path / "audit")
     with closing(AuditLog(path)) as log, open(path, "rb", buffering=0) as reader:
         with pytest.raises(BlockingIOError):
-            log.write(Entry("peer", command=["x" * 2**21]), "started")
+            log.write(Request("peer", command=["x" * 2**21]), "started")
         received = reader.read(2**21)
-        log.write(Entry("next"), "started")
+        log.write(Request("next"), "started")
         received += reader.read(2**21)
     assert json.loads(received.splitlines()[1])["peer"] == "next"

@@ -10,9 +10,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from streamsrv.observe.audit import Entry
 from streamsrv.observe.recording import Recording
 from streamsrv.protocols.remotecommand import TerminalSize
+from streamsrv.request import Request
 from tests.support.kubectl import Kubectl
 from tests.support.terminal import Terminal
 
@@ -88,7 +88,7 @@ def test_split_characters_are_whole_and_input_is_recorded_on_request(start, tmp_
 def test_no_event_crosses_a_page(writes):
     """A write that is interrupted by SIGKILL or a power cut ends between two pages."""
     with tempfile.TemporaryDirectory() as folder:
-        recording = Recording(Path(folder), Entry("peer", "id"), None, with_input=False)
+        recording = Recording(Path(folder), Request("peer", "id"), None, with_input=False)
         for text, times in writes:
             recording.output(text.encode() * times)
             recording.resize(TerminalSize(65535, 65535))

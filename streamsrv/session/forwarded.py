@@ -8,35 +8,46 @@ from .. import limits
 from ..errors import StreamError
 from ..pods import Pod
 from ..runtime.base import Runtime
-from ..tasks import STREAM_GONE, background
+from ..settings import Settings
+from ..tasks import STREAM_GONE, Notifier, background
 from ..transport.channel import Channel
 from ..transport.sockets import LONG_TURN, TURN, SocketLink
-from .registry import Session
+from .sessions import Session
 
 logger = logging.getLogger(__name__)
 
 _UPLOAD_PIECE = 128 * limits.KiB  # small enough that a slow pod is seen to make progress
-_DOWNLOAD_UNDER_WAY = 64 * limits.KiB
-_READER_IS_REAL = 0.1  # a client that pushes back this long is not just discarding
-_FAST_LINK = 0.005
+_MIN_DOWNLOAD = 64 * limits.KiB  # a reply longer than this counts as a download
+_BACK_PRESSURE = 0.1  # a client that blocks a frame for this long is reading, not discarding
+_FAST_LINK = 0.005  # a link is fast if it takes a frame within this time
 _LAST_UPLOAD_TIMEOUT = 2
 
 
-class Pair:
-    def __init__(self, session: Session, runtime: Runtime, pod: Pod, port: int) -> None:
+class ForwardedConnection:
+    """One TCP connection to a pod's port. The session's `Forwarder` owns it.
+
+    The forwarder runs `forward` once, and gives it both channels with `add`. It may call
+    `report`, `reset`, `cancel` and `cancel_soon` while `forward` runs.
+    """
+
+    def __init__(
+        self, session: Session, runtime: Runtime, pod: Pod, port: int, settings: Settings
+    ) -> None:
         self.channels: dict[str, Channel] = {}
-        self.quiet = False  # keep a failed connection off the error channel
+        self.quiet = False  # if set, a failure of this connection alone is only logged
         self.can_half_close = True
         self._complete = trio.Event()
         self._session = session
         self._runtime = runtime
         self._pod = pod
         self._port = port
+        self._settings = settings
         self._scope = trio.CancelScope()
         self._upload_size = 0
         self._reply_size = 0  # sent since the client last sent anything
         self._maybe_aborted = False
         self._sending = False
+        self._sent = Notifier()
         self._uploaded = trio.Event()
 
     def add(self, kind: str, channel: Channel) -> None:
@@ -44,47 +55,47 @@ class Pair:
         if kind == "error":
             channel.discard_input()
         else:
-            channel.on_reset = self.wind_down
+            channel.on_reset = self.cancel_soon
         if len(self.channels) == 2:
             self._complete.set()
 
-    def cut(self) -> None:
+    def cancel(self) -> None:
         self._scope.cancel()
 
-    def wind_down(self) -> None:
-        """The client has left; what it sent before that gets a moment to reach the pod."""
+    def cancel_soon(self) -> None:
+        """For when the client has left: what it sent gets a short time to reach the pod."""
         self._scope.deadline = min(self._scope.deadline, trio.current_time() + _LAST_UPLOAD_TIMEOUT)
 
-    def give_up(self, why: str) -> None:
-        self._failed(why)
+    def reset(self, why: str) -> None:
+        self._log_failure(why)
         self.channels["data"].reset()
-        self.cut()
+        self.cancel()
 
-    def tell(self, why: str) -> None:
-        """Any text here makes kubectl drop every connection, and exit."""
+    def report(self, why: str) -> None:
+        """Write to the error channel. That makes kubectl drop all its connections, and exit."""
         if error := self.channels.get("error"):
             where = f"port {self._port} to pod {self._pod.name}, uid {self._pod.uid}"
             error.write(f"error forwarding {where}: {why}".encode())
 
-    def _failed(self, why: str, *, whole_pod: bool = False) -> None:
+    def _log_failure(self, why: str, *, whole_pod: bool = False) -> None:
         pod = self._pod
         logger.info("port %d of pod %s/%s: %s", self._port, pod.namespace, pod.name, why)
         if whole_pod or not self.quiet:
-            self.tell(why)
+            self.report(why)
 
     async def forward(self) -> None:
         with self._scope, self._session.failing_on_error("error forwarding a port"):
             try:
-                with trio.move_on_after(self._session.settings.stream_creation_timeout):
+                with trio.move_on_after(self._settings.stream_creation_timeout):
                     await self._complete.wait()
                 if not self._complete.is_set():
                     raise StreamError("timed out waiting for streams")
                 async with self._runtime.dial(self._pod, self._port) as socket:
                     await self._copy(self.channels["data"], socket)
             except (OSError, *STREAM_GONE) as error:
-                self._failed(str(error))
+                self._log_failure(str(error))
             except StreamError as error:
-                self._failed(str(error), whole_pod=True)
+                self._log_failure(str(error), whole_pod=True)
         for channel in self.channels.values():
             channel.discard_input()
 
@@ -93,7 +104,7 @@ class Pair:
             async with background() as nursery:
                 nursery.start_soon(self._upload, data, socket)
                 await self._download(data, socket)
-                if self.can_half_close or self._session.result:
+                if self.can_half_close or self._session.outcome:
                     for channel in self.channels.values():
                         channel.write_eof()
                     await self._finish_upload()
@@ -103,7 +114,7 @@ class Pair:
             raise
 
     async def _finish_upload(self) -> None:
-        """The pod may have only half-closed: what the client has sent still goes to it."""
+        """The pod may have only half-closed, so go on uploading for as long as it takes data."""
         before = -1
         while not self._uploaded.is_set() and before != self._upload_size:
             before = self._upload_size
@@ -111,7 +122,7 @@ class Pair:
                 await self._uploaded.wait()
 
     async def _download(self, data: Channel, socket: trio.abc.ReceiveStream) -> None:
-        # A view is safe here, because `send_frame` has copied it before it first waits.
+        # The view is valid until the next wait, and `send_frame` copies it before that.
         receive = socket.receive_view if isinstance(socket, SocketLink) else socket.receive_some
         size = TURN
         while piece := await receive(size - limits.FRAME_HEAD):
@@ -123,8 +134,9 @@ class Pair:
             except STREAM_GONE:
                 return
             self._sending = False
+            self._sent.notify()
             took = trio.current_time() - began
-            if took > _READER_IS_REAL:
+            if took > _BACK_PRESSURE:
                 self._maybe_aborted = False
             # Long frames cost less, but on a slow link they would keep other connections waiting.
             size = LONG_TURN if len(piece) > TURN // 2 and took < _FAST_LINK else TURN
@@ -143,21 +155,21 @@ class Pair:
             data.discard_input()  # the pod's answer may still be there to read
         self._uploaded.set()
         if data.was_reset:
-            self.cut()
-        elif self._reply_size > _DOWNLOAD_UNDER_WAY:
-            await self._cut_if_aborted()
+            self.cancel()
+        elif self._reply_size > _MIN_DOWNLOAD:
+            await self._reset_if_aborted()
 
-    async def _cut_if_aborted(self) -> None:
-        """When its client aborts a download, kubectl sends a mere FIN and discards the rest.
+    async def _reset_if_aborted(self) -> None:
+        """Close the pod's socket if the client has aborted a download.
 
-        That looks like a half-close, except that it comes in mid-download and that nothing
-        pushes back afterwards.
+        kubectl aborts a download by half-closing and then discarding data. That differs from a
+        real half-close only in that it comes in mid-download, and no back-pressure follows.
         """
-        if timeout := self._session.settings.forward_stall_timeout:
+        if timeout := self._settings.forward_stall_timeout:
             self._maybe_aborted = True
             await trio.sleep(timeout)
-            while self._maybe_aborted and self._sending:  # this may be the push-back
-                await trio.sleep(_READER_IS_REAL)
+            if self._sending:  # this very frame may turn out to meet back-pressure
+                await self._sent.wait()
             if self._maybe_aborted:
-                self.quiet = True  # nobody is left to tell
-                self.give_up(f"closed {timeout:g}s after its client stopped in mid-download")
+                self.quiet = True  # kubectl's own client has gone, and others must not be dropped
+                self.reset(f"closed {timeout:g}s after its client stopped in mid-download")

@@ -1,0 +1,50 @@
+"""The tokens in the one-time streaming URLs that a CRI runtime hands to the kubelet."""
+
+import secrets
+from dataclasses import dataclass
+
+import trio
+
+from ..errors import Refused
+from ..pods import Container, Pod
+from ..request import Request
+
+LIFETIME = 60
+MAX_OUTSTANDING = 1000
+
+
+@dataclass(frozen=True)
+class PendingRequest:
+    """What a token stands for. A port-forward has no container."""
+
+    request: Request
+    pod: Pod
+    container: Container | None = None
+
+
+class Tokens:
+    """The URLs that are handed out and not yet used. A token is the only credential they need.
+
+    The server owns this. The relay calls `issue`, and the worker that gets the URL, `redeem`.
+    """
+
+    def __init__(self) -> None:
+        self._pending: dict[str, tuple[float, PendingRequest]] = {}  # each with its expiry
+
+    def issue(self, pending: PendingRequest) -> str:
+        """Return the path of the URL."""
+        now = trio.current_time()
+        self._pending = {token: entry for token, entry in self._pending.items() if entry[0] > now}
+        if len(self._pending) >= MAX_OUTSTANDING:
+            raise Refused(429, "maximum number of in-flight requests exceeded")
+        self._pending[token := secrets.token_urlsafe(24)] = now + LIFETIME, pending
+        return f"/{pending.request.verb}/{token}"
+
+    def redeem(self, segments: list[str]) -> PendingRequest:
+        """Take the segments of a path. Its token is spent even if the rest of it is wrong."""
+        expiry, pending = self._pending.pop(segments[-1], (0, None))
+        if not (
+            pending and expiry > trio.current_time() and segments[:-1] == [pending.request.verb]
+        ):
+            raise Refused(404, "404 page not found")
+        return pending

@@ -1,0 +1,42 @@
+"""What a client asked of the server, whichever dialect and transport brought it."""
+
+import uuid
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from . import limits
+from .errors import Refused
+from .protocols.remotecommand import Stdio
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    """Who asked for what. It holds plain values only, so it can be passed between processes.
+
+    A session's request is complete when the session is admitted, and never changes after that.
+    A refused request has only the fields that were known when it was refused.
+    """
+
+    peer: str = ""  # the client's address
+    id: str = field(default_factory=lambda: str(uuid.uuid4()))
+    user: str = ""
+    groups: Sequence[str] = ()
+    verb: str = ""
+    namespace: str = ""
+    pod: str = ""
+    container: str = ""
+    command: Sequence[str] = ()
+    ports: Sequence[int] = ()
+    transport: str = "http"
+    protocol: str = ""
+    stdio: Stdio = field(default_factory=Stdio)
+
+
+def check_command(command: Sequence[str]) -> None:
+    """Raises `Refused` for a command that no runtime should be given."""
+    if not command:
+        raise Refused(400, "you must specify at least one command for the container")
+    if sum(len(word.encode(errors="replace")) + 1 for word in command) > limits.COMMAND:
+        raise Refused(413, f"the command is over the limit of {limits.COMMAND} bytes")
+    if any("\0" in word for word in command):
+        raise Refused(400, "a command cannot contain a NUL byte")

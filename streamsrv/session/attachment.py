@@ -1,0 +1,192 @@
+"""Joining one client's channels to a job."""
+
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+
+import trio
+
+from .. import limits
+from ..errors import StreamError
+from ..observe.recording import Recording
+from ..protocols.errors import ProtocolError
+from ..protocols.remotecommand import ResizeDecoder, Stream, TerminalSize
+from ..settings import Settings
+from ..tasks import STREAM_GONE
+from ..transport.channel import Channel
+from ..transport.link import Buffer
+from .job import Job, WriteNowait
+from .outcomes import Disconnected, Outcome
+from .sessions import Session
+from .states import ATTACHMENT, AttachmentEvent, StateMachine
+
+# 250 ms in all. On a busy node the size may be waiting unread when the first timeout expires.
+_FIRST_SIZE_TIMEOUTS = 0.23, 0.02
+_FLUSH_TIMEOUT = 10  # after a clean close; after a lost connection it is `--drain-timeout`
+
+
+@dataclass(frozen=True)
+class ClientStreams:
+    """The client's ends of a command's streams. The connection owns the channels."""
+
+    outputs: Mapping[Stream, Callable[[Buffer], Awaitable[None]]]  # each sends one frame
+    stdin: Channel | None = None
+    resize: Channel | None = None
+    closed_cleanly: Callable[[], bool] = lambda: False
+
+
+class Attachment:
+    """One client's part in a job. `states.ATTACHMENT` is its lifetime.
+
+    It counts and records what passes, and owns the recording. `run` is called once, in a task
+    that outlives the connection. The other public methods are the `JobClient` that the job calls.
+    """
+
+    def __init__(
+        self, session: Session, streams: ClientStreams, job: Job, settings: Settings
+    ) -> None:
+        self._session = session
+        self._streams = streams
+        self._outputs = dict(streams.outputs)
+        self._job = job
+        self._settings = settings
+        self._has_terminal = session.request.stdio.tty
+        self._recording: Recording | None = None
+        self._resize_decoder = ResizeDecoder()
+        self._last_input_at = 0.0
+
+    async def run(self) -> None:
+        """Start the job, and stay attached until the session has ended and its input is flushed.
+
+        Each state has a method that waits for that state's next event.
+        """
+        lifetime = StateMachine(ATTACHMENT)
+        steps = {
+            "starting": self._start,
+            "streaming": self._stream,
+            "flushing": self._flush_input,
+            "awaiting exit": self._await_exit,
+        }
+        try:
+            with self._session.failing_on_error(self._job.error_context):
+                while lifetime.state != "detached":
+                    lifetime.handle(await steps[lifetime.state]())
+        finally:
+            if self._streams.stdin:
+                self._streams.stdin.discard_input()  # the job then closes the command's stdin
+            if recording := self._recording:
+                self._recording = None
+                recording.close()
+        await self._job.detach()
+
+    async def _start(self) -> AttachmentEvent:
+        size, settings = await self._first_size(), self._settings
+        if self._has_terminal and settings.record_dir:
+            self._recording = Recording(
+                settings.record_dir, self._session.request, size, with_input=settings.record_input
+            )
+        if not await self._job.start(self, size):
+            return "fail"
+        self._session.record_start()
+        return "start"
+
+    async def _stream(self) -> AttachmentEvent:
+        outcome = await self._session.wait()
+        return "disconnect" if isinstance(outcome, Disconnected) and self._streams.stdin else "end"
+
+    async def _flush_input(self) -> AttachmentEvent:
+        """Let the command take what the client sent, for as long as it keeps taking some."""
+        self._last_input_at = trio.current_time()
+        while (deadline := self._flush_deadline()) > trio.current_time():
+            with trio.move_on_at(deadline):
+                await self._job.input_ended.wait()
+                # Only a command that reads a pipe can be expected to exit at the end of its input.
+                will_exit = not (self._has_terminal or self._job.is_shared)
+                return "flush" if will_exit and self._session.bytes_in else "end"
+        return "timeout"
+
+    def _flush_deadline(self) -> float:
+        timeout = _FLUSH_TIMEOUT if self._streams.closed_cleanly() else 0
+        return self._last_input_at + max(timeout, self._settings.drain_timeout)
+
+    async def _await_exit(self) -> AttachmentEvent:
+        with trio.move_on_after(self._settings.drain_timeout):
+            await self._job.wait_exited()
+            return "exit"
+        return "timeout"
+
+    def end(self, outcome: Outcome) -> None:
+        self._session.end(outcome)
+
+    async def send_output(self, stream: Stream, data: bytes | bytearray) -> None:
+        """Once the session has ended, output is dropped, so that the command never blocks on it."""
+        session, rest = self._session, memoryview(data)
+        if self._recording and not session.outcome:
+            self._recording.output(data)
+        while rest and not session.outcome and (send := self._outputs.get(stream)):
+            frame, rest = rest[: limits.FRAME], rest[limits.FRAME :]
+            session.bytes_out += len(frame)
+            try:
+                await (_send_in_time(send, frame) if self._job.is_shared else send(frame))
+            except STREAM_GONE:
+                del self._outputs[stream]
+
+    async def receive_input(self, write_nowait: WriteNowait | None) -> bytes | bytearray:
+        assert self._streams.stdin
+        fast_path = None
+        if write_nowait and not (self._recording and self._settings.record_input):
+            fast_path = partial(self._write_input, write_nowait)
+        with suppress(*STREAM_GONE):
+            if data := await self._streams.stdin.receive_remainder(fast_path):
+                self._count_input(len(data))
+                if self._recording:
+                    self._recording.input(data)
+                return data
+        if self._session.outcome:
+            # The flush is not over while input is unread, and a closed pipe would hide that.
+            await self._job.wait_input_read()
+        return b""
+
+    def _write_input(self, write_nowait: WriteNowait, pieces: Sequence[Buffer]) -> int:
+        """Runs in the connection's reader, which saves a copy and a task switch."""
+        try:
+            return self._count_input(write_nowait(pieces))
+        except STREAM_GONE:
+            return 0
+
+    def _count_input(self, size: int) -> int:
+        self._session.bytes_in += size
+        if size and self._session.outcome:
+            self._last_input_at = trio.current_time()
+        return size
+
+    async def receive_size(self) -> TerminalSize | None:
+        """Of several sizes that have arrived together, only the newest is returned."""
+        if not (channel := self._streams.resize):
+            return None
+        sizes: list[TerminalSize] = []
+        try:
+            while not sizes and (data := await channel.receive_some(4096)):
+                sizes += self._resize_decoder.receive(bytes(data))
+        except (ProtocolError, trio.BrokenResourceError):
+            channel.discard_input()  # a malformed size ends resizing, but not the command
+        if sizes and self._recording:
+            self._recording.resize(sizes[-1])
+        return sizes[-1] if sizes else None
+
+    async def _first_size(self) -> TerminalSize | None:
+        """Wait briefly for the client's size, since a command may ask for it as it starts."""
+        if self._has_terminal and not self._job.is_shared:
+            for timeout in _FIRST_SIZE_TIMEOUTS:
+                with trio.move_on_after(timeout):
+                    return await self.receive_size()
+        return None
+
+
+async def _send_in_time(send: Callable[[Buffer], Awaitable[None]], frame: Buffer) -> None:
+    """Fail an attached client that stalls, since it holds up the container and other clients."""
+    with trio.move_on_after(limits.ATTACH_STALL_TIMEOUT) as sending:
+        await send(frame)
+    if sending.cancelled_caught:
+        raise StreamError(f"the client read nothing for {limits.ATTACH_STALL_TIMEOUT}s")

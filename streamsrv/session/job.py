@@ -1,0 +1,217 @@
+"""A command from its start until its streams are released. Nothing here knows of connections."""
+
+import signal
+from collections.abc import Callable, Sequence
+from contextlib import AbstractAsyncContextManager, AbstractContextManager, suppress
+from dataclasses import replace
+from typing import Protocol
+
+import trio
+
+from ..errors import StreamError
+from ..pods import Container, Pod
+from ..process import Process
+from ..protocols.remotecommand import Stdio, Stream, TerminalSize
+from ..protocols.status import Exited, Failed
+from ..request import Request
+from ..runtime.base import Runtime
+from ..settings import Settings
+from ..tasks import STREAM_GONE, background
+from ..unix.drain import OutputDrain
+from ..unix.pipes import PipeWriter
+from .outcomes import Completed, Outcome, reporting_errors
+from .states import JOB, JobEvent, StateMachine
+
+_OUTPUT_AFTER_FAILURE_TIMEOUT = 1
+
+# Writes what it can of these pieces to stdin without waiting, and returns that number of bytes
+WriteNowait = Callable[[Sequence[bytes | bytearray | memoryview]], int]
+
+
+class JobClient(Protocol):
+    """What a job needs of its attachment. The job may go on calling it after `Job.detach`."""
+
+    async def send_output(self, stream: Stream, data: bytes | bytearray) -> None:
+        """The job reads no more of `stream` until this returns."""
+
+    async def receive_input(self, write_nowait: WriteNowait | None) -> bytes | bytearray:
+        """The next input that was not given to `write_nowait`. Empty at the end of input."""
+
+    async def receive_size(self) -> TerminalSize | None:
+        """The terminal's next size, or None when there will be no more."""
+
+    def end(self, outcome: Outcome) -> None:
+        """Take the result, after all output, or a failure, at once. The first call counts."""
+
+
+class Job:
+    """A command that is run in a container. `states.JOB` is its lifetime.
+
+    It owns the runtime's `Process`, and copies that process's streams in tasks of its own.
+    Those run in `nursery`, which belongs to the worker and so outlives any connection.
+    Call `start` once, and `detach` when the client has no more use for the command.
+    """
+
+    error_context = "error executing command in container"
+    is_shared = False  # whether other clients, and the container itself, use the same streams
+
+    def __init__(
+        self,
+        request: Request,
+        runtime: Runtime,
+        pod: Pod,
+        container: Container,
+        settings: Settings,
+        nursery: trio.Nursery,
+    ) -> None:
+        self.input_ended = trio.Event()  # stdin has been closed, or the command has exited
+        self._request = request
+        self._runtime = runtime
+        self._pod = pod
+        self._container = container
+        self._settings = settings
+        self._nursery = nursery
+        self._lifetime = StateMachine(JOB)
+        self._stdin: trio.abc.SendStream | None = None
+        self._awaiting_exit = trio.CancelScope()
+
+    async def start(self, client: JobClient, size: TerminalSize | None) -> bool:
+        """Return whether the command has started. If it has not, `client` has been told why."""
+        self._client = client
+        self._nursery.start_soon(self._run, replace(self._request.stdio, size=size))
+        await self._lifetime.wait_while("starting")
+        return self._lifetime.state != "released"
+
+    async def wait_exited(self) -> None:
+        """Only for use between `start` and `detach`."""
+        await self._lifetime.wait_while("running")
+
+    async def wait_input_read(self) -> None:
+        """Wait until the command has read all that was written to it, where a pipe shows that."""
+        if isinstance(self._stdin, PipeWriter) and not self._request.stdio.tty:
+            await self._stdin.wait_until_empty()
+
+    async def detach(self) -> None:
+        """Apply `--on-disconnect`. Returns once the job is released, or is kept running."""
+        self._apply_policy()
+        await self._lifetime.wait_while("hung up")
+
+    def _open_process(self, stdio: Stdio) -> AbstractAsyncContextManager[Process]:
+        return self._runtime.exec(self._pod, self._container, self._request.command, stdio)
+
+    def _result_of(self, code: int) -> Outcome:
+        return Exited(code)
+
+    def _detach_event(self) -> JobEvent:
+        return "keep" if self._settings.on_disconnect == "keep" else "hang up"
+
+    def _apply_policy(self) -> None:
+        if self._lifetime.handle(self._detach_event()) == "hung up":
+            kill = self._settings.on_disconnect == "kill"
+            with self._reporting_errors():
+                self._process.send_signal(signal.SIGKILL if kill else signal.SIGHUP)
+                self._process.send_signal(signal.SIGCONT)  # or a stopped one would miss SIGHUP
+
+    async def _run(self, stdio: Stdio) -> None:
+        with self._reporting_errors():
+            async with self._open_process(stdio) as self._process, background() as nursery:
+                self._stdin = self._process.stdin
+                self._lifetime.handle("start")
+                nursery.start_soon(self._collect_result)
+                if stdio.stdin:
+                    nursery.start_soon(self._copy_input)
+                if stdio.tty:
+                    nursery.start_soon(self._copy_sizes)
+                try:
+                    await self._lifetime.wait_while("running", "exited", "kept")
+                finally:
+                    self._apply_policy()  # for a job that is cancelled or fails before `detach`
+                # The command's signal handlers may still write, and closed pipes would kill them.
+                with trio.move_on_after(self._settings.drain_timeout):
+                    await self._lifetime.wait_while("hung up")
+        self._lifetime.handle("release")
+
+    async def _collect_result(self) -> None:
+        """Give the client all of the output, and only then the result."""
+        process = self._process
+        streams = {Stream.STDOUT: process.stdout, Stream.STDERR: process.stderr}
+        outputs = {kind: OutputDrain(stream) for kind, stream in streams.items() if stream}
+        result: Outcome = Completed()
+        async with trio.open_nursery() as nursery:
+            for kind, output in outputs.items():
+                nursery.start_soon(self._copy_output, kind, output)
+            try:
+                with self._awaiting_exit:
+                    result = self._result_of(await process.wait())
+            except StreamError as error:
+                result = Failed(f"{self.error_context}: {error}")
+                nursery.cancel_scope.relative_deadline = _OUTPUT_AFTER_FAILURE_TIMEOUT
+            self._lifetime.handle("exit")
+            self.input_ended.set()
+            for output in outputs.values():
+                output.limit(self._settings.drain_timeout)
+        self._client.end(result)
+
+    async def _copy_output(self, kind: Stream, output: OutputDrain) -> None:
+        with self._reporting_errors(), suppress(*STREAM_GONE):
+            while data := await output.receive_some(None):
+                await self._client.send_output(kind, data)
+                del data  # so that an idle job holds no buffer
+
+    async def _copy_input(self) -> None:
+        write_nowait = self._stdin.send_nowait if isinstance(self._stdin, PipeWriter) else None
+        with self._reporting_errors():
+            while data := await self._client.receive_input(write_nowait):
+                try:
+                    if self._stdin:
+                        await self._stdin.send_all(data)
+                except STREAM_GONE:
+                    self._stdin = None  # the command has closed its stdin; drop further input
+                del data
+        await self._end_input()
+        self.input_ended.set()
+
+    async def _end_input(self) -> None:
+        if self._stdin:
+            with suppress(*STREAM_GONE):
+                await self._stdin.aclose()
+
+    async def _copy_sizes(self) -> None:
+        with self._reporting_errors(), suppress(*STREAM_GONE):
+            while size := await self._client.receive_size():
+                await self._process.resize(size)
+
+    def _reporting_errors(self) -> AbstractContextManager[None]:
+        return reporting_errors(self.error_context, self._request.id, self._client.end)
+
+
+class ContainerJob(Job):
+    """A container's own process, as `kubectl attach` joins it. It is never signalled."""
+
+    error_context = "error attaching to container"
+    is_shared = True
+
+    def _open_process(self, stdio: Stdio) -> AbstractAsyncContextManager[Process]:
+        # Whether there is a terminal depends on the container, not on what the client asked for.
+        tty = self._container.tty
+        stdio = replace(stdio, tty=tty, stderr=stdio.stderr and not tty)
+        return self._runtime.attach(self._pod, self._container, stdio)
+
+    def _result_of(self, code: int) -> Outcome:
+        """Report only a kill as a failure, because `kubectl run -i` replays the log after one.
+
+        130 counts as an ordinary exit: a shell returns it on `exit` after Ctrl-C.
+        """
+        if 128 < code < 128 + signal.NSIG and code != 128 + signal.SIGINT:
+            return Failed(f"{self.error_context}: the container was killed (exit code {code})")
+        return Completed()
+
+    def _detach_event(self) -> JobEvent:
+        return "release"
+
+    async def _end_input(self) -> None:
+        """Unless the container has `stdinOnce`, its stdin stays open and EOF ends the attach."""
+        if self._container.tty or not self._container.stdin_once:
+            self._awaiting_exit.cancel()
+        else:
+            await super()._end_input()

@@ -1,0 +1,38 @@
+"""The ways in which a session can end."""
+
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from ..errors import StreamError
+from ..protocols.status import Exited, Failed
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, slots=True)
+class Completed:
+    """A normal end that has no exit code, such as the end of a log or of an attach."""
+
+
+@dataclass(frozen=True, slots=True)
+class Disconnected:
+    """The client left before the session had another outcome."""
+
+
+Outcome = Exited | Completed | Failed | Disconnected
+
+
+@contextmanager
+def reporting_errors(
+    context: str, request_id: str, end: Callable[[Failed], None]
+) -> Iterator[None]:
+    """Pass an exception in the block to `end`, as a failure whose message starts with `context`."""
+    try:
+        yield
+    except (StreamError, OSError) as error:
+        end(Failed(f"{context}: {error}"))
+    except Exception as error:
+        logger.exception("session %s hit a bug", request_id)
+        end(Failed(f"{context}: unexpected {type(error).__name__}; see the server's log"))

@@ -1,0 +1,175 @@
+"""Sessions: their admission, their one outcome, the idle timeout and shutdown."""
+
+import math
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+
+import trio
+
+from .. import limits
+from ..errors import Refused
+from ..observe.ledger import Ledger
+from ..protocols.status import Exited, Failed
+from ..request import Request
+from ..tasks import Notifier
+from ..transport.connection import Connection
+from .memory import Reclaimer
+from .outcomes import Disconnected, Outcome, reporting_errors
+from .states import SESSION, SessionEvent, StateMachine
+
+_FINAL_STATUS_TIMEOUT = 2  # at shutdown, for clients to receive their failure status
+_EVENTS: dict[type, SessionEvent] = {Failed: "fail", Disconnected: "disconnect"}
+
+
+class Session:
+    """An admitted exec, attach, run, port-forward or logs request. See `states.SESSION`.
+
+    The request's handler owns it, through `Sessions.open`. Anyone may call `end` at any time,
+    and the first call decides the outcome. Whoever carries its data adds to the byte counts.
+    """
+
+    def __init__(self, request: Request, ledger: Ledger, idle_timeout: float) -> None:
+        self.request = request
+        self.outcome: Outcome | None = None
+        self.bytes_in = 0
+        self.bytes_out = 0
+        self.ports = list(request.ports)  # over SPDY, a port-forward names its ports as it goes
+        # A client that has paused gets as long to read the last bytes as to read any others.
+        self.close_timeout = max(idle_timeout or math.inf, limits.CLOSE_TIMEOUT)
+        self._ledger = ledger
+        self._lifetime = StateMachine(SESSION)
+        self._reported = (0, 0)
+        self._began = self._active_at = trio.current_time()
+        self._scopes: set[trio.CancelScope] = set()
+
+    def end(self, outcome: Outcome) -> None:
+        if state := self._lifetime.handle(_EVENTS.get(type(outcome), "complete")):
+            self.outcome = outcome
+            for scope in self._scopes:
+                scope.cancel()
+            self.report_bytes()
+            self._ledger.record_end(
+                self.request,
+                state,
+                outcome.message if isinstance(outcome, Failed) else "",
+                exit_code=outcome.code if isinstance(outcome, Exited) else None,
+                ports=self.ports,
+                bytes_in=self.bytes_in,
+                bytes_out=self.bytes_out,
+                duration=round(trio.current_time() - self._began, 6),
+            )
+
+    def fail(self, message: str) -> None:
+        self.end(Failed(message))
+
+    def end_with(self, connection: Connection) -> None:
+        """Have the session end when `connection` does."""
+        connection.on_end = lambda: self.end(
+            Failed(str(connection.violation)) if connection.violation else Disconnected()
+        )
+
+    async def close(self, connection: Connection) -> None:
+        with trio.move_on_after(self.close_timeout):
+            await connection.close()
+
+    async def wait(self) -> Outcome:
+        await self._lifetime.wait_while("active")
+        assert self.outcome
+        return self.outcome
+
+    @contextmanager
+    def while_active(self) -> Iterator[None]:
+        """Cancel the block when the session ends."""
+        with trio.CancelScope() as scope:
+            if self.outcome:
+                scope.cancel()
+            self._scopes.add(scope)
+            try:
+                yield
+            finally:
+                self._scopes.discard(scope)
+
+    def failing_on_error(self, context: str) -> AbstractContextManager[None]:
+        """Turn an exception in the block into the session's failure."""
+        return reporting_errors(context, self.request.id, self.end)
+
+    def record_start(self) -> None:
+        """Call it when the session's command is running."""
+        self._ledger.record_start(self.request, trio.current_time() - self._began)
+
+    def report_bytes(self) -> float:
+        """Tell the ledger of the bytes carried since the last call. Returns the time idle."""
+        now, (old_in, old_out) = trio.current_time(), self._reported
+        if (totals := (self.bytes_in, self.bytes_out)) != self._reported:
+            self._ledger.count_bytes(self.request, self.bytes_in - old_in, self.bytes_out - old_out)
+            self._reported, self._active_at = totals, now
+        return now - self._active_at
+
+
+class Sessions:
+    """The sessions of one worker, which owns this object and runs `keep_sweeping`."""
+
+    def __init__(self, ledger: Ledger, idle_timeout: float) -> None:
+        self._ledger = ledger
+        self._idle_timeout = idle_timeout
+        self._open: set[Session] = set()
+        self._busy = 0  # how many handlers and attachments shutdown must wait for
+        self._less_busy = Notifier()
+        self._shutting_down = False
+
+    @contextmanager
+    def open(self, request: Request) -> Iterator[Session]:
+        """Raises `Refused` if the session is not admitted. Leaving the block ends the session."""
+        if self._shutting_down:
+            raise Refused(503, "the server is shutting down")
+        self._ledger.admit(request)
+        self._open.add(session := Session(request, self._ledger, self._idle_timeout))
+        try:
+            with self._delaying_shutdown():
+                yield session
+        finally:
+            self._open.remove(session)
+            session.end(Disconnected())
+
+    async def finish_before_shutdown(self, work: Callable[[], Awaitable[None]]) -> None:
+        """Do `work`, which may outlast its session. `shut_down` waits for it as for a session."""
+        with self._delaying_shutdown():
+            await work()
+
+    @contextmanager
+    def _delaying_shutdown(self) -> Iterator[None]:
+        self._busy += 1
+        try:
+            yield
+        finally:
+            self._busy -= 1
+            self._less_busy.notify()
+
+    def sweep(self) -> None:
+        """Bring the byte metrics up to date, and fail the sessions that have been idle too long."""
+        timeout = self._idle_timeout
+        for session in self._open:
+            if not session.outcome and session.report_bytes() >= timeout > 0:
+                session.fail(f"the session was idle for {timeout:g}s and timed out")
+
+    async def keep_sweeping(self) -> None:
+        """One periodic pass costs less than moving a timer for every frame of every session."""
+        reclaimer = Reclaimer()
+        while True:
+            await trio.sleep(min(1, self._idle_timeout / 4 or 1))
+            self.sweep()
+            reclaimer.observe(self._busy)
+
+    async def shut_down(self, grace: trio.CancelScope) -> None:
+        """Admit no more sessions, let the open ones run until `grace` ends, then fail the rest."""
+        self._shutting_down = True
+        with grace:
+            await self._wait_until_idle()
+        for session in self._open:
+            session.fail("the server is shutting down")
+        with trio.move_on_after(_FINAL_STATUS_TIMEOUT):
+            await self._wait_until_idle()
+
+    async def _wait_until_idle(self) -> None:
+        while self._busy:
+            await self._less_busy.wait()
