@@ -1,0 +1,196 @@
+"""The routes, sessions and jobs with no socket and no process, so that the clock can be mocked.
+
+Connections are real ones over a link in memory. The test plays the command's part.
+"""
+
+import json
+from contextlib import asynccontextmanager, closing
+
+import trio
+import trio.testing
+
+from streamsrv import Container, Pod, Process, Runtime, Settings
+from streamsrv.api.access import Access
+from streamsrv.api.app import App
+from streamsrv.api.exchange import Peer, UpgradeExchange
+from streamsrv.api.index import PodIndex
+from streamsrv.api.streaming import Streaming
+from streamsrv.certs.contexts import Identity
+from streamsrv.observe.ledger import Ledger
+from streamsrv.protocols.remotecommand import V5, WEBSOCKET_VERSIONS, Stream
+from streamsrv.session.sessions import Sessions
+from streamsrv.tasks import background
+from streamsrv.transport.link import Link
+from streamsrv.transport.spdy import SpdyConnection
+from streamsrv.transport.websocket import WebSocketConnection
+
+OWNER = Identity("owner", (), "issuer")
+TRANSPORTS = ["websocket", "spdy"]
+
+
+class MemoryLink(Link):
+    """It has no buffer: a send waits until the other end receives."""
+
+    def __init__(self, stream):
+        self.stream = stream
+
+    async def send_all(self, data):
+        await self.stream.send_all(data)
+
+    async def receive_some(self, max_bytes=None):
+        return await self.stream.receive_some(max_bytes or 65536)
+
+    async def aclose(self):
+        await self.stream.aclose()
+
+
+class MemoryUpgrade(UpgradeExchange):
+    def __init__(self, path, transport, protocol, link):
+        headers = {
+            "sec-websocket-version": "13",
+            "sec-websocket-key": "key",
+            "sec-websocket-protocol"
+            if transport == "websocket"
+            else "x-stream-protocol-version": protocol,
+        }
+        fields = [(name.encode(), value.encode()) for name, value in headers.items()]
+        super().__init__(Peer("memory", OWNER), "GET", path.encode(), fields, transport)
+        self._link = link
+
+    async def switch(self, protocol):
+        self.answered = True
+        return self._link
+
+    async def respond(self, status, body, content_type="", headers=()):
+        raise AssertionError(f"refused with {status}: {body}")
+
+
+class Puppet(Process):
+    """A command that does what the test makes it do. Its pipes have no buffer."""
+
+    def __init__(self, stdio):
+        self.stdio = stdio
+        self.started_at = trio.current_time()
+        self.released_at = None
+        self.signals = []  # each with its time
+        self.exited = trio.Event()
+        self.stdin, self.input = trio.testing.lockstep_stream_one_way_pair()
+        self.output, self.stdout = trio.testing.lockstep_stream_one_way_pair()
+
+    def exit(self, code, *, close_output=True):
+        self._code = code
+        self.exited.set()
+        if close_output:
+            self.output.close()
+
+    async def wait(self):
+        await self.exited.wait()
+        return self._code
+
+    def send_signal(self, signal):
+        self.signals.append((trio.current_time(), signal))
+
+
+class PuppetRuntime(Runtime):
+    def __init__(self):
+        self._new, self.made = trio.open_memory_channel(100)
+
+    async def pods(self):
+        return [Pod("pod", [Container("main", stdin=True)])]
+
+    @asynccontextmanager
+    async def exec(self, pod, container, command, stdio):
+        self._new.send_nowait(puppet := Puppet(stdio))
+        try:
+            yield puppet
+        finally:
+            puppet.released_at = trio.current_time()
+            puppet.stdin.close()
+            puppet.stdout.close()
+
+    def attach(self, pod, container, stdio):
+        return self.exec(pod, container, [], stdio)
+
+    @asynccontextmanager
+    async def dial(self, pod, port):
+        ours, theirs = trio.testing.lockstep_stream_pair()
+        self._new.send_nowait(theirs)
+        async with ours:
+            yield ours
+
+
+class Caller:
+    """The client of one exec or attach."""
+
+    def __init__(self, connection, link, channels):
+        self.connection = connection
+        self.cut = link.aclose
+        self.channels = channels
+        self.stdin = channels.get(Stream.STDIN)
+
+    async def output(self):
+        return await read_to_end(self.channels[Stream.STDOUT])
+
+    async def status(self):
+        return json.loads(await self.channels[Stream.ERROR].receive_some())
+
+
+async def read_to_end(stream):
+    return b"".join([bytes(data) async for data in stream])
+
+
+class Node:
+    def __init__(self, settings, ledger, nursery):
+        self.runtime = PuppetRuntime()
+        self.sessions = Sessions(ledger, settings.idle_timeout)
+        self._audit_log = settings.audit_log
+        self._nursery = nursery
+        index, access = PodIndex(self.runtime), Access(settings, OWNER, None)
+        streaming = Streaming(settings, self.runtime, index, self.sessions, nursery)
+        self._app = App(streaming, index, self.sessions, access, ledger, "node")
+        nursery.start_soon(self.sessions.keep_sweeping)
+
+    @property
+    def outcomes(self):
+        return [json.loads(line)["outcome"] for line in self._audit_log.read_text().splitlines()]
+
+    def connect(self, path, transport, protocol):
+        async def run():
+            async with connection.running(ping=False):
+                await connection.ended.wait()
+
+        ours, theirs = map(MemoryLink, trio.testing.lockstep_stream_pair())
+        self._nursery.start_soon(self._app.handle, MemoryUpgrade(path, transport, protocol, theirs))
+        if transport == "spdy":
+            connection = SpdyConnection(ours, client=True)
+        else:
+            connection = WebSocketConnection(ours, WEBSOCKET_VERSIONS[V5].framing, client=True)
+        self._nursery.start_soon(run)
+        return connection, ours
+
+    async def call(self, transport, verb="exec", *, stdin=False, tty=False):
+        path = f"/{verb}/default/pod/main?command=x&output=1&input={stdin:d}&tty={tty:d}"
+        connection, link = self.connect(path, transport, V5)
+        kinds = [Stream.ERROR, Stream.STDOUT, *[Stream.STDIN] * stdin, *[Stream.RESIZE] * tty]
+        if transport == "websocket":
+            return Caller(connection, link, {kind: connection.open_channel(kind) for kind in kinds})
+        channels = {k: await open_stream(connection, streamtype=k.name.lower()) for k in kinds}
+        return Caller(connection, link, channels)
+
+    async def start(self, transport, verb="exec", **options):
+        """A client, and the command that it has started."""
+        return await self.call(transport, verb, **options), await self.runtime.made.receive()
+
+
+async def open_stream(connection, **headers):
+    await connection.wait_accepted(channel := connection.start_stream(headers))
+    return channel
+
+
+@asynccontextmanager
+async def open_node(folder, **settings):
+    settings = Settings(audit_log=folder / "audit", **settings)
+    settings.audit_log.unlink(missing_ok=True)
+    with closing(Ledger(settings)) as ledger, trio.fail_after(10 * 3600):
+        async with background() as nursery:
+            yield Node(settings, ledger, nursery)
