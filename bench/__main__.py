@@ -18,7 +18,7 @@ from tests.support.tools import CONTAINERD, LAB, ROOT
 
 from . import extras, machine, workloads
 from .client import Door, Truncated
-from .report import KUBELET, OURS, Row, chart
+from .report import BASELINE, KUBELET, OURS, Row, chart
 
 POD = "web" if LAB else "sleeper"
 KUBELET_PORT = 10250
@@ -28,7 +28,7 @@ NOISY = 0.05  # of the CPU time, stolen from a virtual machine
 
 
 class Bench:
-    def __init__(self, folder, rounds, stack):
+    def __init__(self, folder, rounds, baseline, stack):
         self.rows = []
         self.problems = []
         self._folder = folder
@@ -37,6 +37,11 @@ class Bench:
         self._doors = {transport: self._door(self._server, transport) for transport in OURS}
         runtime = machine.named(*machine.RUNTIME) if LAB else []
         self._helpers = dict.fromkeys(OURS, (self._server.pid, *runtime))
+        if baseline:
+            other = stack.enter_context(self._serve("baseline", program=[baseline]))
+            for transport in OURS:
+                self._doors[BASELINE + transport] = self._door(other, transport)
+                self._helpers[BASELINE + transport] = (other.pid, *runtime)
         if LAB:
             tls = load_kubeconfig(LAB / "admin.kubeconfig").endpoint().tls
             self._doors[KUBELET] = Door(KUBELET_PORT, tls, "spdy", POD)
@@ -140,7 +145,7 @@ class Bench:
                 self.problems.append(f"{name} does not grow linearly")
 
     def _compare(self, title, unit, floor, workload, cpu=False, turns=1):
-        """A noisy workload takes more `turns`, which evens out the moods of the machine."""
+        """A noisy workload takes `turns` times as many samples, to steady its median."""
         cost = Row(f"{title}, CPU of the servers", "s/GiB")
 
         def measure(name):
@@ -173,9 +178,9 @@ class Bench:
         self.rows.append(row)
         self.problems += [row.name] * row.missed
 
-    def _serve(self, name, *flags):
+    def _serve(self, name, *flags, **options):
         runtime = "--runtime=cri" if LAB else f"--pods={PODS}"
-        return ServerProcess(self._folder / name, runtime, *flags)
+        return ServerProcess(self._folder / name, runtime, *flags, **options)
 
     def _door(self, server, transport="spdy"):
         return Door(server.port, server.endpoint.tls, transport, POD)
@@ -190,14 +195,19 @@ STEPS += ["keystroke", "eight", "fairness", "startup", "growth"]
 @click.argument("only", nargs=-1, type=click.Choice(STEPS))
 @click.option("--rounds", default=5, show_default=True, type=click.IntRange(1))
 @click.option("--json", "json_file", default=ROOT / "build/bench.json", type=Path)
-def main(only, rounds, json_file):
+@click.option(
+    "--baseline",
+    type=click.Path(exists=True, dir_okay=False),
+    help="The `streamsrv` program of another build, to measure in the same turns.",
+)
+def main(only, rounds, json_file, baseline):
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     versions = machine.versions(["kubelet", "containerd", "runc"] if LAB else [])
     print(", ".join(map(" ".join, versions.items())))
     stolen = {}
     with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
-        bench = Bench(Path(folder), rounds, stack)
+        bench = Bench(Path(folder), rounds, baseline, stack)
         for step in only or STEPS:
             before = machine.stolen_seconds()
             with workloads.Stopwatch() as watch:

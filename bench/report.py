@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 KUBELET = "kubelet"
 OURS = ("spdy", "websocket")
+BASELINE = "baseline, "  # starts the name of a contender that is another build of streamsrv
 
 
 @dataclass
@@ -18,13 +19,16 @@ class Row:
     def median(self, contender):
         return statistics.median(self.samples[contender])
 
+    def advantage(self, contender, other):
+        """How many times better `contender` is than `other`."""
+        return (self.median(contender) / self.median(other)) ** (1 if self.unit == "MiB/s" else -1)
+
     @property
     def ratios(self):
         """How many times better than the kubelet each of ours is."""
         if KUBELET not in self.samples:
             return {}
-        theirs, power = self.median(KUBELET), 1 if self.unit == "MiB/s" else -1
-        return {n: (self.median(n) / theirs) ** power for n in self.samples if n != KUBELET}
+        return {name: self.advantage(name, KUBELET) for name in OURS if name in self.samples}
 
     @property
     def missed(self):
@@ -35,6 +39,8 @@ class Row:
             low, high = min(self.samples[contender]), max(self.samples[contender])
             spread = f" ({_round(low)} to {_round(high)})" if low != high else ""
             ratio = f" {self.ratios[contender]:.2f}x" if contender in self.ratios else ""
+            if BASELINE + contender in self.samples:
+                ratio += f", {self.advantage(contender, BASELINE + contender):.2f}x the baseline"
             return f"  {contender:<28} {_round(self.median(contender)):>6}{spread}{ratio}"
 
         floor = f", floor {self.floor}x" if self.floor and self.ratios else ""
