@@ -1,5 +1,5 @@
-# streamsrv beside the kubelet of every containerd node, on port 10350, with the cluster's own
-# users and roles. Needs rbac.yaml, and an image built from the Dockerfile.
+# streamsrv beside the kubelet of every containerd node, on port 10350, authorizing clients with
+# the cluster's RBAC. Needs rbac.yaml, and an image built from the Dockerfile.
 #
 # Do not add --cri-listen here: a kubelet whose runtime is a pod cannot start that pod after a
 # reboot, a crash or an update. To run under the kubelet, use kubelet/ instead.
@@ -36,11 +36,11 @@ spec:
       dnsPolicy: ClusterFirstWithHostNet
       containers:
         - name: streamsrv
-          image: streamsrv  # where you pushed it
+          image: streamsrv  # replace with the name of the image that you pushed
           args:
             - serve
             - --runtime=cri
-            - --exec-via=stream  # direct needs the node's own runc, PIDs and cgroups
+            - --exec-via=stream  # `direct` would need the node's runc, PID namespace and cgroups
             - --listen=[$(NODE_IP)]:10350
             - --node-name=$(NODE_NAME)
             - --state-dir=/var/lib/streamsrv

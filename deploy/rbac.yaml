@@ -1,4 +1,5 @@
-# All that streamsrv needs from the cluster, unless it is a node: to ask who may do what.
+# For `streamsrv serve --cluster-kubeconfig`: lets it authenticate and authorize its clients.
+# A server with --register-node needs node/rbac.yaml instead.
 apiVersion: v1
 kind: ServiceAccount
 metadata: {name: streamsrv, namespace: kube-system}

@@ -1,5 +1,5 @@
 # For `streamsrv serve --register-node --bootstrap-kubeconfig`. Once a node has its client
-# certificate, the API server's Node authorizer gives it the rest.
+# certificate, the API server's Node authorizer grants every other permission that it needs.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata: {name: streamsrv-bootstrap}
@@ -7,7 +7,7 @@ rules:
   - apiGroups: [certificates.k8s.io]
     resources: [certificatesigningrequests]
     verbs: [create, watch]
-  # Has the first client certificate approved automatically. Remove it to approve by hand.
+  # Lets the controller manager approve the first client certificate. Remove it to approve by hand.
   - apiGroups: [certificates.k8s.io]
     resources: [certificatesigningrequests/nodeclient]
     verbs: [create]
@@ -19,7 +19,7 @@ roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: streamsr
 subjects:
   - {apiGroup: rbac.authorization.k8s.io, kind: Group, name: "system:bootstrappers:streamsrv"}
 ---
-# Has a node's renewal of its own client certificate approved automatically.
+# Lets the controller manager approve a node's renewal of its own client certificate.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
 metadata: {name: streamsrv-renewal}

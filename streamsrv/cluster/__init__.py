@@ -1,1 +1,1 @@
-"""Living in a Kubernetes cluster: asking it who may do what, and being one of its nodes."""
+"""Working with a Kubernetes control plane: delegated access checks, and running as a node."""

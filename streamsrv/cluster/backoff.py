@@ -1,4 +1,4 @@
-"""Trying again after a failed call."""
+"""Exponential backoff between retries of a failed call to the API server."""
 
 import logging
 import random
@@ -7,11 +7,15 @@ import trio
 
 logger = logging.getLogger(__name__)
 
-_START_OVER_AFTER = 120
+_RESET_AFTER = 120
 
 
 class Backoff:
-    """Waits that double, with a random part so that a cluster's nodes do not retry as one."""
+    """The delays of one retry loop, which owns it. `task` completes "cannot ..." in the log.
+
+    The delay doubles up to `longest`, and returns to `first` after two minutes without a failure.
+    Each is lengthened by a random fraction, up to `jitter`, so that nodes do not retry in step.
+    """
 
     def __init__(
         self, task: str, first: float = 0.8, longest: float = 30, jitter: float = 1
@@ -23,7 +27,8 @@ class Backoff:
         self._waited_until = -float("inf")
 
     async def wait(self, why: object) -> None:
-        if trio.current_time() - self._waited_until > _START_OVER_AFTER:
+        """Log the failure, and sleep until it is time to retry."""
+        if trio.current_time() - self._waited_until > _RESET_AFTER:
             self._delay = self._first
         pause = self._delay * random.uniform(1, 1 + self._jitter)
         self._delay = min(2 * self._delay, self._longest)

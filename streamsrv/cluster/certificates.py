@@ -1,4 +1,4 @@
-"""The node's two certificates: requested from the cluster, stored, and rotated before expiry."""
+"""The node's client and serving certificates: requesting, storing and rotating them."""
 
 import base64
 import logging
@@ -19,7 +19,7 @@ from .backoff import Backoff
 
 logger = logging.getLogger(__name__)
 
-_REQUESTS = "/apis/certificates.k8s.io/v1/certificatesigningrequests"
+_CSRS = "/apis/certificates.k8s.io/v1/certificatesigningrequests"
 _SIGNERS = {
     "client": ("kubernetes.io/kube-apiserver-client-kubelet", "client auth"),
     "serving": ("kubernetes.io/kubelet-serving", "server auth"),
@@ -30,9 +30,10 @@ _CLOCK_CHECK_INTERVAL = 30
 
 
 class NodeCertificate:
-    """A certificate and its key share one file, so that a rotation replaces both at once.
+    """One of the node's certificates: the serving one if `hosts` is given, else the client one.
 
-    With `hosts` it is the serving certificate; without, the client's.
+    It owns the file at `path`, which holds both the certificate and its key so that a rotation
+    replaces them atomically. Only one task at a time may run `obtain` or `keep_rotated`.
     """
 
     def __init__(self, folder: Path, node: str, hosts: Sequence[str] = ()) -> None:
@@ -42,7 +43,7 @@ class NodeCertificate:
         self._extensions = [issue.alternative_names(dict.fromkeys(hosts))] if hosts else []
 
     def current(self) -> x509.Certificate | None:
-        """The stored certificate, if the cluster issued it for this node and it is still good."""
+        """The stored certificate, if the cluster issued it for this node and it has not expired."""
         try:
             pem = self.path.read_bytes()
             certificate = x509.load_pem_x509_certificate(pem)
@@ -51,51 +52,57 @@ class NodeCertificate:
             return None
         extensions = [extension.value for extension in certificate.extensions]
         names = [e for e in extensions if isinstance(e, x509.SubjectAlternativeName)]
-        good = (
+        usable = (
             certificate.public_key() == key.public_key()
             and certificate.subject == self._subject != certificate.issuer
             and list(map(set, names)) == list(map(set, self._extensions))
             and datetime.now(UTC) < certificate.not_valid_after_utc
         )
-        return certificate if good else None
+        return certificate if usable else None
 
-    def store_stand_in(self) -> None:
-        """A self-signed one, which will do for an API server that does not verify its nodes."""
+    def store_self_signed(self) -> None:
+        """Store a placeholder, which is enough for an API server that does not verify its nodes."""
         key, name = issue.new_key(), self._subject
         certificate = issue.sign(name, key, name, key, timedelta(days=365), self._extensions)
         write_atomically(self.path, issue.certificate_pem(certificate) + issue.key_pem(key))
 
     async def keep_rotated(
-        self, requester: Callable[[], ApiClient], on_rotation: Callable[[], None] = lambda: None
+        self, get_api: Callable[[], ApiClient], on_rotation: Callable[[], None] = lambda: None
     ) -> None:
+        """Obtain a certificate whenever there is none or its renewal is due. Never returns.
+
+        The wait polls the wall clock, because trio's clock stops while the machine is suspended
+        and trio has no timer on any other.
+        """
         while True:
             if certificate := self.current():
                 due = renewal_time(certificate)
-                # In steps, since trio's clock stands still while the machine is suspended.
                 while (seconds := (due - datetime.now(UTC)).total_seconds()) > 0:
                     await trio.sleep(min(seconds, _CLOCK_CHECK_INTERVAL))
-            await self.obtain(requester)
+            await self.obtain(get_api)
             on_rotation()
-            await trio.sleep(_CLOCK_CHECK_INTERVAL)  # a CA about to expire issues ones already due
+            # A CA that is about to expire issues certificates whose renewal is due at once.
+            await trio.sleep(_CLOCK_CHECK_INTERVAL)
 
-    async def obtain(self, requester: Callable[[], ApiClient]) -> None:
+    async def obtain(self, get_api: Callable[[], ApiClient]) -> None:
+        """Retry until a certificate is stored. Each try asks `get_api` whose credentials to use."""
         backoff = Backoff(f"get a {self._role} certificate", first=2, longest=32, jitter=0.1)
         while True:
             try:
-                return await self._request(requester())
+                return await self._request(get_api())
             except (StreamError, OSError, ValueError) as error:
                 await backoff.wait(error)
 
-    async def _request(self, cluster: ApiClient) -> None:
+    async def _request(self, api: ApiClient) -> None:
         key = issue.new_key()
-        name = (await cluster.create(_REQUESTS, self._signing_request(key)))["metadata"]["name"]
-        chain = await self._wait_for_signature(cluster, name)
+        name = (await api.create(_CSRS, self._signing_request(key)))["metadata"]["name"]
+        chain = await self._wait_for_signature(api, name)
         certificate = x509.load_pem_x509_certificate(chain)
         if certificate.public_key() != key.public_key():
             raise StreamError(f"the certificate in {name} is for another key")
         write_atomically(self.path, chain.rstrip() + b"\n" + issue.key_pem(key))
         logger.info(
-            "got a %s certificate, good until %s", self._role, certificate.not_valid_after_utc
+            "got a %s certificate, usable until %s", self._role, certificate.not_valid_after_utc
         )
 
     def _signing_request(self, key: issue.Key) -> Json:
@@ -110,10 +117,14 @@ class NodeCertificate:
             "spec": {**spec, "request": base64.b64encode(pem).decode()},
         }
 
-    async def _wait_for_signature(self, cluster: ApiClient, name: str) -> bytes:
+    async def _wait_for_signature(self, api: ApiClient, name: str) -> bytes:
+        """Watch the CertificateSigningRequest `name` until it is signed, and return the PEM chain.
+
+        Each watch lasts a minute, so that the log repeats what the node is waiting for.
+        """
         chain, approved = b"", False
 
-        def look(change: str, request: Json) -> None:
+        def on_change(change: str, request: Json) -> None:
             nonlocal chain, approved
             status = request.get("status", {})
             conditions = {c["type"]: c for c in status.get("conditions", [])}
@@ -138,8 +149,8 @@ class NodeCertificate:
                     else f"approve it with `kubectl certificate approve {name}`",
                 )
                 try:
-                    await cluster.watch(_REQUESTS, query, _REMINDER_INTERVAL, look)
-                    await trio.sleep(1)
+                    await api.watch(_CSRS, query, _REMINDER_INTERVAL, on_change)
+                    await trio.sleep(1)  # do not spin if the server ends each watch at once
                 except Unavailable as error:  # the request outlives a restart of the API server
                     await backoff.wait(error)
         if not chain:
@@ -148,6 +159,6 @@ class NodeCertificate:
 
 
 def renewal_time(certificate: x509.Certificate) -> datetime:
-    """Random, so that nodes which joined together do not all ask together."""
+    """At 70% to 90% of the validity; random, so that nodes do not all renew at the same time."""
     start, end = certificate.not_valid_before_utc, certificate.not_valid_after_utc
     return start + (end - start) * random.uniform(0.7, 0.9)

@@ -1,4 +1,4 @@
-"""The containers of a running pod: an event for what befalls each, and its probes."""
+"""Monitoring the containers of a running pod: recording events, and running their probes."""
 
 from collections.abc import Callable
 from functools import partial
@@ -8,20 +8,27 @@ import trio
 from ..pods import Container, Pod
 from ..runtime.local.runtime import ProcessRuntime
 from .api import Json
-from .events import Event, Events
+from .events import EventRecorder, PodEvent
 from .probes import Prober
 
 
-class Containers:
+class ContainerMonitor:
+    """Turns changes in one pod's containers into events, and starts and stops their probes.
+
+    The pod worker owns it. It calls `observe` with each new snapshot of the pod, and `begin_stop`
+    once before it stops the pod. Probes run in `nursery`, and call `on_change` when a container's
+    `started` or `ready` changes.
+    """
+
     def __init__(
         self,
         runtime: ProcessRuntime,
-        events: Events,
+        events: EventRecorder,
         pod: Json,
         nursery: trio.Nursery,
         on_change: Callable[[], None],
     ) -> None:
-        self.probers: dict[str, Prober] = {}  # of those that run
+        self.probers: dict[str, Prober] = {}  # by name, for the running containers
         self._runtime = runtime
         self._events = events
         self._pod = pod
@@ -30,28 +37,29 @@ class Containers:
         spec = pod["spec"]
         self._specs = {c["name"]: c for c in spec.get("initContainers", []) + spec["containers"]}
         self._seen: dict[str, Container] = {}
-        self._probing: dict[str, trio.CancelScope] = {}
+        self._probe_scopes: dict[str, trio.CancelScope] = {}
         self._stopping = False
 
     def observe(self, pod: Pod) -> None:
-        """A short run may have both begun and ended since the last look."""
+        """Compare with the last snapshot. A short run may have both begun and ended since then."""
         for now in pod.containers:
             name = now.name
             before = self._seen.get(name) or Container(name)
             self._seen[name] = now
-            if now.finished and now.finished != before.finished:
+            if has_exited := now.finished and now.finished != before.finished:
                 self._end_probes(name)
             if now.id != before.id:
                 self._record(now, "Started", f"Started container {name}")
                 self._end_probes(name)
                 if now.state == "running" and not self._stopping:
                     self._start_probes(pod, now)
-            if now.finished and now.finished != before.finished and not self._stopping:
+            if has_exited and not self._stopping:
                 self._record_exit(now)
 
-    def announce_stop(self) -> None:
+    def begin_stop(self) -> None:
+        """Stop probing, and record a Killing event for each running container."""
         self._stopping = True
-        for scope in self._probing.values():
+        for scope in self._probe_scopes.values():
             scope.cancel()
         for container in self._seen.values():
             if container.state == "running":
@@ -60,22 +68,22 @@ class Containers:
     def _record_exit(self, container: Container) -> None:
         name, code = container.name, container.exit_code
         if container.message:
-            self._warn(container, "Failed", f"Error: {container.message}")
+            self._record(container, "Failed", f"Error: {container.message}")
         elif code:
-            self._warn(container, "Failed", f"Container {name} exited with code {code}")
+            self._record(container, "Failed", f"Container {name} exited with code {code}")
         else:
             self._record(container, "Completed", f"Container {name} exited with code 0")
         if container.state == "waiting":
-            self._warn(container, "BackOff", f"Back-off restarting container {name}")
+            self._record(container, "BackOff", f"Back-off restarting container {name}")
 
     def _start_probes(self, pod: Pod, container: Container) -> None:
         spec = self._specs[container.name]
         if container.init and "restartPolicy" not in spec:
             return
-        complain = partial(self._warn, container, "Unhealthy")
-        prober = Prober(self._runtime, pod, container, spec, complain, self._on_change)
+        on_failure = partial(self._record, container, "Unhealthy")
+        prober = Prober(self._runtime, pod, container, spec, on_failure, self._on_change)
         self.probers[container.name] = prober
-        self._probing[container.name] = scope = trio.CancelScope()
+        self._probe_scopes[container.name] = scope = trio.CancelScope()
 
         async def probe() -> None:
             with scope:
@@ -89,13 +97,8 @@ class Containers:
 
     def _end_probes(self, name: str) -> None:
         if self.probers.pop(name, None):
-            self._probing.pop(name).cancel()
+            self._probe_scopes.pop(name).cancel()
 
-    def _warn(self, container: Container, reason: str, message: str) -> None:
-        self._record(container, reason, message, warning=True)
-
-    def _record(
-        self, container: Container, reason: str, message: str, *, warning: bool = False
-    ) -> None:
+    def _record(self, container: Container, reason: str, message: str) -> None:
         path = f"spec.{'initContainers' if container.init else 'containers'}{{{container.name}}}"
-        self._events.record(Event.about(self._pod, reason, message, path, warning=warning))
+        self._events.record(PodEvent.about(self._pod, reason, message, path))

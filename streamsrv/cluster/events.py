@@ -1,4 +1,4 @@
-"""Events about pods: queued so that nobody waits, then counted, combined and rate limited."""
+"""Recording Kubernetes Events about pods."""
 
 import logging
 import random
@@ -11,20 +11,23 @@ import trio
 from ..api.objects import timestamp
 from ..errors import Refused, Unavailable
 from .api import ApiClient, Json, unless
-from .recent import Recent
+from .cache import LruCache
 
 logger = logging.getLogger(__name__)
 
-_QUEUE = 1000
+_QUEUE_SIZE = 1000
 _BURST, _REFILL_INTERVAL = 25, 300
-_COMBINE_FROM, _SIMILAR_FOR = 10, 600
+_COMBINE_FROM, _COMBINE_WINDOW = 10, 600
 _TRIES, RETRY_INTERVAL = 12, 10
 _MAX_MESSAGE = 1024
+_NORMAL_REASONS = ("Started", "Completed", "Killing")
 _COMBINED = "(combined from similar events): "
 
 
 @dataclass(frozen=True)
-class Event:
+class PodEvent:
+    """Something that happened to a pod. Equal values are repeats of one Kubernetes Event."""
+
     namespace: str
     pod: str
     uid: str
@@ -34,67 +37,73 @@ class Event:
     field_path: str = ""
 
     @classmethod
-    def about(
-        cls, pod: Json, reason: str, message: str, field_path: str = "", *, warning: bool = False
-    ) -> "Event":
+    def about(cls, pod: Json, reason: str, message: str, field_path: str = "") -> "PodEvent":
         namespace, name, uid = (pod["metadata"][key] for key in ("namespace", "name", "uid"))
-        kind = "Warning" if warning else "Normal"
+        kind = "Normal" if reason in _NORMAL_REASONS else "Warning"
         return cls(namespace, name, uid, kind, reason, message[:_MAX_MESSAGE], field_path)
 
 
 @dataclass
-class _Series:
-    """One Event object in the cluster, which stands for all repeats."""
+class _EventSeries:
+    """The Event object in the cluster that counts the repeats of one `PodEvent`."""
 
     name: str
     first: datetime
     count: int = 0
 
 
-class Events:
-    def __init__(self, cluster: ApiClient, node: str) -> None:
-        self._cluster = cluster
-        self._node = node
-        self._queue, self._queued = trio.open_memory_channel[tuple[Event, datetime]](_QUEUE)
-        self._series: Recent[_Series] = Recent()
-        self._messages: Recent[frozenset[str]] = Recent()
-        self._allowances: Recent[tuple[float, float]] = Recent()
+class EventRecorder:
+    """Sends a node's events to the API server: counts repeats, combines and rate limits them.
 
-    def record(self, event: Event) -> None:
+    `record` never waits, and drops the event if the queue is full. The node runs `keep_sending`
+    in one task, which delivers the events in order.
+    """
+
+    def __init__(self, api: ApiClient, node: str) -> None:
+        self._api = api
+        self._node = node
+        self._queue, self._queued = trio.open_memory_channel[tuple[PodEvent, datetime]](_QUEUE_SIZE)
+        self._series: LruCache[_EventSeries] = LruCache()
+        self._messages: LruCache[frozenset[str]] = LruCache()
+        self._buckets: LruCache[tuple[float, float]] = LruCache()
+
+    def record(self, event: PodEvent) -> None:
         try:
             self._queue.send_nowait((event, datetime.now(UTC)))
         except trio.WouldBlock:
-            logger.debug("dropped an event, as %d are waiting", _QUEUE)
+            logger.debug("dropped an event, as %d are waiting", _QUEUE_SIZE)
 
     async def keep_sending(self) -> None:
         async for event, when in self._queued:
             key = event
-            if self._is_one_of_many(event):
+            if self._should_combine(event):
                 key = replace(event, message="", field_path="")
                 event = replace(key, message=_COMBINED + event.message)
-            name = f"{event.pod[:236].rstrip('.-')}.{time.time_ns():x}"  # at most 253 in all
-            series = self._series.get(key) or _Series(name, when)
+            name = f"{event.pod[:236].rstrip('.-')}.{time.time_ns():x}"  # a name's limit is 253
+            series = self._series.get(key) or _EventSeries(name, when)
             self._series.put(key, series)
-            series.count += 1  # even if it is not sent now, so that the next one tells the truth
-            if self._is_within_rate(event):
+            series.count += 1  # even if rate limited, so that the next update has the true count
+            if self._take_token(event):
                 await self._deliver(event, series, when)
 
-    def _is_one_of_many(self, event: Event) -> bool:
+    def _should_combine(self, event: PodEvent) -> bool:
+        """Whether this pod and reason have had too many different messages of late."""
         key = event.uid, event.type, event.reason
         messages = self._messages.get(key) or frozenset()
         if len(messages) < _COMBINE_FROM:
             messages |= {event.message}
-        self._messages.put(key, messages, _SIMILAR_FOR)
+        self._messages.put(key, messages, _COMBINE_WINDOW)
         return len(messages) == _COMBINE_FROM
 
-    def _is_within_rate(self, event: Event) -> bool:
+    def _take_token(self, event: PodEvent) -> bool:
+        """Take a token from the bucket for this pod and type of event, if there is one."""
         key, now = (event.uid, event.type), trio.current_time()
-        allowance, as_of = self._allowances.get(key) or (_BURST, now)
-        allowance = min(_BURST, allowance + (now - as_of) / _REFILL_INTERVAL)
-        self._allowances.put(key, (allowance - 1 if allowance >= 1 else allowance, now))
-        return allowance >= 1
+        tokens, as_of = self._buckets.get(key) or (_BURST, now)
+        tokens = min(_BURST, tokens + (now - as_of) / _REFILL_INTERVAL)
+        self._buckets.put(key, (tokens - 1 if tokens >= 1 else tokens, now))
+        return tokens >= 1
 
-    async def _deliver(self, event: Event, series: _Series, when: datetime) -> None:
+    async def _deliver(self, event: PodEvent, series: _EventSeries, when: datetime) -> None:
         for attempt in range(_TRIES):
             if attempt:
                 await trio.sleep(RETRY_INTERVAL * (random.random() if attempt == 1 else 1))
@@ -107,16 +116,16 @@ class Events:
                 break
         logger.warning("dropped the event %s of pod %s: %s", event.reason, event.pod, why)
 
-    async def _send(self, event: Event, series: _Series, when: datetime) -> None:
+    async def _send(self, event: PodEvent, series: _EventSeries, when: datetime) -> None:
         path = f"/api/v1/namespaces/{event.namespace}/events"
-        news = {"count": series.count, "lastTimestamp": timestamp(when), "message": event.message}
+        fields = {"count": series.count, "lastTimestamp": timestamp(when), "message": event.message}
         if series.count > 1:
-            if await unless(404, self._cluster.patch(f"{path}/{series.name}", news)):
+            if await unless(404, self._api.patch(f"{path}/{series.name}", fields)):
                 return
-        # A conflict means that an earlier try arrived, and only its answer was lost.
-        await unless(409, self._cluster.create(path, self._object(event, series) | news))
+        # A conflict means that an earlier try created the Event, and its response was lost.
+        await unless(409, self._api.create(path, self._object(event, series) | fields))
 
-    def _object(self, event: Event, series: _Series) -> Json:
+    def _object(self, event: PodEvent, series: _EventSeries) -> Json:
         return {
             "metadata": {"name": series.name},
             "involvedObject": {

@@ -16,10 +16,10 @@ from ..settings import Settings
 from ..tasks import background
 from .api import ApiClient
 from .certificates import NodeCertificate
-from .events import Events
-from .pods import Pods
-from .podworker import Node
-from .registration import Registration
+from .events import EventRecorder
+from .pods import PodWorkers
+from .podworker import NodeServices
+from .registration import NodeRegistration
 from .reviews import ClusterReviewer
 from .watch import PodWatch
 
@@ -31,7 +31,11 @@ _NODE_NAME = re.compile(r"(?=.{1,52}$)[a-z0-9]+((\.|-+)[a-z0-9]+)*")
 async def serving_as_node(
     runtime: ProcessRuntime, settings: Settings, ip: str, kubeconfig: Path, *, bootstrap: bool
 ) -> AsyncIterator[Server]:
-    """With `bootstrap`, the kubeconfig's credentials serve only to request the node's own."""
+    """Run a server, register it as a node, and run the pods that are assigned to it.
+
+    With `bootstrap`, the kubeconfig's credentials are used only to request the node's own client
+    certificate. The block starts as soon as the server listens, which is before it has registered.
+    """
     name, folder = settings.node_name, settings.state_dir / "node"
     if not _NODE_NAME.fullmatch(name):
         raise ConfigError(
@@ -40,46 +44,51 @@ async def serving_as_node(
     folder.mkdir(mode=0o700, exist_ok=True)
     async with background() as rotation:
         if bootstrap:
-            cluster = await _join(kubeconfig, NodeCertificate(folder, name), rotation)
+            api = await _bootstrap(kubeconfig, NodeCertificate(folder, name), rotation)
         else:
-            cluster = ApiClient.from_kubeconfig(kubeconfig)
+            api = ApiClient.from_kubeconfig(kubeconfig)
         certificate = None
         if not settings.tls_cert:
             certificate = NodeCertificate(folder, name, [ip, *settings.tls_san])
             if not certificate.current():
-                certificate.store_stand_in()
+                certificate.store_self_signed()
             settings = replace(settings, tls_cert=certificate.path, tls_key=certificate.path)
 
-        async def be_node(port: int) -> None:
+        async def run_node(port: int) -> None:
             async with background() as nursery:
-                await nursery.start(Registration(cluster, name, ip, port).keep_ready)
-                if certificate:  # only now, as approvers check a request against its Node
-                    nursery.start_soon(certificate.keep_rotated, lambda: cluster)
-                events = Events(cluster, name)
+                await nursery.start(NodeRegistration(api, name, ip, port).keep_ready)
+                if certificate:  # after registering, because approvers check a CSR against its Node
+                    nursery.start_soon(certificate.keep_rotated, lambda: api)
+                events = EventRecorder(api, name)
                 nursery.start_soon(events.keep_sending)
-                await PodWatch(cluster, name, Pods(Node(cluster, runtime, events), nursery)).run()
+                workers = PodWorkers(NodeServices(api, runtime, events), nursery)
+                await PodWatch(api, name, workers).run()
 
         async with (
-            serving(runtime, settings, ClusterReviewer(cluster)) as server,
+            serving(runtime, settings, ClusterReviewer(api)) as server,
             background() as nursery,
         ):
-            nursery.start_soon(be_node, server.port)
+            nursery.start_soon(run_node, server.port)
             yield server
 
 
-async def _join(
+async def _bootstrap(
     kubeconfig: Path, certificate: NodeCertificate, rotation: trio.Nursery
 ) -> ApiClient:
-    """The cluster, as reached with the node's client certificate."""
+    """A client that authenticates with the node's certificate, which is requested if need be.
+
+    The certificate is rotated in the nursery `rotation`. If it expires all the same, the next one
+    is requested with the kubeconfig's credentials again.
+    """
     config, path = load_kubeconfig(kubeconfig), certificate.path.absolute()
     user = Section({"client-certificate": str(path), "client-key": str(path)}, path)
     if not certificate.current():
-        newcomer = ApiClient.from_kubeconfig(kubeconfig)
-        await certificate.obtain(lambda: newcomer)
-    cluster = ApiClient(replace(config, user=user).endpoint)
+        bootstrap_api = ApiClient.from_kubeconfig(kubeconfig)
+        await certificate.obtain(lambda: bootstrap_api)
+    api = ApiClient(replace(config, user=user).endpoint)
 
-    def requester() -> ApiClient:
-        return cluster if certificate.current() else ApiClient.from_kubeconfig(kubeconfig)
+    def get_api() -> ApiClient:
+        return api if certificate.current() else ApiClient.from_kubeconfig(kubeconfig)
 
-    rotation.start_soon(certificate.keep_rotated, requester, cluster.reload_credentials)
-    return cluster
+    rotation.start_soon(certificate.keep_rotated, get_api, api.reload_credentials)
+    return api

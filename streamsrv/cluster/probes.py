@@ -15,7 +15,12 @@ from .api import Json
 
 
 class Prober:
-    """`complain` hears of each failed probe, and `on_change` of each change in the verdicts."""
+    """Runs the probes of one run of a container, and holds their results in `started` and `ready`.
+
+    The pod's `ContainerMonitor` owns it, calls `until_unhealthy` once, and cancels that when the
+    run ends. `on_failure` gets a message for each failed probe. `on_change` is called when
+    `started` or `ready` changes.
+    """
 
     def __init__(
         self,
@@ -23,7 +28,7 @@ class Prober:
         pod: Pod,
         container: Container,
         spec: Json,
-        complain: Callable[[str], None],
+        on_failure: Callable[[str], None],
         on_change: Callable[[], None],
     ) -> None:
         self.started = "startupProbe" not in spec
@@ -32,14 +37,14 @@ class Prober:
         self._pod = pod
         self._container = container
         self._spec = spec
-        self._complain = complain
+        self._on_failure = on_failure
         self._on_change = on_change
         self._began = trio.current_time()
 
     async def until_unhealthy(self) -> str:
-        """Returns the name of the probe for whose sake the container must be restarted."""
+        """Probe until the container must be killed, and return why: "startup" or "liveness"."""
         if not self.started:
-            if not await self._verdict("startup", (True, False)):
+            if not await self._probe_until("startup", (True, False)):
                 return "startup"
             self.started, self.ready = True, "readinessProbe" not in self._spec
             self._on_change()
@@ -48,7 +53,7 @@ class Prober:
                 nursery.start_soon(self._follow_readiness)
             if "livenessProbe" not in self._spec:
                 await trio.sleep_forever()
-            await self._verdict("liveness", (False,))
+            await self._probe_until("liveness", (False,))
             nursery.cancel_scope.cancel()
         self.ready = False
         self._on_change()
@@ -56,18 +61,18 @@ class Prober:
 
     async def _follow_readiness(self) -> None:
         while True:
-            self.ready = await self._verdict("readiness", (not self.ready,))
+            self.ready = await self._probe_until("readiness", (not self.ready,))
             self._on_change()
             await trio.sleep(self._spec["readinessProbe"]["periodSeconds"])
 
-    async def _verdict(self, kind: str, awaited: tuple[bool, ...]) -> bool:
-        """Probe until one of the `awaited` results has come often enough in a row."""
+    async def _probe_until(self, kind: str, awaited: tuple[bool, ...]) -> bool:
+        """Probe until a result in `awaited` (True for success) reaches its threshold; return it."""
         probe = self._spec[f"{kind}Probe"]
         await trio.sleep_until(self._began + probe.get("initialDelaySeconds", 0))
         last, streak = None, 0
         while True:
-            if failure := await self._failure(probe):
-                self._complain(f"{kind.capitalize()} probe failed: {failure}")
+            if failure := await self._probe_once(probe):
+                self._on_failure(f"{kind.capitalize()} probe failed: {failure}")
             passed = not failure
             last, streak = passed, streak + 1 if passed == last else 1
             needed = probe["successThreshold" if passed else "failureThreshold"]
@@ -75,11 +80,12 @@ class Prober:
                 return passed
             await trio.sleep(probe["periodSeconds"])
 
-    async def _failure(self, probe: Json) -> str | None:
+    async def _probe_once(self, probe: Json) -> str | None:
+        """Run the probe once. Returns why it failed, or None if it passed."""
         try:
             with trio.fail_after(probe["timeoutSeconds"]):
                 if "exec" in probe:
-                    return await self._run(probe["exec"].get("command") or [""])
+                    return await self._exec(probe["exec"].get("command") or [""])
                 target = probe.get("httpGet") or probe["tcpSocket"]
                 async with self._runtime.dial(self._pod, self._port(target["port"])) as stream:
                     return await _http_get(stream, target) if "httpGet" in probe else None
@@ -88,7 +94,7 @@ class Prober:
         except (StreamError, OSError, trio.BrokenResourceError, h11.ProtocolError) as error:
             return str(error) or "the connection broke"
 
-    async def _run(self, command: list[str]) -> str | None:
+    async def _exec(self, command: list[str]) -> str | None:
         silent = Stdio(stdout=False, stderr=False)
         async with self._runtime.exec(self._pod, self._container, command, silent) as process:
             try:
@@ -105,6 +111,7 @@ class Prober:
 
 
 async def _http_get(stream: trio.abc.Stream, target: Json) -> str | None:
+    """Returns why the probe failed, if it did. A redirect passes, and is not followed."""
     if target["scheme"] == "HTTPS":
         context = client_context(verify=False)  # as the kubelet does
         stream = trio.SSLStream(stream, context, https_compatible=True)

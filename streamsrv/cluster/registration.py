@@ -1,4 +1,4 @@
-"""The Node object, and the Lease that keeps it Ready."""
+"""Registering the Node object, and renewing the Lease that keeps it Ready."""
 
 import logging
 import os
@@ -22,13 +22,19 @@ _LEASE_DURATION = 40
 _RENEW_INTERVAL = 10
 _REPORT_INTERVAL = 300
 _MAX_PODS = 110
-# The controller manager adds these as Unknown to a node that was away. We measure none of them.
+# The controller manager adds these conditions, as Unknown, to a node that missed its heartbeats.
+# This node never measures them, so it deletes them when it reports.
 _UNMEASURED = ("MemoryPressure", "DiskPressure", "PIDPressure")
 
 
-class Registration:
-    def __init__(self, cluster: ApiClient, name: str, ip: str, port: int) -> None:
-        self._cluster = cluster
+class NodeRegistration:
+    """Creates this node's Node object, and sends its heartbeats: the Lease and the Node's status.
+
+    The node runs `keep_ready` in one task for as long as it serves. Both objects stay afterwards.
+    """
+
+    def __init__(self, api: ApiClient, name: str, ip: str, port: int) -> None:
+        self._api = api
         self._name = name
         self._ip = ip
         self._port = port
@@ -38,7 +44,10 @@ class Registration:
     async def keep_ready(
         self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED
     ) -> None:
-        """Started once the node is registered. Raises `ConfigError` if it is somebody else's."""
+        """Counts as started once the node is registered, and never returns.
+
+        Raises `ConfigError` if the Node belongs to a kubelet, or cannot be given its taint.
+        """
         await self._heartbeat()
         logger.info("registered as the node %s", self._name)
         task_status.started()
@@ -57,14 +66,14 @@ class Registration:
                 await backoff.wait(error)
 
     async def _find_or_create(self) -> Json:
-        if not (node := await unless(404, self._cluster.get(self._path))):
+        if not (node := await unless(404, self._api.get(self._path))):
             labels = {"hostname": self._name, "os": "linux", "arch": _architecture()}
             metadata = {
                 "name": self._name,
                 "labels": {f"kubernetes.io/{key}": value for key, value in labels.items()},
             }
             node = {"metadata": metadata, "spec": {"taints": [TAINT]}, "status": self._status()}
-            return await self._cluster.create("/api/v1/nodes", node)
+            return await self._api.create("/api/v1/nodes", node)
         runtime = node["status"]["nodeInfo"]["containerRuntimeVersion"]
         if runtime and not runtime.startswith(_RUNTIME):
             raise ConfigError(
@@ -73,8 +82,8 @@ class Registration:
             )
         taints = node["spec"].get("taints", [])
         if not runtime and all(taint["key"] != TAINT["key"] for taint in taints):
-            # Made for us in advance. Later on, a missing taint is the operator's decision.
-            tainting = self._cluster.patch(self._path, {"spec": {"taints": [*taints, TAINT]}})
+            # Taint only a Node that has never reported: later, the operator may remove the taint.
+            tainting = self._api.patch(self._path, {"spec": {"taints": [*taints, TAINT]}})
             if not await unless(403, tainting):
                 raise ConfigError(
                     f"the node {self._name} lacks the taint {TAINT['key']}, and may not add it "
@@ -92,10 +101,11 @@ class Registration:
                 "renewTime": datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ"),
             },
         }
-        if not await unless(404, self._cluster.patch(f"{_LEASES}/{self._name}", lease)):
-            await self._cluster.create(_LEASES, lease)
+        if not await unless(404, self._api.patch(f"{_LEASES}/{self._name}", lease)):
+            await self._api.create(_LEASES, lease)
 
     async def _report(self, node: Json) -> None:
+        """Patch the Node's status if it is not Ready, and otherwise every five minutes."""
         conditions = node["status"].get("conditions", [])
         is_ready = any(c["type"] == "Ready" and c["status"] == "True" for c in conditions)
         if is_ready and trio.current_time() - self._reported_at < _REPORT_INTERVAL:
@@ -105,11 +115,10 @@ class Registration:
         ready |= {"reason": "StreamsrvReady", "message": "streamsrv runs pods as local processes"}
         if not is_ready:
             ready["lastTransitionTime"] = now
-        conditions = [ready, *({"type": kind, "$patch": "delete"} for kind in _UNMEASURED)]
-        if not node["status"].get("conditions"):
-            conditions = [ready]  # with nothing to merge into, a directive would be stored as is
-        status = {**self._status(), "conditions": conditions}
-        await self._cluster.patch(f"{self._path}/status", {"status": status})
+        # With no list to merge into, the API server would store a `$patch` directive as data.
+        deletions = [{"type": kind, "$patch": "delete"} for kind in _UNMEASURED if conditions]
+        status = {**self._status(), "conditions": [ready, *deletions]}
+        await self._api.patch(f"{self._path}/status", {"status": status})
         self._reported_at = trio.current_time()
 
     def _status(self) -> Json:
@@ -120,7 +129,7 @@ class Registration:
             "pods": str(_MAX_PODS),
         }
         return {
-            # No Hostname: the API server would prefer it, whether or not it resolves.
+            # The API server would dial a Hostname address first, even one that does not resolve.
             "addresses": [{"type": "InternalIP", "address": self._ip}],
             "daemonEndpoints": {"kubeletEndpoint": {"Port": self._port}},
             "capacity": resources,

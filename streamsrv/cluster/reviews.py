@@ -1,63 +1,66 @@
-"""Delegated access: TokenReview and SubjectAccessReview."""
+"""Delegated authentication and authorization, by TokenReview and SubjectAccessReview."""
 
 import hashlib
 import json
-from collections.abc import Callable
 
 import trio
 
 from ..api.access import Action, User
 from ..errors import Unavailable
 from .api import TIMEOUT, ApiClient, Json
-from .recent import Recent
+from .cache import LruCache
 
 _TOKEN_LIFETIME = 120
 _ALLOWED_LIFETIME = 300
 _DENIED_LIFETIME = 30
-_AT_ONCE = 8
+_MAX_CONCURRENT = 8
 
 
-class _Reviews:
-    """One kind of review. Each has its own queue, so strangers' tokens hold up no known user."""
+class _ReviewCache:
+    """Creates reviews of one kind, a few at a time, and caches their answers.
 
-    def __init__(
-        self, cluster: ApiClient, group: str, kind: str, lifetime: Callable[[Json], float]
-    ) -> None:
-        self._cluster = cluster
+    A `ClusterReviewer` owns one for each kind. They have separate concurrency limits, so a flood of
+    tokens from unauthenticated clients cannot delay the authorization of authenticated users.
+    """
+
+    def __init__(self, api: ApiClient, group: str, kind: str) -> None:
+        self._api = api
         self._path = f"/apis/{group}/v1/{kind.lower()}s"
-        self._head = {"apiVersion": f"{group}/v1", "kind": kind}
-        self._lifetime = lifetime
-        self._answers: Recent[Json] = Recent()
-        self._turns = trio.Semaphore(_AT_ONCE)
+        self._type_meta = {"apiVersion": f"{group}/v1", "kind": kind}
+        self._answers: LruCache[Json] = LruCache()
+        self._slots = trio.Semaphore(_MAX_CONCURRENT)
 
     async def status(self, spec: Json) -> Json:
-        # A digest, so that the cache holds no token and nothing of a stranger's chosen size.
+        """The `status` of the review with this `spec`."""
+        # The key is a digest, so the cache holds no token and a client cannot choose its size.
         key = hashlib.sha256(json.dumps(spec).encode()).digest()
         if (status := self._answers.get(key)) is not None:
             return status
         with trio.move_on_after(TIMEOUT):
-            async with self._turns:
+            async with self._slots:
                 if (status := self._answers.get(key)) is None:
-                    review = await self._cluster.create(self._path, {**self._head, "spec": spec})
+                    review = await self._api.create(self._path, {**self._type_meta, "spec": spec})
                     status = review.get("status") or {}
                     self._answers.put(key, status, self._lifetime(status))
                 return status
         raise Unavailable(f"the cluster did not answer within {TIMEOUT} s")
 
+    def _lifetime(self, status: Json) -> float:
+        if self._type_meta["kind"] == "TokenReview":
+            return _TOKEN_LIFETIME
+        return _ALLOWED_LIFETIME if status.get("allowed") else _DENIED_LIFETIME
+
 
 class ClusterReviewer:
-    """Both reviews answer 201 for "no", and may leave out the key that says so."""
+    """The `Reviewer` that asks the API server. Any number of tasks may share it.
 
-    def __init__(self, cluster: ApiClient) -> None:
-        self._tokens = _Reviews(
-            cluster, "authentication.k8s.io", "TokenReview", lambda _: _TOKEN_LIFETIME
-        )
-        self._access = _Reviews(
-            cluster,
-            "authorization.k8s.io",
-            "SubjectAccessReview",
-            lambda status: _ALLOWED_LIFETIME if status.get("allowed") else _DENIED_LIFETIME,
-        )
+    Its methods raise `Refused` or `Unavailable` if a review cannot be made. A negative answer is
+    not an HTTP error: it is a 201 whose status may simply omit `authenticated` or `allowed`.
+    """
+
+    def __init__(self, api: ApiClient) -> None:
+        self._tokens = _ReviewCache(api, "authentication.k8s.io", "TokenReview")
+        self._access = _ReviewCache(api, "authorization.k8s.io", "SubjectAccessReview")
 
     async def authenticate(self, token: str) -> User | None:
         match await self._tokens.status({"token": token}):

@@ -17,6 +17,7 @@ def container_statuses(status: Json) -> list[Json]:
 
 
 def runs_so_far(status: Json) -> dict[str, int]:
+    """How often each container has been started. Those never started are left out."""
     return {
         container["name"]: container["restartCount"] + 1
         for container in container_statuses(status)
@@ -27,7 +28,10 @@ def runs_so_far(status: Json) -> dict[str, int]:
 def live_status(
     pod: Json, now: Pod, probers: Mapping[str, Prober], earlier_runs: Mapping[str, int]
 ) -> Json:
-    """For a pod that the runtime has. `earlier_runs` are those before this server started."""
+    """The status patch for a pod that was started, given the runtime's snapshot `now`.
+
+    `earlier_runs` counts each container's runs from before this server started.
+    """
     status = pod_status(now)
     for container in container_statuses(status):
         container["restartCount"] += earlier_runs.get(container["name"], 0)
@@ -58,7 +62,7 @@ def live_status(
 
 
 def abandoned_status(pod: Json) -> Json:
-    """For a pod that will not run here, or not again."""
+    """The status patch for a pod that this server will not start."""
     status: Json = {"phase": "Failed"}
     status["conditions"] = _conditions(pod, {"ContainersReady": False, "Ready": False})
     for group in _GROUPS:
@@ -85,7 +89,7 @@ def _terminated(container: Json, code: int, reason: str, message: str) -> Json:
 
 
 def _conditions(pod: Json, holding: Mapping[str, bool]) -> list[Json]:
-    """A patch merges these by type, so one that has not changed keeps its time."""
+    """Conditions to patch in. They merge by type, so an unchanged one keeps its transition time."""
     before = {c["type"]: c["status"] for c in pod["status"].get("conditions", [])}
     since = {"lastTransitionTime": timestamp(datetime.now(UTC))}
     return [

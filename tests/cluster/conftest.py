@@ -1,10 +1,12 @@
+import sys
 from contextlib import ExitStack
+from pathlib import Path
 from typing import NamedTuple
 
 import pytest
 
 from tests.support.kubectl import Kubectl
-from tests.support.node import Node, api, registered_node, unique
+from tests.support.node import LabNode, api, registered_node, unique
 from tests.support.waiting import wait_until
 
 from .support import RBAC, is_allowed
@@ -25,8 +27,9 @@ def kubectl(node):
 
 @pytest.fixture
 def new_node(tmp_path):
-    """For this test alone, and not started."""
-    with Node(tmp_path / "node") as node:
+    """For this test alone, and not started. It retries failed calls without the usual pauses."""
+    program = [sys.executable, Path(__file__).with_name("quick_retries.py")]
+    with LabNode(tmp_path / "node", program) as node:
         yield node
 
 

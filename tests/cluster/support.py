@@ -68,7 +68,7 @@ def rule(verb, resource):
 
 
 @contextmanager
-def dead_end():
+def closed_port():
     """The URL of a port that refuses connections."""
     with socket.socket() as holder:
         holder.bind(("127.0.0.1", 0))

@@ -18,7 +18,7 @@ from streamsrv.cluster import api as module
 from streamsrv.cluster.api import ApiClient
 from streamsrv.errors import ConfigError, Refused, Unavailable
 
-from .support import dead_end, until
+from .support import closed_port, until
 
 STREAM = b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n"
 ADDED = b'{"type": "ADDED", "object": {"metadata": {"name": "a"}}}\n'
@@ -94,7 +94,7 @@ async def test_each_call_is_sent_as_an_api_server_expects_it(server):
 
 
 async def test_a_proxy_is_not_used(server):
-    with dead_end() as url:
+    with closed_port() as url:
         endpoint = replace(server.endpoint, proxy=url.replace("https", "http"))
         assert await get(ApiClient(lambda: endpoint)) == {}
 

@@ -158,7 +158,7 @@ def test_a_stored_certificate_counts_only_if_it_is_this_nodes_and_still_good(new
     assert not NodeCertificate(folder, "renamed", [NODE_IP]).current()
     store(new_node, "serving", (-2, -1))
     assert not serving.current()
-    serving.store_stand_in()
+    serving.store_self_signed()
     assert not serving.current()
     serving.path.write_text("damaged")
     assert not serving.current()

@@ -6,12 +6,12 @@ import trio
 from streamsrv.client.config import load_kubeconfig
 from streamsrv.cluster import events as module
 from streamsrv.cluster.api import ApiClient
-from streamsrv.cluster.events import Event, Events
+from streamsrv.cluster.events import EventRecorder, PodEvent
 from streamsrv.errors import Unavailable
 from tests.support.node import api, unique
 from tests.support.tools import LAB
 
-from .support import dead_end, events, until
+from .support import closed_port, events, until
 
 
 class Recorder:
@@ -19,14 +19,14 @@ class Recorder:
 
     def __init__(self, node, nursery):
         self.endpoint = load_kubeconfig(LAB / "admin.kubeconfig").endpoint()
-        self.cluster = ApiClient(lambda: self.endpoint)
+        self.client = ApiClient(lambda: self.endpoint)
         self.pod = unique("pod")
         self._node = node
-        self._events = Events(self.cluster, node.name)
+        self._events = EventRecorder(self.client, node.name)
         nursery.start_soon(self._events.keep_sending)
 
     def record(self, message, **changes):
-        event = Event(self._node.namespace, self.pod, self.pod, "Normal", "Testing", message)
+        event = PodEvent(self._node.namespace, self.pod, self.pod, "Normal", "Testing", message)
         self._events.record(replace(event, **changes))
 
     async def stored(self):
@@ -72,16 +72,16 @@ async def test_a_burst_is_cut_at_25_for_each_type(recorder):
 @pytest.mark.lab
 async def test_an_event_outlasts_an_outage(recorder, monkeypatch):
     monkeypatch.setattr(module, "RETRY_INTERVAL", 2)
-    working, calls, create = recorder.endpoint, [], recorder.cluster.create
+    working, calls, create = recorder.endpoint, [], recorder.client.create
 
     async def come_back_for_the_second_try(*call):
         calls.append(call)
         recorder.endpoint = working if len(calls) > 1 else replace(working, url=url)
-        recorder.cluster.reload_credentials()
+        recorder.client.reload_credentials()
         return await create(*call)
 
-    monkeypatch.setattr(recorder.cluster, "create", come_back_for_the_second_try)
-    with dead_end() as url:
+    monkeypatch.setattr(recorder.client, "create", come_back_for_the_second_try)
+    with closed_port() as url:
         recorder.record("patient")
         assert await recorder.stored() == {"patient": 1}
     assert calls[0] == calls[1]
@@ -103,9 +103,9 @@ async def test_tries_and_the_queue_are_bounded(nursery, autojump_clock):
             tries.append(body["involvedObject"]["name"])
             raise Unavailable("away")
 
-    sender = Events(Unreachable(), "node")
+    sender = EventRecorder(Unreachable(), "node")
     for number in range(1500):
-        sender.record(Event("default", str(number), str(number), "Normal", "Testing", ""))
+        sender.record(PodEvent("default", str(number), str(number), "Normal", "Testing", ""))
     nursery.start_soon(sender.keep_sending)
     await trio.sleep(1500 * 12 * 10)
     assert tries == [str(number) for number in range(1000) for _ in range(12)]

@@ -7,7 +7,7 @@ from streamsrv.certs import kubeconfig
 from streamsrv.certs.authority import Authority
 from tests.support.server import PODS
 
-from .support import dead_end
+from .support import closed_port
 
 
 @pytest.fixture
@@ -15,7 +15,7 @@ def flags(tmp_path):
     """Those of a node whose API server is away."""
     certificate, key = Authority(tmp_path).issue_client("system:node:a")
     ca, config = tmp_path / "ca.crt", tmp_path / "cluster"
-    with dead_end() as url:
+    with closed_port() as url:
         config.write_bytes(kubeconfig.render(url, ca.read_bytes(), "a", certificate, key))
         yield {
             "--runtime": "process",

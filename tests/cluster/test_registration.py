@@ -1,7 +1,9 @@
 import pytest
+import trio
 
 import streamsrv
-from streamsrv.cluster.registration import TAINT
+from streamsrv.cluster.api import ApiClient
+from streamsrv.cluster.registration import TAINT, NodeRegistration
 from tests.support.kubectl import Kubectl
 from tests.support.node import NODE_IP, api, condition
 from tests.support.tools import LAB
@@ -26,9 +28,12 @@ def test_registers_tainted_with_its_address_and_version(node):
     assert lease(node)["metadata"]["ownerReferences"][0]["uid"] == registered["metadata"]["uid"]
 
 
-def test_renews_its_lease(node):
+async def test_renews_its_lease(new_node, nursery, mock_clock):
+    node, client = new_node, ApiClient.from_kubeconfig(LAB / "admin.kubeconfig")
+    await nursery.start(NodeRegistration(client, node.name, NODE_IP, 1).keep_ready)
     before = lease(node)["spec"]["renewTime"]
-    wait_until(lambda: lease(node)["spec"]["renewTime"] > before, 60)
+    mock_clock.jump(10)
+    await trio.to_thread.run_sync(wait_until, lambda: lease(node)["spec"]["renewTime"] > before, 60)
 
 
 @pytest.mark.slow

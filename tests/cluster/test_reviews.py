@@ -6,7 +6,7 @@ import trio
 import websocket
 
 from streamsrv.api.access import Action, User
-from streamsrv.cluster.recent import SIZE
+from streamsrv.cluster.cache import SIZE
 from streamsrv.cluster.reviews import ClusterReviewer
 from streamsrv.errors import Unavailable
 from tests.support.kubectl import Kubectl
@@ -97,7 +97,7 @@ def test_a_review_that_fails_never_allows(delegating, account):
 
 
 class Answering:
-    """A cluster that gives every review the same status, and counts them."""
+    """An API client that gives every review the same status, and records what was asked."""
 
     def __init__(self, status):
         self.status, self.asked = status, []
@@ -121,29 +121,29 @@ BOB, READ = User("bob", ("devs",), "7", {"scope": ["a"]}), Action("get", "pods")
     ],
 )
 async def test_an_answer_is_kept_for_its_time(autojump_clock, status, ask, seconds):
-    reviewer = ClusterReviewer(cluster := Answering(status))
+    reviewer = ClusterReviewer(api := Answering(status))
     for pause, reviews in ((0, 1), (seconds - 1, 1), (2, 2)):
         await trio.sleep(pause)
         assert bool(await ask(reviewer)) == ("allowed" in status)
-        assert len(cluster.asked) == reviews
+        assert len(api.asked) == reviews
 
 
 async def test_all_that_is_known_of_a_user_is_passed_on():
-    await ClusterReviewer(cluster := Answering({})).authorize(BOB, READ)
+    await ClusterReviewer(api := Answering({})).authorize(BOB, READ)
     who = {"user": "bob", "groups": ["devs", "system:authenticated"], "uid": "7"}
-    assert cluster.asked[0].items() >= (who | {"extra": {"scope": ["a"]}}).items()
+    assert api.asked[0].items() >= (who | {"extra": {"scope": ["a"]}}).items()
 
 
 async def test_the_cache_forgets_the_oldest_when_full(autojump_clock):
-    reviewer = ClusterReviewer(cluster := Answering({}))
+    reviewer = ClusterReviewer(api := Answering({}))
     for number in [*range(SIZE + 1), SIZE, 1, 0]:
         await reviewer.authenticate(str(number))
-    assert cluster.asked[SIZE + 1 :] == [{"token": "0"}]
+    assert api.asked[SIZE + 1 :] == [{"token": "0"}]
 
 
 async def test_silence_is_a_failure_that_is_not_kept(autojump_clock):
-    reviewer = ClusterReviewer(cluster := Answering("silence"))
+    reviewer = ClusterReviewer(api := Answering("silence"))
     with pytest.raises(Unavailable):
         await reviewer.authorize(BOB, READ)
-    cluster.status = {"allowed": True}
+    api.status = {"allowed": True}
     assert await reviewer.authorize(BOB, READ)

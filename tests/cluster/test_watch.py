@@ -3,9 +3,11 @@
 from contextlib import asynccontextmanager
 
 import pytest
+import trio
 
 from streamsrv.cluster import watch
 from streamsrv.cluster.api import ApiClient
+from streamsrv.errors import Refused
 from streamsrv.tasks import background
 from tests.support.lab import stopped
 from tests.support.node import api
@@ -16,7 +18,9 @@ from .support import manifest, start, until
 pytestmark = pytest.mark.lab
 
 
-class Follower:
+class RecordingWorkers:
+    """Stands in for `PodWorkers`, and records the calls that it gets."""
+
     def __init__(self):
         self.calls = []
 
@@ -31,7 +35,7 @@ class Follower:
 
 
 class Spy(ApiClient):
-    """Notes where each watch began and what it brought; `versions` override the former."""
+    """Records each watch's first version and its events. The next ones start at `versions`."""
 
     def __init__(self, credentials):
         super().__init__(credentials)
@@ -49,7 +53,7 @@ class Spy(ApiClient):
 
 
 @pytest.fixture
-async def cluster():
+async def client():
     return Spy.from_kubeconfig(LAB / "admin.kubeconfig")
 
 
@@ -61,25 +65,26 @@ def pods(new_node):
 
 
 @asynccontextmanager
-async def following(cluster, node, version="0"):
-    pod_watch = watch.PodWatch(cluster, node.name, follower := Follower())
+async def following(client, node, version="0"):
+    pod_watch = watch.PodWatch(client, node.name, workers := RecordingWorkers())
     pod_watch.version = version
     async with background() as nursery:
         nursery.start_soon(pod_watch.run)
-        yield follower.calls
+        yield workers.calls
 
 
-async def test_resumes_from_a_bookmark_without_listing_again(cluster, pods, monkeypatch):
+async def test_resumes_from_a_bookmark_without_listing_again(client, pods, monkeypatch):
     monkeypatch.setattr(watch, "WATCH_SECONDS", (4, 4))  # a bookmark comes 2 s before the end
-    async with following(cluster, pods) as calls:
+    async with following(client, pods) as calls:
         await until(lambda: calls)
 
         def resumed_after_bookmark():
-            pairs = zip(cluster.watches, cluster.watches[1:], strict=False)
+            pairs = zip(client.watches, client.watches[1:], strict=False)
             return any(changes[-1:] == [("BOOKMARK", next)] for (_, changes), (next, _) in pairs)
 
-        # Only another node's pod moves the version on without an event of ours.
-        elsewhere = manifest(name="elsewhere")
+        # A pod that is not this node's advances the version without an event in this watch.
+        # No scheduler has that name, so the pod is never bound to the lab's kubelet.
+        elsewhere = manifest(name="elsewhere", schedulerName="none")
         api("POST", pods.pods, elsewhere)
         await until(resumed_after_bookmark)
         pod = manifest(name="ours")
@@ -91,21 +96,35 @@ async def test_resumes_from_a_bookmark_without_listing_again(cluster, pods, monk
     assert calls.count(("replace",)) == 1
 
 
+async def refusal_of_version_1():
+    """The status with which a watch of pods from resourceVersion 1 is refused, if it is."""
+    client = ApiClient.from_kubeconfig(LAB / "admin.kubeconfig")
+    try:
+        return await client.watch("/api/v1/pods", {"resourceVersion": "1"}, 1, lambda *_: None)
+    except Refused as error:
+        return error.status
+
+
 @pytest.mark.disruptive
-async def test_lists_again_after_410(cluster, pods, caplog):
-    with stopped("apiserver"):
-        pass  # a young one may still remember version 1
-    cluster.versions = ["1"]
-    async with following(cluster, pods) as calls:
-        await until(lambda: len(cluster.watches) == 2)
+async def test_lists_again_after_410(client, pods, caplog):
+    # An API server remembers version 1 until its first restart, which may be another test's.
+    if await refusal_of_version_1() is None:
+        with stopped("apiserver"):
+            pass
+    with trio.fail_after(60):  # until its watch cache is filled, it answers 429
+        while await refusal_of_version_1() != 410:
+            await trio.sleep(0.1)
+    client.versions = ["1"]
+    async with following(client, pods) as calls:
+        await until(lambda: len(client.watches) >= 2)
         name = start(pods)
         await until(lambda: ("update", name) in calls)
     assert calls[:2] == [("replace",), ("replace",)]
     assert "too old resource version" in caplog.text
 
 
-async def test_a_version_from_the_future_is_given_up(cluster, pods):
+async def test_a_version_from_the_future_is_given_up(client, pods):
     name = start(pods)
-    async with following(cluster, pods, version=str(2**60)) as calls:
+    async with following(client, pods, version=str(2**60)) as calls:
         await until(lambda: calls)
     assert calls[0] == ("replace", name)

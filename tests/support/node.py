@@ -14,7 +14,7 @@ from streamsrv.certs import issue
 from streamsrv.client.config import load_kubeconfig
 
 from .server import ServerProcess
-from .tools import LAB
+from .tools import LAB, STREAMSRV
 from .waiting import wait_until
 
 NODE_IP = "127.0.0.1"
@@ -48,23 +48,26 @@ def condition(obj, kind):
 
 
 def write_kubeconfig(path, **user):
-    """For the lab's cluster; `user` is as in a kubeconfig."""
+    """Write a kubeconfig for the lab's cluster, with `user` as the fields of its user."""
     config = yaml.safe_load((LAB / "admin.kubeconfig").read_text())
     config["users"][0]["user"] = user
     path.write_text(yaml.safe_dump(config))
     return path
 
 
-class Node:
-    """Has a namespace of the same name, so that its pods can be called anything."""
+class LabNode:
+    """A node's name, a namespace of the same name for its pods, and its server once started.
 
-    def __init__(self, folder):
+    Leaving the `with` block stops the server and deletes the pods, the Node and the namespace.
+    """
+
+    def __init__(self, folder, program=STREAMSRV):
         folder.mkdir(parents=True, exist_ok=True)
         self.folder = folder
         self.name = self.namespace = unique("node")
-        self.server = None
+        self.server, self._program = None, program
         self.pods = f"/api/v1/namespaces/{self.namespace}/pods"
-        # The administrator's, with that namespace as the default.
+        # The administrator's kubeconfig, with that namespace as its default.
         self.kubeconfig = folder / "admin.kubeconfig"
         config = yaml.safe_load((LAB / "admin.kubeconfig").read_text())
         config["contexts"][0]["context"]["namespace"] = self.namespace
@@ -75,10 +78,10 @@ class Node:
         """Start the server, and wait for nothing."""
         node = ["--register-node", f"--node-name={self.name}", f"--node-ip={NODE_IP}"]
         flags = "--runtime=process", *node, f"--client-ca={LAB / 'ca.crt'}", *flags
-        self.server = ServerProcess(self.folder, *flags, wait=False)
+        self.server = ServerProcess(self.folder, *flags, wait=False, program=self._program)
 
     def start(self, *flags):
-        """With a node's credentials and a serving certificate, so that nothing needs approval."""
+        """Start with ready-made certificates, so that nothing needs approval; wait until Ready."""
         pem = self.folder / "node.pem"
         pem.write_bytes(lab_certificate(f"system:node:{self.name}", ["system:nodes"]))
         user = {"client-certificate": str(pem), "client-key": str(pem)}
@@ -145,13 +148,13 @@ class Node:
 @contextmanager
 def registered_node(folder, *flags):
     """A node that is Ready, and that the API server can reach."""
-    with Node(folder) as node:
+    with LabNode(folder) as node:
         node.start(*flags)
         yield node
 
 
 def lab_certificate(user, groups=(), hosts=(), hours=(-1, 24)):
-    """A certificate from the lab's CA and its key, as PEM, good between those hours from now."""
+    """A certificate from the lab's CA and its key, as PEM, valid between those hours from now."""
     ca = x509.load_pem_x509_certificate((LAB / "ca.crt").read_bytes())
     ca_key = serialization.load_pem_private_key((LAB / "ca.key").read_bytes(), None)
     key, (start, end) = issue.new_key(), (datetime.now(UTC) + timedelta(hours=h) for h in hours)

@@ -1,4 +1,4 @@
-"""A cache that cannot grow past its size."""
+"""A bounded cache, for access reviews and for the bookkeeping of events."""
 
 from collections import OrderedDict
 from collections.abc import Hashable
@@ -11,8 +11,8 @@ SIZE = 4096
 Value = TypeVar("Value")
 
 
-class Recent(Generic[Value]):
-    """Forgets a value when its time is up, and the least recently used one when full."""
+class LruCache(Generic[Value]):
+    """Holds at most `SIZE` values, each until it expires or is the least recently used."""
 
     def __init__(self) -> None:
         self._entries: OrderedDict[Hashable, tuple[Value, float]] = OrderedDict()
