@@ -1,5 +1,7 @@
 """The whole suite against streamsrv, and against the lab's API server and kubelet."""
 
+import os
+
 import pytest
 
 from streamsrv.conform.checks import CHECKS
@@ -10,7 +12,7 @@ from .support import SCRATCH, outcomes
 
 pytestmark = [pytest.mark.lab, pytest.mark.slow]
 
-# Each of these can be seen with kubectl alone.
+# Robust checks that Kubernetes fails. Each fault can also be reproduced with kubectl alone.
 KNOWN_FAULTS = {
     "output.slow-reader",
     "stdin.after-stdout-closed",
@@ -41,11 +43,34 @@ def test_streamsrv_passes_as_a_kubelet(target):
     assert set(found["skip"]) == {*api_server_only, "attach.stderr"}
 
 
-@on({"cri"}, ONCE)
-def test_the_faults_of_the_kubelet_are_found_and_nothing_required_fails(target):
+def run_on_kubernetes(target, level, *flags):
+    """Run the checks of one level through the lab's API server and kubelet."""
     pod = target.start_pod("exec sleep inf")
-    found = outcomes(LAB / "admin.kubeconfig", f"--pod={pod}")
-    assert set(found["fail"]) >= KNOWN_FAULTS
-    required = {check.name for check in CHECKS if check.level == "required"}
-    assert {name: why for name, why in found["fail"].items() if name in required} == {}
-    assert len(required & set(found["pass"])) > 140
+    only = [f"--only={check.name}" for check in CHECKS if check.level == level]
+    return outcomes(LAB / "admin.kubeconfig", f"--pod={pod}", *only, *flags)
+
+
+@on({"cri"}, ONCE)
+def test_kubernetes_fails_no_required_check(target):
+    """These run apart from the robust checks, dozens of which start their execs at once.
+
+    On a busy machine, a check that queues behind those in containerd uses up its timeout.
+    """
+    found = run_on_kubernetes(target, "required", "--timeout=60s")
+    assert found["fail"] == {}
+    assert len(found["pass"]) > 140
+
+
+@on({"cri"}, ONCE)
+def test_the_known_faults_of_kubernetes_are_found(target):
+    assert set(run_on_kubernetes(target, "robust")["fail"]) >= KNOWN_FAULTS
+
+
+@on({"cri"}, ONCE)
+def test_whether_a_terminal_command_outlives_its_client_depends_on_containerd(target):
+    """On containerd 2.1 it does only over WebSocket. On 1.6 it does over SPDY too."""
+    name, pod = "lifetime.hang-up-terminal", target.start_pod("exec sleep inf")
+    found = outcomes(LAB / "admin.kubeconfig", f"--pod={pod}", f"--only={name}")
+    where = {"current": "over websocket: ", "old": ""}[os.environ["LAB_STACK"]]
+    why = "expected the command and its child to end; saw it still running when 21 s had passed"
+    assert found["fail"] == {name: where + why}
