@@ -15,7 +15,7 @@ from pathlib import Path
 
 from tests.support.waiting import wait_until
 
-PATIENCE = 60
+TIMEOUT = 60  # for what should happen at once; it only keeps a failing test from hanging
 
 
 def _processes(matches):
@@ -89,7 +89,7 @@ def read(pipe, size, until=None):
     """Up to `size` bytes: fewer only at EOF, or once they end with `until`. Never hangs."""
     data = bytearray()
     while len(data) < size and not (until and data.endswith(until)):
-        assert select.select([pipe], [], [], PATIENCE)[0], f"nothing came after {data[-200:]}"
+        assert select.select([pipe], [], [], TIMEOUT)[0], f"nothing came after {data[-200:]}"
         if not (piece := os.read(pipe.fileno(), 1 if until else min(size - len(data), 2**20))):
             break
         data += piece
@@ -107,7 +107,15 @@ def read_all(pipe):
 def finish(process):
     """The exit code, the rest of stdout, and stderr. Stdin stays as it is."""
     output, errors = read_all(process.stdout), read_all(process.stderr)
-    return process.wait(PATIENCE), output, errors
+    return process.wait(TIMEOUT), output, errors
+
+
+def parent_of(pid):
+    return int(Path(f"/proc/{pid}/stat").read_text().split()[3])
+
+
+def bytes_written_by(pid):
+    return int(Path(f"/proc/{pid}/io").read_text().split()[3])
 
 
 def bytes_read_by(pid):
@@ -116,7 +124,7 @@ def bytes_read_by(pid):
 
 def wait_until_still(measure, tolerance=4096):
     """Return a growing number once it has all but stopped for half a second."""
-    deadline, before = time.monotonic() + PATIENCE, -math.inf
+    deadline, before = time.monotonic() + TIMEOUT, -math.inf
     while (now := measure()) - before > tolerance:
         assert time.monotonic() < deadline, f"still growing at {now}"
         before = now

@@ -19,6 +19,8 @@ def upgrade(target, path, *versions, method="POST", early=b""):
 
 
 class Spdy:
+    """A SPDY connection over an `Upgrade` or a `WebSocket`. It reads only while it waits."""
+
     def __init__(self, link):
         self.link = link
         self.data = defaultdict(bytearray)
@@ -30,17 +32,18 @@ class Spdy:
         self._deflate = zlib.compressobj(zdict=DICTIONARY)
         self._inflate = zlib.decompressobj(zdict=DICTIONARY)
 
-    def control(self, kind, payload):
-        self.link.send(struct.pack("!HHI", 0x8003, kind, len(payload)) + payload)
+    def control(self, kind, payload, then=b""):
+        self.link.send(struct.pack("!HHI", 0x8003, kind, len(payload)) + payload + then)
 
-    def open(self, streamtype, **headers):
-        """Like the Go client, wait for the answer."""
+    def open(self, streamtype, early=b"", **headers):
+        """Like the Go client, wait for the answer. `early` is data to send in the same write."""
         self._last_id = stream = self._last_id + 2
         headers["streamtype"] = streamtype
         texts = [str(text).encode() for header in headers.items() for text in header]
         block = len(headers).to_bytes(4) + b"".join(len(t).to_bytes(4) + t for t in texts)
         block = self._deflate.compress(block) + self._deflate.flush(zlib.Z_SYNC_FLUSH)
-        self.control(SYN_STREAM, struct.pack("!IIH", stream, 0, 0) + block)
+        data = early and struct.pack("!II", stream, len(early)) + early
+        self.control(SYN_STREAM, struct.pack("!IIH", stream, 0, 0) + block, data)
         self.wait(lambda: stream in self.replied or stream in self.was_reset)
         return stream
 

@@ -1,5 +1,6 @@
 """The ways to deploy the server. A test sees a `Target`, and runs unchanged against each."""
 
+import errno
 import json
 import os
 import secrets
@@ -11,6 +12,7 @@ from pathlib import Path
 
 import pytest
 
+from streamsrv.client.config import load_kubeconfig
 from tests.support.kubectl import Kubectl
 from tests.support.node import api, registered_node
 from tests.support.oci import bare_containers
@@ -29,6 +31,7 @@ def scaled(quick, full):
 
 STALL_TIMEOUT = scaled(2, 10)
 COMMON_FLAGS = [f"--forward-stall-timeout={STALL_TIMEOUT}s"]
+LOOPBACK = {socket.AF_INET: "127.0.0.1", socket.AF_INET6: "::1"}
 LAB_PODS = "/api/v1/namespaces/default/pods"
 
 
@@ -50,11 +53,14 @@ class Target(ExitStack):
         self._folder = folder
         self._shared = shared
         self._flags = []
+        self._options = {}
+        self._tls = {}
 
-    def configure(self, *flags):
+    def configure(self, *flags, **options):
         """Have a server for this test alone. Call it before anything else."""
         self._shared = None
         self._flags += flags
+        self._options |= options
 
     @cached_property
     def server(self):
@@ -64,6 +70,13 @@ class Target(ExitStack):
     def kubeconfig(self):
         """Where users connect, which is not always the server itself."""
         return self.server.kubeconfig
+
+    def tls(self, alpn="http/1.1"):
+        """A client's TLS context for the server itself. Making one costs more than a session."""
+        if alpn not in self._tls:
+            self._tls[alpn] = load_kubeconfig(self.server.kubeconfig).endpoint().tls
+            self._tls[alpn].set_alpn_protocols([alpn])
+        return self._tls[alpn]
 
     @cached_property
     def kubectl(self):
@@ -100,8 +113,13 @@ class Target(ExitStack):
         return name
 
     def status(self, pod):
-        found = self.kubectl.output("get", "pod", pod, "--ignore-not-found", "-o", "json")
-        return json.loads(found)["status"] if found else {}
+        """The pod's status as users see it; empty if there is no such pod."""
+        return (self._get(pod) or {}).get("status", {})
+
+    def _get(self, pod):
+        answer = self.server.request(f"{LAB_PODS}/{pod}", tls=self.tls())
+        assert answer.status in (200, 404), answer.body
+        return json.loads(answer.body) if answer.status == 200 else None
 
     def mortal_pod(self):
         """The name of a pod, and a function that kills its container."""
@@ -109,11 +127,23 @@ class Target(ExitStack):
         return self.start_pod(f"exec {main}"), lambda: os.kill(main.wait_started(), signal.SIGKILL)
 
     def pod_socket(self, family=socket.AF_INET):
-        """Bound to a free port on the loopback of `sleeper`, and not yet listening."""
-        sock = self.enter_context(host.socket_in((self._shared or self)._network, family))
-        sock.bind(("::1" if family == socket.AF_INET6 else "127.0.0.1", 0))
-        sock.settimeout(host.PATIENCE)
-        return sock
+        """Bound to a free port on the loopback of `sleeper`, and not yet listening.
+
+        The port is held in the other address family too. The server dials both, and could
+        otherwise reach a socket of another test that has the same number.
+        """
+        network = (self._shared or self)._network
+        (other,) = LOOPBACK.keys() - {family}
+        while True:
+            sock, twin = (self.enter_context(host.socket_in(network, f)) for f in (family, other))
+            sock.bind((LOOPBACK[family], 0))
+            sock.settimeout(host.TIMEOUT)
+            try:
+                twin.bind((LOOPBACK[other], sock.getsockname()[1]))
+                return sock
+            except OSError as error:
+                if error.errno != errno.EADDRINUSE:
+                    raise
 
     @cached_property
     def _network(self):
@@ -121,10 +151,12 @@ class Target(ExitStack):
 
     def _serve(self, *flags):
         flags = [*flags, *COMMON_FLAGS, *self._flags]
-        return self.enter_context(ServerProcess(self._folder / "server", *flags))
+        return self.enter_context(ServerProcess(self._folder / "server", *flags, **self._options))
 
 
 class Process(Target):
+    """`--runtime process`. Its pods come from a file, so a new pod needs a new server."""
+
     _pods = PODS
 
     def _deploy(self):
@@ -137,6 +169,8 @@ class Process(Target):
 
 
 class Oci(Target):
+    """`--runtime oci`, on one container under a bare runc or crun."""
+
     def _deploy(self):
         root = self.enter_context(bare_containers(self.kind, self._folder))
         return self._serve("--runtime=oci", f"--runtime-root={root}", f"--oci-binary={self.kind}")
@@ -160,15 +194,22 @@ class InLab(Target):
 
 
 class Cri(InLab):
+    """`--runtime cri`, beside the lab's kubelet."""
+
     def _deploy(self):
         via = ["--exec-via=stream"] if self.kind == "stream" else []
         return self._serve("--runtime=cri", f"--runtime-endpoint={CONTAINERD}", *via)
 
 
 class UnderKubelet(InLab):
+    """The kubelet's runtime. All pytest workers share this server, through the API server."""
+
     @property
     def kubeconfig(self):
         return LAB / "admin.kubeconfig"
+
+    def _get(self, pod):
+        return api("GET", f"{LAB_PODS}/{pod}")
 
     def _deploy(self):
         pid, _, folder = UNDER_KUBELET.partition(":")
@@ -178,6 +219,8 @@ class UnderKubelet(InLab):
 
 
 class Node(Target):
+    """`--register-node`, reached through the lab's API server."""
+
     @property
     def kubeconfig(self):
         return self._node.kubeconfig
@@ -192,6 +235,9 @@ class Node(Target):
 
     def _deploy(self):
         return self._node.server
+
+    def _get(self, pod):
+        return api("GET", f"{self._node.pods}/{pod}")
 
     def _create(self, pod):
         self._node.create(pod)
@@ -214,16 +260,21 @@ DIRECT = EVERY - {"under-kubelet", "node"}  # clients reach the server itself, a
 MAIN = WITH_PODS & DIRECT
 
 TRANSPORTS = ["websocket", "spdy"]
-WITH_OLD = [*TRANSPORTS, "old"]
+EVERY_KUBECTL = [*TRANSPORTS, "old", "newest"]  # for tests in which the client's version matters
 ONCE = ["websocket"]  # for tests in which kubectl's transport plays no part
 
 
-def on(kinds, flavours=TRANSPORTS, without=()):
-    """Run a test against these kinds of target, with each flavour of kubectl."""
+def on(kinds, flavours=TRANSPORTS, without=(), alone=()):
+    """Run a test against these kinds of target, with each flavour of kubectl.
+
+    `without` holds (kind, flavour) pairs to leave out, and `alone` the kinds on which no other
+    test may run at the same time.
+    """
 
     def case(kind, flavour):
-        marks = [pytest.mark.lab] * (kind != "process")
+        marks = [pytest.mark.lab] * (kind != "process" or flavour == "newest")
         marks += [pytest.mark.under_kubelet] * (kind == "under-kubelet")
+        marks += [pytest.mark.disruptive] * (kind in alone)
         name = kind if flavours is ONCE else f"{kind}-{flavour}"
         return pytest.param((kind, flavour), marks=marks, id=name)
 

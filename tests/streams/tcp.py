@@ -22,7 +22,7 @@ class Forward:
         self._port = int(re.search(rb":(\d+) ->", line)[1])
 
     def dial(self):
-        client = socket.create_connection(("127.0.0.1", self._port), host.PATIENCE)
+        client = socket.create_connection(("127.0.0.1", self._port), host.TIMEOUT)
         host.read_line(self.kubectl.stdout)  # it prints a line each time, and must not block
         return self._target.enter_context(client)
 
@@ -42,7 +42,7 @@ class Forward:
 
 def accept(target, listener):
     sock = target.enter_context(listener.accept()[0])
-    sock.settimeout(host.PATIENCE)
+    sock.settimeout(host.TIMEOUT)
     return sock
 
 
@@ -62,5 +62,5 @@ def fill(sock):
         while True:
             size += sock.send(bytes(2**18))
             assert size < 2**29, "nothing pushes back"
-    sock.settimeout(host.PATIENCE)
+    sock.settimeout(host.TIMEOUT)
     return size

@@ -3,12 +3,13 @@
 import itertools
 import json
 import os
+import re
 import signal
 
 from tests.support.waiting import wait_until
 
 from . import host
-from .targets import MAIN, ONCE, WITH_OLD, WITH_PODS, on
+from .targets import EVERY_KUBECTL, MAIN, ONCE, WITH_PODS, on
 from .wire import SUCCESS, V5, WebSocket, command_path
 
 ECHO = 'while read line; do echo "out $line"; echo "err $line" >&2; done; echo eof; exit 3'
@@ -24,7 +25,7 @@ def attach(target, pod):
     return process
 
 
-@on(WITH_PODS, WITH_OLD)
+@on(WITH_PODS, EVERY_KUBECTL)
 def test_clients_share_the_streams_and_leave_the_container_running(target):
     pod = target.start_pod(ECHO, stdin=True)
     first, second = attach(target, pod), attach(target, pod)
@@ -34,7 +35,7 @@ def test_clients_share_the_streams_and_leave_the_container_running(target):
         assert host.read(client.stderr, 1000, until=b"all\n").endswith(b"err all\n")
 
     first.stdin.close()
-    assert first.wait(host.PATIENCE) == 0
+    assert first.wait(host.TIMEOUT) == 0
     second.kill()
     attach(target, pod)
     assert "out all\n" in target.kubectl.output("logs", pod)
@@ -79,18 +80,23 @@ def test_a_terminal(target):
     assert terminal.finish() == 0
 
 
-@on(WITH_PODS)
+@on(WITH_PODS - {"node"}, without=[("cri", "spdy")])
 def test_a_client_that_stops_reading_is_dropped_and_the_rest_go_on(target):
-    # More than the sockets on the way can hold, which is up to 36 MiB for each hop.
-    size = (64 if target.kind in MAIN else 160) * 2**20
-    flood = f"yes $(printf %01023d 0) | head -c {size}"
+    burst = (b"0" * 1023 + b"\n") * 2048
+    flood = f"yes $(printf %01023d 0) | head -c {len(burst)}"
     pod = target.start_pod(
         f'while read line; do [ $line = go ] && {flood}; echo "$line"; done', stdin=True
     )
     stalled, healthy = attach(target, pod), attach(target, pod)
-    healthy.stdin.write(b"go\n")
-    assert len(host.read(healthy.stdout, size)) == size
-    assert host.read_line(healthy.stdout) == b"go\n"
+    # The server sees no stall until every socket on the way is full, and the kernel sizes those as
+    # it likes, up to tens of MiB for each hop. So the flood lasts until the client is dropped.
+    size, dropped = 0, None
+    while not dropped:
+        dropped = re.search(f"{pod} .*read nothing", target.server.log)  # then one burst more
+        healthy.stdin.write(b"go\n")
+        assert host.read(healthy.stdout, len(burst) + 3) == burst + b"go\n"
+        size += len(burst)
+        assert size < 2**30, "the client was never dropped"
     code, output, errors = host.finish(stalled)
     assert (code, len(output) < size) == (1, True)
     assert b"read nothing" in errors or target.kind not in MAIN

@@ -8,7 +8,7 @@ import pytest
 from tests.support.waiting import wait_until
 
 from . import host
-from .targets import DIRECT, EVERY, MAIN, OWN_PROCESSES, on
+from .targets import DIRECT, EVERY, OWN_PROCESSES, on
 
 POLICIES = OWN_PROCESSES & DIRECT - {"crun"}
 
@@ -17,17 +17,13 @@ def wait_reaped(pid):
     wait_until(lambda: not Path(f"/proc/{pid}").exists(), what=f"{pid} to be reaped")
 
 
-def parent_of(pid):
-    return int(Path(f"/proc/{pid}/stat").read_text().split()[3])
-
-
 @on(OWN_PROCESSES)
 @pytest.mark.parametrize("tty", [False, True], ids=["pipes", "terminal"])
 def test_killing_kubectl_hangs_up_the_process_group(target, tty):
     job = target.sleep()
     start = target.kubectl.on_terminal if tty else target.kubectl.start
     kubectl = start("exec", *["-it"] * tty, "sleeper", "--", "sh", "-c", f"{job}; true")
-    shell = parent_of(job.wait_started())
+    shell = host.parent_of(job.wait_started())
     kubectl.kill()
     job.wait_ended()
     wait_reaped(shell)
@@ -97,7 +93,7 @@ def test_a_server_that_stops_says_so(target):
     assert target.server.process.wait(30) == 0
 
 
-@on(MAIN)
+@on({"process"})
 def test_idle_timeout_counts_data_and_not_pings(target):
     target.configure("--idle-timeout=6s")  # each side pings every 5 s
     job = target.sleep()

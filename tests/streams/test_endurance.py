@@ -1,4 +1,4 @@
-"""Sessions that wait, stall or repeat: what must last does, and nothing piles up."""
+"""Sessions that wait or stall: they last as long as they should, and cost little meanwhile."""
 
 import ctypes
 import select
@@ -13,17 +13,17 @@ import pytest
 from tests.support.waiting import wait_until
 
 from . import host, spdy
-from .targets import DIRECT, EVERY, ONCE, TRANSPORTS, on, scaled
-from .wire import V4, V5, WebSocket, command_path, exit_code
+from .targets import EVERY, ONCE, TRANSPORTS, on, scaled
+from .wire import V4, V5, WebSocket, command_path
 
 MiB = 2**20
 
 
 @contextmanager
-def impatient_relay(port, idle):
+def proxy_with_idle_timeout(port, idle):
     """A port that leads to `port`, and drops a link that the server leaves silent for `idle`."""
 
-    def relay(client):
+    def forward(client):
         with client, socket.create_connection(("127.0.0.1", port)) as server:
             deadline = time.monotonic() + idle
             while (left := deadline - time.monotonic()) > 0:
@@ -36,7 +36,7 @@ def impatient_relay(port, idle):
     def serve():
         with suppress(OSError):
             while True:
-                threads.submit(relay, listener.accept()[0])
+                threads.submit(forward, listener.accept()[0])
 
     with socket.create_server(("127.0.0.1", 0)) as listener, ThreadPoolExecutor(8) as threads:
         threads.submit(serve)
@@ -46,10 +46,9 @@ def impatient_relay(port, idle):
             listener.shutdown(socket.SHUT_RDWR)
 
 
-@on({"process", "cri"}, ONCE)
 def test_pings_keep_a_quiet_link_up(target):
     script = f"sleep {scaled(12, 90)}; echo ok"
-    with impatient_relay(target.server.port, idle=scaled(9, 20)) as port:
+    with proxy_with_idle_timeout(target.server.port, idle=scaled(9, 20)) as port:
         exec_ = [f"--server=https://127.0.0.1:{port}", "exec", "sleeper", "--", "sh", "-c", script]
         processes = [target.kubectl_over(flavour).start(*exec_) for flavour in TRANSPORTS]
         # Unlike kubectl, this client sends no pings of its own for the server to answer.
@@ -60,7 +59,7 @@ def test_pings_keep_a_quiet_link_up(target):
 
 
 @pytest.mark.slow
-@on({"process", "cri", "under-kubelet"}, ONCE)
+@on({"process", "under-kubelet"}, ONCE)
 def test_a_command_may_leave_its_input_waiting_for_over_a_minute(target):
     def run(kubectl):
         command = ["exec", "-i", "sleeper", "--", "sh", "-c", "sleep 70; wc -c"]
@@ -70,7 +69,7 @@ def test_a_command_may_leave_its_input_waiting_for_over_a_minute(target):
         assert list(threads.map(run, map(target.kubectl_over, TRANSPORTS))) == ["1000000\n"] * 2
 
 
-def go_deaf(sock):
+def drop_incoming_packets(sock):
     """Drop every packet that arrives, as a host does that has lost its power."""
     drop_all = ctypes.create_string_buffer(struct.pack("HBBI", 0x06, 0, 0, 0))  # BPF: return 0
     so_attach_filter = 26
@@ -91,7 +90,7 @@ def test_a_dead_peer_is_found_and_one_that_only_reads_nothing_is_kept(target):
     for job in jobs:
         job.wait_started()
     for link in (over_spdy.link, over_websocket.link, over_http2.link):
-        go_deaf(link.socket)
+        drop_incoming_packets(link.socket)
     for job in jobs[:3]:
         job.wait_ended(100)
     assert jobs[3].pid
@@ -101,8 +100,10 @@ def test_a_dead_peer_is_found_and_one_that_only_reads_nothing_is_kept(target):
 def test_output_that_nobody_reads_costs_nothing_and_holds_up_nothing(target):
     pod, kill = target.mortal_pod()
     memory, job = target.server.memory, target.sleep()
-    process = target.start(f"yes & {job}", pod)
-    host.wait_until_still(lambda: target.server.metric("streamsrv_bytes_total"), MiB)
+    process = target.start(f"{job} & exec yes $(printf %01023d 0)", pod)
+    writer = host.parent_of(job.wait_started())
+    wait_until(lambda: host.bytes_written_by(writer) > 65536)
+    host.wait_until_still(lambda: host.bytes_written_by(writer))
     time.sleep(scaled(0, 30))
     assert target.server.memory - memory < 32 * MiB
     assert target.kubectl.sh("echo hi", pod) == "hi\n"
@@ -110,32 +111,3 @@ def test_output_that_nobody_reads_costs_nothing_and_holds_up_nothing(target):
     job.wait_ended()
     wait_until(lambda: target.status(pod).get("phase") != "Running")
     assert host.finish(process)[0] != 0
-
-
-@on(DIRECT - {"crun"}, ONCE)
-def test_execs_leave_nothing_behind(target):
-    target.configure()
-    server, path = target.server, command_path("echo", "hi", streams="stdin stdout")
-
-    def four_execs():
-        websocket = WebSocket(target, path, V5)
-        assert exit_code(websocket.read_to_end()[3]) == 0
-        client = spdy.Spdy(spdy.upgrade(target, path, V4))
-        error, *_ = map(client.open, ["error", "stdin", "stdout"])
-        assert exit_code(client.read_to_end(error)) == 0
-        refused = [WebSocket(target, path, "v9").link, spdy.upgrade(target, path, "v9")]
-        assert [link.status for link in refused] == [403, 403]
-        for link in (websocket, client.link, *refused):
-            link.close()
-
-    def counts():
-        return server.metric("streamsrv_tasks"), server.descriptors, len(server.children)
-
-    idle, rounds = counts(), scaled(100, 5000) // 4
-    for _ in range(rounds // 5):
-        four_execs()
-    memory = server.memory
-    for _ in range(rounds):
-        four_execs()
-    wait_until(lambda: all(now <= before for now, before in zip(counts(), idle, strict=True)))
-    assert server.memory - memory < 4 * MiB

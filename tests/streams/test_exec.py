@@ -7,7 +7,7 @@ import time
 import pytest
 
 from . import host
-from .targets import EVERY, MAIN, ONCE, OWN_PROCESSES, WITH_OLD, on, scaled
+from .targets import EVERY, EVERY_KUBECTL, MAIN, ONCE, OWN_PROCESSES, on, scaled
 
 MiB = 2**20
 
@@ -16,7 +16,7 @@ def noise(size):
     return random.Random(size).randbytes(size)
 
 
-@on(EVERY, WITH_OLD)
+@on(EVERY, EVERY_KUBECTL)
 def test_streams_stay_apart_and_the_exit_code_is_true(target):
     done = target.run("sh", "-c", "cat; echo err >&2; exit 3", input=b"in\0\xff")
     assert (done.returncode, done.stdout) == (3, b"in\0\xff")
@@ -61,7 +61,7 @@ def test_a_command_may_ignore_its_input(target):
     assert (done.returncode, done.stdout) == (4, b"bye\n")
 
 
-@on(EVERY, WITH_OLD)
+@on(EVERY, EVERY_KUBECTL)
 def test_cp_there_and_back(target, tmp_path):
     files = {"big": noise(MiB), "empty": b"", "sub/näme with spaces": b"text\r\n"}
     (tmp_path / "there/sub").mkdir(parents=True)
@@ -73,7 +73,9 @@ def test_cp_there_and_back(target, tmp_path):
     assert {name: (tmp_path / "back" / name).read_bytes() for name in files} == files
 
 
-@on(OWN_PROCESSES)
+# An API server's WebSocket route closes once it has written all, and kubectl's next ping then
+# resets the connection, with the end of the output unread.
+@on(OWN_PROCESSES, without=[("under-kubelet", "websocket"), ("node", "websocket")])
 def test_a_slow_reader_gets_every_byte(target):
     process = target.start(f"head -c {8 * MiB} /dev/zero")
     size = 0
@@ -83,7 +85,7 @@ def test_a_slow_reader_gets_every_byte(target):
     assert (size, process.wait()) == (8 * MiB, 0)
 
 
-@on(MAIN)
+@on({"process"})
 def test_waiting_for_the_client_does_not_count_against_the_drain_timeout(target):
     target.configure("--drain-timeout=200ms")
     process = target.start(f"{target.sleep()} & head -c {24 * MiB} /dev/zero; exit 5")
@@ -101,28 +103,27 @@ def test_stdin_flows_after_the_command_closes_stdout(target):
     assert target.kubectl.sh(f"md5sum < {path}").split()[0] == hashlib.md5(data).hexdigest()
 
 
-@on(OWN_PROCESSES)
+@on(OWN_PROCESSES, ONCE)
 def test_a_child_that_holds_the_streams_lives_on(target):
     child = target.sleep()
     assert target.kubectl.sh(f"{child} & echo hi") == "hi\n"
     assert child.pid
 
 
-@on(MAIN)
 @pytest.mark.parametrize(("timeout", "output"), [("30s", "early\nlate\n"), ("0", "early\n")])
 def test_drain_timeout(target, timeout, output):
     target.configure(f"--drain-timeout={timeout}")
     assert target.kubectl.sh("(sleep 3; echo late) & echo early") == output
 
 
-@on(MAIN)
+@on(MAIN, ONCE)
 def test_a_child_that_floods_the_streams_does_not_keep_the_session(target):
     target.configure("--drain-timeout=200ms")
     with open("/dev/null", "wb") as nowhere:
         process = target.kubectl.start(
             "exec", "sleeper", "--", "sh", "-c", "yes & exit 6", stdout=nowhere
         )
-    assert process.wait(host.PATIENCE) == 6
+    assert process.wait(host.TIMEOUT) == 6
 
 
 @on(EVERY)

@@ -13,7 +13,7 @@ import pytest
 from tests.support.waiting import wait_until
 
 from . import host
-from .targets import MAIN, ONCE, STALL_TIMEOUT, WITH_OLD, WITH_PODS, on, scaled
+from .targets import EVERY_KUBECTL, MAIN, STALL_TIMEOUT, WITH_PODS, on, scaled
 from .tcp import Forward, fill, receive
 
 MiB = 2**20
@@ -24,7 +24,7 @@ def abort(sock):
     sock.close()
 
 
-@on(WITH_PODS, WITH_OLD)
+@on(WITH_PODS, EVERY_KUBECTL)
 @pytest.mark.parametrize("family", [socket.AF_INET, socket.AF_INET6], ids=["ipv4", "ipv6"])
 def test_a_half_closed_client_still_gets_its_answer(target, family):
     client, pod = Forward(target, family).connect()
@@ -51,7 +51,7 @@ def test_many_connections_at_once_stay_apart(target):
         assert (receive(pod, 4), receive(client, 6)) == (b"up%02d" % number, b"down%02d" % number)
 
 
-@on(WITH_PODS, WITH_OLD)
+@on(WITH_PODS, EVERY_KUBECTL)
 def test_a_refused_or_reset_connection_ends_no_other(target):
     forward = Forward(target, listen=False)
     assert receive(forward.dial()) == b""
@@ -93,7 +93,7 @@ def test_a_pod_socket_that_never_reads_holds_up_others_only_for_a_while(target):
         receive(deaf)
 
 
-@on(WITH_PODS)
+@on({"process", "under-kubelet"})
 def test_a_lone_upload_outlasts_a_pause_of_the_pod(target):
     client, pod = Forward(target).connect()
     size = fill(client)
@@ -102,7 +102,6 @@ def test_a_lone_upload_outlasts_a_pause_of_the_pod(target):
     assert len(receive(pod)) == size
 
 
-@on(MAIN, ONCE)
 def test_a_stall_timeout_of_zero_resets_nothing(target):
     target.configure("--forward-stall-timeout=0")
     forward = Forward(target)
@@ -119,7 +118,7 @@ def test_an_aborted_download_is_closed_and_ends_no_other(target):
     client, pod = forward.connect()
 
     def serve_for_ever():
-        deadline = time.monotonic() + host.PATIENCE
+        deadline = time.monotonic() + host.TIMEOUT
         while time.monotonic() < deadline:
             pod.sendall(bytes(MiB // 32))
             time.sleep(0.01)
@@ -132,7 +131,7 @@ def test_an_aborted_download_is_closed_and_ends_no_other(target):
         assert isinstance(download.exception(), ConnectionError)
 
 
-@on(MAIN)
+@on({"process"})
 def test_a_half_close_is_not_taken_for_an_abort(target):
     early, early_pod = Forward(target).connect()
     early.shutdown(socket.SHUT_WR)
@@ -176,17 +175,3 @@ def test_kubectl_hears_that_the_pod_is_gone(target):
 
     assert wait_until(exits) == 1
     assert b"error forwarding port" in forward.kubectl.stderr.read()
-
-
-@on(MAIN)
-def test_descriptors_and_memory_level_off(target):
-    target.configure()
-    forward, server = Forward(target), target.server
-    count = scaled(300, 20_000)
-    for _ in range(count // 10):
-        forward.fetch_page()
-    memory, descriptors = server.memory, server.descriptors
-    for _ in range(count):
-        forward.fetch_page()
-    wait_until(lambda: server.descriptors <= descriptors)
-    assert server.memory - memory < 4 * MiB

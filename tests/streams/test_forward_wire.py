@@ -47,7 +47,6 @@ def test_either_side_may_half_close_first(target, over, dialect):
         assert receive(pod) == b"ask"
         pod.sendall(b"answer")
     assert (client.read_to_end(data), client.read_to_end(error)) == (b"answer", b"")
-    listener.close()  # the next may get the same number, and IPv4 is tried first
 
     listener, port = listen(target, socket.AF_INET6)
     error, data = open_pair(client, port=port, requestid=1)
@@ -121,7 +120,7 @@ def test_a_refused_channel_says_so_and_leaves_the_others(target):
     assert [client.read()[0] for _ in range(4)] == [0, 1, 2, 3]
     assert client.read_until(1, b"refused").startswith(b"error forwarding port %d" % closed)
     client.write(2, b"last words")
-    client.say_goodbye()
+    client.send_close_frame()
     assert receive(accept(target, listener)) == b"last words"
 
 

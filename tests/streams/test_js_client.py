@@ -28,7 +28,7 @@ def start(target, *arguments):
 def test_exec(target):
     data = random.Random(0).randbytes(200_000)
     process = start(target, "exec", "sleeper", "sh", "-c", "cat; echo err >&2; exit 3")
-    output, errors = process.communicate(data, host.PATIENCE)
+    output, errors = process.communicate(data, host.TIMEOUT)
     assert (process.returncode, errors, output == data) == (3, b"err\n", True)
 
 
@@ -46,7 +46,7 @@ def test_attach_logs_and_watch(target):
     logs, watcher = start(target, "logs", pod), start(target, "watch", pod)
     assert host.read_line(logs.stdout) == b"ready\n"
     assert host.read_line(watcher.stdout) == b"ADDED Running\n"
-    assert start(target, "attach", pod).communicate(b"hi\n", host.PATIENCE) == (b"hi\n", b"")
+    assert start(target, "attach", pod).communicate(b"hi\n", host.TIMEOUT) == (b"hi\n", b"")
     assert host.finish(logs) == (0, b"hi\n", b"")
     assert host.read(watcher.stdout, 1000, until=b"Succeeded\n").endswith(b"MODIFIED Succeeded\n")
 

@@ -36,7 +36,7 @@ def test_restart_policies(serve_pods, tmp_path):
         manifest("unstartable", "", "Never", command=["no-such-program"]),
     )
     wait_until(lambda: int(cells(kubectl, "always")[2]) >= 2)
-    assert cells(kubectl, "on-failure") == ["0/1", "Completed", "1"]
+    wait_until(lambda: cells(kubectl, "on-failure") == ["0/1", "Completed", "1"])
     assert cells(kubectl, "never") == ["0/1", "Error", "0"]
     assert cells(kubectl, "unstartable") == ["0/1", "StartError", "0"]
     assert "no-such-program" in kubectl.output("get", "pod", "unstartable", "-o", "yaml")

@@ -24,13 +24,28 @@ def finished_pod(target, script):
     return pod
 
 
+def pod_that_logged_in_order(target, pause=0):
+    """It has logged "one", "two" on stderr `pause` seconds later, and "three", and has ended.
+
+    Stdout and stderr are separate pipes, so each line is let out only when the last is in the log.
+    """
+    script = f"echo one; read x; sleep {pause}; echo two >&2; read x; echo three"
+    pod = target.start_pod(script, stdin=True)
+    client = target.kubectl.start("attach", "-qi", pod, bufsize=0)
+    for line in "one\n", "two\n":
+        wait_until(lambda: target.kubectl.output("logs", pod).endswith(line))  # noqa: B023
+        client.stdin.write(b"\n")
+    wait_until(lambda: target.status(pod)["phase"] == "Succeeded")
+    return pod
+
+
 def numbers(first, last):
     return b"".join(b"%d\n" % number for number in range(first, last + 1))
 
 
 @on(WITH_PODS, ONCE)
 def test_the_options_of_kubectl(target):
-    pod = finished_pod(target, "echo one; sleep 2; echo two >&2; sleep 0.2; echo three")
+    pod = pod_that_logged_in_order(target, pause=1)  # kubectl rounds --since-time to a second
 
     def logs(*flags):
         return target.kubectl.output("logs", pod, *flags)
@@ -119,7 +134,7 @@ def test_a_follower_that_loses_part_of_the_log_is_failed(target):
         rotated.update(target.server.state.glob(f"logs/default/{pod}/main/0.log.*"))
         return len(rotated)
 
-    wait_until(lambda: rotations() > 100, host.PATIENCE)  # more than the server holds open
+    wait_until(lambda: rotations() > 100, host.TIMEOUT)  # more than the server holds open
     assert host.finish(follower)[0] == 1
     assert "fell behind" in target.server.log
 
@@ -137,14 +152,14 @@ def test_previous(target):
         (container,) = target.status(pod)["containerStatuses"]
         return container["restartCount"] == 1 and "running" in container["state"]
 
-    wait_until(runs_again, host.PATIENCE)
+    wait_until(runs_again, host.TIMEOUT)
     assert target.kubectl.output("logs", "--previous", "-f", pod) == "first\n"
     assert target.kubectl.output("logs", pod) == ""
 
 
 @on(MAIN, ONCE)
 def test_both_routes_over_each_transport(target):
-    pod = finished_pod(target, "echo one; sleep 0.2; echo two >&2; sleep 0.2; echo three")
+    pod = pod_that_logged_in_order(target)
     kubelet, api = (
         f"/containerLogs/default/{pod}/main",
         f"/api/v1/namespaces/default/pods/{pod}/log",
@@ -190,4 +205,4 @@ def test_a_follower_hears_that_the_server_stopped(target):
     follower = target.kubectl.start("logs", "-f", pod)
     assert host.read_line(follower.stdout) == b"hi\n"
     target.server.stop()
-    assert follower.wait(host.PATIENCE) == 1
+    assert follower.wait(host.TIMEOUT) == 1

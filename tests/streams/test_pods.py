@@ -7,7 +7,7 @@ import secrets
 from tests.support.waiting import wait_until
 
 from . import host
-from .targets import DIRECT, MAIN, ONCE, WITH_OLD, on
+from .targets import DIRECT, EVERY_KUBECTL, MAIN, ONCE, on
 
 PODS = "/api/v1/namespaces/default/pods"
 TABLE = "application/json;as=Table;v=v1;g=meta.k8s.io,application/json"
@@ -19,7 +19,7 @@ def events(target, query):
     return list(map(json.loads, answer.body.splitlines()))
 
 
-@on(DIRECT, ["websocket", "old"])
+@on(DIRECT, ["websocket", "old", "newest"])
 def test_get_pods(target):
     get = target.kubectl.output
     heading = r"NAME +READY +STATUS +RESTARTS +AGE"
@@ -32,6 +32,7 @@ def test_get_pods(target):
     assert missing.stderr == b'Error from server (NotFound): pods "nobody" not found\n'
 
 
+@on({"process"}, ["websocket", "newest"])
 def test_version_discovery_describe_and_wait(target):
     get = target.kubectl.output
     assert "Server Version: v1.34" in get("version")
@@ -70,7 +71,7 @@ def test_a_table(target):
     assert table["rows"][0]["object"]["kind"] == "PartialObjectMetadata"
 
 
-@on(MAIN, WITH_OLD[1:])
+@on(MAIN, EVERY_KUBECTL[1:])
 def test_kubectl_watches_a_pod_end(target):
     pod, kill = target.mortal_pod()
     watcher = target.kubectl.start("get", "pod", pod, "--watch", "--no-headers")

@@ -4,7 +4,10 @@ import termios
 
 from tests.support.waiting import wait_until
 
-from .targets import EVERY, ONCE, OWN_PROCESSES, WITH_OLD, on, scaled
+from .rounds import EXECS
+from .targets import DIRECT, EVERY, EVERY_KUBECTL, ONCE, OWN_PROCESSES, on, scaled
+
+SIZED_AT_START = OWN_PROCESSES - {"crun"}  # crun sets the size while the command is starting
 
 
 def run(target, *command, **size):
@@ -15,7 +18,7 @@ def is_raw(terminal):
     return not termios.tcgetattr(terminal.master)[3] & (termios.ICANON | termios.ISIG)
 
 
-@on(EVERY, WITH_OLD)
+@on(EVERY, EVERY_KUBECTL)
 def test_an_interactive_shell(target):
     terminal, job = run(target, "env", "PS1=ready>", "sh"), target.sleep()
     terminal.expect(b"ready>")
@@ -35,7 +38,7 @@ def test_an_interactive_shell(target):
     assert not is_raw(terminal)
 
 
-@on(EVERY, WITH_OLD)
+@on(EVERY, EVERY_KUBECTL)
 def test_resizing_signals_the_command(target):
     script = "trap 'stty size' WINCH; echo ready; while :; do sleep 0.1; done"
     terminal = run(target, "sh", "-c", script)
@@ -47,7 +50,7 @@ def test_resizing_signals_the_command(target):
     assert terminal.finish() == 130
 
 
-@on(OWN_PROCESSES - {"crun"})  # crun sets the size while the command is already starting
+@on(SIZED_AT_START)
 def test_the_first_size_is_there_from_the_start(target):
     for _ in range(scaled(3, 100)):
         with run(target, "stty", "size", rows=40, columns=132) as terminal:
@@ -59,6 +62,16 @@ def test_the_output_of_a_brief_command_is_never_lost(target):
     for _ in range(scaled(3, 500)):
         with run(target, "echo", "hi") as terminal:
             assert (terminal.finish(), terminal.screen) == (0, b"hi\r\n")
+
+
+@on(DIRECT, ONCE)
+def test_neither_the_first_size_nor_brief_output_loses_its_race(target):
+    """The two tests above, hundreds of times. `stty size` is as brief a command as `echo`."""
+    sized = target.kind in SIZED_AT_START
+    command, output = (["stty", "size"], b"40 132\r\n") if sized else (["echo", "hi"], b"hi\r\n")
+    for number in range(scaled(100, 2500)):
+        for exec_ in EXECS:
+            assert exec_(target, *command, tty=True) == (0, output, b""), (number, exec_.__name__)
 
 
 @on(OWN_PROCESSES, ONCE)

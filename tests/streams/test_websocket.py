@@ -97,7 +97,7 @@ def test_a_v4_client_may_write_and_close_at_once(target, size, over):
     path = f"{target.scratch()}/count"
     socket = start(target, f"sleep 0.5; wc -c > {path}", V4, over=over)
     socket.write(STDIN, bytes(size))
-    socket.say_goodbye()
+    socket.send_close_frame()
     assert wait_until(lambda: target.run("cat", path).stdout).strip() == b"%d" % size
 
 

@@ -13,9 +13,7 @@ import h2.events
 from websockets.frames import Opcode
 from websockets.protocol import CLIENT, Protocol
 
-from streamsrv.client.config import load_kubeconfig
-
-from .host import PATIENCE
+from .host import TIMEOUT
 
 DIALECTS = ["kubelet", "apiserver"]
 V4, V5 = "v4.channel.k8s.io", "v5.channel.k8s.io"
@@ -51,11 +49,9 @@ def exit_code(status):
 
 
 def connect(target, alpn):
-    tls = load_kubeconfig(target.server.kubeconfig).endpoint().tls
-    tls.set_alpn_protocols([alpn])
-    sock = socket.create_connection(("127.0.0.1", target.server.port), PATIENCE)
+    sock = socket.create_connection(("127.0.0.1", target.server.port), TIMEOUT)
     sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    return target.enter_context(tls.wrap_socket(sock, server_hostname="127.0.0.1"))
+    return target.enter_context(target.tls(alpn).wrap_socket(sock, server_hostname="127.0.0.1"))
 
 
 class Upgrade:
@@ -83,6 +79,8 @@ class Upgrade:
 
 
 class Http2:
+    """An HTTP/2 connection, which its streams read from as they need to."""
+
     def __init__(self, target):
         self.socket = connect(target, "h2")
         self.h2 = h2.connection.H2Connection()
@@ -152,22 +150,28 @@ class Http2Stream:
 
 
 class WebSocket:
-    """`over` is "http1", "http2", or an `Http2` connection to share."""
+    """A WebSocket client. `over` is "http1", "http2", or an `Http2` connection to share.
 
-    def __init__(self, target, path, *protocols, over="http1"):
+    On HTTP/1.1, `early` is a message to send in the same write as the request.
+    """
+
+    def __init__(self, target, path, *protocols, over="http1", early=None):
+        self.frames = Protocol(CLIENT, max_size=None)
+        if early:
+            self.frames.send_binary(early)
         headers = [("sec-websocket-version", "13")]
         if offers := ", ".join(filter(None, protocols)):
             headers.append(("sec-websocket-protocol", offers))
         if over == "http1":
             headers.append(("sec-websocket-key", base64.b64encode(os.urandom(16)).decode()))
-            self.link = Upgrade(target, "GET", path, "websocket", headers)
+            frames = b"".join(self.frames.data_to_send())
+            self.link = Upgrade(target, "GET", path, "websocket", headers, frames)
         else:
             connection = Http2(target) if over == "http2" else over
             headers.insert(0, (":protocol", "websocket"))
             self.link = Http2Stream(connection, "CONNECT", path, headers)
         self.accepted = self.link.status == (101 if over == "http1" else 200)
         self.protocol = self.link.headers.get("sec-websocket-protocol")
-        self.frames = Protocol(CLIENT, max_size=None)
         self.controls = []
         self._base64 = "base64" in (self.protocol or "")
         self._messages = deque()
@@ -238,7 +242,7 @@ class WebSocket:
         assert self.frames.close_rcvd.code == 1000
         return channels
 
-    def say_goodbye(self):
+    def send_close_frame(self):
         self.frames.send_close(1000)
         self.flush()
 

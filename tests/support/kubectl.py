@@ -5,18 +5,22 @@ from contextlib import suppress
 from .terminal import Terminal
 from .tools import TOOLS, need
 
-FLAVOURS = ["websocket", "spdy", "old"]
+FLAVOURS = ["websocket", "spdy", "old"]  # without "newest", which only the lab's tools install
 
 
 class Kubectl:
-    """Stock kubectl: 1.34 over `websocket` or `spdy`, or an `old` one that has only SPDY."""
+    """Stock kubectl. Leaving its `with` block kills the processes that it started.
+
+    The flavours `websocket` and `spdy` are 1.34 over that transport. `old` is 1.25, which has
+    only SPDY, and `newest` is 1.36 or later, over WebSocket.
+    """
 
     def __init__(self, kubeconfig, flavour="websocket"):
         self.flavour = flavour
-        old = TOOLS / "old/bin/kubectl" if flavour == "old" else None
+        path = TOOLS / flavour / "bin/kubectl" if flavour in ("old", "newest") else None
         cache = kubeconfig.parent / "kubectl-cache"
-        self.argv = [need("kubectl", old), f"--kubeconfig={kubeconfig}", f"--cache-dir={cache}"]
-        websockets = str(flavour == "websocket").lower()
+        self.argv = [need("kubectl", path), f"--kubeconfig={kubeconfig}", f"--cache-dir={cache}"]
+        websockets = str(flavour in ("websocket", "newest")).lower()
         self.env = os.environ | {
             "KUBECTL_REMOTE_COMMAND_WEBSOCKETS": websockets,
             "KUBECTL_PORT_FORWARD_WEBSOCKETS": websockets,

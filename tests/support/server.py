@@ -1,6 +1,7 @@
 import http.client
 import os
 import re
+import signal
 import subprocess
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -66,7 +67,7 @@ class ServerView:
 
 
 class ServerProcess(ServerView):
-    """`streamsrv serve` on a free port."""
+    """`streamsrv serve` on a free port. Leaving its `with` block stops it."""
 
     def __init__(self, folder, *flags, wait=True, program=STREAMSRV, **popen):
         super().__init__(folder)
@@ -86,10 +87,10 @@ class ServerProcess(ServerView):
         super().wait_ready()
 
     def stop(self):
-        """Shut down with no grace period, and insist that nothing went wrong on the way."""
+        """Shut down with no grace period, and check the exit code and the log."""
         if self.process.poll() is None:
             self.process.terminate()
-            self.process.send_signal(2)
+            self.process.send_signal(signal.SIGINT)  # a second signal skips the grace period
             try:
                 assert self.process.wait(30) == 0, self.log
             finally:

@@ -1,0 +1,45 @@
+"""`streamsrv`, with a way to count its live Python objects from outside.
+
+Resident memory is too coarse to show a leak of one small object for each session. Run as a
+program, this module is `streamsrv` itself, except that SIGUSR1 makes it print that count.
+"""
+
+import gc
+import os
+import re
+import signal
+import sys
+
+import trio
+
+from streamsrv.cli import main
+
+from .waiting import wait_until
+
+PROGRAM = [sys.executable, "-m", __name__]
+
+
+def live_objects(server):
+    """Ask a server that was started as `PROGRAM`, in the root of the checkout."""
+
+    def answers():
+        return re.findall(r"(?m)^live objects: (\d+)\n", server.log)
+
+    known = len(answers())
+    os.kill(server.pid, signal.SIGUSR1)
+    return int(wait_until(lambda: answers()[known:], what="the count of objects")[0])
+
+
+def _report():
+    # Both caches are bounded, but take thousands of sessions to fill.
+    trio._core._run.GLOBAL_RUN_CONTEXT.runner.deadlines._prune()
+    sys._clear_type_cache()
+    gc.collect()
+    os.write(2, b"live objects: %d\n" % sys.getallocatedblocks())
+
+
+if __name__ == "__main__":
+    signal.signal(
+        signal.SIGUSR1, lambda *_: trio.lowlevel.current_trio_token().run_sync_soon(_report)
+    )
+    main()
