@@ -1,8 +1,11 @@
+from contextlib import ExitStack
+
 import pytest
 
 from tests.support.server import ServerProcess
 from tests.support.waiting import wait_until
 
+from .clocked import ClockedServer
 from .observing import json_lines
 
 PODS = """\
@@ -27,6 +30,14 @@ def start(serve, pods):
     return lambda *flags, **options: serve(f"--pods={pods}", *flags, **options)
 
 
+@pytest.fixture
+def clocked(tmp_path, caplog):
+    """Start a server on a mock clock, with the given `Settings`."""
+    with ExitStack() as stack:
+        yield lambda **settings: stack.enter_context(ClockedServer(tmp_path, **settings))
+    assert not [record for record in caplog.get_records("call") if record.exc_info]
+
+
 @pytest.fixture(scope="session")
 def server(tmp_path_factory, pods):
     """Shared by the tests that leave it as they found it."""
@@ -35,6 +46,7 @@ def server(tmp_path_factory, pods):
     flags += ["--allow-user=alice", "--allow-group=ops", "--allow-origin=https://Console.example/"]
     with ServerProcess(folder, *flags, "--drain-timeout=200ms") as server:
         server.audit_log, server.casts = folder / "audit.jsonl", folder / "casts"
+        wait_until(lambda: any(log.read_bytes() for log in server.state.glob("logs/**/*.log")))
         yield server
 
 

@@ -1,13 +1,27 @@
 import json
+import sys
+import tempfile
 import time
 from pathlib import Path
 
+from tests.support.terminal import Terminal
 from tests.support.waiting import wait_until
 
 
 def json_lines(path):
     """The whole lines; the server may be writing another."""
     return [json.loads(line) for line in path.read_bytes().split(b"\n")[:-1]]
+
+
+def play(cast):
+    """What the real asciinema shows for a recording."""
+    argv = [sys.executable, "-m", "asciinema", "play", "--speed=1000", cast]
+    with (
+        tempfile.TemporaryDirectory() as home,
+        Terminal(argv, env={"ASCIINEMA_CONFIG_HOME": home, "LANG": "C.UTF-8"}) as terminal,
+    ):
+        assert terminal.finish() == 0, terminal.screen
+        return terminal.screen
 
 
 def is_alive(pid):

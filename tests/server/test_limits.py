@@ -146,11 +146,11 @@ def test_spdy_frames(server, audit, frames, cause):
 def test_websocket_pings(server):
     with Exec(server, "cat") as session:
         ping = Frame(Opcode.PING, b"").serialize(mask=True)
-        session.websocket.socket.sendall(ping * limits.RATE_EVENTS)
+        session.socket.sendall(ping * limits.RATE_EVENTS)
         session.echoes(b"within the limit")
-        session.websocket.socket.sendall(ping * (limits.RATE_EVENTS + 1))
+        session.socket.sendall(ping * (limits.RATE_EVENTS + 1))
         assert session.status()["message"].endswith("more than 1000 pings in 10 s")
-        assert session.websocket.close_code == 1008
+        assert session.websocket.close_rcvd.code == 1008
 
 
 @pytest.mark.parametrize(

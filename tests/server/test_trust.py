@@ -8,6 +8,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 from cryptography import x509
 
+from streamsrv import limits
 from streamsrv.certs import authority
 from streamsrv.certs.authority import Authority
 from streamsrv.certs.contexts import CertificateError
@@ -15,9 +16,8 @@ from streamsrv.certs.files import write_atomically
 from streamsrv.server.trust import OWNER
 from tests.support.kubectl import Kubectl
 from tests.support.tools import need
-from tests.support.waiting import wait_until
 
-from .wire import Exec, ask, connect, credentials, with_limits
+from .wire import Exec, ask, connect, credentials
 
 PEMS = [f"{stem}.{suffix}" for stem in ("ca", "server", "client") for suffix in ("crt", "key")]
 
@@ -85,11 +85,12 @@ def test_what_is_near_expiry_is_renewed_and_old_clients_still_get_in(start, tmp_
     connect(server, name="node.example").close()
 
 
-def test_a_running_server_renews_too(start):
-    server = start(program=with_limits(RENEWAL_INTERVAL=0.05))
+def test_a_running_server_renews_too(clocked):
+    server = clocked()
     kubeconfig = server.kubeconfig.read_bytes()
     (server.state / "client.crt").unlink()
-    wait_until(lambda: server.kubeconfig.read_bytes() != kubeconfig)
+    server.advance(limits.RENEWAL_INTERVAL)
+    assert server.kubeconfig.read_bytes() != kubeconfig
     assert server.request("/healthz").status == 200
 
 

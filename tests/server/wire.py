@@ -4,7 +4,6 @@ import http.client
 import json
 import socket
 import ssl
-import sys
 from collections import defaultdict
 from contextlib import suppress
 from urllib.parse import urlencode
@@ -12,7 +11,10 @@ from urllib.parse import urlencode
 import h2.config
 import h2.connection
 import h2.events
-import websockets.sync.client
+from websockets.client import ClientProtocol
+from websockets.frames import Opcode
+from websockets.protocol import State
+from websockets.uri import parse_uri
 
 TIMEOUT = 30
 V5 = "v5.channel.k8s.io"
@@ -27,12 +29,6 @@ UPGRADES = {
     },
 }
 WAYS = ["http/1.1", "h2", "spdy", "websocket", "tunnel"]
-
-
-def with_limits(**values):
-    """The program, with some of its fixed limits brought within a test's reach."""
-    script = f"from streamsrv import cli, limits; vars(limits).update({values!r}); cli.main()"
-    return [sys.executable, "-c", script]
 
 
 def exec_path(*argv, pod="sleeper", **flags):
@@ -144,7 +140,8 @@ class Http2:
 
     def until(self, condition):
         while not condition():
-            self.flush()
+            with suppress(ConnectionError, ssl.SSLEOFError):  # a GOAWAY may still be unread
+                self.flush()
             data = self.socket.recv(65536)
             assert data, f"the connection ended: {self.goaway}"
             for event in self.h2.receive_data(data):
@@ -173,21 +170,31 @@ class Http2:
 
 
 class Exec:
-    """A command over a v5 WebSocket."""
+    """A command over a v5 WebSocket.
+
+    It does its own I/O. The library's blocking client reads in a second thread, and a TLS socket
+    is not safe for two threads.
+    """
 
     def __init__(self, server, *argv, tls=None, **flags):
         url = f"wss://127.0.0.1:{server.port}{exec_path(*argv, **{'input': 1, **flags})}"
-        self.websocket = websockets.sync.client.connect(
-            url, sock=dial(server), ssl=tls or credentials(server), subprotocols=[V5], max_size=None
-        ).__enter__()
+        self.websocket = ClientProtocol(parse_uri(url), subprotocols=[V5], max_size=None)
+        self.socket = connect(server, tls)
         self.received = defaultdict(bytes)
+        self.websocket.send_request(self.websocket.connect())
+        while self.websocket.state is State.CONNECTING and not self.websocket.handshake_exc:
+            self._receive()
+        if self.websocket.handshake_exc:
+            self.socket.close()
+            raise self.websocket.handshake_exc
 
     @property
     def output(self):
         return self.received[1]
 
     def send(self, data, channel=0):
-        self.websocket.send(bytes([channel]) + data)
+        self.websocket.send_binary(bytes([channel]) + data)
+        self._flush()
 
     def resize(self, width, height):
         self.send(json.dumps({"Width": width, "Height": height}).encode(), 4)
@@ -203,22 +210,41 @@ class Exec:
 
     def finish(self):
         """Send EOF, and return the Status."""
-        with suppress(websockets.ConnectionClosed):
+        if self.websocket.state is State.OPEN:
             self.send(b"\0", 255)
         return self.status()
 
     def status(self):
         while not self.received[3]:
             self._receive()
-        self.websocket.close()
+        self.close()
         return json.loads(self.received[3])
 
+    def close(self):
+        """Exchange close frames, unless the connection has broken."""
+        with self.socket, suppress(OSError):
+            if self.websocket.state is State.OPEN:
+                self.websocket.send_close(1000)
+            while not self.websocket.close_rcvd:
+                self._receive()
+            self._flush()
+
+    def _flush(self):
+        if data := b"".join(self.websocket.data_to_send()):
+            self.socket.sendall(data)
+
     def _receive(self):
-        message = self.websocket.recv(TIMEOUT)
-        self.received[message[0]] += message[1:]
+        self._flush()
+        if not (data := self.socket.recv(65536)):
+            raise ConnectionError(f"the connection ended after {dict(self.received)}")
+        self.websocket.receive_data(data)
+        for event in self.websocket.events_received():
+            if getattr(event, "opcode", None) is Opcode.BINARY:
+                assert event.fin
+                self.received[event.data[0]] += event.data[1:]
 
     def __enter__(self):
         return self
 
     def __exit__(self, *_):
-        self.websocket.close()
+        self.close()
