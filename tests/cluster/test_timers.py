@@ -8,8 +8,6 @@ from streamsrv.cluster.certificates import NodeCertificate
 from streamsrv.cluster.watch import PodWatch
 from streamsrv.errors import Refused, Unavailable
 
-pytestmark = pytest.mark.usefixtures("autojump_clock")
-
 
 async def pause(backoff):
     began = trio.current_time()
@@ -17,7 +15,9 @@ async def pause(backoff):
     return trio.current_time() - began
 
 
-async def test_backoff_doubles_up_to_its_limit_and_starts_over_after_two_quiet_minutes():
+async def test_backoff_doubles_up_to_its_limit_and_starts_over_after_two_quiet_minutes(
+    autojump_clock,
+):
     backoff = Backoff("test")
     delays = [0.8, 1.6, 3.2, 6.4, 12.8, 25.6, *[30] * 200]
     factors = [await pause(backoff) / delay for delay in delays]
@@ -28,7 +28,9 @@ async def test_backoff_doubles_up_to_its_limit_and_starts_over_after_two_quiet_m
     assert await pause(backoff) <= 1.6
 
 
-async def test_a_request_that_is_unsigned_after_15_minutes_is_made_anew(tmp_path, caplog):
+async def test_a_request_that_is_unsigned_after_15_minutes_is_made_anew(
+    autojump_clock, tmp_path, caplog
+):
     created = []
 
     class NeverSigns:
@@ -50,7 +52,9 @@ async def test_a_request_that_is_unsigned_after_15_minutes_is_made_anew(tmp_path
     ("error", "lists"),
     [(None, 1), (Unavailable("away"), 1), (Refused(429, "busy"), 1), (Refused(410, "old"), 3)],
 )
-async def test_a_failing_pod_watch_backs_off_and_lists_only_when_refused(error, lists):
+async def test_a_failing_pod_watch_backs_off_and_lists_only_when_refused(
+    autojump_clock, error, lists
+):
     calls = []
 
     class Failing:

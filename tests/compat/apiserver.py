@@ -39,8 +39,8 @@ class ApiServer(ThreadingHTTPServer):
         self.callers = set()  # the client certificates presented, as DER
         self.closing = threading.Event()
         folder.mkdir(exist_ok=True)
-        Authority(folder).keep_server(["127.0.0.1"])
-        Authority(folder).keep_client("apiserver")
+        Authority(folder).ensure_server(["127.0.0.1"])
+        Authority(folder).ensure_client("apiserver")
         tls = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH, cafile=folder / "ca.crt")
         tls.load_cert_chain(folder / "server.crt", folder / "server.key")
         tls.verify_mode = ssl.CERT_OPTIONAL

@@ -50,6 +50,7 @@ VARYING = {
     r'(?<="resourceVersion": ")\d+': "<version>",
     r'(?<="duration": )(?!0\.0,)\d+\.[\de-]+': '"<seconds>"',
     r'(?<="ports": \[)\d{5}': '"<port>"',
+    r"(?<=\.streamsrv-cp-)[0-9a-f]{12}": "<random>",
     r'(?<=streamsrv-)\d[^"]*': "<release>",
     r'(?<=bad client certificate: )[^"]+': "<OpenSSL's reason>",
     r"(?<=linux/)\w+": "<machine>",

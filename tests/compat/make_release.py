@@ -22,6 +22,7 @@ from .release import RELEASES, output_of, python_with
 
 LIST_CLIENT_FILES = """
 import pkgutil, sys, streamsrv.cli, streamsrv.client
+import streamsrv.transport.http2  # the client imports it only when it is used
 for name in "exec", "attach", "cp", "logs", "port-forward":
     streamsrv.cli.main.get_command(None, name)
 for module in pkgutil.walk_packages(streamsrv.client.__path__, "streamsrv.client."):

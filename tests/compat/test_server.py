@@ -29,8 +29,9 @@ def test_a_case(server, name, released):
 
 def test_the_released_client_loads_none_of_todays_code(server, released_code):
     script = """if True:
-        import importlib.util, sys, streamsrv.cli
-        streamsrv.cli.main(sys.argv[1:], standalone_mode=False)
+        import contextlib, importlib.util, sys, streamsrv.cli
+        with contextlib.suppress(SystemExit):
+            streamsrv.cli.main(sys.argv[1:])
         assert not importlib.util.find_spec("streamsrv.testing")
         for name, module in sys.modules.items():
             if name.startswith("streamsrv"):

@@ -66,6 +66,10 @@ class ClockedServer(ServerView):
 
         trio.from_thread.run(advance, trio_token=self._token.result())
 
+    def call(self, function):
+        """Call `function` in the server's thread."""
+        return trio.from_thread.run_sync(function, trio_token=self._token.result())
+
     def _run(self):
         try:
             self._finished.set_result(trio.run(self._serve, clock=self._clock))

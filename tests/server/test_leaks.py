@@ -1,7 +1,6 @@
 """However a connection ends, it leaves nothing behind; and however its end races with the
 command's, its session is audited once."""
 
-import gc
 import logging
 import os
 import random
@@ -11,6 +10,7 @@ from collections import defaultdict
 import pytest
 
 from streamsrv import limits
+from tests.support.census import free_what_is_not_leaked
 from tests.support.waiting import wait_until
 
 from .observing import json_lines
@@ -80,7 +80,7 @@ def test_no_task_descriptor_or_allocation_is_left(clocked, caplog, tmp_path, con
         server.advance(limits.CLOSE_TIMEOUT)
         tasks = server.metric("streamsrv_tasks")
         server.advance(limits.CLOSE_TIMEOUT)
-        gc.collect()
+        server.call(free_what_is_not_leaked)
         return tasks, len(os.listdir("/proc/self/fd"))
 
     caplog.set_level(logging.ERROR)  # pytest keeps each record

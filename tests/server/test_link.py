@@ -29,7 +29,7 @@ async def linked(folder=None):
 
 @pytest.fixture
 def certificates(tmp_path):
-    Authority(tmp_path).keep_server(["localhost"])
+    Authority(tmp_path).ensure_server(["localhost"])
     return tmp_path
 
 

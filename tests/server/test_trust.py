@@ -72,8 +72,8 @@ def test_what_is_near_expiry_is_renewed_and_old_clients_still_get_in(start, tmp_
         monkeypatch.setattr(authority, lifetime, timedelta(days=29))
     (state := tmp_path / "state").mkdir()
     old = Authority(state)
-    old.keep_client(OWNER)
-    old.keep_server(["localhost", "127.0.0.1", "::1", "streamsrv.internal"])
+    old.ensure_client(OWNER)
+    old.ensure_server(["localhost", "127.0.0.1", "::1", "streamsrv.internal"])
     (kept := tmp_path / "kept").mkdir()
     for name, content in contents(state).items():
         (kept / name).write_bytes(content)

@@ -30,11 +30,15 @@ def live_objects(server):
     return int(wait_until(lambda: answers()[known:], what="the count of objects")[0])
 
 
-def _report():
-    # Both caches are bounded, but take thousands of sessions to fill.
+def free_what_is_not_leaked():
+    """Call it in the server's thread. Both caches are bounded, but fill slowly, like a leak."""
     trio._core._run.GLOBAL_RUN_CONTEXT.runner.deadlines._prune()
     sys._clear_type_cache()
     gc.collect()
+
+
+def _report():
+    free_what_is_not_leaked()
     os.write(2, b"live objects: %d\n" % sys.getallocatedblocks())
 
 
