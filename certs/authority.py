@@ -63,11 +63,11 @@ class Authority:
             raise CertificateError(f"cannot issue a certificate for {user!r}: {error}") from None
         return issue.certificate_pem(certificate), issue.key_pem(key)
 
-    def keep_client(self, user: str) -> None:
+    def ensure_client(self, user: str) -> None:
         """Issue `client.crt` and `client.key`, unless they are valid and not about to expire."""
         self._ensure("client", issue.subject(user), [_CLIENT])
 
-    def keep_server(self, hosts: Iterable[str]) -> None:
+    def ensure_server(self, hosts: Iterable[str]) -> None:
         """Likewise for `server.crt` and `server.key`, which must also name exactly `hosts`."""
         self._ensure(
             "server", issue.subject("streamsrv"), [_SERVER, issue.alternative_names(hosts)]

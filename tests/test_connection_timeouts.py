@@ -244,6 +244,14 @@ async def test_close_with_no_timeout_does_not_wait_for_the_peer(autojump_clock, 
         assert trio.current_time() == 0
 
 
+async def test_close_with_no_timeout_does_not_spin_until_delivery(autojump_clock, connected):
+    async with connected(client=True) as peer:
+        peer.link.has_undelivered = lambda: polls.append(trio.current_time()) or len(polls) < 3
+        peer.link.send_nowait, polls = lambda head, body: len(head) + len(body), []
+        await peer.connection.close(timeout=0)
+        assert polls == [0, 0.005, 0.01]
+
+
 @pytest.mark.parametrize("close_frame", [False, True])
 @pytest.mark.parametrize("unacknowledged", [False, True])
 async def test_close_returns_as_soon_as_the_peer_closes(

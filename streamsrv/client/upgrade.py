@@ -89,7 +89,7 @@ async def _websocket_over_h2(
             raise unsupported
         async with Http2Connection(link, client=True).running() as connection:
             with endpoint.waiting():
-                await connection.settled.wait()
+                await connection.settings_received.wait()
                 if not connection.h2.remote_settings.enable_connect_protocol:
                     raise unsupported
                 stream = connection.request((k.lower().encode(), v.encode()) for k, v in headers)

@@ -89,8 +89,8 @@ class Trust:
         elif is_host_name(own_name := os.uname().nodename):  # the kernel's default is "(none)"
             hosts.append(own_name)
         authority = Authority(self._folder)
-        authority.keep_server(dict.fromkeys(hosts))
-        authority.keep_client(OWNER)
+        authority.ensure_server(dict.fromkeys(hosts))
+        authority.ensure_client(OWNER)
         return authority
 
     def _load(self) -> ssl.SSLContext:

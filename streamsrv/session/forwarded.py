@@ -11,7 +11,7 @@ from ..runtime.base import Runtime
 from ..settings import Settings
 from ..tasks import STREAM_GONE, Notifier, background
 from ..transport.channel import Channel
-from ..transport.sockets import LONG_TURN, TURN, SocketLink
+from ..transport.sockets import BULK_READ_SIZE, READ_SIZE, SocketLink
 from .sessions import Session
 
 logger = logging.getLogger(__name__)
@@ -124,7 +124,7 @@ class ForwardedConnection:
     async def _download(self, data: Channel, socket: trio.abc.ReceiveStream) -> None:
         # The view is valid until the next wait, and `send_frame` copies it before that.
         receive = socket.receive_view if isinstance(socket, SocketLink) else socket.receive_some
-        size = TURN
+        size = READ_SIZE
         while piece := await receive(size - limits.FRAME_HEAD):
             self._session.bytes_out += len(piece)
             self._reply_size += len(piece)
@@ -139,7 +139,9 @@ class ForwardedConnection:
             if took > _BACK_PRESSURE:
                 self._maybe_aborted = False
             # Long frames cost less, but on a slow link they would keep other connections waiting.
-            size = LONG_TURN if len(piece) > TURN // 2 and took < _FAST_LINK else TURN
+            size = (
+                BULK_READ_SIZE if len(piece) > READ_SIZE // 2 and took < _FAST_LINK else READ_SIZE
+            )
             del piece
 
     async def _upload(self, data: Channel, socket: trio.abc.HalfCloseableStream) -> None:

@@ -15,6 +15,7 @@ from .channel import Carrier, Channel
 from .link import Buffer, Link, Outbox
 
 _DELIVERY_POLL_INTERVAL = 1
+_BRIEF_POLL_INTERVAL = 0.005  # for a close that waits for delivery and nothing more
 _STALL_PROBE_INTERVAL = 0.25
 _BRIEF_CLOSE_TIMEOUT = 2
 _KEYSTROKE_SIZE = 64  # a read of fewer bytes, framing included, is taken for typing
@@ -103,7 +104,7 @@ class Connection(Carrier):
             while not self._reader_done.is_set():
                 if self.outbox.size or self._link.has_undelivered():
                     self._active_at = trio.current_time()
-                    wait = min(timeout, _DELIVERY_POLL_INTERVAL)
+                    wait = min(timeout or _BRIEF_POLL_INTERVAL, _DELIVERY_POLL_INTERVAL)
                 elif (wait := self._active_at + timeout - trio.current_time()) <= 0:
                     return
                 with trio.move_on_after(wait):

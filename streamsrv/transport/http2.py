@@ -194,7 +194,9 @@ class Http2Connection(Http2Streams):
         config = h2.config.H2Configuration(client_side=client, header_encoding=None)
         super().__init__(h2.connection.H2Connection(config), Outbox(link))
         self.on_request: Callable[[Http2Stream], None] = Http2Stream.reset
-        self.settled = trio.Event()  # the peer's SETTINGS have arrived, or it has disconnected
+        self.settings_received = (
+            trio.Event()
+        )  # the peer's SETTINGS have arrived, or it has disconnected
         self.ended = trio.Event()
         self._link = link
 
@@ -226,7 +228,7 @@ class Http2Connection(Http2Streams):
             self.flush()
         finally:
             self.mark_all_reset()
-            self.settled.set()
+            self.settings_received.set()
             self.ended.set()
 
     def _dispatch(self, event: h2.events.Event) -> None:
@@ -240,6 +242,6 @@ class Http2Connection(Http2Streams):
             case h2.events.DataReceived():
                 self.h2.acknowledge_received_data(event.flow_controlled_length, event.stream_id)
             case h2.events.RemoteSettingsChanged():
-                self.settled.set()
+                self.settings_received.set()
             case h2.events.ConnectionTerminated():
                 raise trio.BrokenResourceError("the peer sent GOAWAY")

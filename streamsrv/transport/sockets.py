@@ -19,8 +19,8 @@ from .. import limits
 from .link import Buffer, Link
 
 # The most that a link reads at once, before other tasks get to run
-TURN = 256 * limits.KiB
-LONG_TURN = 1 * limits.MiB  # for bulk data that is passed on as a view
+READ_SIZE = 256 * limits.KiB
+BULK_READ_SIZE = 1 * limits.MiB  # for bulk data that is passed on as a view
 _TLS_RECORD = 16 * limits.KiB
 _SMALL_READ = 256
 _UNSENT_LIMIT = 512 * limits.KiB
@@ -34,7 +34,7 @@ class _ReceiveBuffer(threading.local):
     """The one receive buffer that all of a thread's links share, so an idle link holds none."""
 
     def __init__(self) -> None:
-        self.view = memoryview(bytearray(LONG_TURN))
+        self.view = memoryview(bytearray(BULK_READ_SIZE))
 
 
 _receive_buffer = _ReceiveBuffer()
@@ -91,9 +91,9 @@ class SocketLink(Link, trio.abc.HalfCloseableStream):
     async def receive_some(self, max_bytes: int | None = None) -> bytes:
         if max_bytes is not None and max_bytes < 1:
             raise ValueError("max_bytes must be at least 1")
-        return bytes(await self.receive_view(min(max_bytes or TURN, TURN)))
+        return bytes(await self.receive_view(min(max_bytes or READ_SIZE, READ_SIZE)))
 
-    async def receive_view(self, max_bytes: int = LONG_TURN) -> Buffer:
+    async def receive_view(self, max_bytes: int = BULK_READ_SIZE) -> Buffer:
         if self._receiving:
             raise trio.BusyResourceError("another task is receiving from this link")
         self._receiving = True
