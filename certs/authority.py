@@ -18,6 +18,7 @@ CA_LIFETIME = timedelta(days=3650)
 LIFETIME = timedelta(days=365)
 RENEW_BEFORE = timedelta(days=30)
 
+_Extensions = list[x509.ExtensionType]
 _CLIENT = x509.ExtendedKeyUsage([ExtendedKeyUsageOID.CLIENT_AUTH])
 _SERVER = x509.ExtendedKeyUsage([ExtendedKeyUsageOID.SERVER_AUTH])
 
@@ -69,11 +70,10 @@ class Authority:
 
     def ensure_server(self, hosts: Iterable[str]) -> None:
         """Likewise for `server.crt` and `server.key`, which must also name exactly `hosts`."""
-        self._ensure(
-            "server", issue.subject("streamsrv"), [_SERVER, issue.alternative_names(hosts)]
-        )
+        names = issue.alternative_names(hosts)
+        self._ensure("server", issue.subject("streamsrv"), [_SERVER, names])
 
-    def _ensure(self, stem: str, name: x509.Name, extensions: list[x509.ExtensionType]) -> None:
+    def _ensure(self, stem: str, name: x509.Name, extensions: _Extensions) -> None:
         key, certificate = self._read(stem)
         if (
             key
@@ -88,11 +88,7 @@ class Authority:
         self._write(stem, key, self._sign(name, key, LIFETIME, extensions))
 
     def _sign(
-        self,
-        name: x509.Name,
-        key: issue.Key,
-        lifetime: timedelta,
-        extensions: list[x509.ExtensionType],
+        self, name: x509.Name, key: issue.Key, lifetime: timedelta, extensions: _Extensions
     ) -> x509.Certificate:
         return issue.sign(name, key, self._certificate.subject, self._key, lifetime, extensions)
 

@@ -13,9 +13,7 @@ UPGRADE = "SPDY/3.1"
 VERSION_HEADER = "X-Stream-Protocol-Version"
 ACCEPTED_VERSIONS_HEADER = "X-Accepted-Stream-Protocol-Versions"
 
-MAX_DATA_FRAME = (
-    0xFFFFFF  # the largest that the length field allows; data frames are never buffered
-)
+MAX_DATA_FRAME = 0xFFFFFF  # all that the length field allows, as data frames are never buffered
 MAX_CONTROL_FRAME = 64 * 1024
 MAX_HEADER_BLOCK = 64 * 1024  # after decompression
 MAX_HEADERS = 100

@@ -66,9 +66,7 @@ class Access:
         """Raises `Refused` unless the request may go ahead."""
         user = await self._authenticate(exchange)
         exchange.describe(user=user.name, groups=user.groups)
-        if not self._is_allowed_locally(exchange.peer.identity) and not await self._review(
-            user, action
-        ):
+        if not (self._is_allowed_here(exchange.peer.identity) or await self._review(user, action)):
             raise _forbidden(user, action)
         exchange.peer.on_authorized()
         self._check_origin(exchange)
@@ -84,7 +82,7 @@ class Access:
             logger.error("cannot review a token: %s", error)
         raise Refused(401, "Unauthorized")
 
-    def _is_allowed_locally(self, identity: Identity | None) -> bool:
+    def _is_allowed_here(self, identity: Identity | None) -> bool:
         return identity is not None and (
             identity == self._owner  # compares the issuer too, as any CA can sign this name
             or identity.user in self._settings.allow_user

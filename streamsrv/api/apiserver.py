@@ -1,6 +1,7 @@
 """The API server's routes, as far as pods and their streams need them. Errors are Status JSON."""
 
 import os
+from dataclasses import dataclass
 from functools import partial
 
 from .. import __version__
@@ -49,13 +50,13 @@ _DISCOVERY: dict[str, object] = {
 }
 
 
+@dataclass(frozen=True)
 class ApiServerRoutes:
     """Maps an exchange in the API server's dialect to its `Route`. The `App` owns it."""
 
-    def __init__(self, streaming: Streaming, index: PodIndex, node: str) -> None:
-        self._streaming = streaming
-        self._index = index
-        self._node = node
+    streaming: Streaming
+    index: PodIndex
+    node: str
 
     def route(self, exchange: Exchange) -> Route:
         match exchange.segments:
@@ -90,34 +91,34 @@ class ApiServerRoutes:
     def _view(self, exchange: Exchange, namespace: str, name: str) -> Route:
         verb = "watch" if is_true(exchange.parameter("watch")) else "get" if name else "list"
         describe_target(exchange, verb, namespace, name)
-        views = PodViews(exchange, self._index, self._node)
+        views = PodViews(exchange, self.index, self.node)
         handler = {"get": views.get, "list": views.list, "watch": views.watch}[verb]
         return Route(Action(verb, "pods", namespace=namespace, name=name), handler)
 
     async def _command(self, exchange: Exchange) -> None:
         flags = ("stdin", "stdout", "stderr", "tty")
         request = exchange.request
-        pod = await self._index.find(
+        pod = await self.index.find(
             request.namespace, request.pod, lambda pod: is_running(_chosen(pod, request.container))
         )
         pod, container = _resolve(exchange, pod)
         stdio = check_stdio(**{flag: is_true(exchange.parameter(flag)) for flag in flags})
         exchange.describe(stdio=stdio)
         container = running_container(pod, container.name, request.verb)
-        await self._streaming.exec_or_attach(exchange, pod, container)
+        await self.streaming.exec_or_attach(exchange, pod, container)
 
     async def _port_forward(self, exchange: Exchange) -> None:
         ports, request = query_ports(exchange, "ports"), exchange.request
-        if not (pod := await self._index.find(request.namespace, request.pod, bool)):
+        if not (pod := await self.index.find(request.namespace, request.pod, bool)):
             raise pod_not_found(request.pod)
-        await self._streaming.port_forward(exchange, pod, ports)
+        await self.streaming.port_forward(exchange, pod, ports)
 
     async def _logs(self, exchange: Exchange) -> None:
         request = exchange.request
         options = parse_log_options(exchange, request.pod)
-        await self._index.refresh()
-        pod, container = _resolve(exchange, self._index.get(request.namespace, request.pod))
-        await self._streaming.logs(exchange, pod, container, options)
+        await self.index.refresh()
+        pod, container = _resolve(exchange, self.index.get(request.namespace, request.pod))
+        await self.streaming.logs(exchange, pod, container, options)
 
 
 def _chosen(pod: Pod, name: str) -> Container | None:

@@ -12,12 +12,10 @@ from ..errors import Refused, StreamError
 from ..observe.ledger import Ledger
 from ..observe.metrics import SESSION_VERBS
 from ..relay.tokens import Tokens
-from ..session.sessions import Sessions
 from ..tasks import STREAM_GONE
 from . import apiserver
 from .access import Access
 from .exchange import Exchange
-from .index import PodIndex
 from .kubelet import KubeletRoutes
 from .refusals import as_refusal, metric_reason, refuse
 from .streaming import Streaming
@@ -31,19 +29,12 @@ class App:
     The two `handle` methods turn every error into a response, and audit the refusals.
     """
 
-    def __init__(
-        self,
-        streaming: Streaming,
-        index: PodIndex,
-        sessions: Sessions,
-        access: Access,
-        ledger: Ledger,
-        node: str,
-    ) -> None:
+    def __init__(self, streaming: Streaming, access: Access, ledger: Ledger) -> None:
         def render_metrics() -> bytes:
-            sessions.sweep()
+            streaming.sessions.sweep()
             return ledger.render_metrics(trio.lowlevel.current_statistics().tasks_living)
 
+        index, node = streaming.index, streaming.settings.node_name
         self._streaming = streaming
         self._access = access
         self._ledger = ledger

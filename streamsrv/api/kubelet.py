@@ -1,6 +1,7 @@
 """The kubelet's routes. Errors are plain text."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 
 from ..errors import Refused
@@ -17,21 +18,19 @@ from .streaming import Streaming, check_stdio, query_ports
 _VERBS = {"POST": "create", "PUT": "update", "PATCH": "patch", "DELETE": "delete"}
 
 
+@dataclass(frozen=True)
 class KubeletRoutes:
     """Maps an exchange in the kubelet's dialect to its `Route`. The `App` owns it."""
 
-    def __init__(
-        self, streaming: Streaming, index: PodIndex, node: str, render_metrics: Callable[[], bytes]
-    ) -> None:
-        self._streaming = streaming
-        self._index = index
-        self._render_metrics = render_metrics
-        self._node = node
+    streaming: Streaming
+    index: PodIndex
+    node: str
+    render_metrics: Callable[[], bytes]
 
     def route(self, exchange: Exchange) -> Route:
         def action(*subresources: str, verb: str | None = None) -> Action:
             verb = verb or _VERBS.get(exchange.method, "get")
-            return Action(verb, "nodes", subresources, name=self._node)
+            return Action(verb, "nodes", subresources, name=self.node)
 
         # A WebSocket upgrade is a GET, but permission to read must not allow it.
         create = action("proxy", verb="create")
@@ -58,7 +57,7 @@ class KubeletRoutes:
     async def _container(self, exchange: Exchange, uid: list[str]) -> tuple[Pod, Container]:
         """The running container that the request names. `uid` holds the path's pod UID, if any."""
         request = exchange.request
-        pod = await self._index.find(
+        pod = await self.index.find(
             request.namespace,
             request.pod,
             lambda pod: uid in ([], [pod.uid]) and is_running(pod.container(request.container)),
@@ -73,23 +72,23 @@ class KubeletRoutes:
             **{flag: exchange.parameter(name) == "1" for flag, name in names.items()}
         )
         exchange.describe(stdio=stdio)
-        await self._streaming.exec_or_attach(exchange, *await self._container(exchange, uid))
+        await self.streaming.exec_or_attach(exchange, *await self._container(exchange, uid))
 
     async def _run(self, exchange: Exchange, uid: list[str]) -> None:
         line = exchange.parameter("cmd") or parse_query(await exchange.body()).get("cmd", [""])[0]
         exchange.describe(command=line.split(" ") if line else [])
-        await self._streaming.run(exchange, *await self._container(exchange, uid))
+        await self.streaming.run(exchange, *await self._container(exchange, uid))
 
     async def _port_forward(self, exchange: Exchange, uid: list[str]) -> None:
         ports, request = query_ports(exchange, "port"), exchange.request
-        pod = await self._index.find(
+        pod = await self.index.find(
             request.namespace, request.pod, lambda pod: uid in ([], [pod.uid])
         )
         if not pod:
             raise Refused(404, "pod does not exist")
         if uid not in ([], [pod.uid]):
             raise Refused(404, "pod not found")
-        await self._streaming.port_forward(exchange, pod, ports)
+        await self.streaming.port_forward(exchange, pod, ports)
 
     async def _logs(self, exchange: Exchange) -> None:
         request = exchange.request
@@ -100,23 +99,23 @@ class KubeletRoutes:
         except Refused as error:
             why = "Invalid request." if error.status == 422 else "Unable to decode query."
             raise Refused(error.status, f'{{"message": "{why}"}}') from None
-        await self._index.refresh()
-        if not (pod := self._index.get(request.namespace, request.pod)):
+        await self.index.refresh()
+        if not (pod := self.index.get(request.namespace, request.pod)):
             raise Refused(404, f'pod "{request.pod}" does not exist')
         if not (container := pod.container(request.container)):
             raise Refused(404, f'container "{request.container}" not found in pod "{request.pod}"')
-        await self._streaming.logs(exchange, pod, container, options)
+        await self.streaming.logs(exchange, pod, container, options)
 
     async def _pods(self, exchange: Exchange) -> None:
-        await self._index.refresh()
-        pods = self._index.all()
+        await self.index.refresh()
+        pods = self.index.all()
         if exchange.segments == ["runningpods"]:
             pods = [pod for pod in pods if any(map(is_running, pod.containers))]
-        items = [objects.pod_object(pod, self._index.version_of(pod), self._node) for pod in pods]
-        await exchange.respond_json(objects.pod_list(items, self._index.version))
+        items = [objects.pod_object(pod, self.index.version_of(pod), self.node) for pod in pods]
+        await exchange.respond_json(objects.pod_list(items, self.index.version))
 
     async def _metrics(self, exchange: Exchange) -> None:
-        await exchange.respond(200, self._render_metrics(), metrics.CONTENT_TYPE)
+        await exchange.respond(200, self.render_metrics(), metrics.CONTENT_TYPE)
 
 
 async def _no_such_page() -> None:

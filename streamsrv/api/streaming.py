@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import closing
+from dataclasses import dataclass
 from functools import partial
 
 import trio
@@ -51,6 +52,7 @@ def query_ports(exchange: Exchange, parameter: str) -> list[int]:
         raise Refused(400, str(error)) from None
 
 
+@dataclass(frozen=True)
 class Streaming:
     """Serves an exchange as a session. A worker owns it, and `jobs` is that worker's nursery.
 
@@ -58,19 +60,11 @@ class Streaming:
     session has ended and its connection is closed.
     """
 
-    def __init__(
-        self,
-        settings: Settings,
-        runtime: Runtime,
-        index: PodIndex,
-        sessions: Sessions,
-        jobs: trio.Nursery,
-    ) -> None:
-        self._settings = settings
-        self._runtime = runtime
-        self._index = index
-        self._sessions = sessions
-        self._jobs = jobs
+    settings: Settings
+    runtime: Runtime
+    index: PodIndex
+    sessions: Sessions
+    jobs: trio.Nursery
 
     async def exec_or_attach(self, exchange: Exchange, pod: Pod, container: Container) -> None:
         if exchange.request.verb == "exec":
@@ -82,11 +76,11 @@ class Streaming:
         else:
             name = negotiate_websocket(exchange, remotecommand.WEBSOCKET_VERSIONS)
             version = remotecommand.WEBSOCKET_VERSIONS[name]
-        with self._sessions.open(exchange.request) as session:
+        with self.sessions.open(exchange.request) as session:
             link = await exchange.switch(name)
             start_job = partial(self._start_job, session, pod, container)
             if exchange.upgrade == "spdy":
-                timeout = self._settings.stream_creation_timeout
+                timeout = self.settings.stream_creation_timeout
                 await commands.serve_spdy(session, link, version, start_job, timeout)
             else:
                 await commands.serve_websocket(session, link, version, start_job)
@@ -95,13 +89,13 @@ class Streaming:
         self, session: Session, pod: Pod, container: Container, streams: ClientStreams
     ) -> None:
         kind = ContainerJob if session.request.verb == "attach" else Job
-        job = kind(session.request, self._runtime, pod, container, self._settings, self._jobs)
-        attachment = Attachment(session, streams, job, self._settings)
-        self._jobs.start_soon(self._sessions.finish_before_shutdown, attachment.run)
+        job = kind(session.request, self.runtime, pod, container, self.settings, self.jobs)
+        attachment = Attachment(session, streams, job, self.settings)
+        self.jobs.start_soon(self.sessions.finish_before_shutdown, attachment.run)
 
     async def run(self, exchange: Exchange, pod: Pod, container: Container) -> None:
         check_command(argv := exchange.request.command)
-        with self._sessions.open(exchange.request) as session:
+        with self.sessions.open(exchange.request) as session:
             start_job = partial(self._start_job, session, pod, container)
             match await commands.run_to_end(session, start_job):
                 case Exited(0), output:
@@ -120,9 +114,9 @@ class Streaming:
             channel_versions = portforward.CHANNEL_VERSIONS if ports else {}
             name = negotiate_websocket(exchange, [portforward.TUNNEL, *channel_versions])
         exchange.describe(ports=ports)
-        with self._sessions.open(exchange.request) as session:
+        with self.sessions.open(exchange.request) as session:
             link = await exchange.switch(name)
-            forwarder = Forwarder(session, self._runtime, pod, self._settings)
+            forwarder = Forwarder(session, self.runtime, pod, self.settings)
             if exchange.upgrade == "spdy" or name == portforward.TUNNEL:
                 kind = TunnelledSpdyConnection if name == portforward.TUNNEL else SpdyConnection
                 await forwarder.serve_spdy(kind(link, client=False))
@@ -135,7 +129,7 @@ class Streaming:
         self, exchange: Exchange, pod: Pod, container: Container, options: LogOptions
     ) -> None:
         def is_running() -> bool:
-            now = self._index.get(pod.namespace, pod.name)
+            now = self.index.get(pod.namespace, pod.name)
             run = now.container(container.name) if now and now.uid == pod.uid else None
             if not run or run.state != "running" or options.previous:
                 return False
@@ -143,7 +137,7 @@ class Streaming:
 
         with closing(await self._open_log(pod, container, options.previous)) as files:
             if isinstance(exchange, PlainExchange):
-                with self._sessions.open(exchange.request) as session:
+                with self.sessions.open(exchange.request) as session:
                     await exchange.start_body("text/plain")
                     await LogSender(session, files, options, is_running, exchange.send).run()
                     if isinstance(session.outcome, Completed):
@@ -154,7 +148,7 @@ class Streaming:
             if exchange.upgrade == "spdy":
                 raise Refused(400, "logs are served over plain HTTP or WebSocket, not SPDY")
             name = negotiate_websocket(exchange, _LOG_FRAMINGS)
-            with self._sessions.open(exchange.request) as session:
+            with self.sessions.open(exchange.request) as session:
                 link = await exchange.switch(name)
                 connection = LogConnection(link, _LOG_FRAMINGS[name], client=False)
                 session.end_with(connection)
@@ -168,7 +162,7 @@ class Streaming:
 
     async def _open_log(self, pod: Pod, container: Container, previous: bool) -> LogFiles:
         where = f'container "{container.name}" in pod "{pod.name}"'
-        if not (path := await self._runtime.log_file(pod, container, previous)):
+        if not (path := await self.runtime.log_file(pod, container, previous)):
             if previous:
                 raise Refused(400, f"previous terminated {where} not found")
             raise Refused(400, f"{where} is waiting to start: {container.reason}")

@@ -9,7 +9,7 @@ from ..client.podclient import PodClient
 from ..protocols.remotecommand import TerminalSize
 from . import console
 from .interactive import choose_stdio, interact, stream_options
-from .target import ClientCommand, choose_container, client_options, container_option, pod_argument
+from .target import choose_container, client_command, client_options, container_option, pod_argument
 
 _DETACH_KEYS = b"\x10\x11"  # ctrl-p,ctrl-q
 
@@ -28,14 +28,11 @@ def _parse_keys(ctx: click.Context, param: click.Parameter, text: str | None) ->
     return bytes(sequence)
 
 
-@click.command(
+@client_command(
     "attach",
-    cls=ClientCommand,
-    epilog="""\b
-Examples:
-  streamsrv attach demo
-  streamsrv attach -it shell
-  streamsrv attach -it shell --detach-keys ctrl-a,d""",
+    "streamsrv attach demo",
+    "streamsrv attach -it shell",
+    "streamsrv attach -it shell --detach-keys ctrl-a,d",
 )
 @pod_argument
 @container_option

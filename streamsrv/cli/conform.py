@@ -18,7 +18,7 @@ from ..conform.target import Dialect, Target
 from ..errors import StreamError
 from . import console
 from .params import DURATION, FILE
-from .target import ClientCommand
+from .target import ClientCommand, kubeconfig_option
 
 
 class _CannotRun(click.ClickException):
@@ -52,11 +52,7 @@ class _CannotRun(click.ClickException):
     default="20s",
     help="Each check's deadline, on top of any timer that it waits out. Default: 20s.",
 )
-@click.option(
-    "--kubeconfig",
-    type=FILE,
-    help="Default: $KUBECONFIG, else ~/.kube/config, else the local server's.",
-)
+@kubeconfig_option
 @click.option("--context", help="Default: the kubeconfig's current one.")
 def command(
     pod: str | None,

@@ -10,7 +10,7 @@ import click
 from ..client.copy import Copier, size_of
 from ..client.podclient import PodClient
 from . import console
-from .target import ClientCommand, choose_container, client_options, container_option
+from .target import choose_container, client_command, client_options, container_option
 
 _REDRAW_INTERVAL = 0.1
 _CLEAR_LINE = "\r\x1b[K"
@@ -73,14 +73,11 @@ class _Progress:
                 os.write(2, (_CLEAR_LINE + line).encode())
 
 
-@click.command(
+@client_command(
     "cp",
-    cls=ClientCommand,
-    epilog="""\b
-Examples:
-  streamsrv cp notes.txt demo:/tmp/
-  streamsrv cp ./site shop/web:/srv -c nginx
-  streamsrv cp demo:/var/log ./logs""",
+    "streamsrv cp notes.txt demo:/tmp/",
+    "streamsrv cp ./site shop/web:/srv -c nginx",
+    "streamsrv cp demo:/var/log ./logs",
 )
 @click.argument("source", type=click.Path(readable=False))
 @click.argument("target", type=click.Path(readable=False))

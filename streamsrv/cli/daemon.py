@@ -17,7 +17,7 @@ from ..errors import ConfigError
 from ..observe.logformat import configure_logging
 from ..runtime.base import Runtime
 from ..runtime.local.logwriter import Rotation
-from ..runtime.local.manifests import Manifest, load_manifests
+from ..runtime.local.manifests import load_manifests
 from ..runtime.local.runtime import ProcessRuntime
 from ..server.lifecycle import Server, serving
 from ..server.state import lock_state
@@ -29,15 +29,9 @@ logger = logging.getLogger(__name__)
 _DEMO = Path(__file__).parents[1] / "runtime/local/demo.yaml"
 _SIGNALS = signal.SIGTERM, signal.SIGINT, signal.SIGHUP
 _RUNTIMES_OF_FLAG = {
-    "pods": ["process"],
-    "log_max_size": ["process"],
-    "log_max_files": ["process"],
-    "register_node": ["process"],
-    "runtime_endpoint": ["cri"],
-    "exec_via": ["cri"],
-    "cri_listen": ["cri"],
-    "runtime_root": ["oci", "cri"],
-    "oci_binary": ["oci", "cri"],
+    **dict.fromkeys(["pods", "log_max_size", "log_max_files", "register_node"], ("process",)),
+    **dict.fromkeys(["runtime_endpoint", "exec_via", "cri_listen"], ("cri",)),
+    **dict.fromkeys(["runtime_root", "oci_binary"], ("oci", "cri")),
 }
 
 
@@ -156,7 +150,9 @@ def _make_runtime(settings: Settings, options: Options) -> Runtime:
         manifests = load_manifests(options.pods or _DEMO)
         if not manifests:
             logger.warning("%s holds no pods", options.pods)
-        _warn_of_volumes(manifests)
+        for manifest in manifests:
+            if any(container.volume_mounts for container in manifest.all_containers):
+                logger.warning("pod %s: volumes are ignored", "/".join(manifest.key))
         return ProcessRuntime(settings.state_dir, manifests, rotation=options.rotation)
     if options.runtime == "oci":
         from ..runtime.oci.runtime import OciRuntime
@@ -169,12 +165,6 @@ def _make_runtime(settings: Settings, options: Options) -> Runtime:
     return CriRuntime(
         options.runtime_endpoint, options.exec_via, options.runtime_root, options.oci_binary
     )
-
-
-def _warn_of_volumes(manifests: list[Manifest]) -> None:
-    for manifest in manifests:
-        if any(container.volume_mounts for container in manifest.all_containers):
-            logger.warning("pod %s: volumes are ignored", "/".join(manifest.key))
 
 
 def _print_welcome(server: Server, options: Options) -> None:

@@ -5,17 +5,14 @@ import click
 from ..client.podclient import PodClient
 from . import console
 from .interactive import choose_stdio, interact, stream_options
-from .target import ClientCommand, choose_container, client_options, container_option, pod_argument
+from .target import choose_container, client_command, client_options, container_option, pod_argument
 
 
-@click.command(
+@client_command(
     "exec",
-    cls=ClientCommand,
-    epilog="""\b
-Examples:
-  streamsrv exec demo -- date
-  streamsrv exec -it pod/demo -c main -- sh
-  streamsrv exec -i -n shop db -- psql < schema.sql""",
+    "streamsrv exec demo -- date",
+    "streamsrv exec -it pod/demo -c main -- sh",
+    "streamsrv exec -i -n shop db -- psql < schema.sql",
 )
 @pod_argument
 @click.argument("argv", nargs=-1, metavar="-- COMMAND [ARG]...")

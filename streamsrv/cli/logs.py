@@ -8,17 +8,14 @@ from ..client.logs import read_log
 from ..client.podclient import PodClient
 from . import console
 from .params import DURATION
-from .target import ClientCommand, choose_container, client_options, container_option, pod_argument
+from .target import choose_container, client_command, client_options, container_option, pod_argument
 
 
-@click.command(
+@client_command(
     "logs",
-    cls=ClientCommand,
-    epilog="""\b
-Examples:
-  streamsrv logs demo
-  streamsrv logs -f --tail 10 pod/demo -c main
-  streamsrv logs --since 1h --timestamps demo""",
+    "streamsrv logs demo",
+    "streamsrv logs -f --tail 10 pod/demo -c main",
+    "streamsrv logs --since 1h --timestamps demo",
 )
 @pod_argument
 @click.argument("named", metavar="[CONTAINER]", required=False)

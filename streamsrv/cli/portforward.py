@@ -15,17 +15,14 @@ from ..errors import ConfigError, StreamError
 from ..settings import join_address
 from ..tasks import background
 from . import console
-from .target import ClientCommand, client_options, pod_argument
+from .target import client_command, client_options, pod_argument
 
 
-@click.command(
+@client_command(
     "port-forward",
-    cls=ClientCommand,
-    epilog="""\b
-Examples:
-  streamsrv port-forward web 8080
-  streamsrv port-forward pod/web 8000:80 9000:metrics
-  streamsrv port-forward svc/web :80""",
+    "streamsrv port-forward web 8080",
+    "streamsrv port-forward pod/web 8000:80 9000:metrics",
+    "streamsrv port-forward svc/web :80",
 )
 @pod_argument
 @click.argument("ports", nargs=-1, required=True, metavar="[LOCAL:]PORT...")

@@ -35,11 +35,11 @@ def choice(*values: str) -> dict[str, Any]:
     return {"type": click.Choice(values), "default": values[0]}
 
 
-def duration(seconds: float) -> dict[str, Any]:
-    return {
-        "type": DURATION,
-        "default": f"{seconds / 3600:g}h" if seconds >= 3600 else f"{seconds:g}s",
-    }
+def duration_flag(name: str, help: str) -> Callable[[Any], Any]:
+    """Declare a flag whose default is that of the `Settings` field of the same name."""
+    seconds = getattr(Settings, name.removeprefix("--").replace("-", "_"))
+    default = f"{seconds / 3600:g}h" if seconds >= 3600 else f"{seconds:g}s"
+    return flag(name, help, type=DURATION, default=default)
 
 
 _NAMES: dict[str, Any] = {"type": _CommaSeparated(), "multiple": True}
@@ -105,30 +105,21 @@ Examples:
     type=_ip_address,
     metavar="IP",
 )
-@flag(
-    "--stream-creation-timeout",
-    "How long a client has to open its streams.",
-    **duration(Settings.stream_creation_timeout),
+@duration_flag("--stream-creation-timeout", "How long a client has to open its streams.")
+@duration_flag(
+    "--idle-timeout", "End a session that carries no data for this long; 0 for no limit."
 )
-@flag(
-    "--idle-timeout",
-    "End a session that carries no data for this long; 0 for no limit.",
-    **duration(Settings.idle_timeout),
-)
-@flag(
-    "--drain-timeout",
-    "How long a finished command's children may keep its stdout and stderr open.",
-    **duration(Settings.drain_timeout),
+@duration_flag(
+    "--drain-timeout", "How long a finished command's children may keep its stdout and stderr open."
 )
 @flag(
     "--on-disconnect",
     "What a command gets when its client disconnects: SIGHUP, SIGKILL or no signal.",
     **choice("hangup", "kill", "keep"),
 )
-@flag(
+@duration_flag(
     "--forward-stall-timeout",
     "Reset a forwarded connection that blocks others in its tunnel this long; 0 for no limit.",
-    **duration(Settings.forward_stall_timeout),
 )
 @flag(
     "--forward-errors",
@@ -141,11 +132,7 @@ Examples:
     type=click.IntRange(1),
     default=Settings.max_sessions,
 )
-@flag(
-    "--shutdown-grace",
-    "How long sessions may continue after SIGTERM.",
-    **duration(Settings.shutdown_grace),
-)
+@duration_flag("--shutdown-grace", "How long sessions may continue after SIGTERM.")
 @flag("--audit-log", "Append a JSON line here for each session start, end and refusal.", type=FILE)
 @flag("--record-dir", "Record terminal sessions here as asciicast files.", type=FOLDER)
 @flag("--record-input", "Record what is typed too, passwords included.", is_flag=True)

@@ -37,15 +37,20 @@ class ClientCommand(click.Command):
             yield from (name, value) if re.match(r"-[a-z]=", arg) else [arg]
 
 
+def client_command(name: str, *examples: str) -> Callable[[Callable[..., None]], ClientCommand]:
+    """Declare a client subcommand, whose help ends with `examples`."""
+    return click.command(name, ClientCommand, epilog="\n  ".join(["\b\nExamples:", *examples]))
+
+
+_KUBECONFIG_HELP = "Default: $KUBECONFIG, else ~/.kube/config, else the local server's."
+kubeconfig_option = click.option("--kubeconfig", type=FILE, help=_KUBECONFIG_HELP)
+
+
 def client_options(function: Callable[..., None]) -> Callable[..., None]:
     """Add the connection flags to a subcommand, which receives them as one `PodClient`."""
 
     @click.option("-n", "--namespace", help="The pod's namespace. Default: that of the context.")
-    @click.option(
-        "--kubeconfig",
-        type=FILE,
-        help="Default: $KUBECONFIG, else ~/.kube/config, else the local server's.",
-    )
+    @kubeconfig_option
     @click.option("--context", help="The kubeconfig context. Default: the current one.")
     @click.option(
         "--transport",

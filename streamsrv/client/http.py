@@ -23,6 +23,7 @@ TIMEOUT = 30  # seconds to connect, and again for the response's headers to arri
 _MAX_REFUSAL = 64 * 1024
 
 Headers = Iterable[tuple[str, str]]
+_Head = h11.Response | h11.InformationalResponse
 
 
 class HttpError(StreamError):
@@ -91,12 +92,7 @@ class Response:
     It borrows `link` from whoever opened it. One task at a time may read, until the link is closed.
     """
 
-    def __init__(
-        self,
-        link: SocketLink,
-        parser: h11.Connection,
-        head: h11.Response | h11.InformationalResponse,
-    ) -> None:
+    def __init__(self, link: SocketLink, parser: h11.Connection, head: _Head) -> None:
         self.link = link
         self.status, self.reason = head.status_code, head.reason.decode("latin-1")
         self.headers = [(name.decode(), value.decode("latin-1")) for name, value in head.headers]
@@ -172,7 +168,7 @@ async def send_request(
     await link.send_all(head + parser.send(h11.Data(body)) + parser.send(h11.EndOfMessage()))
     while True:
         event = await _next_event(link, parser)
-        assert isinstance(event, h11.Response | h11.InformationalResponse)
+        assert isinstance(event, _Head)
         if event.status_code == 101:
             link.unread(parser.trailing_data[0])
         if event.status_code == 101 or event.status_code >= 200:

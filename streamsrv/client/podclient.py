@@ -77,11 +77,7 @@ class PodClient:
         return self._authenticated(_get, path)
 
     def command(
-        self,
-        pod: str,
-        container: str | None,
-        argv: Sequence[str] | None,
-        stdio: Stdio,
+        self, pod: str, container: str | None, argv: Sequence[str] | None, stdio: Stdio
     ) -> AbstractAsyncContextManager[RemoteProcess]:
         """Exec `argv` in the container, or attach to its main process if `argv` is None."""
         query: Query = {

@@ -43,18 +43,16 @@ class _Http1Upgrade(UpgradeExchange):
         self, status: int, body: bytes, content_type: str = TEXT, headers: Headers = ()
     ) -> None:
         self.answered = True
-        await _respond_and_close(
-            self._link, status, body, [("Content-Type", content_type), *headers]
-        )
+        fields = [("Content-Type", content_type), *headers]
+        await _respond_and_close(self._link, status, body, fields)
 
     async def switch(self, protocol: str) -> Link:
         self.answered = True
         if self.upgrade == "spdy":
             headers, protocol_header = [("Upgrade", spdy.UPGRADE)], spdy.VERSION_HEADER
         else:
-            accept = generate_accept_token(
-                (self.header("sec-websocket-key") or "").encode("latin-1")
-            )
+            key = (self.header("sec-websocket-key") or "").encode("latin-1")
+            accept = generate_accept_token(key)
             headers = [("Upgrade", "websocket"), ("Sec-WebSocket-Accept", accept.decode())]
             protocol_header = "Sec-WebSocket-Protocol"
         if protocol:

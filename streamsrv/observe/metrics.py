@@ -1,13 +1,9 @@
 """Prometheus metrics. Every label value comes from a fixed set, never from a request's text."""
 
-from prometheus_client import (
-    CollectorRegistry,
-    Counter,
-    Gauge,
-    Histogram,
-    ProcessCollector,
-    generate_latest,
-)
+from typing import Any
+
+import prometheus_client as prometheus
+from prometheus_client import Counter, Gauge, Histogram
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 SESSION_VERBS = ("exec", "attach", "run", "portforward", "logs")
@@ -21,33 +17,18 @@ class Metrics:
     """The metrics of one server, in a registry of their own. The ledger owns and updates them."""
 
     def __init__(self) -> None:
-        self._registry = registry = CollectorRegistry()
-        ProcessCollector(registry=registry)
-        self.sessions = Counter(
-            "streamsrv_sessions",
-            "Sessions that have ended.",
-            ["verb", "transport", "protocol", "outcome"],
-            registry=registry,
-        )
-        self.active = Gauge(
-            "streamsrv_active_sessions", "Sessions under way.", ["verb"], registry=registry
-        )
-        self.bytes = Counter(
-            "streamsrv_bytes",
-            "User data carried, in from clients and out to them.",
-            ["verb", "direction"],
-            registry=registry,
-        )
-        self.start_latency = Histogram(
-            "streamsrv_session_start_seconds",
-            "From the admission of an exec or attach to its running process.",
-            ["verb"],
-            registry=registry,
-        )
-        self.refusals = Counter(
-            "streamsrv_refusals", "Refused requests and connections.", ["reason"], registry=registry
-        )
-        self.tasks = Gauge("streamsrv_tasks", "Live trio tasks.", registry=registry)
+        self._registry = prometheus.CollectorRegistry()
+        prometheus.ProcessCollector(registry=self._registry)
+        ours: dict[str, Any] = {"namespace": "streamsrv", "registry": self._registry}
+        by_outcome = ["verb", "transport", "protocol", "outcome"]
+        self.sessions = Counter("sessions", "Sessions that have ended.", by_outcome, **ours)
+        self.active = Gauge("active_sessions", "Sessions under way.", ["verb"], **ours)
+        carried = "User data carried, in from clients and out to them."
+        self.bytes = Counter("bytes", carried, ["verb", "direction"], **ours)
+        latency = "From the admission of an exec or attach to its running process."
+        self.start_latency = Histogram("session_start_seconds", latency, ["verb"], **ours)
+        self.refusals = Counter("refusals", "Refused requests and connections.", ["reason"], **ours)
+        self.tasks = Gauge("tasks", "Live trio tasks.", **ours)
         # A series that starts at its first event would hide that event from `increase()`.
         for verb in SESSION_VERBS:
             self.active.labels(verb)
@@ -55,4 +36,4 @@ class Metrics:
             self.refusals.labels(reason)
 
     def render(self) -> bytes:
-        return generate_latest(self._registry)
+        return prometheus.generate_latest(self._registry)

@@ -43,8 +43,6 @@ class Tokens:
     def redeem(self, segments: list[str]) -> PendingRequest:
         """Take the segments of a path. Its token is spent even if the rest of it is wrong."""
         expiry, pending = self._pending.pop(segments[-1], (0, None))
-        if not (
-            pending and expiry > trio.current_time() and segments[:-1] == [pending.request.verb]
-        ):
+        if not pending or expiry <= trio.current_time() or segments[:-1] != [pending.request.verb]:
             raise Refused(404, "404 page not found")
         return pending

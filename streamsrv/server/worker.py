@@ -56,8 +56,7 @@ async def open_worker(
         connections.start_soon(index.keep_current)
         connections.start_soon(sessions.keep_sweeping)
         streaming = Streaming(settings, runtime, index, sessions, jobs)
-        access = Access(settings, trust.owner, reviewer)
-        app = App(streaming, index, sessions, access, ledger, settings.node_name)
+        app = App(streaming, Access(settings, trust.owner, reviewer), ledger)
         yield Worker(
             connections,
             HttpServer(app.handle, ledger, trust.context),

@@ -49,7 +49,8 @@ class Forwarder:
         """Open one connection to each port at once. The session ends when all of them have."""
 
         async def forward(name: str) -> None:
-            await self._forward(name)
+            await self._forwarded[name].forward()
+            del self._forwarded[name]
             if not self._forwarded:
                 self._session.end(Completed())
 
@@ -68,7 +69,8 @@ class Forwarder:
 
     def _accept(self, connection: SpdyConnection, nursery: trio.Nursery, channel: Channel) -> bool:
         async def forward(name: str) -> None:
-            for ended in (await self._forward(name)).channels.values():
+            await self._forwarded[name].forward()
+            for ended in self._forwarded.pop(name).channels.values():
                 ended.write_eof()
                 connection.forget(ended)
 
@@ -103,10 +105,6 @@ class Forwarder:
         self._forwarded[name] = forwarded
         return forwarded
 
-    async def _forward(self, name: str) -> ForwardedConnection:
-        await self._forwarded[name].forward()
-        return self._forwarded.pop(name)
-
     def _follow(self, connection: Connection) -> None:
         connection.on_stall = self._on_stall
         self._session.end_with(connection)
@@ -124,6 +122,5 @@ class Forwarder:
         if len(self._forwarded) > 1 and 0 < self._settings.forward_stall_timeout <= seconds:
             for forwarded in self._forwarded.values():
                 if forwarded.channels.get("data") is channel:
-                    forwarded.reset(
-                        f"reset a connection that held up the others for {seconds:.0f}s"
-                    )
+                    why = f"reset a connection that held up the others for {seconds:.0f}s"
+                    forwarded.reset(why)

@@ -147,7 +147,7 @@ class Node:
         self._nursery = nursery
         index, access = PodIndex(self.runtime), Access(settings, OWNER, None)
         streaming = Streaming(settings, self.runtime, index, self.sessions, nursery)
-        self._app = App(streaming, index, self.sessions, access, ledger, "node")
+        self._app = App(streaming, access, ledger)
         nursery.start_soon(self.sessions.keep_sweeping)
 
     @property

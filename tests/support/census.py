@@ -9,6 +9,7 @@ import os
 import re
 import signal
 import sys
+import urllib.parse
 
 import trio
 
@@ -31,9 +32,10 @@ def live_objects(server):
 
 
 def free_what_is_not_leaked():
-    """Call it in the server's thread. Both caches are bounded, but fill slowly, like a leak."""
+    """Call it in the server's thread. These caches are bounded, but fill slowly, like a leak."""
     trio._core._run.GLOBAL_RUN_CONTEXT.runner.deadlines._prune()
     sys._clear_type_cache()
+    urllib.parse.clear_cache()  # each streaming URL is new
     gc.collect()
 
 
