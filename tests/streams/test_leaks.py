@@ -63,6 +63,7 @@ def assert_no_leak(server, one_round, rounds):
             pytest.fail(f"the server holds {held}, and held {idle} when idle")
         return census.live_objects(server)
 
+    census.live_objects(server)  # which waits for the work of start-up to end
     idle, batch = lowest(), rounds // 4
     objects = [objects_after(batch // 2)]
     idle = {name: min(count, idle[name]) for name, count in lowest().items()}

@@ -12,6 +12,7 @@ import sys
 import urllib.parse
 
 import trio
+import trio.testing
 
 from streamsrv.cli import main
 
@@ -39,13 +40,16 @@ def free_what_is_not_leaked():
     gc.collect()
 
 
-def _report():
+async def _report():
+    await trio.testing.wait_all_tasks_blocked(0.1)  # not in the middle of a periodic pod list
     free_what_is_not_leaked()
     os.write(2, b"live objects: %d\n" % sys.getallocatedblocks())
 
 
+def _on_signal(*_):
+    trio.lowlevel.current_trio_token().run_sync_soon(trio.lowlevel.spawn_system_task, _report)
+
+
 if __name__ == "__main__":
-    signal.signal(
-        signal.SIGUSR1, lambda *_: trio.lowlevel.current_trio_token().run_sync_soon(_report)
-    )
+    signal.signal(signal.SIGUSR1, _on_signal)
     main()
