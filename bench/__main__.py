@@ -17,7 +17,7 @@ from tests.support.server import PODS, ServerProcess
 from tests.support.tools import CONTAINERD, LAB, ROOT
 
 from . import extras, machine, workloads
-from .client import Door, Truncated
+from .client import Target, Truncated
 from .report import BASELINE, KUBELET, OURS, Row, chart
 
 POD = "web" if LAB else "sleeper"
@@ -34,28 +34,28 @@ class Bench:
         self._folder = folder
         self._rounds = rounds
         self._server = stack.enter_context(self._serve("main"))
-        self._doors = {transport: self._door(self._server, transport) for transport in OURS}
+        self._targets = {transport: self._target(self._server, transport) for transport in OURS}
         runtime = machine.named(*machine.RUNTIME) if LAB else []
         self._helpers = dict.fromkeys(OURS, (self._server.pid, *runtime))
         if baseline:
             other = stack.enter_context(self._serve("baseline", program=[baseline]))
             for transport in OURS:
-                self._doors[BASELINE + transport] = self._door(other, transport)
+                self._targets[BASELINE + transport] = self._target(other, transport)
                 self._helpers[BASELINE + transport] = (other.pid, *runtime)
         if LAB:
             tls = load_kubeconfig(LAB / "admin.kubeconfig").endpoint().tls
-            self._doors[KUBELET] = Door(KUBELET_PORT, tls, "spdy", POD)
+            self._targets[KUBELET] = Target(KUBELET_PORT, tls, "spdy", POD)
             self._helpers[KUBELET] = (*machine.named("kubelet"), *runtime)
 
     def memory(self):
         # First, and with no session closed before the last is counted: freed memory is reused.
         with self._row("Memory per idle session", "KiB", 5) as row, ExitStack() as sessions:
-            for name, door in self._doors.items():
-                workloads.exec_true(door)
+            for name, target in self._targets.items():
+                workloads.exec_true(target)
                 for _ in range(3):
                     before = machine.resident_kib(self._helpers[name])
                     for _ in range(100):
-                        session = sessions.enter_context(workloads.idle_session(door))
+                        session = sessions.enter_context(workloads.idle_session(target))
                         sessions.callback(session.finish)
                     grown = machine.resident_kib(self._helpers[name]) - before
                     row.samples[name].append(grown / 100)
@@ -64,7 +64,7 @@ class Bench:
         ours = self._compare("Download", "MiB/s", 2.5, workloads.download, cpu=True)
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         context.load_cert_chain(*(self._server.state / f"server.{kind}" for kind in ("crt", "key")))
-        measure = partial(extras.bare_tls, self._doors["spdy"], context)
+        measure = partial(extras.bare_tls, self._targets["spdy"], context)
         limit = self._alternate("Limit: bare TLS", "MiB/s", None, {"python": measure})
         for name in OURS:
             share = ours.median(name) / limit.median("python")
@@ -88,7 +88,7 @@ class Bench:
         self._compare("Keystroke p99 beside a download", "us", 1, workloads.keystroke_under_load)
 
     def forward(self):
-        workloads.prepare_web_server(self._doors["spdy"])
+        workloads.prepare_web_server(self._targets["spdy"])
         self._compare("Port-forward download", "MiB/s", 1.5, workloads.forward_download, turns=2)
 
     def runc(self):
@@ -119,7 +119,7 @@ class Bench:
             self._row("CRI call, median", "ms") as median,
         ):
             for load in ["", ", beside a download"] * 3:
-                with workloads.downloading(self._door(server)) if load else ExitStack():
+                with workloads.downloading(self._target(server)) if load else ExitStack():
                     for name, endpoint in ("direct", CONTAINERD), ("proxied", ours):
                         for row, ms in zip(
                             (median, p99), extras.cri_latency(endpoint), strict=True
@@ -137,7 +137,7 @@ class Bench:
 
     def growth(self):
         with self._serve("growth") as server:
-            figures = extras.growth(self._door(server), server.pid)
+            figures = extras.growth(self._target(server), server.pid)
         for index, (name, unit) in enumerate([("Time to open", "ms"), ("Memory", "KiB")]):
             with self._row(f"{name}, for each session", unit) as row:
                 row.samples.update({f"up to {n}": [pair[index]] for n, pair in figures.items()})
@@ -150,12 +150,12 @@ class Bench:
 
         def measure(name):
             before = machine.cpu_seconds(self._helpers[name])
-            sample = workload(self._doors[name])
+            sample = workload(self._targets[name])
             spent = machine.cpu_seconds(self._helpers[name]) - before
             cost.samples[name].append(spent * 1024 / workloads.BULK)
             return sample
 
-        contenders = {name: partial(measure, name) for name in self._doors}
+        contenders = {name: partial(measure, name) for name in self._targets}
         row = self._alternate(title, unit, floor, contenders, turns)
         if cpu:
             self._add(cost)
@@ -182,8 +182,8 @@ class Bench:
         runtime = "--runtime=cri" if LAB else f"--pods={PODS}"
         return ServerProcess(self._folder / name, runtime, *flags, **options)
 
-    def _door(self, server, transport="spdy"):
-        return Door(server.port, server.endpoint.tls, transport, POD)
+    def _target(self, server, transport="spdy"):
+        return Target(server.port, server.endpoint.tls, transport, POD)
 
 
 STEPS = ["memory", "download", "upload", "exec"]

@@ -19,7 +19,7 @@ _scratch = memoryview(bytearray(64 * 1024))
 
 
 class Truncated(Exception):
-    """A run that lost bytes has no speed."""
+    """A run lost bytes or failed, so its time must not be counted."""
 
 
 def check(seen, expected):
@@ -28,8 +28,8 @@ def check(seen, expected):
 
 
 @dataclass(frozen=True)
-class Door:
-    """A container, through the kubelet's routes of some server, over one transport."""
+class Target:
+    """One container, as reached through one server's kubelet routes over one transport."""
 
     port: int
     tls: ssl.SSLContext
@@ -39,7 +39,7 @@ class Door:
     def connect(self):
         sock = socket.create_connection(("127.0.0.1", self.port))
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        # The kernel's own timeout: Python's would add a poll to every read.
+        # Use the kernel's timeout, since Python's would add a poll to every read.
         for option in socket.SO_RCVTIMEO, socket.SO_SNDTIMEO:
             sock.setsockopt(socket.SOL_SOCKET, option, struct.pack("ll", 120, 0))
         return self.tls.wrap_socket(sock, server_hostname="127.0.0.1")
@@ -108,7 +108,7 @@ class _Session:
         return data
 
     def discard(self, total):
-        """Take exactly this much from stdout."""
+        """Read and discard exactly this many bytes of stdout."""
         while total > 0:
             stream, size = self.next_frame()
             check(stream, Stream.STDOUT)
@@ -117,7 +117,7 @@ class _Session:
         check(total, 0)
 
     def finish(self):
-        """Close stdin and insist on success. Returns the rest of stderr."""
+        """Close stdin, and check that the command succeeds. Returns the rest of stderr."""
         self.sock.sendall(self.end_of(Stream.STDIN))
         return self.wait()
 
@@ -187,7 +187,7 @@ class WebSocket(_Session):
 
 
 class _Tunnel:
-    """Looks like a socket, and is the inside of WebSocket messages."""
+    """A socket-like object whose bytes travel inside WebSocket messages."""
 
     def __init__(self, sock):
         self.close = sock.close

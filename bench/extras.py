@@ -1,4 +1,4 @@
-"""What is reported without a floor: the limits, and other costs of running the server."""
+"""Measurements that have no floor: the best possible speeds, and the server's other costs."""
 
 import filecmp
 import os
@@ -19,7 +19,7 @@ from .workloads import BULK, MiB, Stopwatch
 _COPIED = 256  # MiB
 
 
-def bare_tls(door, context):
+def bare_tls(target, context):
     """MiB/s from a Python process that does nothing but write to a TLS socket."""
     block = bytes(256 * 1024)
 
@@ -31,7 +31,7 @@ def bare_tls(door, context):
     with (
         socket.create_server(("127.0.0.1", 0)) as listener,
         workloads.processes([send]),
-        replace(door, port=listener.getsockname()[1]).connect() as sock,
+        replace(target, port=listener.getsockname()[1]).connect() as sock,
         Stopwatch() as watch,
     ):
         skip(sock, BULK * MiB)
@@ -65,16 +65,16 @@ def kubectl_cp(kubeconfig, pod, folder):
     return times
 
 
-def growth(door, pid):
+def growth(target, pid):
     """Milliseconds and KiB for each session, up to the 100th and up to the 1,000th."""
     figures, seconds, count = {}, 0, 0
     with ExitStack() as sessions:
-        workloads.exec_true(door)
+        workloads.exec_true(target)
         before = machine.resident_kib([pid])
         for total in 100, 1000:
             with Stopwatch() as watch:
                 for _ in range(total - count):
-                    sessions.enter_context(workloads.idle_session(door))
+                    sessions.enter_context(workloads.idle_session(target))
             seconds, count = seconds + watch.seconds, total
             figures[total] = seconds / total * 1e3, (machine.resident_kib([pid]) - before) / total
     return figures

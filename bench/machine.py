@@ -28,7 +28,7 @@ def cpu_seconds(pids):
 
 
 def stolen_seconds():
-    """How long the average core has waited for the hypervisor."""
+    """Steal time: how long the average core has waited for the hypervisor."""
     ticks = int(Path("/proc/stat").read_text().split()[8])
     return ticks / os.sysconf("SC_CLK_TCK") / os.cpu_count()
 

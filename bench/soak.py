@@ -1,7 +1,7 @@
-"""Many sessions in a row with links cut, then many at once, against a server on loopback.
+"""The soak test: many sessions in a row, some of them cut, and then many at once, on loopback.
 
-Exits 1 if a byte is lost or mixed up, if a failure is told as success, or if the server does not
-return to where it began.
+Exits 1 if a byte is lost or misdelivered, if a failure is reported as success, or if the server
+holds more resources afterwards than before.
 """
 
 import hashlib
@@ -32,10 +32,10 @@ from tests.support.waiting import wait_until
 
 from .workloads import MiB, Stopwatch
 
-CROWDS = 3
-# Python's allocator keeps some of what was freed, for reuse. A leak would add up over the crowds.
+CONCURRENT_ROUNDS = 3
+# Python's allocator keeps some of what was freed, for reuse. A leak would grow with each round.
 MEMORY_SLACK = 8 * MiB
-KEPT_OF_A_CROWD = 96 * 1024  # for each session
+KEPT_AFTER_A_ROUND = 96 * 1024  # for each session
 _HANDSHAKES = 3000  # roughly the bytes that go each way ahead of the first data
 _DEADLINE = 300
 _RECLAIMED_WITHIN = 3
@@ -68,7 +68,7 @@ class Job:
         return open_command(endpoint, path, _STDIO, self.transport, [V5])
 
     async def finish(self, process):
-        """Raises `StreamError` for a loud failure, and `Wrong` for a quiet one."""
+        """Raises `StreamError` if a failure is reported, and `Wrong` for a wrong result."""
         stdout, stderr = hashlib.sha256(), hashlib.sha256()
 
         async def feed(stdin):
@@ -115,16 +115,16 @@ async def cutting(endpoint, port, job, chance):
             while budget > 0 and (data := await source.receive_some()):
                 await target.send_all(data[:budget])
                 budget -= len(data)
-        relaying.cancel()
+        proxying.cancel()
 
-    async def relay():
+    async def proxy():
         budgets = [chance.randrange(_HANDSHAKES + len(job.data)), sys.maxsize]
         chance.shuffle(budgets)
         async with (
             take_over((await listener.accept()).socket) as client,
             take_over((await trio.open_tcp_stream("127.0.0.1", port)).socket) as server,
         ):
-            with relaying:
+            with proxying:
                 async with trio.open_nursery() as nursery:
                     nursery.start_soon(carry, client, server, budgets[0])
                     nursery.start_soon(carry, server, client, budgets[1])
@@ -132,15 +132,15 @@ async def cutting(endpoint, port, job, chance):
                 client.abort()
                 server.abort()
 
-    relaying = trio.CancelScope()
+    proxying = trio.CancelScope()
     (listener,) = await trio.open_tcp_listeners(0, host="127.0.0.1")
     async with listener, background() as nursery:
-        nursery.start_soon(relay)
+        nursery.start_soon(proxy)
         yield replace(endpoint, url=f"https://127.0.0.1:{listener.socket.getsockname()[1]}")
 
 
 async def in_a_row(server, numbers, chance):
-    """Half of the sessions go through a relay that cuts them. The others must all succeed."""
+    """Half of the sessions go through a proxy that cuts them. The others must all succeed."""
     cut = 0
     for number in numbers:
         job = Job.random(number, chance)
@@ -177,7 +177,7 @@ def check_audit_log(path):
 
 
 def holdings(server):
-    """The server itself counts, so that the connection which asks is always among them."""
+    """The server does the counting, so the scrape's own connection is always included."""
     descriptors, tasks = (int(server.metric(n)) for n in ("process_open_fds", "streamsrv_tasks"))
     return descriptors, len(server.children), tasks
 
@@ -220,12 +220,12 @@ def main(together, count, seed):
             )
             settle(server, counts, memory + MEMORY_SLACK)
 
-            for _ in range(CROWDS):
+            for _ in range(CONCURRENT_ROUNDS):
                 jobs = [Job.random(number, chance) for number in range(together)]
                 with Stopwatch() as watch:
                     peak = trio.run(at_once, server, jobs)
                 print(f"{together} at once in {watch.seconds:.0f} s, at {peak // MiB} MiB: right")
-                settle(server, counts, memory + MEMORY_SLACK + together * KEPT_OF_A_CROWD)
+                settle(server, counts, memory + MEMORY_SLACK + together * KEPT_AFTER_A_ROUND)
         check_audit_log(audit)
 
 

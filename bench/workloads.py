@@ -1,4 +1,4 @@
-"""What is measured. Each workload takes a `Door` and returns one sample."""
+"""What is measured. Each workload takes a `Target` and returns one sample."""
 
 import multiprocessing
 import re
@@ -26,9 +26,9 @@ class Stopwatch:
         self.seconds = time.perf_counter() - self._began
 
 
-def _started(door, script):
-    """A session whose command is under way, and holds its script until it gets a line."""
-    session = door.exec("sh", "-c", f"echo; read _; {script}")
+def _started(target, script):
+    """A session whose shell has started, and waits for a line before it runs its script."""
+    session = target.exec("sh", "-c", f"echo; read _; {script}")
     check(session.receive(Stream.STDOUT), b"\n")
     return session
 
@@ -38,8 +38,8 @@ def _zeros(size):
     return f"dd if=/dev/zero bs=1M count={size} 2> /dev/null; cat"
 
 
-def download(door):
-    with _started(door, _zeros(BULK)) as session:
+def download(target):
+    with _started(target, _zeros(BULK)) as session:
         with Stopwatch() as watch:
             session.send(Stream.STDIN, b"\n")
             session.discard(BULK * MiB)
@@ -47,9 +47,9 @@ def download(door):
     return BULK / watch.seconds
 
 
-def upload(door):
+def upload(target):
     # The shell stays, and keeps stdout open: the kubelet stops stdin when stdout closes.
-    with _started(door, "dd of=/dev/null bs=1M iflag=fullblock; true") as session:
+    with _started(target, "dd of=/dev/null bs=1M iflag=fullblock; true") as session:
         frame = session.frame(Stream.STDIN, bytes(_FRAME))
         with Stopwatch() as watch:
             session.send(Stream.STDIN, b"\n")
@@ -60,10 +60,10 @@ def upload(door):
     return BULK / watch.seconds
 
 
-def exec_true(door):
+def exec_true(target):
     def once():
         with Stopwatch() as watch:
-            session = door.exec("true")
+            session = target.exec("true")
             session.wait()
         with session:
             return watch.seconds * 1e3
@@ -71,8 +71,8 @@ def exec_true(door):
     return statistics.median(once() for _ in range(10))
 
 
-def idle_session(door):
-    session = door.exec("cat")
+def idle_session(target):
+    session = target.exec("cat")
     _echo(session, session.frame(Stream.STDIN, b"x"))
     return session
 
@@ -84,9 +84,9 @@ def _echo(session, frame):
     return watch.seconds * 1e6
 
 
-def _type(door, count, pause=0.0):
+def _type(target, count, pause=0.0):
     times = []
-    with idle_session(door) as session:
+    with idle_session(target) as session:
         frame = session.frame(Stream.STDIN, b"x")
         for _ in range(count):
             times.append(_echo(session, frame))
@@ -96,22 +96,22 @@ def _type(door, count, pause=0.0):
     return times
 
 
-def keystroke(door):
-    return statistics.median(_type(door, 1000))
+def keystroke(target):
+    return statistics.median(_type(target, 1000))
 
 
-def keystroke_under_load(door):
-    with downloading(door):
-        return statistics.quantiles(_type(door, 1000, pause=0.001), n=100)[-1]
+def keystroke_under_load(target):
+    with downloading(target):
+        return statistics.quantiles(_type(target, 1000, pause=0.001), n=100)[-1]
 
 
 @contextmanager
-def downloading(door):
+def downloading(target):
     """Another process downloads as fast as it can for as long as the block lasts."""
     running, stop = _fork.Event(), _fork.Event()
 
     def keep_downloading():
-        with _started(door, f"while {_zeros(64).removesuffix('; cat')}; read _; do :; done") as s:
+        with _started(target, f"while {_zeros(64).removesuffix('; cat')}; read _; do :; done") as s:
             while not stop.is_set():
                 s.send(Stream.STDIN, b"\n")
                 s.discard(64 * MiB)
@@ -126,11 +126,11 @@ def downloading(door):
             stop.set()
 
 
-def eight_downloads(door):
+def eight_downloads(target):
     size, together = BULK // 4, _fork.Barrier(9, timeout=120)
 
     def one():
-        with _started(door, _zeros(size)) as session:
+        with _started(target, _zeros(size)) as session:
             together.wait()
             session.send(Stream.STDIN, b"\n")
             session.discard(size * MiB)
@@ -144,13 +144,13 @@ def eight_downloads(door):
     return 8 * size / watch.seconds
 
 
-def prepare_web_server(door):
-    with door.exec("truncate", "-s", f"{BULK}M", "/tmp/zeros") as session:
+def prepare_web_server(target):
+    with target.exec("truncate", "-s", f"{BULK}M", "/tmp/zeros") as session:
         session.wait()
 
 
-def forward_download(door):
-    with door.forward(WEB_PORT) as session, Stopwatch() as watch:
+def forward_download(target):
+    with target.forward(WEB_PORT) as session, Stopwatch() as watch:
         session.send(Stream.STDOUT, b"GET /zeros HTTP/1.0\r\n\r\n")
         head, _, body = session.receive(Stream.STDOUT).partition(b"\r\n\r\n")
         check(head.split()[1], b"200")
