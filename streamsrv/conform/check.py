@@ -30,7 +30,7 @@ class Check:
     body: Body
     over: Sequence[Transport]  # it must hold on each of these that the server offers
     waits: float = 0  # seconds that it may spend idle, which are added to its timeout
-    exclusive: bool = False  # it writes to the container's output; such checks run one at a time
+    exclusive: bool = False  # it uses what the whole container shares, so these run one at a time
     cell: tuple[str, str] | None = None  # its row and column in the report's version matrix
 
 

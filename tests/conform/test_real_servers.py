@@ -62,6 +62,16 @@ def test_kubernetes_fails_no_required_check(target):
 
 
 @on({"cri"}, ONCE)
+def test_one_check_is_not_given_the_start_failure_of_another(target):
+    """containerd mixes up the errors of commands that fail together, in most such runs."""
+    pod = target.start_pod("exec sleep inf")
+    only = ["--only=exit.missing-program", "--only=exit.not-executable"]
+    for _ in range(5):
+        found = outcomes(LAB / "admin.kubeconfig", f"--pod={pod}", *only)
+        assert (len(found["pass"]), found["fail"]) == (2, {})
+
+
+@on({"cri"}, ONCE)
 def test_the_known_faults_of_kubernetes_are_found(target):
     assert set(run_on_kubernetes(target, "robust")["fail"]) >= KNOWN_FAULTS
 
