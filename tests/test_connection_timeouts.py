@@ -245,9 +245,15 @@ async def test_close_with_no_timeout_does_not_wait_for_the_peer(autojump_clock, 
 
 
 async def test_close_with_no_timeout_does_not_spin_until_delivery(autojump_clock, connected):
+    polls = []
+
+    def has_undelivered():
+        polls.append(trio.current_time())
+        return len(polls) < 3
+
     async with connected(client=True) as peer:
-        peer.link.has_undelivered = lambda: polls.append(trio.current_time()) or len(polls) < 3
-        peer.link.send_nowait, polls = lambda head, body: len(head) + len(body), []
+        peer.link.has_undelivered = has_undelivered
+        peer.link.send_nowait = lambda head, body: len(head) + len(body)
         await peer.connection.close(timeout=0)
         assert polls == [0, 0.005, 0.01]
 

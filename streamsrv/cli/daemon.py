@@ -17,7 +17,7 @@ from ..errors import ConfigError
 from ..observe.logformat import configure_logging
 from ..runtime.base import Runtime
 from ..runtime.local.logwriter import Rotation
-from ..runtime.local.manifests import load_manifests
+from ..runtime.local.manifests import Manifest, load_manifests
 from ..runtime.local.runtime import ProcessRuntime
 from ..server.lifecycle import Server, serving
 from ..server.state import lock_state
@@ -150,9 +150,7 @@ def _make_runtime(settings: Settings, options: Options) -> Runtime:
         manifests = load_manifests(options.pods or _DEMO)
         if not manifests:
             logger.warning("%s holds no pods", options.pods)
-        for manifest in manifests:
-            if any(container.volume_mounts for container in manifest.all_containers):
-                logger.warning("pod %s: volumes are ignored", "/".join(manifest.key))
+        _warn_of_volumes(manifests)
         return ProcessRuntime(settings.state_dir, manifests, rotation=options.rotation)
     if options.runtime == "oci":
         from ..runtime.oci.runtime import OciRuntime
@@ -165,6 +163,12 @@ def _make_runtime(settings: Settings, options: Options) -> Runtime:
     return CriRuntime(
         options.runtime_endpoint, options.exec_via, options.runtime_root, options.oci_binary
     )
+
+
+def _warn_of_volumes(manifests: list[Manifest]) -> None:
+    for manifest in manifests:
+        if any(container.volume_mounts for container in manifest.all_containers):
+            logger.warning("pod %s: volumes are ignored", "/".join(manifest.key))
 
 
 def _print_welcome(server: Server, options: Options) -> None:

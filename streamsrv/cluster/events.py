@@ -109,10 +109,11 @@ class EventRecorder:
                 await trio.sleep(RETRY_INTERVAL * (random.random() if attempt == 1 else 1))
             try:
                 return await self._send(event, series, when)
-            except (Unavailable, Refused) as error:
+            except Unavailable as error:
                 why = str(error)
-                if isinstance(error, Refused):
-                    break
+            except Refused as error:
+                why = str(error)
+                break
         logger.warning("dropped the event %s of pod %s: %s", event.reason, event.pod, why)
 
     async def _send(self, event: PodEvent, series: _EventSeries, when: datetime) -> None:

@@ -139,9 +139,8 @@ class ForwardedConnection:
             if took > _BACK_PRESSURE:
                 self._maybe_aborted = False
             # Long frames cost less, but on a slow link they would keep other connections waiting.
-            size = (
-                BULK_READ_SIZE if len(piece) > READ_SIZE // 2 and took < _FAST_LINK else READ_SIZE
-            )
+            is_fast_bulk = len(piece) > READ_SIZE // 2 and took < _FAST_LINK
+            size = BULK_READ_SIZE if is_fast_bulk else READ_SIZE
             del piece
 
     async def _upload(self, data: Channel, socket: trio.abc.HalfCloseableStream) -> None:

@@ -49,8 +49,7 @@ class Forwarder:
         """Open one connection to each port at once. The session ends when all of them have."""
 
         async def forward(name: str) -> None:
-            await self._forwarded[name].forward()
-            del self._forwarded[name]
+            await self._forward(name)
             if not self._forwarded:
                 self._session.end(Completed())
 
@@ -69,8 +68,7 @@ class Forwarder:
 
     def _accept(self, connection: SpdyConnection, nursery: trio.Nursery, channel: Channel) -> bool:
         async def forward(name: str) -> None:
-            await self._forwarded[name].forward()
-            for ended in self._forwarded.pop(name).channels.values():
+            for ended in (await self._forward(name)).channels.values():
                 ended.write_eof()
                 connection.forget(ended)
 
@@ -104,6 +102,10 @@ class Forwarder:
         )
         self._forwarded[name] = forwarded
         return forwarded
+
+    async def _forward(self, name: str) -> ForwardedConnection:
+        await self._forwarded[name].forward()
+        return self._forwarded.pop(name)
 
     def _follow(self, connection: Connection) -> None:
         connection.on_stall = self._on_stall

@@ -194,9 +194,7 @@ class Http2Connection(Http2Streams):
         config = h2.config.H2Configuration(client_side=client, header_encoding=None)
         super().__init__(h2.connection.H2Connection(config), Outbox(link))
         self.on_request: Callable[[Http2Stream], None] = Http2Stream.reset
-        self.settings_received = (
-            trio.Event()
-        )  # the peer's SETTINGS have arrived, or it has disconnected
+        self.settings_received = trio.Event()  # also set if the peer disconnects first
         self.ended = trio.Event()
         self._link = link
 

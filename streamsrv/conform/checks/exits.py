@@ -11,8 +11,6 @@ from ..probe import OUTPUT, Probe
 from ..probedcommand import ProbedCommand
 
 check = Family("exit")
-# When two commands of one container fail to start at once, containerd can give both one message.
-start_failure = Family("exit", exclusive=True, checks=check.checks)
 
 
 async def _status(probe: Probe, script: str) -> Any:
@@ -61,13 +59,14 @@ async def signal(probe: Probe) -> None:
     await (await probe.exec("kill -9 $$")).exits(137)
 
 
-@start_failure(REQUIRED)
+# When two commands of one container fail to start at once, containerd can give both one message.
+@check(REQUIRED, exclusive=True)
 async def missing_program(probe: Probe) -> None:
     """A program that does not exist is a failure that names it."""
     await _expect_start_failure(probe, "streamsrv-conform-no-such-program")
 
 
-@start_failure(REQUIRED)
+@check(REQUIRED, exclusive=True)
 async def not_executable(probe: Probe) -> None:
     """A file that exists but cannot be run is a failure that names it."""
     await _expect_start_failure(probe, "/proc/version")
