@@ -39,12 +39,14 @@ class Settings:
     forward_stall_timeout: float = 10
     forward_errors: Literal["quiet", "report"] = "quiet"
     max_sessions: int = 10_000
+    buffer_budget: int = 64 * 2**20
     shutdown_grace: float = 10
 
     audit_log: Path | None = None
     record_dir: Path | None = None
     record_input: bool = False
     cri_listen: str | None = None
+    cri_fallback: Literal["auto", "allow", "refuse"] = "auto"
 
     def __post_init__(self) -> None:
         split_address(self.listen)

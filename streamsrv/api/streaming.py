@@ -76,7 +76,7 @@ class Streaming:
         else:
             name = negotiate_websocket(exchange, remotecommand.WEBSOCKET_VERSIONS)
             version = remotecommand.WEBSOCKET_VERSIONS[name]
-        with self.sessions.open(exchange.request) as session:
+        async with self.sessions.open(exchange.request) as session:
             link = await exchange.switch(name)
             start_job = partial(self._start_job, session, pod, container)
             if exchange.upgrade == "spdy":
@@ -95,7 +95,7 @@ class Streaming:
 
     async def run(self, exchange: Exchange, pod: Pod, container: Container) -> None:
         check_command(argv := exchange.request.command)
-        with self.sessions.open(exchange.request) as session:
+        async with self.sessions.open(exchange.request) as session:
             start_job = partial(self._start_job, session, pod, container)
             match await commands.run_to_end(session, start_job):
                 case Exited(0), output:
@@ -114,7 +114,7 @@ class Streaming:
             channel_versions = portforward.CHANNEL_VERSIONS if ports else {}
             name = negotiate_websocket(exchange, [portforward.TUNNEL, *channel_versions])
         exchange.describe(ports=ports)
-        with self.sessions.open(exchange.request) as session:
+        async with self.sessions.open(exchange.request) as session:
             link = await exchange.switch(name)
             forwarder = Forwarder(session, self.runtime, pod, self.settings)
             if exchange.upgrade == "spdy" or name == portforward.TUNNEL:
@@ -137,7 +137,7 @@ class Streaming:
 
         with closing(await self._open_log(pod, container, options.previous)) as files:
             if isinstance(exchange, PlainExchange):
-                with self.sessions.open(exchange.request) as session:
+                async with self.sessions.open(exchange.request) as session:
                     await exchange.start_body("text/plain")
                     await LogSender(session, files, options, is_running, exchange.send).run()
                     if isinstance(session.outcome, Completed):
@@ -148,7 +148,7 @@ class Streaming:
             if exchange.upgrade == "spdy":
                 raise Refused(400, "logs are served over plain HTTP or WebSocket, not SPDY")
             name = negotiate_websocket(exchange, _LOG_FRAMINGS)
-            with self.sessions.open(exchange.request) as session:
+            async with self.sessions.open(exchange.request) as session:
                 link = await exchange.switch(name)
                 connection = LogConnection(link, _LOG_FRAMINGS[name], client=False)
                 session.end_with(connection)

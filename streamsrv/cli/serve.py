@@ -86,6 +86,12 @@ Examples:
     **choice("auto", "direct", "stream"),
 )
 @flag("--cri-listen", "cri: serve CRI to the kubelet on this socket.", metavar="unix:///PATH")
+@flag(
+    "--cri-fallback",
+    "cri: whether the runtime serves the kubelet's sessions while no worker can. "
+    "auto refuses with --audit-log or --record-dir, and otherwise allows.",
+    **choice("auto", "allow", "refuse"),
+)
 @flag("--runtime-root", "oci, cri: the OCI runtime's state folder.", type=FOLDER)
 @flag("--oci-binary", "oci, cri: runc, crun or a path to one. Default: runc.", metavar="PROGRAM")
 @flag("--tls-cert", "Serve this certificate instead of a generated one.", type=FILE)
@@ -131,6 +137,12 @@ Examples:
     "Refuse new sessions while this many are open.",
     type=click.IntRange(1),
     default=Settings.max_sessions,
+)
+@flag(
+    "--buffer-budget",
+    "The most bytes that all sessions together may hold in buffers.",
+    type=click.IntRange(2**20),
+    default=Settings.buffer_budget,
 )
 @duration_flag("--shutdown-grace", "How long sessions may continue after SIGTERM.")
 @flag("--audit-log", "Append a JSON line here for each session start, end and refusal.", type=FILE)

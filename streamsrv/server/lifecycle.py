@@ -76,9 +76,13 @@ async def serving(
             base_url = f"http://127.0.0.1:{urls.getsockname()[1]}"
             relay = await stack.enter_async_context(background())
             await relay.start(serve_cri, settings.cri_listen, runtime, resources.tokens, base_url)
-            relay.start_soon(accept_forever, urls, worker.connections, worker.streaming_urls.serve)
+            relay.start_soon(
+                accept_forever, urls, worker.connections, worker.streaming_urls.serve, worker.budget
+            )
         async with background() as accepting:
-            accepting.start_soon(accept_forever, listener, worker.connections, worker.https.serve)
+            accepting.start_soon(
+                accept_forever, listener, worker.connections, worker.https.serve, worker.budget
+            )
             with _as_config_errors(settings.state_dir):
                 server = Server(trust.url(port), port, trust.write_kubeconfig(port))
             logger.info("serving on %s", server.url)

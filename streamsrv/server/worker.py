@@ -18,6 +18,7 @@ from ..runtime.base import Runtime
 from ..session.sessions import Sessions
 from ..settings import Settings
 from ..tasks import background
+from ..transport.budget import Budget
 from .trust import Trust
 
 
@@ -43,6 +44,7 @@ class Worker:
     https: HttpServer
     streaming_urls: HttpServer
     sessions: Sessions
+    budget: Budget
 
 
 @asynccontextmanager
@@ -52,7 +54,8 @@ async def open_worker(
     """Leaving the block cuts the connections that are left, and then hangs up their jobs."""
     runtime, trust, ledger = resources.runtime, resources.trust, resources.ledger
     async with background() as jobs, background() as connections:
-        index, sessions = PodIndex(runtime), Sessions(ledger, settings.idle_timeout)
+        budget = Budget(settings.buffer_budget)
+        index, sessions = PodIndex(runtime), Sessions(ledger, budget, settings.idle_timeout)
         connections.start_soon(index.keep_current)
         connections.start_soon(sessions.keep_sweeping)
         streaming = Streaming(settings, runtime, index, sessions, jobs)
@@ -62,4 +65,5 @@ async def open_worker(
             HttpServer(app.handle, ledger, trust.context),
             HttpServer(partial(app.handle_streaming_url, resources.tokens), ledger, None),
             sessions,
+            budget,
         )

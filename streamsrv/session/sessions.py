@@ -1,8 +1,8 @@
 """Sessions: their admission, their one outcome, the idle timeout and shutdown."""
 
 import math
-from collections.abc import Awaitable, Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import AbstractContextManager, asynccontextmanager, contextmanager
 
 import trio
 
@@ -12,6 +12,7 @@ from ..observe.ledger import Ledger
 from ..protocols.status import Exited, Failed
 from ..request import Request
 from ..tasks import Notifier
+from ..transport.budget import Budget
 from ..transport.connection import Connection
 from .memory import Reclaimer
 from .outcomes import Disconnected, Outcome, reporting_errors
@@ -28,8 +29,11 @@ class Session:
     and the first call decides the outcome. Whoever carries its data adds to the byte counts.
     """
 
-    def __init__(self, request: Request, ledger: Ledger, idle_timeout: float) -> None:
+    def __init__(
+        self, request: Request, ledger: Ledger, budget: Budget, idle_timeout: float
+    ) -> None:
         self.request = request
+        self.budget = budget
         self.outcome: Outcome | None = None
         self.bytes_in = 0
         self.bytes_out = 0
@@ -109,21 +113,22 @@ class Session:
 class Sessions:
     """The sessions of one worker, which owns this object and runs `keep_sweeping`."""
 
-    def __init__(self, ledger: Ledger, idle_timeout: float) -> None:
+    def __init__(self, ledger: Ledger, budget: Budget, idle_timeout: float) -> None:
         self._ledger = ledger
+        self._budget = budget
         self._idle_timeout = idle_timeout
         self._open: set[Session] = set()
         self._busy = 0  # how many handlers and attachments shutdown must wait for
         self._less_busy = Notifier()
         self._shutting_down = False
 
-    @contextmanager
-    def open(self, request: Request) -> Iterator[Session]:
+    @asynccontextmanager
+    async def open(self, request: Request) -> AsyncIterator[Session]:
         """Raises `Refused` if the session is not admitted. Leaving the block ends the session."""
         if self._shutting_down:
             raise Refused(503, "the server is shutting down")
         self._ledger.admit(request)
-        self._open.add(session := Session(request, self._ledger, self._idle_timeout))
+        self._open.add(session := Session(request, self._ledger, self._budget, self._idle_timeout))
         try:
             with self._delaying_shutdown():
                 yield session

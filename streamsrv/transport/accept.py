@@ -12,6 +12,7 @@ import trio
 from ..errors import ConfigError
 from ..settings import join_address
 from ..tasks import STREAM_GONE
+from .budget import Budget
 from .sockets import SocketLink
 
 logger = logging.getLogger(__name__)
@@ -34,6 +35,7 @@ async def accept_forever(
     listener: socket.socket,
     connections: trio.Nursery,
     serve: Callable[[SocketLink, str], Awaitable[None]],
+    budget: Budget | None = None,
 ) -> None:
     """Takes ownership of `listener`. Connections run in `connections`, so they outlive it."""
     listener.setblocking(False)
@@ -49,7 +51,7 @@ async def accept_forever(
                     await spares.spend()
                 continue
             name = join_address(*address[:2]) if isinstance(address, tuple) else "unix"
-            connections.start_soon(_serve_and_log_errors, serve, sock, name)
+            connections.start_soon(_serve_and_log_errors, serve, sock, name, budget)
 
 
 class _SpareDescriptors:
@@ -80,10 +82,14 @@ class _SpareDescriptors:
 
 
 async def _serve_and_log_errors(
-    serve: Callable[[SocketLink, str], Awaitable[None]], sock: socket.socket, address: str
+    serve: Callable[[SocketLink, str], Awaitable[None]],
+    sock: socket.socket,
+    address: str,
+    budget: Budget | None,
 ) -> None:
     try:
         with sock, closing(SocketLink(sock)) as link:
+            link.budget = budget
             await serve(link, address)
     except (OSError, *STREAM_GONE) as error:
         logger.debug("lost the connection from %s: %s", address, error)

@@ -6,6 +6,7 @@ from collections.abc import Callable
 import trio
 
 from ..tasks import STREAM_GONE, Notifier
+from .budget import Budget
 
 Buffer = bytes | bytearray | memoryview
 
@@ -16,6 +17,8 @@ class Link(trio.abc.Stream):
     It is a trio stream with a few more methods, which a socket can implement well. Their defaults
     suit any stream. One task may send while another receives; whoever holds the link closes it.
     """
+
+    budget: Budget | None = None  # a worker sets it on the links that it accepts
 
     def send_nowait(self, head: bytes, body: Buffer = b"") -> int:
         """Send as much of `head + body` as fits without waiting; return the number of bytes."""

@@ -20,6 +20,7 @@ from streamsrv.observe.ledger import Ledger
 from streamsrv.protocols.remotecommand import V5, WEBSOCKET_VERSIONS, Stream
 from streamsrv.session.sessions import Sessions
 from streamsrv.tasks import background
+from streamsrv.transport.budget import Budget
 from streamsrv.transport.link import Link
 from streamsrv.transport.spdy import SpdyConnection
 from streamsrv.transport.websocket import WebSocketConnection
@@ -142,7 +143,7 @@ async def read_to_end(stream):
 class Node:
     def __init__(self, settings, ledger, nursery):
         self.runtime = PuppetRuntime()
-        self.sessions = Sessions(ledger, settings.idle_timeout)
+        self.sessions = Sessions(ledger, Budget(settings.buffer_budget), settings.idle_timeout)
         self._audit_log = settings.audit_log
         self._nursery = nursery
         index, access = PodIndex(self.runtime), Access(settings, OWNER, None)
