@@ -23,6 +23,7 @@ READ_SIZE = 256 * limits.KiB
 BULK_READ_SIZE = 1 * limits.MiB  # for bulk data that is passed on as a view
 _TLS_RECORD = 16 * limits.KiB
 _SMALL_READ = 256
+_TCP_NOTSENT_LOWAT = 25  # the socket module of conda-forge's and uv's Pythons lacks the name
 _UNSENT_LIMIT = 512 * limits.KiB
 # Retransmissions, unanswered probes and milliseconds since the last ACK, in `struct tcp_info`
 _TCP_INFO = struct.Struct("2xBB52xI")
@@ -58,7 +59,7 @@ class SocketLink(Link, trio.abc.HalfCloseableStream):
         if self._tcp:
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             # With megabytes unsent in the kernel, a slow reader would look like a stalled one.
-            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _UNSENT_LIMIT)
+            sock.setsockopt(socket.IPPROTO_TCP, _TCP_NOTSENT_LOWAT, _UNSENT_LIMIT)
             sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, limits.DEAD_PEER_TIMEOUT)
 
@@ -232,7 +233,7 @@ class SocketLink(Link, trio.abc.HalfCloseableStream):
 
     def prepare_to_close(self) -> None:
         if self._tcp and self.socket.fileno() >= 0:
-            self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, 2**31 - 1)
+            self.socket.setsockopt(socket.IPPROTO_TCP, _TCP_NOTSENT_LOWAT, 2**31 - 1)
 
     def stop_sending(self) -> None:
         """Half-close, with or without TLS. What is received afterwards must be discarded."""
