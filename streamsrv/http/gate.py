@@ -5,7 +5,6 @@ So every request is read here first.
 """
 
 from collections.abc import Callable
-from contextlib import suppress
 from http import HTTPStatus
 from typing import Literal
 
@@ -17,13 +16,11 @@ from .. import limits
 from ..api.exchange import TEXT, Headers, Peer, UpgradeExchange
 from ..errors import Refused
 from ..protocols import spdy
-from ..tasks import STREAM_GONE
 from ..transport.link import Link
 from ..transport.sockets import SocketLink
 from .asgi import Handler, body_too_large, response_deadline
+from .closing import Drain, linger
 from .hypercorn import serve_http1_request
-
-_LINGER_TIMEOUT = 2
 
 
 class _Http1Upgrade(UpgradeExchange):
@@ -63,13 +60,16 @@ class _Http1Upgrade(UpgradeExchange):
 
 
 async def serve_http1(
-    link: SocketLink, peer: Peer, handler: Handler, on_refusal: Callable[[Refused], None]
+    link: SocketLink,
+    peer: Peer,
+    handler: Handler,
+    drain: Drain,
+    on_refusal: Callable[[Refused], None],
 ) -> None:
     """Serve the requests of one connection. `on_refusal` is told of any that cannot be read."""
-    idle_timeout = limits.REQUEST_TIMEOUT
     while True:
         try:
-            if not (received := await _read_request(link, idle_timeout)):
+            if not (received := await _read_request(link)):
                 return
         except Refused as refusal:
             on_refusal(refusal)
@@ -80,17 +80,30 @@ async def serve_http1(
             exchange = _Http1Upgrade(link, peer, request, to)
             del received, request, raw  # do not hold them for a session that may last hours
             return await handler(exchange)
-        if not await serve_http1_request(link, raw, peer, handler):
-            return await _linger(link)
-        idle_timeout = limits.KEEP_ALIVE_TIMEOUT
+        if not await serve_http1_request(link, raw, peer, handler, drain):
+            return await linger(link)
+        if not await _wait_for_request(link, drain):
+            return
 
 
-async def _read_request(link: SocketLink, idle_timeout: float) -> tuple[h11.Request, bytes] | None:
+async def _wait_for_request(link: SocketLink, drain: Drain) -> bool:
+    """Wait on a connection that is kept alive. False if the client disconnects or stays idle."""
+    with trio.CancelScope() as waiting:
+        drain.set_idle(waiting)
+        try:
+            link.unread(data := await link.receive_some(64 * limits.KiB))
+            return bool(data)
+        finally:
+            drain.set_busy(waiting)
+    return False
+
+
+async def _read_request(link: SocketLink) -> tuple[h11.Request, bytes] | None:
     """The next request, parsed and raw. None if the client disconnects or stays idle."""
     parser = h11.Connection(h11.SERVER, max_incomplete_event_size=limits.REQUEST_HEAD)
     raw, request = bytearray(), None
     head_size = 0
-    with trio.move_on_after(idle_timeout) as reading:
+    with trio.move_on_after(limits.REQUEST_TIMEOUT) as reading:
         while not isinstance(event := _next_event(parser), h11.EndOfMessage):
             if event is h11.NEED_DATA:
                 if not (data := await link.receive_some(64 * limits.KiB)):
@@ -157,16 +170,4 @@ async def _respond_and_close(link: SocketLink, status: int, body: bytes, headers
     headers = [*headers, ("Content-Length", str(len(body))), ("Connection", "close")]
     with trio.move_on_after(limits.RESPONSE_TIMEOUT):
         await link.send_all(_head(status, headers) + body)
-        await _linger(link)
-
-
-async def _linger(link: SocketLink) -> None:
-    """Half-close, then discard input until the client closes too.
-
-    Closing a socket with unread input sends a TCP reset, which may destroy the response before the
-    client has read it.
-    """
-    link.stop_sending()
-    with trio.move_on_after(_LINGER_TIMEOUT), suppress(*STREAM_GONE):
-        while await link.receive_some():
-            pass
+        await linger(link)

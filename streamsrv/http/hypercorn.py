@@ -30,6 +30,7 @@ from ..transport.http2 import Http2Stream, Http2Streams
 from ..transport.link import Outbox
 from ..transport.sockets import SocketLink
 from .asgi import AsgiExchange, Handler
+from .closing import Drain, linger
 from .tunnel import TunnelExchange
 
 logger = logging.getLogger(__name__)
@@ -56,13 +57,20 @@ def _arguments(
 class _Http1(H11Protocol):
     """Hypercorn's HTTP/1.1 protocol, made anew for each request that gate.py has read."""
 
+    def __init__(self, drain: Drain, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._drain = drain
+
     async def _send_h11_event(self, event: Any) -> None:
+        if isinstance(event, h11.Response) and self._drain.started:
+            headers = [*event.headers, (b"connection", b"close")]
+            event = h11.Response(status_code=event.status_code, headers=headers)
         if not isinstance(event, h11.InformationalResponse):  # gate.py has sent "100 Continue"
             await super()._send_h11_event(event)
 
 
 async def serve_http1_request(
-    link: SocketLink, request: bytes, peer: Peer, handler: Handler
+    link: SocketLink, request: bytes, peer: Peer, handler: Handler, drain: Drain
 ) -> bool:
     """Serve one request that is already read. Returns whether the connection can be reused."""
     outbox, reusable = Outbox(link), False
@@ -95,7 +103,8 @@ async def serve_http1_request(
             nursery.start_soon(outbox.run)
             nursery.start_soon(watch_for_disconnect)
             async with TaskGroup() as tasks:
-                await _Http1(*_arguments(handler, peer, tasks, send)).handle(RawData(request))
+                protocol = _Http1(drain, *_arguments(handler, peer, tasks, send))
+                await protocol.handle(RawData(request))
     return reusable
 
 
@@ -125,9 +134,12 @@ class Http2Server(H2Protocol):
     Plain requests go to Hypercorn's streams. An extended CONNECT becomes an `Http2Stream`, over
     which a WebSocket runs. Call `run` once: it owns the tasks of all the requests, and returns when
     they and the connection have ended. The caller closes the link.
+
+    During a drain, the connection ends as soon as its last stream does. GOAWAY is never sent
+    earlier, because clients built on the h2 library take it for the end of their open streams.
     """
 
-    def __init__(self, link: SocketLink, peer: Peer, handler: Handler) -> None:
+    def __init__(self, link: SocketLink, peer: Peer, handler: Handler, drain: Drain) -> None:
         self._tasks = TaskGroup()
         super().__init__(*_arguments(handler, peer, self._tasks, self._on_event))
         self.connection.decoder.max_header_list_size = limits.REQUEST_HEAD
@@ -136,7 +148,10 @@ class Http2Server(H2Protocol):
         self._handler = handler
         self._outbox = Outbox(link)
         self._tunnels = Http2Streams(self.connection, self._outbox)
+        self._drain = drain
         self._reading = trio.CancelScope()
+        self._ended = False
+        self._dispatching = False  # h2 may know of streams that we have not seen yet
         self._rates = {
             h2.events.PingReceived: limits.Rate("HTTP/2 pings"),
             h2.events.StreamReset: limits.Rate("HTTP/2 resets"),
@@ -153,12 +168,18 @@ class Http2Server(H2Protocol):
                 self._reading.relative_deadline = limits.REQUEST_TIMEOUT
                 with self._reading:
                     await self._read()
-                await self._close()
+                orderly = self._drain.started and not (self.streams or self._tunnels.streams)
+                await self._close(limits.RESPONSE_TIMEOUT if orderly else 1)
+        if orderly:
+            # A request may have crossed the GOAWAY. Its client retries only if it reads that frame.
+            await linger(self._link)
 
     async def _read(self) -> None:
         try:
             # Small reads, so that the rate limits are checked before much work is done.
             while data := await self._link.receive_some(64 * limits.KiB):
+                if self._reading.cancel_called:
+                    return  # too late for a new request: the GOAWAY will tell its client to retry
                 await self.handle(RawData(data))
                 if self._outbox.size > limits.SEND_BACKLOG:
                     await self._outbox.drain()
@@ -169,15 +190,18 @@ class Http2Server(H2Protocol):
             )
         except STREAM_GONE:
             pass
+        finally:
+            self._ended = True
+            self._drain.set_busy(self._reading)
 
-    async def _close(self) -> None:
+    async def _close(self, timeout: float) -> None:
         self._tunnels.mark_all_reset()
         with suppress(h2.exceptions.ProtocolError):
             if self.connection.state_machine.state.name != "CLOSED":
                 self.connection.close_connection()
         self._tunnels.flush()
         await self.handle(Closed())
-        with trio.move_on_after(1), suppress(*STREAM_GONE):
+        with trio.move_on_after(timeout), suppress(*STREAM_GONE):
             await self._outbox.drain()
         self._outbox.abandon()
 
@@ -193,8 +217,14 @@ class Http2Server(H2Protocol):
         self._update_idle_deadline()
 
     def _update_idle_deadline(self) -> None:
-        idle = not (self.streams or self._tunnels.streams)
-        self._reading.relative_deadline = limits.KEEP_ALIVE_TIMEOUT if idle else float("inf")
+        if self._ended or self._dispatching:
+            return
+        if self.streams or self._tunnels.streams:
+            self._drain.set_busy(self._reading)
+        elif self._drain.started:
+            self._reading.cancel()
+        else:
+            self._drain.set_idle(self._reading)
 
     async def _flush(self) -> None:
         self._tunnels.flush()
@@ -207,6 +237,16 @@ class Http2Server(H2Protocol):
         await trio.lowlevel.checkpoint()
 
     async def _handle_events(self, events: list[h2.events.Event]) -> None:
+        had_streams = bool(self.streams or self._tunnels.streams)
+        if has_request := any(isinstance(event, h2.events.RequestReceived) for event in events):
+            self._drain.set_busy(self._reading)
+        self._dispatching = True
+        await self._dispatch(events)
+        self._dispatching = False
+        if had_streams or has_request:
+            self._update_idle_deadline()
+
+    async def _dispatch(self, events: list[h2.events.Event]) -> None:
         for event in events:
             if rate := self._rates.get(type(event)):
                 rate.count()
@@ -217,7 +257,6 @@ class Http2Server(H2Protocol):
                     stream = self._tunnels.add(event.stream_id)
                     stream.handle(event)
                     self._tasks.spawn(self._serve_tunnel, stream)
-                    self._update_idle_deadline()
                 case h2.events.RequestReceived() if not _is_ascii(event):
                     with suppress(h2.exceptions.ProtocolError):
                         self.connection.reset_stream(

@@ -14,8 +14,10 @@ from ..certs.contexts import peer_identity
 from ..errors import Refused
 from ..observe.ledger import Ledger
 from ..request import Request
+from ..tasks import Notifier
 from ..transport.sockets import SocketLink
 from .asgi import Handler
+from .closing import Drain
 from .gate import serve_http1
 from .hypercorn import Http2Server
 
@@ -36,6 +38,21 @@ class HttpServer:
         self._ledger = ledger
         self._tls = tls
         self._unauthenticated: dict[trio.CancelScope, None] = {}  # oldest first
+        self._drain = Drain()
+        self._connections = 0
+        self._connection_ended = Notifier()
+
+    async def drain(self) -> None:
+        """Close each connection once it is idle, and return when none is left.
+
+        Stop accepting first. No request or session is cut, so this has no deadline.
+        """
+        self._drain.start()
+        # The task of a connection that was just accepted reaches `serve` within two turns.
+        for _ in range(2):
+            await trio.lowlevel.checkpoint()
+        while self._connections:
+            await self._connection_ended.wait()
 
     async def serve(self, link: SocketLink, address: str) -> None:
         if len(self._unauthenticated) >= limits.UNAUTHENTICATED_CONNECTIONS:
@@ -45,10 +62,13 @@ class HttpServer:
             self._ledger.count_refusal("too_many_connections")
         with trio.move_on_after(limits.UNAUTHENTICATED_TIMEOUT) as scope:
             self._unauthenticated[scope] = None
+            self._connections += 1
             try:
                 await self._serve(link, address, partial(self._on_authorized, scope))
             finally:
                 self._unauthenticated.pop(scope, None)
+                self._connections -= 1
+                self._connection_ended.notify()
 
     def _on_authorized(self, scope: trio.CancelScope) -> None:
         self._unauthenticated.pop(scope, None)
@@ -62,9 +82,10 @@ class HttpServer:
         identity = peer_identity(link.socket) if isinstance(link.socket, ssl.SSLSocket) else None
         peer = Peer(address, identity, on_authorized)
         if link.alpn == "h2":
-            await Http2Server(link, peer, self._handler).run()
+            await Http2Server(link, peer, self._handler, self._drain).run()
         else:
-            await serve_http1(link, peer, self._handler, partial(self._record_refusal, peer))
+            on_refusal = partial(self._record_refusal, peer)
+            await serve_http1(link, peer, self._handler, self._drain, on_refusal)
 
     async def _handshake(self, link: SocketLink, context: ssl.SSLContext, address: str) -> bool:
         try:

@@ -45,7 +45,7 @@ async def accept_forever(
             spares.refill()
             try:
                 sock, address = listener.accept()
-            except OSError as error:
+            except OSError as error:  # BlockingIOError: another process took the connection
                 if error.errno in (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM):
                     logger.error("cannot accept a connection: %s", error.strerror)
                     await spares.spend()
