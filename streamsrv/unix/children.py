@@ -18,6 +18,11 @@ from .pipes import PipeReader, PipeWriter, set_terminal_size
 
 _PR_SET_CHILD_SUBREAPER = 36
 _PF_EXITING = 4
+_PF_FORKNOEXEC = 0x40
+# Not every build of Python wraps these calls. Their numbers are the same on x86, Arm, POWER and Z.
+_SYS_PIDFD_SEND_SIGNAL = 424
+_SYS_PIDFD_OPEN = 434
+_libc = ctypes.CDLL(None, use_errno=True)
 
 
 class ChildProcess(Process):
@@ -142,7 +147,7 @@ async def wait_for_exit(pid: int) -> None:
     """Return once the process has exited, without reaping it. It need not be our child."""
     while True:
         try:
-            pidfd = os.pidfd_open(pid)
+            pidfd = _syscall(_SYS_PIDFD_OPEN, pid, 0)
             break
         except ProcessLookupError:
             return
@@ -175,6 +180,8 @@ class ProcessStat(NamedTuple):
     session: int  # the Unix session's id
     start_time: int
     exiting: bool
+    group: int
+    forked: bool  # it still runs its parent's program
 
 
 def process_stat(pid: int) -> ProcessStat | None:
@@ -183,15 +190,37 @@ def process_stat(pid: int) -> ProcessStat | None:
         fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
     except (FileNotFoundError, ProcessLookupError, PermissionError):
         return None
-    state, parent, session, start_time = fields[0], fields[1], fields[3], fields[19]
-    exiting = bool(int(fields[6]) & _PF_EXITING)
-    return ProcessStat(pid, state.decode(), int(parent), int(session), int(start_time), exiting)
+    parent, group, session, flags, start_time = (int(fields[i]) for i in (1, 2, 3, 6, 19))
+    exiting, forked = bool(flags & _PF_EXITING), bool(flags & _PF_FORKNOEXEC)
+    return ProcessStat(pid, fields[0].decode(), parent, session, start_time, exiting, group, forked)
+
+
+def process_ids() -> list[int]:
+    return [int(name) for name in os.listdir("/proc") if name.isdigit()]
+
+
+def signal_process(process: ProcessStat, signal: int) -> None:
+    """Signal a process that is not our child, unless it is gone and its pid may be another's."""
+    with suppress(ProcessLookupError, PermissionError):
+        pidfd = _syscall(_SYS_PIDFD_OPEN, process.pid, 0)
+        try:
+            if (now := process_stat(process.pid)) and now.start_time == process.start_time:
+                _syscall(_SYS_PIDFD_SEND_SIGNAL, pidfd, signal, 0, 0)
+        finally:
+            os.close(pidfd)
+
+
+def _syscall(*number_and_arguments: int) -> int:
+    result: int = _libc.syscall(*map(ctypes.c_long, number_and_arguments))
+    if result < 0:
+        raise OSError(code := ctypes.get_errno(), os.strerror(code))
+    return result
 
 
 @contextmanager
 def as_subreaper() -> Iterator[None]:
     """Within the block, a descendant whose parent exits becomes our child."""
-    prctl = ctypes.CDLL(None, use_errno=True).prctl
+    prctl = _libc.prctl
     if prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0):
         raise StreamError(f"cannot become a subreaper: {os.strerror(ctypes.get_errno())}")
     try:

@@ -13,6 +13,7 @@ from streamsrv.protocols.remotecommand import Stdio
 from streamsrv.runtime.oci import launcher
 from streamsrv.runtime.oci.runtime import OciRuntime
 from streamsrv.unix.children import own_children, wait_for_exit
+from tests.support.waiting import wait_until
 
 POD = Pod("c", [Container("c", id="c")])
 
@@ -37,16 +38,22 @@ def start_runtime(tmp_path, nursery):
     return start
 
 
-async def test_a_runc_that_hangs_is_killed_at_the_start_timeout(start_runtime, mock_clock):
-    runtime, _ = await start_runtime("exec sleep 999")
+async def test_a_runc_that_hangs_is_killed_at_the_start_timeout(
+    start_runtime, mock_clock, nursery, tmp_path
+):
+    runtime, _ = await start_runtime(f"touch {tmp_path}/running; sleep 999")
     before = own_children()
-    mock_clock.autojump_threshold = 0
+
+    async def pass_time():
+        await trio.to_thread.run_sync(wait_until, (tmp_path / "running").exists)
+        mock_clock.jump(30)
+
+    nursery.start_soon(pass_time)
     with pytest.raises(Unavailable, match="runc did not answer within 30 s"):
         async with runtime.exec(POD, POD.containers[0], ["true"], Stdio()):
             pass
-    assert trio.current_time() == 30
-    mock_clock.autojump_threshold, mock_clock.rate = float("inf"), 1
-    with trio.fail_after(30):
+    mock_clock.rate = 10
+    with trio.fail_after(300):
         while own_children() - before:  # killed and reaped
             await trio.lowlevel.checkpoint()
 

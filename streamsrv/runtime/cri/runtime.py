@@ -48,13 +48,15 @@ class CriRuntime(Runtime):
         exec_via: Literal["auto", "direct", "stream"] = "auto",
         oci_root: Path | None = None,
         oci_binary: str | None = None,
+        *,
+        scratch: Path | None = None,
     ) -> None:
         self.path = socket_path(endpoint)
         self.inventory = Inventory(self.path)
         self._exec_via = exec_via
         self._oci_root = oci_root
         self._oci_binary = oci_binary
-        self._launcher = Launcher()
+        self._launcher = Launcher(scratch)
         self._direct_targets: dict[str, OciContainer | None] = {}  # None: use the streaming URL
 
     async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:

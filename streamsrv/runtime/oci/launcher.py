@@ -6,12 +6,13 @@ can signal it without the risk that the pid has been reused.
 """
 
 import json
+import logging
 import os
+import shutil
 import signal
 import socket
-import tempfile
 from collections.abc import AsyncIterator, Iterator, Sequence
-from contextlib import asynccontextmanager, closing, contextmanager, suppress
+from contextlib import ExitStack, asynccontextmanager, closing, contextmanager, suppress
 from pathlib import Path
 
 import msgspec
@@ -31,11 +32,13 @@ from ...unix.children import (
     start_process,
 )
 from .container import OciContainer, check_text
+from .scratch import StartFolder, make_scratch
+
+logger = logging.getLogger(__name__)
 
 START_TIMEOUT = 30
 _MAX_CONCURRENT_STARTS = 32
 _SWEEP_INTERVAL = 0.5
-_SCRATCH = "/dev/shm"  # runc syncs its pid file, which on a disk takes longer than the exec
 _KILLED = 128 + signal.SIGKILL
 _STOPPED = "the container stopped while the command was running"
 
@@ -46,6 +49,21 @@ class _ExecChild(ChildProcess):
     def __init__(self, container: OciContainer) -> None:
         super().__init__()
         self.container = container
+        self.record: str | None = None  # its file in the scratch folder
+
+    async def reap(self) -> None:
+        await super().reap()
+        self._forget()
+
+    def close(self) -> None:
+        self._forget()
+        super().close()
+
+    def _forget(self) -> None:
+        if record := self.record:
+            self.record = None
+            with suppress(FileNotFoundError):
+                os.unlink(record)
 
     async def wait(self) -> int:
         code = await super().wait()
@@ -59,9 +77,11 @@ class Launcher:
 
     A runtime owns one, and may call `exec` only while `run` is running. During that time the whole
     server process is a subreaper, and the launcher also reaps dead children that it did not start.
+    It records its commands in `scratch`. If that is None, `run` makes and removes a folder itself.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, scratch: Path | None = None) -> None:
+        self._given_scratch = scratch
         self._children: dict[int, ChildProcess] = {}
         self._starts: dict[ChildProcess, float] = {}  # starts in progress and when each began
         self._limiter = trio.CapacityLimiter(_MAX_CONCURRENT_STARTS)
@@ -76,7 +96,7 @@ class Launcher:
         """
         reset_inherited_signals()
         zombies: dict[int, float] = {}
-        with as_subreaper():
+        with as_subreaper(), _scratch_folder(self._given_scratch) as self._scratch:
             async with trio.open_nursery() as self._reapers:
                 self._reapers.start_soon(self._warm_up_cgroups)
                 task_status.started()
@@ -95,24 +115,22 @@ class Launcher:
             async with self._limiter:
                 self._starts[child] = trio.current_time()
                 try:
-                    with tempfile.TemporaryDirectory(prefix="streamsrv-", dir=_SCRATCH) as folder:
-                        await self._start(child, command, stdio, folder)
+                    await self._start(child, command, stdio)
                 finally:
                     del self._starts[child]
             yield child
 
-    async def _start(
-        self, child: _ExecChild, command: Sequence[str], stdio: Stdio, folder: str
-    ) -> None:
+    async def _start(self, child: _ExecChild, command: Sequence[str], stdio: Stdio) -> None:
         container, runtime = child.container, ChildProcess()
-        log, pid_file, process_file = (f"{folder}/{name}" for name in ("log", "pid", "process"))
-        with open(process_file, "wb") as file:
-            file.write(msgspec.json.encode(container.process_for(command, stdio)))
-        argv = [container.binary, f"--root={container.root}", f"--log={log}", "--log-format=json"]
-        argv += ["exec", "--detach", f"--pid-file={pid_file}", f"--process={process_file}"]
-        with _console_socket(folder, stdio) as console:
-            if console:
-                argv.append(f"--console-socket={console.getsockname()}")
+        with ExitStack() as stack:
+            stack.callback((folder := StartFolder.create(self._scratch)).remove)
+            with open(folder.process_file, "wb") as file:
+                file.write(msgspec.json.encode(container.process_for(command, stdio)))
+            argv = [container.binary, f"--root={container.root}", f"--log={folder.log}"]
+            argv += ["--log-format=json", "exec", "--detach", folder.pid_flag]
+            argv.append(f"--process={folder.process_file}")
+            if console := stack.enter_context(_console_socket(folder.console, stdio)):
+                argv.append(f"--console-socket={folder.console}")
             with child.open_pipes(Stdio(stdout=False, stderr=False) if console else stdio) as fds:
                 env = {"PATH": os.environ.get("PATH", os.defpath)}
                 argv += ["--", container.id]
@@ -122,14 +140,16 @@ class Launcher:
             try:
                 with trio.move_on_after(START_TIMEOUT):
                     await runtime.exited.wait()
-            finally:
-                runtime.send_signal(signal.SIGKILL)
-            if not runtime.exited.is_set():
-                raise Unavailable(f"{container.binary} did not answer within {START_TIMEOUT} s")
-            if code := await runtime.wait():
-                raise StreamError(_last_error(log) or f"{container.binary} exited with {code}")
-            with open(pid_file, "rb") as file:
-                child.pid = int(file.read())
+                if not runtime.exited.is_set():
+                    raise Unavailable(f"{container.binary} did not answer within {START_TIMEOUT} s")
+                if not (code := await runtime.wait()):
+                    child.pid, child.record = folder.record_command()
+            except BaseException:
+                await _abort(folder, runtime)
+                raise
+            if code:
+                why = _last_error(folder.log)
+                raise StreamError(why or f"{container.binary} exited with {code}")
             self._start_reaping(child)
             if console:
                 _receive_terminal(child, console, stdio)
@@ -175,12 +195,32 @@ class Launcher:
 
 
 @contextmanager
-def _console_socket(folder: str, stdio: Stdio) -> Iterator[socket.socket | None]:
+def _scratch_folder(given: Path | None) -> Iterator[Path]:
+    scratch = given or make_scratch()
+    try:
+        yield scratch
+    finally:
+        if not given:
+            shutil.rmtree(scratch, ignore_errors=True)
+
+
+async def _abort(folder: StartFolder, runtime: ChildProcess) -> None:
+    """Killing runc is not enough: the child that it has sent into the container would go on."""
+    try:
+        with trio.CancelScope(shield=True):
+            await trio.to_thread.run_sync(folder.abort)
+    except (OSError, RuntimeError) as error:
+        logger.warning("cannot find the processes of a command that failed to start: %s", error)
+    runtime.send_signal(signal.SIGKILL)
+
+
+@contextmanager
+def _console_socket(path: str, stdio: Stdio) -> Iterator[socket.socket | None]:
     """Listen on the socket for runc's `--console-socket`, if the command has a terminal."""
     if not stdio.tty:
         yield None
         return
-    with socket.create_server(f"{folder}/console", family=socket.AF_UNIX) as listener:
+    with socket.create_server(path, family=socket.AF_UNIX) as listener:
         listener.setblocking(False)
         yield listener
 

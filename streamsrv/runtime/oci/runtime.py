@@ -77,12 +77,12 @@ class OciRuntime(Runtime):
     `exec` and `dial` use what the last call of `pods` found. `exec` needs `run` to be running.
     """
 
-    def __init__(self, root: Path, binary: str = "runc") -> None:
+    def __init__(self, root: Path, binary: str = "runc", *, scratch: Path | None = None) -> None:
         if not (found := shutil.which(binary)):
             raise ConfigError(f"--oci-binary: {binary} is not installed")
         self._root = root.absolute()
         self._binary = os.path.abspath(found)
-        self._launcher = Launcher()
+        self._launcher = Launcher(scratch)
         self._inspections: dict[str, _Inspection] = {}
 
     async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
