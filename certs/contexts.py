@@ -1,5 +1,6 @@
 """TLS contexts, and the identity in a verified peer certificate."""
 
+import ctypes
 import os
 import ssl
 from collections.abc import Iterator, Sequence
@@ -7,6 +8,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+_MFD_CLOEXEC = 1
 
 
 class CertificateError(Exception):
@@ -84,7 +87,10 @@ def client_context(
 @contextmanager
 def _as_file(data: bytes) -> Iterator[str]:
     """A path to `data` in memory. `ssl` loads keys only from files; this keeps them off disk."""
-    with open(os.memfd_create("pem"), "wb", buffering=0) as file:
+    # Python builds that target an old C library, as conda-forge's do, have no `os.memfd_create`.
+    if (fd := ctypes.CDLL(None, use_errno=True).memfd_create(b"pem", _MFD_CLOEXEC)) < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    with open(fd, "wb", buffering=0) as file:
         file.write(data)
         yield f"/proc/self/fd/{file.fileno()}"
 
