@@ -4,6 +4,7 @@ import json
 import re
 import secrets
 
+from tests.support.lab import remove_sandboxes
 from tests.support.waiting import wait_until
 
 from . import host
@@ -101,6 +102,8 @@ def test_a_watch_sees_pods_come_and_go(target):
     pod = target.start_pod("sleep inf", labels={"tag": tag})
     assert host.read_line(watcher.stdout).split()[:2] == [b"ADDED", pod.encode()]
     target.delete_pod(pod)
+    wait_until(lambda: target.status(pod).get("phase", "Failed") == "Failed", host.TIMEOUT)
+    remove_sandboxes(pod)  # the kubelet leaves that to its garbage collection, once a minute
     assert host.read(watcher.stdout, 4096, until=b"DELETED").endswith(b"DELETED")
 
 

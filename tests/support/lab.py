@@ -1,7 +1,11 @@
 import subprocess
 from contextlib import contextmanager
 
-from .tools import LAB, ROOT
+import grpc
+
+from streamsrv.runtime.cri import api_pb2 as api
+
+from .tools import CONTAINERD, LAB, ROOT
 
 
 def lab(action, argument):
@@ -16,3 +20,17 @@ def stopped(part):
         yield
     finally:
         lab("start", part)
+
+
+def remove_sandboxes(pod):
+    """Have containerd forget a pod that has been deleted."""
+    with grpc.insecure_channel(CONTAINERD, [("grpc.default_authority", "localhost")]) as channel:
+
+        def call(method, request):
+            rpc = channel.unary_unary(f"/runtime.v1.RuntimeService/{method}")
+            return rpc(request.SerializeToString(), timeout=60)
+
+        listed = api.ListPodSandboxResponse.FromString(call("ListPodSandbox", api.Empty()))
+        for sandbox in listed.items:
+            if sandbox.metadata.name == pod:
+                call("RemovePodSandbox", api.StatusRequest(id=sandbox.id))
