@@ -2,13 +2,16 @@
 
 from collections import deque
 from collections.abc import Callable
+from dataclasses import dataclass, field
 
 import trio
 
+from .. import limits
 from ..tasks import STREAM_GONE, Notifier
-from .budget import Budget
+from .budget import MIN_READ, Account, Budget
 
 Buffer = bytes | bytearray | memoryview
+_CHUNK = 64 * limits.KiB  # queued frames are joined until they are this long
 
 
 class Link(trio.abc.Stream):
@@ -19,10 +22,19 @@ class Link(trio.abc.Stream):
     """
 
     budget: Budget | None = None  # a worker sets it on the links that it accepts
+    # If set, a socket asks this for the most that it may read, once there is something to read.
+    read_size: Callable[[], int] | None = None
 
     def send_nowait(self, head: bytes, body: Buffer = b"") -> int:
         """Send as much of `head + body` as fits without waiting; return the number of bytes."""
         return 0
+
+    def send_room(self, most: int) -> int:
+        """An estimate of how many of `most` bytes the link would take now without waiting.
+
+        A link that can return less also implements `wait_send_all_might_not_block`.
+        """
+        return most
 
     async def receive_view(self) -> Buffer:
         """Like `receive_some`, but the result is only valid until the next `await`."""
@@ -43,12 +55,21 @@ class Link(trio.abc.Stream):
         await trio.lowlevel.checkpoint()
 
 
+@dataclass(slots=True)
+class _Chunk:
+    """Queued frames that are sent together. An empty chunk only waits until the link has room."""
+
+    data: bytearray = field(default_factory=bytearray)
+    done: trio.Event = field(default_factory=trio.Event)
+
+
 class Outbox:
     """The queue of frames for one link. Writing never waits, so cancellation cannot split a frame.
 
     Its owner runs `run` in a task, and sends on the link in no other way. Any task may `write`;
-    what the link does not take at once is queued, and counted in `size`. Writers of bulk data keep
-    the queue bounded by calling `drain`.
+    what the link does not take at once is queued, counted in `size` and charged to the link's
+    budget. Writers of bulk data keep the queue bounded by calling `drain`, and keep it nearly empty
+    by writing no more than `room`.
 
     After a failed send, `abandon` or the end of `run`, the outbox is `broken` for good: `on_broken`
     is called once, writes are dropped and `drain` raises `BrokenResourceError`.
@@ -57,12 +78,21 @@ class Outbox:
     def __init__(self, link: Link, on_broken: Callable[[], None] = lambda: None) -> None:
         self.size = 0
         self.broken = False
+        self.account = Account(link.budget)
         self._link = link
         self._on_broken = on_broken
-        self._backlog: deque[bytes] = deque()
-        self._total_sent = 0  # bytes sent from the backlog since the start
+        self._backlog: deque[_Chunk] = deque()  # `run` is sending the first
         self._filled = Notifier()
-        self._progress = Notifier()
+
+    def room(self, most: int) -> int:
+        """How much to read for the next frame, so that little of it is queued. Never 0."""
+        room = 0 if self.size else self._link.send_room(most)
+        return self.account.read_size(room) if room > MIN_READ else min(most, MIN_READ)
+
+    @property
+    def is_full(self) -> bool:
+        """Whether a writer of bulk data should call `wait_for_room`."""
+        return bool(self.size or self.broken or self._link.send_room(MIN_READ) < MIN_READ)
 
     def write(self, head: bytes, body: Buffer = b"") -> None:
         """Send or queue one frame. `body` is copied only if the link cannot take it all now."""
@@ -72,42 +102,60 @@ class Outbox:
             sent = 0 if self.size else self._link.send_nowait(head, body)
         except STREAM_GONE:
             return self.abandon()
-        if sent < len(head) + len(body):
-            rest = head[sent:] + memoryview(body)[max(0, sent - len(head)) :]
-            self._backlog.append(rest)
-            self.size += len(rest)
-            self._filled.notify()
+        if unsent := len(head) + len(body) - sent:
+            if len(self._backlog) < 2 or len(self._backlog[-1].data) >= _CHUNK:
+                self._add_chunk()
+            chunk = self._backlog[-1]
+            chunk.data += head[sent:]
+            chunk.data += memoryview(body)[max(0, sent - len(head)) :]
+            self.size += unsent
+            self.account.add(unsent)
 
     async def drain(self) -> None:
         """Wait until the link has taken all that was written so far."""
-        if not self.size:
+        if self.size:
+            await self._backlog[-1].done.wait()
+        else:
             await trio.lowlevel.checkpoint_if_cancelled()
-        target = self._total_sent + self.size
-        while self._total_sent < target and not self.broken:
-            await self._progress.wait()
         if self.broken:
             raise trio.BrokenResourceError("the connection is lost")
+
+    async def wait_for_room(self) -> None:
+        """Like `drain`, but if nothing is queued, wait until the link can take more."""
+        if self.size or self.broken:
+            return await self.drain()
+        if not self._backlog:
+            self._add_chunk()
+        await self._backlog[-1].done.wait()
 
     def abandon(self) -> None:
         if not self.broken:
             self.broken, self.size = True, 0
-            self._backlog.clear()
-            self._progress.notify()
+            self.account.close()
+            while self._backlog:
+                self._backlog.pop().done.set()
             self._on_broken()
 
     async def run(self) -> None:
         try:
             while not self.broken:
-                await (self._send_next() if self._backlog else self._filled.wait())
+                await (self._send(self._backlog[0]) if self._backlog else self._filled.wait())
         except STREAM_GONE:
             pass
         finally:
             self.abandon()
 
-    async def _send_next(self) -> None:
-        data = self._backlog.popleft()
-        await self._link.send_all(data)
+    def _add_chunk(self) -> None:
+        self._backlog.append(_Chunk())
+        self._filled.notify()
+
+    async def _send(self, chunk: _Chunk) -> None:
+        if chunk.data:
+            await self._link.send_all(chunk.data)
+        else:
+            await self._link.wait_send_all_might_not_block()
         if not self.broken:
-            self.size -= len(data)
-            self._total_sent += len(data)
-            self._progress.notify()
+            self._backlog.popleft()
+            self.size -= len(chunk.data)
+            self.account.add(-len(chunk.data))
+            chunk.done.set()

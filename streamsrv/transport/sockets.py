@@ -27,6 +27,9 @@ _TCP_NOTSENT_LOWAT = 25  # the socket module of conda-forge's and uv's Pythons l
 _UNSENT_LIMIT = 512 * limits.KiB
 # Retransmissions, unanswered probes and milliseconds since the last ACK, in `struct tcp_info`
 _TCP_INFO = struct.Struct("2xBB52xI")
+_SIOCOUTQNSD = 0x894B  # the ioctl for the bytes that TCP has not sent yet
+_SO_MEMINFO = 55
+_MEMINFO = struct.Struct("12xI4xI")  # the send buffer's size, and how much of it is in use
 _ZERO = bytes(4)
 _WOULD_BLOCK = (ssl.SSLWantReadError, ssl.SSLWantWriteError, BlockingIOError)
 
@@ -54,6 +57,7 @@ class SocketLink(Link, trio.abc.HalfCloseableStream):
         self._unread = b""
         self._drained = False  # the last read ended with nothing more to read
         self._read_error: OSError | None = None
+        self._room = 0  # what the kernel last had room for, less what was sent since
         self._sending = self._receiving = self._sent_eof = False
         sock.setblocking(False)
         if self._tcp:
@@ -105,10 +109,11 @@ class SocketLink(Link, trio.abc.HalfCloseableStream):
                 else:
                     await checkpoint()
                 self._descriptor()
+                size = min(max_bytes, self.read_size()) if self.read_size else max_bytes
                 if self._unread:
-                    data, self._unread = self._unread[:max_bytes], self._unread[max_bytes:]
+                    data, self._unread = self._unread[:size], self._unread[size:]
                     return data
-                if (view := self._read(_receive_buffer.view[:max_bytes])) or not self._drained:
+                if (view := self._read(_receive_buffer.view[:size])) or not self._drained:
                     return view
         finally:
             self._receiving = False
@@ -172,7 +177,20 @@ class SocketLink(Link, trio.abc.HalfCloseableStream):
                     view = view[count:]
         except _WOULD_BLOCK:
             pass
+        self._room -= sent
         return sent
+
+    def send_room(self, most: int) -> int:
+        if self._room < most and self._tcp:
+            try:
+                memory = self.socket.getsockopt(socket.SOL_SOCKET, _SO_MEMINFO, _MEMINFO.size)
+                (unsent,) = struct.unpack("i", fcntl.ioctl(self.socket, _SIOCOUTQNSD, _ZERO))
+            except OSError:  # the socket is closed, or a sandbox's kernel does not say
+                return most
+            capacity, queued = _MEMINFO.unpack(memory)
+            self._room = max(0, min(capacity - queued, _UNSENT_LIMIT - unsent))
+            return min(most, self._room)
+        return most
 
     def _cork(self, on: bool) -> None:
         if self._tcp:
