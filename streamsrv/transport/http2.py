@@ -11,6 +11,7 @@ import h2.events
 import h2.exceptions
 import h2.settings
 import trio
+from hyperframe.frame import Frame, GoAwayFrame
 
 from .. import limits
 from ..tasks import STREAM_GONE, Notifier, background
@@ -18,6 +19,28 @@ from .link import Link, Outbox
 
 Header = tuple[bytes, bytes]
 _MAX_WINDOW = 2**31 - 1
+_MAX_HEADERS = 1 * limits.MiB  # a gRPC error's message is a header, and may quote a whole command
+
+
+class GracefulH2(h2.connection.H2Connection):
+    """h2's state machine, except that open streams go on after the peer's GOAWAY.
+
+    RFC 9113 section 6.8 allows that, and gRPC servers rely on it when they stop. The GOAWAY is
+    still reported as `ConnectionTerminated`. One with an error code does end the connection.
+    """
+
+    def __init__(self, *, client: bool, settings: dict[h2.settings.SettingCodes, int]) -> None:
+        super().__init__(h2.config.H2Configuration(client_side=client, header_encoding=None))
+        self.local_settings = h2.settings.Settings(client=client, initial_values=settings)
+
+    def _receive_goaway_frame(
+        self, frame: GoAwayFrame
+    ) -> tuple[list[Frame], list[h2.events.Event]]:
+        if frame.error_code:
+            return super()._receive_goaway_frame(frame)
+        event = h2.events.ConnectionTerminated()
+        event.error_code, event.last_stream_id = h2.errors.ErrorCodes.NO_ERROR, frame.last_stream_id
+        return [], [event]
 
 
 class Http2Stream(Link):
@@ -187,16 +210,20 @@ class Http2Connection(Http2Streams):
 
     It owns `link` from the start of `running()`, and is usable only inside that block. A client
     calls `request`. A server sets `on_request` beforehand, which takes ownership of each new
-    stream. `ended` is set when the peer disconnects, sends GOAWAY or breaks the protocol.
+    stream. `ended` is set when the peer disconnects, reports an error or breaks the protocol.
+
+    The number of streams has no limit, so a server must trust its clients.
     """
 
     def __init__(self, link: Link, *, client: bool) -> None:
-        config = h2.config.H2Configuration(client_side=client, header_encoding=None)
-        super().__init__(h2.connection.H2Connection(config), Outbox(link))
+        settings = {h2.settings.SettingCodes.MAX_HEADER_LIST_SIZE: _MAX_HEADERS}
+        super().__init__(GracefulH2(client=client, settings=settings), Outbox(link))
+        self.h2.decoder.max_header_list_size = _MAX_HEADERS
         self.on_request: Callable[[Http2Stream], None] = Http2Stream.reset
         self.settings_received = trio.Event()  # also set if the peer disconnects first
         self.ended = trio.Event()
         self._link = link
+        self._peer_is_leaving = False
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[Self]:
@@ -209,8 +236,8 @@ class Http2Connection(Http2Streams):
 
     def request(self, headers: Iterable[Header]) -> Http2Stream:
         stream = self.add(self.h2.get_next_available_stream_id())
-        if self.ended.is_set():
-            self.mark_all_reset()
+        if self.ended.is_set() or self._peer_is_leaving:
+            stream.reset(h2.errors.ErrorCodes.REFUSED_STREAM)
         stream.send_headers(headers)
         return stream
 
@@ -241,5 +268,10 @@ class Http2Connection(Http2Streams):
                 self.h2.acknowledge_received_data(event.flow_controlled_length, event.stream_id)
             case h2.events.RemoteSettingsChanged():
                 self.settings_received.set()
-            case h2.events.ConnectionTerminated():
-                raise trio.BrokenResourceError("the peer sent GOAWAY")
+            case h2.events.ConnectionTerminated() if event.error_code:
+                raise trio.BrokenResourceError("the peer sent GOAWAY with an error")
+            case h2.events.ConnectionTerminated() if self.h2.config.client_side:
+                self._peer_is_leaving = True
+                for stream_id, stream in list(self.streams.items()):
+                    if stream_id > (event.last_stream_id or 0):  # the server will ignore it
+                        stream.mark_reset(h2.errors.ErrorCodes.REFUSED_STREAM)
