@@ -18,34 +18,41 @@ from tests.support.tools import CONTAINERD, LAB, ROOT
 
 from . import extras, machine, workloads
 from .client import Target, Truncated
-from .report import BASELINE, KUBELET, OURS, Row, chart
+from .report import BASELINE, KUBELET, OURS, SERVER, Row, chart, table
+from .shares import FairShares
 
 POD = "web" if LAB else "sleeper"
 KUBELET_PORT = 10250
 TLS_FLOOR = 0.45  # of bare TLS, for a download
 GROWTH_CEILING = 1.5  # of what a session costs among 1,000, over what it costs among 100
+LONGEST_STEP = 1800  # seconds
 NOISY = 0.05  # of the CPU time, stolen from a virtual machine
 
 
 class Bench:
     def __init__(self, folder, rounds, baseline, stack):
         self.rows = []
+        self.shares = []  # those of the rows that are fair shares
         self.problems = []
         self._folder = folder
         self._rounds = rounds
         self._server = stack.enter_context(self._serve("main"))
         self._targets = {transport: self._target(self._server, transport) for transport in OURS}
         runtime = machine.named(*machine.RUNTIME) if LAB else []
-        self._helpers = dict.fromkeys(OURS, (self._server.pid, *runtime))
+        self._helpers = dict.fromkeys(OURS, (*machine.server_processes(self._server.pid), *runtime))
         if baseline:
             other = stack.enter_context(self._serve("baseline", program=[baseline]))
             for transport in OURS:
                 self._targets[BASELINE + transport] = self._target(other, transport)
-                self._helpers[BASELINE + transport] = (other.pid, *runtime)
+                self._helpers[BASELINE + transport] = (
+                    *machine.server_processes(other.pid),
+                    *runtime,
+                )
         if LAB:
             tls = load_kubeconfig(LAB / "admin.kubeconfig").endpoint().tls
             self._targets[KUBELET] = Target(KUBELET_PORT, tls, "spdy", POD)
             self._helpers[KUBELET] = (*machine.named("kubelet"), *runtime)
+            self._fair_shares = FairShares(self._serve, baseline, self._targets[KUBELET], folder)
 
     def memory(self):
         # First, and with no session closed before the last is counted: freed memory is reused.
@@ -53,11 +60,11 @@ class Bench:
             for name, target in self._targets.items():
                 workloads.exec_true(target)
                 for _ in range(3):
-                    before = machine.resident_kib(self._helpers[name])
+                    before = machine.memory_kib(self._helpers[name])
                     for _ in range(100):
                         session = sessions.enter_context(workloads.idle_session(target))
                         sessions.callback(session.finish)
-                    grown = machine.resident_kib(self._helpers[name]) - before
+                    grown = machine.increase(before, machine.memory_kib(self._helpers[name]))
                     row.samples[name].append(grown / 100)
 
     def download(self):
@@ -132,17 +139,26 @@ class Bench:
                 with workloads.Stopwatch() as watch:
                     server = self._serve("main-again")
                 with server:
-                    time.samples["streamsrv"].append(watch.seconds)
-                    memory.samples["streamsrv"].append(machine.resident_kib([server.pid]) / 1024)
+                    time.samples[SERVER].append(watch.seconds)
+                    pids = machine.server_processes(server.pid)
+                    memory.samples[SERVER].append(machine.total_mib(pids))
 
     def growth(self):
         with self._serve("growth") as server:
-            figures = extras.growth(self._target(server), server.pid)
+            figures = extras.growth(self._target(server), machine.server_processes(server.pid))
         for index, (name, unit) in enumerate([("Time to open", "ms"), ("Memory", "KiB")]):
             with self._row(f"{name}, for each session", unit) as row:
                 row.samples.update({f"up to {n}": [pair[index]] for n, pair in figures.items()})
             if figures[1000][index] > GROWTH_CEILING * figures[100][index]:
                 self.problems.append(f"{name} does not grow linearly")
+
+    def run(self, step):
+        if step in SHARES:
+            for row in getattr(self._fair_shares, step)():
+                self._add(row)
+                self.shares.append(row)
+        else:
+            getattr(self, step)()
 
     def _compare(self, title, unit, floor, workload, cpu=False, turns=1):
         """A noisy workload takes `turns` times as many samples, to steady its median."""
@@ -151,7 +167,7 @@ class Bench:
         def measure(name):
             before = machine.cpu_seconds(self._helpers[name])
             sample = workload(self._targets[name])
-            spent = machine.cpu_seconds(self._helpers[name]) - before
+            spent = machine.increase(before, machine.cpu_seconds(self._helpers[name]))
             cost.samples[name].append(spent * 1024 / workloads.BULK)
             return sample
 
@@ -189,6 +205,8 @@ class Bench:
 STEPS = ["memory", "download", "upload", "exec"]
 STEPS += ["runc", "forward", "cp", "proxy"] if LAB else []
 STEPS += ["keystroke", "eight", "fairness", "startup", "growth"]
+SHARES = ["idle", "stalled", "logs", "frames", "handshakes", "throttled"] if LAB else []
+STEPS += SHARES
 
 
 @click.command(help=__doc__)
@@ -210,11 +228,13 @@ def main(only, rounds, json_file, baseline):
         bench = Bench(Path(folder), rounds, baseline, stack)
         for step in only or STEPS:
             before = machine.stolen_seconds()
-            with workloads.Stopwatch() as watch:
-                getattr(bench, step)()
+            with workloads.Stopwatch() as watch, workloads.deadline(LONGEST_STEP):
+                bench.run(step)
             stolen[step] = (machine.stolen_seconds() - before) / watch.seconds
             if stolen[step] > NOISY:
                 print(f"  noisy: the hypervisor withheld {stolen[step]:.0%} of the CPU time")
+    if bench.shares:
+        print(f"\n{table(bench.shares)}\n")
     json_file.parent.mkdir(exist_ok=True)
     results = {
         "versions": versions,
@@ -225,7 +245,7 @@ def main(only, rounds, json_file, baseline):
     if LAB and not only:
         (ROOT / "docs/speed.svg").write_text(chart(bench.rows))
     if bench.problems:
-        sys.exit(f"Below the floor: {'; '.join(bench.problems)}")
+        sys.exit(f"Missed: {'; '.join(bench.problems)}")
 
 
 main()

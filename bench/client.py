@@ -32,24 +32,29 @@ class Target:
     """One container, as reached through one server's kubelet routes over one transport."""
 
     port: int
-    tls: ssl.SSLContext
+    tls: ssl.SSLContext | None
     transport: str
     pod: str
 
-    def connect(self):
+    def dial(self):
+        # With no timeout, which would add a poll to every read: see `workloads.deadline`.
         sock = socket.create_connection(("127.0.0.1", self.port))
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        # Use the kernel's timeout, since Python's would add a poll to every read.
-        for option in socket.SO_RCVTIMEO, socket.SO_SNDTIMEO:
-            sock.setsockopt(socket.SOL_SOCKET, option, struct.pack("ll", 120, 0))
-        return self.tls.wrap_socket(sock, server_hostname="127.0.0.1")
+        return sock
 
-    def exec(self, *command):
-        query = urlencode({"command": command, "input": 1, "output": 1, "error": 1}, doseq=True)
-        path = f"/exec/default/{self.pod}/main?{query}"
-        if self.transport == "websocket":
-            return WebSocket(self._upgrade(path, remotecommand.V5))
-        kinds = [Stream.ERROR, Stream.STDIN, Stream.STDOUT, Stream.STDERR]
+    def connect(self):
+        sock = self.dial()
+        return self.tls.wrap_socket(sock, server_hostname="127.0.0.1") if self.tls else sock
+
+    def exec(self, *command, tty=False):
+        flags = {"input": 1, "output": 1, "tty" if tty else "error": 1}
+        query = urlencode({"command": command, **flags}, doseq=True)
+        return self.exec_at(f"/exec/default/{self.pod}/main?{query}", tty)
+
+    def exec_at(self, path, tty=False):
+        if self.transport == "websocket":  # the kubelet has only v4, which cannot close stdin
+            return WebSocket(self._upgrade(path, f"{remotecommand.V5}, {remotecommand.V4}"))
+        kinds = [Stream.ERROR, Stream.STDIN, Stream.STDOUT, Stream.RESIZE if tty else Stream.STDERR]
         streams = {kind: {"streamtype": kind.name.lower()} for kind in kinds}
         return Spdy(self._upgrade(path, remotecommand.V4), streams)
 
@@ -83,8 +88,7 @@ class Target:
 def read(sock, size):
     data = b""
     while len(data) < size:
-        count = sock.recv_into(_scratch, min(size - len(data), len(_scratch)))
-        data += _scratch[: count or check("the end", "more")]
+        data += sock.recv(size - len(data)) or check("the end", "more")
     return data
 
 
@@ -142,9 +146,9 @@ class Spdy(_Session):
         super().__init__(sock)
         self._ids = {kind: 2 * index + 1 for index, kind in enumerate(streams)}
         self._kinds = {number: kind for kind, number in self._ids.items()}
-        encoder = spdy.Encoder()
+        self.encoder = spdy.Encoder()
         for kind, headers in streams.items():  # one at a time, as Go clients do
-            sock.sendall(encoder.encode(spdy.SynStream(self._ids[kind], headers)))
+            sock.sendall(self.encoder.encode(spdy.SynStream(self._ids[kind], headers)))
             word = 0
             while word != 0x8003_0000 | spdy.FrameType.SYN_REPLY:
                 word, size = self._head()
@@ -197,6 +201,10 @@ class _Tunnel:
 
     def sendall(self, data):
         self._sock.sendall(self._codec.message(b"", data))
+
+    def recv(self, size):
+        buffer = bytearray(size)
+        return bytes(buffer[: self.recv_into(buffer, size)])
 
     def recv_into(self, buffer, size):
         self._left = self._left or _next_message(self._sock)

@@ -65,18 +65,19 @@ def kubectl_cp(kubeconfig, pod, folder):
     return times
 
 
-def growth(target, pid):
+def growth(target, pids):
     """Milliseconds and KiB for each session, up to the 100th and up to the 1,000th."""
     figures, seconds, count = {}, 0, 0
     with ExitStack() as sessions:
         workloads.exec_true(target)
-        before = machine.resident_kib([pid])
+        before = machine.memory_kib(pids)
         for total in 100, 1000:
             with Stopwatch() as watch:
                 for _ in range(total - count):
                     sessions.enter_context(workloads.idle_session(target))
             seconds, count = seconds + watch.seconds, total
-            figures[total] = seconds / total * 1e3, (machine.resident_kib([pid]) - before) / total
+            grown = machine.increase(before, machine.memory_kib(pids))
+            figures[total] = seconds / total * 1e3, grown / total
     return figures
 
 

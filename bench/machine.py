@@ -5,11 +5,13 @@ import platform
 import re
 import ssl
 import subprocess
+from contextlib import suppress
 from pathlib import Path
 
 from streamsrv import __version__
 
 RUNTIME = ("containerd", "containerd-shim")
+_GONE = (FileNotFoundError, ProcessLookupError)
 
 
 def named(*names):
@@ -17,14 +19,61 @@ def named(*names):
     return [int(pid) for pid in listing.split()]
 
 
-def resident_kib(pids):
-    texts = (Path(f"/proc/{pid}/smaps_rollup").read_text() for pid in pids)
-    return sum(int(re.search(r"Rss:\s*(\d+)", text)[1]) for text in texts)
+def server_processes(pid):
+    """A server's process, and its descendants that run the same program, such as its workers.
+
+    The commands of sessions are its children too, but the benchmark runs no Python in a pod.
+    """
+    program, found = os.readlink(f"/proc/{pid}/exe"), [pid]
+    for parent in found:
+        for task in Path(f"/proc/{parent}/task").glob("*"):
+            for child in _read(task / "children").split():
+                with suppress(*_GONE):
+                    if os.readlink(f"/proc/{child}/exe") == program:
+                        found.append(int(child))
+    return found
+
+
+def _read(path):
+    """A file in /proc, or nothing if its process has ended."""
+    try:
+        return Path(path).read_text()
+    except _GONE:
+        return ""
+
+
+def memory_kib(pids, field="Pss"):
+    """Each process's memory. PSS divides a shared page among its users, so it can be summed."""
+    texts = {pid: _read(f"/proc/{pid}/smaps_rollup") for pid in pids}
+    pattern = re.compile(rf"^{field}:\s*(\d+)", re.MULTILINE)
+    return {pid: int(pattern.search(text)[1]) for pid, text in texts.items() if text}
+
+
+def total_mib(pids):
+    return sum(memory_kib(pids).values()) / 1024
+
+
+def unshared_mib(pids):
+    """About what `total_mib` would be if no other process used the same libraries."""
+    resident, private = memory_kib(pids, "Rss"), memory_kib(pids, "Anonymous")
+    libraries = max(resident[pid] - private[pid] for pid in private)
+    return (sum(memory_kib(pids, "Pss_Anon").values()) + libraries) / 1024
 
 
 def cpu_seconds(pids):
-    stats = (Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split() for pid in pids)
-    return sum(int(fields[11]) + int(fields[12]) for fields in stats) / os.sysconf("SC_CLK_TCK")
+    """Each process's CPU time so far, without its children's."""
+    stats = {pid: _read(f"/proc/{pid}/stat").rpartition(")")[2].split() for pid in pids}
+    tick = os.sysconf("SC_CLK_TCK")
+    return {pid: (int(stat[11]) + int(stat[12])) / tick for pid, stat in stats.items() if stat}
+
+
+def increase(before, after):
+    """The sum of what each process gained between two readings.
+
+    A process that shrank counts as zero. containerd and its shims return old garbage to the system
+    at times of their own, which would otherwise be credited to whatever is being measured.
+    """
+    return sum(max(amount - before.get(pid, 0), 0) for pid, amount in after.items())
 
 
 def stolen_seconds():

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 KUBELET = "kubelet"
 OURS = ("spdy", "websocket")
+SERVER = "streamsrv"  # the contender in a row that does not tell the transports apart
 BASELINE = "baseline, "  # starts the name of a contender that is another build of streamsrv
 
 
@@ -13,25 +14,34 @@ BASELINE = "baseline, "  # starts the name of a contender that is another build 
 class Row:
     name: str
     unit: str
-    floor: float | None = None
+    floor: float | None = None  # the least ratio to the kubelet
+    limit: float | None = None  # what our figure must stay under
     samples: dict = field(default_factory=lambda: defaultdict(list))  # by contender
+    details: dict = field(default_factory=lambda: defaultdict(dict))  # by contender, then by case
 
     def median(self, contender):
         return statistics.median(self.samples[contender])
 
     def advantage(self, contender, other):
         """How many times better `contender` is than `other`."""
-        return (self.median(contender) / self.median(other)) ** (1 if self.unit == "MiB/s" else -1)
+        ours, theirs = self.median(contender), self.median(other)
+        return ours / theirs if self.unit == "MiB/s" else theirs / ours
 
     @property
     def ratios(self):
         """How many times better than the kubelet each of ours is."""
         if KUBELET not in self.samples:
             return {}
-        return {name: self.advantage(name, KUBELET) for name in OURS if name in self.samples}
+        return {name: self.advantage(name, KUBELET) for name in self._ours}
+
+    @property
+    def _ours(self):
+        return [name for name in (*OURS, SERVER) if name in self.samples]
 
     @property
     def missed(self):
+        if self.limit and any(self.median(name) >= self.limit for name in self._ours):
+            return True
         return bool(self.floor) and any(ratio < self.floor for ratio in self.ratios.values())
 
     def __str__(self):
@@ -41,10 +51,15 @@ class Row:
             ratio = f" {self.ratios[contender]:.2f}x" if contender in self.ratios else ""
             if BASELINE + contender in self.samples:
                 ratio += f", {self.advantage(contender, BASELINE + contender):.2f}x the baseline"
-            return f"  {contender:<28} {_round(self.median(contender)):>6}{spread}{ratio}"
+            lines = [f"  {contender:<28} {_round(self.median(contender)):>6}{spread}{ratio}"]
+            for case, figures in self.details.get(contender, {}).items():
+                listed = ", ".join(f"{_round(value)} {unit}" for unit, value in figures.items())
+                lines.append(f"      {case}: {listed}")
+            return "\n".join(lines)
 
         floor = f", floor {self.floor}x" if self.floor and self.ratios else ""
-        title = f"{self.name}, {self.unit}{floor}{': MISSED' * self.missed}"
+        limit = f", limit {self.limit}" if self.limit else ""
+        title = f"{self.name}, {self.unit}{floor}{limit}{': MISSED' * self.missed}"
         return "\n".join([title, *map(cell, self.samples)])
 
     def as_json(self):
@@ -56,9 +71,20 @@ def _round(number):
     return f"{number:.0f}" if abs(number) >= 100 else f"{number:.3g}"
 
 
+def table(rows):
+    """The fair shares in Markdown, as docs/performance.md has them."""
+    lines = ["| Workload | Kubelet | streamsrv | Limit |", "|---|---|---|---|"]
+    for row in rows:
+        kubelet = _round(row.median(KUBELET)) if KUBELET in row.samples else ""
+        limit = "The kubelet's" if row.floor else f"{row.limit or ''}"
+        cells = [f"{row.name}, {row.unit}", kubelet, f"**{_round(row.median(SERVER))}**"]
+        lines.append(f"| {' | '.join(cells)} | {limit}{', missed' * row.missed} |")
+    return "\n".join(lines)
+
+
 def chart(rows):
-    """An SVG with a bar for each contender in each row that has a floor."""
-    rows = [row for row in rows if row.floor]
+    """An SVG with a bar for each transport in each row that has a floor."""
+    rows = [row for row in rows if row.floor and SERVER not in row.samples]
     left, step, longest = 250, 50, 5
     scale = 400 / longest
     colours = {KUBELET: "#9aa0a6", "spdy": "#1a66c2", "websocket": "#2a9d6f"}

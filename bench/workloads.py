@@ -2,6 +2,7 @@
 
 import multiprocessing
 import re
+import signal
 import statistics
 import time
 from contextlib import contextmanager
@@ -24,6 +25,27 @@ class Stopwatch:
 
     def __exit__(self, *_):
         self.seconds = time.perf_counter() - self._began
+
+
+class Overdue(Exception):
+    """The block of a `deadline` took too long."""
+
+
+@contextmanager
+def deadline(seconds):
+    """Interrupt the block with `Overdue`, even in a blocking call. Deadlines can be nested."""
+
+    def interrupt(*_):
+        raise Overdue(f"not done within {seconds} s")
+
+    handler, began = signal.signal(signal.SIGALRM, interrupt), time.monotonic()
+    outer, _ = signal.setitimer(signal.ITIMER_REAL, seconds)
+    try:
+        yield
+    finally:
+        left = max(outer - (time.monotonic() - began), 0.001)
+        signal.setitimer(signal.ITIMER_REAL, left if outer else 0)
+        signal.signal(signal.SIGALRM, handler)
 
 
 def _started(target, script):

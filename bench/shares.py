@@ -1,0 +1,279 @@
+"""Fair shares: what one tenant's load costs the others, and the node."""
+
+import http.client
+import re
+import select
+import statistics
+import time
+from collections import deque
+from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import dataclass, replace
+from urllib.parse import urlsplit
+
+import grpc
+
+from streamsrv.protocols.remotecommand import Stream
+from streamsrv.runtime.cri import api_pb2 as cri
+from tests.support.waiting import wait_until
+
+from . import floods, load, machine, workloads
+from .client import Target, Truncated, check
+from .pods import container_id, scratch_pod
+from .report import BASELINE, KUBELET, SERVER, Row
+from .workloads import MiB, Overdue, Stopwatch, deadline
+
+KEYSTROKE_LIMIT = 50  # ms
+STALLED_LIMIT = 130  # MiB
+IDLE_LIMIT = 120  # MiB
+LOG_LINES = 200_000
+LOG_SECONDS = 5
+FLOOD_SECONDS = 2.5
+PATIENCE = 10  # seconds; a longer wait is cut short, and counts as what it was by then
+_KEY_INTERVAL = 0.005
+_POLLED_CALLS = [
+    "RuntimeService/Version",
+    "RuntimeService/Status",
+    "RuntimeService/ListPodSandbox",
+    "RuntimeService/ListContainers",
+    "ImageService/ListImages",
+    "ImageService/ImageFsInfo",
+]
+
+
+@dataclass(frozen=True)
+class Contender:
+    """A server under test. `pid` is streamsrv's, or None for the kubelet."""
+
+    name: str
+    target: Target
+    pid: int | None = None
+
+    def own_processes(self):
+        """The kubelet streams through the runtime, so the runtime counts as part of it."""
+        if self.pid:
+            return machine.server_processes(self.pid)
+        return machine.named("kubelet", *machine.RUNTIME)
+
+    def processes(self):
+        return {*self.own_processes(), *machine.named(*machine.RUNTIME)}
+
+    def settle(self):
+        """Wait until the server has worked off what it was sent."""
+        pids = self.own_processes()
+
+        def is_quiet():
+            before = machine.cpu_seconds(pids)
+            time.sleep(0.2)
+            return machine.increase(before, machine.cpu_seconds(pids)) < 0.05
+
+        wait_until(is_quiet, 120, f"{self.name} to come to rest")
+
+
+class FairShares:
+    """Each public method is a workload, and returns its rows.
+
+    A workload starts servers of its own, so that it neither reuses the memory that another freed
+    nor leaves a backlog for the next.
+    """
+
+    def __init__(self, serve, baseline, kubelet, folder):
+        self._serve = serve
+        self._builds = {SERVER: {}}
+        if baseline:
+            self._builds[BASELINE + SERVER] = {"program": [baseline]}
+        self._kubelet = kubelet
+        self._folder = folder
+
+    def idle(self):
+        shared = Row("Idle with `--cri-listen`, PSS", "MiB", limit=IDLE_LIMIT)
+        alone = Row("The same, with shared libraries counted in full", "MiB", limit=IDLE_LIMIT)
+
+        def measure(name, pids):
+            shared.samples[name].append(machine.total_mib(pids))
+            alone.samples[name].append(machine.unshared_mib(pids))
+
+        for index, (name, options) in enumerate(self._builds.items()):
+            endpoint = f"unix://{self._folder}/idle-{index}.sock"
+            with self._serve(f"idle-{index}", f"--cri-listen={endpoint}", **options) as server:
+                _act_as_kubelet(endpoint, container_id(self._kubelet.pod))
+                # The exec was ours to serve, and did not fall back to the runtime.
+                wait_until(lambda: server.metric("streamsrv_sessions_total") == 1)
+                measure(name, machine.server_processes(server.pid))
+        measure(KUBELET, machine.named("kubelet"))
+        return shared, alone
+
+    def stalled(self):
+        title = f"Memory added by {load.STALLED_CLIENTS} clients that read nothing"
+        added = Row(title, "MiB", limit=STALLED_LIMIT)
+        total = Row("The server's total with those clients", "MiB")
+        with self._contenders("stalled") as contenders:
+            for contender in contenders:
+                with scratch_pod() as pod:
+                    target = replace(contender.target, pod=pod)
+                    check(_count_cats(target), 0)
+                    before = machine.memory_kib(contender.processes())
+                    with load.running(load.stalled_clients, target):
+                        contender.settle()
+                        grown = machine.increase(before, machine.memory_kib(contender.processes()))
+                        mib = machine.total_mib(contender.own_processes())
+                        check(_count_cats(target), load.STALLED_CLIENTS)  # none was dropped
+                added.samples[contender.name].append(grown / 1024)
+                total.samples[contender.name].append(mib)
+        return added, total
+
+    def logs(self):
+        with scratch_pod(f"seq {LOG_LINES}") as pod:
+            target = replace(self._kubelet, pod=pod)
+            wait_until(lambda: _count_log_lines(target) == LOG_LINES, 60, "the whole log")
+            title = f"{load.LOG_READERS} readers of a log"
+            loads = {f"{LOG_LINES:,} lines": load.log_readers}
+            return [self._type_beside("logs", title, loads, pod, LOG_SECONDS, "bytes", MiB)]
+
+    def frames(self):
+        with scratch_pod() as pod:
+            title = "the worst flood of frames"
+            return [self._type_beside("frames", title, floods.FRAMES, pod, FLOOD_SECONDS, "frames")]
+
+    def handshakes(self):
+        title, loads = "a flood of TLS handshakes", floods.HANDSHAKES
+        return [self._type_beside("handshakes", title, loads, None, FLOOD_SECONDS, "handshakes")]
+
+    def throttled(self):
+        row = Row(f"Exec beside {load.THROTTLED_EXECS} into a pod with `cpu: 10m`", "ms", floor=1)
+        with self._contenders("throttled") as contenders:
+            for contender in contenders:
+                workloads.exec_true(contender.target)
+                with (
+                    scratch_pod(cpu="10m") as pod,
+                    load.running(load.throttled_execs, replace(contender.target, pod=pod)) as tally,
+                ):
+                    times = _time_execs(contender.target)
+                    waiting = load.THROTTLED_EXECS - tally.done
+                if waiting < load.THROTTLED_EXECS / 2:
+                    raise Truncated(f"only {waiting} execs were still waiting for the slow pod")
+                # The mean, since a median would hide one exec that waits for all the others.
+                row.samples[contender.name].append(statistics.mean(times))
+                details = {"ms at most": max(times), "of the others still waiting": waiting}
+                row.details[contender.name][f"{len(times)} execs"] = details
+        return [row]
+
+    def _type_beside(self, step, title, loads, pod, seconds, unit, least=100):
+        """A row with each server's worst p99 over `loads`. Each must do `least` of its `unit`."""
+        row = Row(f"Keystroke p99 beside {title}", "ms", limit=KEYSTROKE_LIMIT)
+        with self._contenders(step) as contenders:
+            for case, generator in loads.items():
+                for contender in contenders:
+                    figures = _type_beside(contender, generator, pod, seconds, unit)
+                    if figures[unit] < least:
+                        raise Truncated(f"too little load on {contender.name}: {case}: {figures}")
+                    row.details[contender.name][case] = figures
+        for name, cases in row.details.items():
+            row.samples[name].append(max(figures["ms p99"] for figures in cases.values()))
+        return row
+
+    @contextmanager
+    def _contenders(self, step):
+        with ExitStack() as servers:
+            contenders = []
+            for index, (name, options) in enumerate(self._builds.items()):
+                server = servers.enter_context(self._serve(f"{step}-{index}", **options))
+                target = replace(self._kubelet, port=server.port, tls=server.endpoint.tls)
+                contenders.append(Contender(name, target, server.pid))
+            yield [*contenders, Contender(KUBELET, self._kubelet)]
+
+
+def _type_beside(contender, generator, pod, seconds, unit):
+    """Type into the usual pod while a generator loads `pod`. Returns figures by their units."""
+    pids = contender.own_processes()
+    with workloads.idle_session(contender.target) as session:
+        with load.running(generator, replace(contender.target, pod=pod)) as tally:
+            before = machine.cpu_seconds(pids)
+            with Stopwatch() as watch:
+                delays = _type_steadily(session, seconds)
+            spent = machine.increase(before, machine.cpu_seconds(pids))
+        session.sock.sendall(session.end_of(Stream.STDIN))
+        contender.settle()
+    return {
+        "ms p99": statistics.quantiles(delays, n=100, method="inclusive")[-1],
+        "ms at most": max(delays),
+        unit: tally.done,
+        "connections": tally.connections,
+        "% CPU": 100 * spent / watch.seconds,
+    }
+
+
+def _type_steadily(session, seconds):
+    """The delay of each keystroke's echo, in ms.
+
+    Keys are sent on a schedule, whether or not the earlier ones have been echoed, and each is timed
+    from when it was due. A typist who waited for each echo would meet a long stall only once, and
+    the percentile would leave it out.
+    """
+    frame, sock, now = session.frame(Stream.STDIN, b"x"), session.sock, time.perf_counter
+    began = now()
+    unsent = deque(began + n * _KEY_INTERVAL for n in range(round(seconds / _KEY_INTERVAL)))
+    unanswered, delays = deque(), []
+    with suppress(Overdue), deadline(seconds + PATIENCE):
+        while unsent or unanswered:
+            pause = max(unsent[0] - now(), 0) if unsent else None
+            if not unanswered:
+                time.sleep(pause)
+            elif sock.pending() or select.select([sock], [], [], pause)[0]:
+                echo = session.receive(Stream.STDOUT)
+                check(echo, b"x" * len(echo))
+                delays += [now() - unanswered.popleft() for _ in echo]
+            while unsent and unsent[0] <= now():
+                unanswered.append(unsent.popleft())
+                sock.sendall(frame)
+    delays += [now() - due for due in (*unanswered, *unsent)]
+    return [delay * 1e3 for delay in delays]
+
+
+def _time_execs(target):
+    """The times of ten execs, in ms, or of as many as begin within `PATIENCE`."""
+    times = []
+    with suppress(Overdue), deadline(PATIENCE):
+        for _ in range(10):
+            began = time.perf_counter()
+            try:
+                with target.exec("true") as session:
+                    session.wait()
+            finally:
+                times.append((time.perf_counter() - began) * 1e3)
+    return times
+
+
+def _count_cats(target):
+    with target.exec("sh", "-c", "pidof cat | wc -w; read _; true") as session:
+        count = int(session.receive(Stream.STDOUT))
+        session.finish()
+    return count
+
+
+def _count_log_lines(target):
+    """How many lines the log has, each with its timestamp."""
+    with closing(http.client.HTTPConnection("127.0.0.1")) as connection:
+        connection.sock = target.connect()
+        connection.request("GET", load.log_path(target))
+        return len(re.findall(rb"(?m)^\d{4}-\S+ \d+$", connection.getresponse().read()))
+
+
+def _act_as_kubelet(endpoint, container):
+    """Make the calls that a kubelet repeats, and run one exec as it would."""
+    with grpc.insecure_channel(endpoint) as channel:
+
+        def call(method, request=b""):
+            return channel.unary_unary(f"/runtime.v1.{method}")(request, 30, wait_for_ready=True)
+
+        status = cri.StatusRequest(id=container).SerializeToString()
+        for _ in range(50):
+            for method in _POLLED_CALLS:
+                check(bool(call(method)), True)
+            check(bool(call("RuntimeService/ContainerStatus", status)), True)
+        streams = {"stdin": True, "stdout": True, "stderr": True}
+        request = cri.ExecRequest(container_id=container, cmd=["true"], **streams)
+        answer = call("RuntimeService/Exec", request.SerializeToString())
+    url = urlsplit(cri.UrlResponse.FromString(answer).url)
+    check(url.hostname, "127.0.0.1")
+    with Target(url.port, None, "spdy", "").exec_at(url.path) as session:
+        session.wait()
