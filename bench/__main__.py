@@ -5,6 +5,7 @@ import resource
 import ssl
 import sys
 import tempfile
+import traceback
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
@@ -52,7 +53,9 @@ class Bench:
             tls = load_kubeconfig(LAB / "admin.kubeconfig").endpoint().tls
             self._targets[KUBELET] = Target(KUBELET_PORT, tls, "spdy", POD)
             self._helpers[KUBELET] = (*machine.named("kubelet"), *runtime)
-            self._fair_shares = FairShares(self._serve, baseline, self._targets[KUBELET], folder)
+            self._fair_shares = FairShares(
+                self._serve, baseline, self._targets[KUBELET], folder, self.problems
+            )
 
     def memory(self):
         # First, and with no session closed before the last is counted: freed memory is reused.
@@ -153,12 +156,15 @@ class Bench:
                 self.problems.append(f"{name} does not grow linearly")
 
     def run(self, step):
-        if step in SHARES:
+        if step not in SHARES:
+            return getattr(self, step)()
+        try:
             for row in getattr(self._fair_shares, step)():
                 self._add(row)
                 self.shares.append(row)
-        else:
-            getattr(self, step)()
+        except Exception:  # a server that breaks under one load can still be given the next
+            traceback.print_exc()
+            self.problems.append(f"{step} could not be measured")
 
     def _compare(self, title, unit, floor, workload, cpu=False, turns=1):
         """A noisy workload takes `turns` times as many samples, to steady its median."""

@@ -8,6 +8,7 @@ import time
 from collections import deque
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, replace
+from subprocess import TimeoutExpired
 from urllib.parse import urlsplit
 
 import grpc
@@ -76,7 +77,8 @@ class FairShares:
     nor leaves a backlog for the next.
     """
 
-    def __init__(self, serve, baseline, kubelet, folder):
+    def __init__(self, serve, baseline, kubelet, folder, problems):
+        self._problems = problems
         self._serve = serve
         self._builds = {SERVER: {}}
         if baseline:
@@ -92,9 +94,9 @@ class FairShares:
             shared.samples[name].append(machine.total_mib(pids))
             alone.samples[name].append(machine.unshared_mib(pids))
 
-        for index, (name, options) in enumerate(self._builds.items()):
-            endpoint = f"unix://{self._folder}/idle-{index}.sock"
-            with self._serve(f"idle-{index}", f"--cri-listen={endpoint}", **options) as server:
+        endpoint = f"unix://{self._folder}/idle.sock"
+        for name in self._builds:
+            with self._server("idle", name, f"--cri-listen={endpoint}") as server:
                 _act_as_kubelet(endpoint, container_id(self._kubelet.pod))
                 # The exec was ours to serve, and did not fall back to the runtime.
                 wait_until(lambda: server.metric("streamsrv_sessions_total") == 1)
@@ -175,11 +177,24 @@ class FairShares:
     def _contenders(self, step):
         with ExitStack() as servers:
             contenders = []
-            for index, (name, options) in enumerate(self._builds.items()):
-                server = servers.enter_context(self._serve(f"{step}-{index}", **options))
+            for name in self._builds:
+                server = servers.enter_context(self._server(step, name))
                 target = replace(self._kubelet, port=server.port, tls=server.endpoint.tls)
                 contenders.append(Contender(name, target, server.pid))
             yield [*contenders, Contender(KUBELET, self._kubelet)]
+
+    @contextmanager
+    def _server(self, step, name, *flags):
+        """A server that logs a traceback or stops badly fails the run, but keeps its figures."""
+        server = self._serve(f"{step}, {name}", *flags, **self._builds[name])
+        try:
+            yield server
+        finally:
+            try:
+                server.stop()
+            except (AssertionError, TimeoutExpired):
+                print(f"  {name} did not stop cleanly. Its log ends:\n{server.log[-1500:]}")
+                self._problems += [f"a clean log and exit in {step}"] * (name == SERVER)
 
 
 def _type_beside(contender, generator, pod, seconds, unit):
