@@ -1,20 +1,25 @@
 """An HTTP request and its response, the same over HTTP/1.1, HTTP/2 and upgrades."""
 
+import codecs
 import json
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, Literal
 from urllib.parse import parse_qs, unquote
 
 from ..certs.contexts import Identity
+from ..errors import Refused
 from ..request import Request
 from ..transport.link import Link
 
 Headers = Sequence[tuple[str, str]]
 TEXT = "text/plain; charset=utf-8"
 JSON = "application/json"
+MAX_PARAMETERS = 10_000
+_SHORT_QUERY = 2048
 _ORIGIN = re.compile(rb"^https?://[^/?]*")  # RFC 9112 section 3.2.2: a target may be a whole URL
 
 
@@ -46,12 +51,16 @@ class Exchange(ABC):
         self.upgrade = upgrade
         self.request = Request(peer.address, transport=upgrade or "http")
         self.answered = False
-        path, _, query = _ORIGIN.sub(b"", target).partition(b"?")
+        path, _, self._query = _ORIGIN.sub(b"", target).partition(b"?")
         self.segments = [unquote(part) for part in path.strip(b"/").split(b"/")]
-        self.query = parse_query(query)
         self._headers = [
             (name.decode("latin-1"), value.decode("latin-1")) for name, value in headers
         ]
+
+    @cached_property
+    def query(self) -> dict[str, list[str]]:
+        """Parsed on first use, so that the handler is there to answer if it raises `Refused`."""
+        return parse_query(self._query)
 
     def describe(self, **fields: Any) -> None:
         """Replace `request` with a copy that has these fields, for the session or the refusal."""
@@ -102,6 +111,26 @@ class UpgradeExchange(Exchange):
 
 
 def parse_query(query: bytes) -> dict[str, list[str]]:
-    # A command's arguments may be any bytes, so those that are not UTF-8 must be preserved.
-    text = query.decode(errors="surrogateescape")
-    return parse_qs(text, keep_blank_values=True, errors="surrogateescape")
+    """Raises `Refused` for a query that would be slow to parse."""
+    if query.count(b"&") >= MAX_PARAMETERS:
+        raise Refused(413, f"the query has more than {MAX_PARAMETERS} parameters")
+    if len(query) <= _SHORT_QUERY:
+        # A command's arguments may be any bytes, so those that are not UTF-8 must be preserved.
+        text = query.decode(errors="surrogateescape")
+        return parse_qs(text, keep_blank_values=True, errors="surrogateescape")
+    parameters: dict[str, list[str]] = {}
+    for field in filter(None, query.replace(b"+", b" ").split(b"&")):
+        name, _, value = field.partition(b"=")
+        parameters.setdefault(_unquote(name), []).append(_unquote(value))
+    return parameters
+
+
+def _unquote(text: bytes) -> str:
+    """Like `unquote`, which loops over the escapes in Python and is thirty times slower."""
+    if b"%" in text:
+        try:
+            escaped = text.replace(b"\\", b"\\\\").replace(b"%", b"\\x")
+            text = codecs.unicode_escape_decode(escaped)[0].encode("latin-1")
+        except UnicodeDecodeError:
+            raise Refused(400, "the query has a % that is not followed by two hex digits") from None
+    return text.decode(errors="surrogateescape")

@@ -13,14 +13,14 @@ import trio
 from wsproto.utilities import generate_accept_token
 
 from .. import limits
-from ..api.exchange import TEXT, Headers, Peer, UpgradeExchange
+from ..api.exchange import TEXT, Headers, UpgradeExchange
 from ..errors import Refused
 from ..protocols import spdy
 from ..transport.link import Link
-from ..transport.sockets import SocketLink
-from .asgi import Handler, body_too_large, response_deadline
-from .closing import Drain, linger
+from .asgi import response_deadline
+from .connection import HttpConnection
 from .hypercorn import serve_http1_request
+from .requests import read_request
 
 
 class _Http1Upgrade(UpgradeExchange):
@@ -31,17 +31,18 @@ class _Http1Upgrade(UpgradeExchange):
     """
 
     def __init__(
-        self, link: SocketLink, peer: Peer, request: h11.Request, to: Literal["spdy", "websocket"]
+        self, connection: HttpConnection, request: h11.Request, to: Literal["spdy", "websocket"]
     ) -> None:
-        super().__init__(peer, request.method.decode(), request.target, request.headers, to)
-        self._link = link
+        method = request.method.decode()
+        super().__init__(connection.peer, method, request.target, request.headers, to)
+        self._connection = connection
 
     async def respond(
         self, status: int, body: bytes, content_type: str = TEXT, headers: Headers = ()
     ) -> None:
         self.answered = True
         fields = [("Content-Type", content_type), *headers]
-        await _respond_and_close(self._link, status, body, fields)
+        await _respond_and_close(self._connection, status, body, fields)
 
     async def switch(self, protocol: str) -> Link:
         self.answered = True
@@ -54,99 +55,43 @@ class _Http1Upgrade(UpgradeExchange):
             protocol_header = "Sec-WebSocket-Protocol"
         if protocol:
             headers.append((protocol_header, protocol))
+        link = self._connection.link
         with response_deadline():
-            await self._link.send_all(_head(101, [("Connection", "Upgrade"), *headers]))
-        return self._link
+            await link.send_all(_head(101, [("Connection", "Upgrade"), *headers]))
+        return link
 
 
-async def serve_http1(
-    link: SocketLink,
-    peer: Peer,
-    handler: Handler,
-    drain: Drain,
-    on_refusal: Callable[[Refused], None],
-) -> None:
+async def serve_http1(connection: HttpConnection, on_refusal: Callable[[Refused], None]) -> None:
     """Serve the requests of one connection. `on_refusal` is told of any that cannot be read."""
     while True:
         try:
-            if not (received := await _read_request(link)):
+            if not (request := await read_request(connection)):
                 return
         except Refused as refusal:
             on_refusal(refusal)
-            body = str(refusal).encode()
-            return await _respond_and_close(link, refusal.status, body, [("Content-Type", TEXT)])
-        request, raw = received
-        if to := _wanted_upgrade(request):
-            exchange = _Http1Upgrade(link, peer, request, to)
-            del received, request, raw  # do not hold them for a session that may last hours
-            return await handler(exchange)
-        if not await serve_http1_request(link, raw, peer, handler, drain):
-            return await linger(link)
-        if not await _wait_for_request(link, drain):
+            body, headers = str(refusal).encode(), [("Content-Type", TEXT)]
+            return await _respond_and_close(connection, refusal.status, body, headers)
+        if to := _wanted_upgrade(request.head):
+            exchange = _Http1Upgrade(connection, request.head, to)
+            del request  # do not hold it for a session that may last hours
+            return await connection.handler(exchange)
+        if not await serve_http1_request(connection, request):
+            return await connection.linger()
+        del request
+        if not await _wait_for_request(connection):
             return
 
 
-async def _wait_for_request(link: SocketLink, drain: Drain) -> bool:
+async def _wait_for_request(connection: HttpConnection) -> bool:
     """Wait on a connection that is kept alive. False if the client disconnects or stays idle."""
     with trio.CancelScope() as waiting:
-        drain.set_idle(waiting)
+        connection.drain.set_idle(waiting)
         try:
-            link.unread(data := await link.receive_some(64 * limits.KiB))
+            connection.link.unread(data := await connection.link.receive_some(64 * limits.KiB))
             return bool(data)
         finally:
-            drain.set_busy(waiting)
+            connection.drain.set_busy(waiting)
     return False
-
-
-async def _read_request(link: SocketLink) -> tuple[h11.Request, bytes] | None:
-    """The next request, parsed and raw. None if the client disconnects or stays idle."""
-    parser = h11.Connection(h11.SERVER, max_incomplete_event_size=limits.REQUEST_HEAD)
-    raw, request = bytearray(), None
-    head_size = 0
-    with trio.move_on_after(limits.REQUEST_TIMEOUT) as reading:
-        while not isinstance(event := _next_event(parser), h11.EndOfMessage):
-            if event is h11.NEED_DATA:
-                if not (data := await link.receive_some(64 * limits.KiB)):
-                    return None
-                if not raw:
-                    reading.relative_deadline = limits.REQUEST_TIMEOUT
-                raw += data
-                parser.receive_data(data)
-            elif isinstance(event, h11.Request):
-                request, head_size = event, len(raw) - len(parser.trailing_data[0])
-                _check_head(event, head_size)
-                if parser.they_are_waiting_for_100_continue:
-                    await link.send_all(_head(100, []))
-            elif len(raw) - len(parser.trailing_data[0]) - head_size > limits.REQUEST_BODY:
-                raise body_too_large()
-        assert request
-        link.unread(following := parser.trailing_data[0])
-        return request, bytes(raw[: len(raw) - len(following)])
-    if raw:
-        raise Refused(408, f"the request did not arrive within {limits.REQUEST_TIMEOUT} s")
-    return None
-
-
-def _next_event(parser: h11.Connection) -> object:
-    try:
-        return parser.next_event()
-    except h11.RemoteProtocolError as error:
-        if error.error_status_hint == 431:
-            raise _head_too_large() from None
-        # h11's message quotes the line, which may hold a token.
-        raise Refused(error.error_status_hint, "malformed HTTP request") from None
-
-
-def _check_head(request: h11.Request, size: int) -> None:
-    if size > limits.REQUEST_HEAD:
-        raise _head_too_large()
-    upgrades = [value.lower() for name, value in request.headers if name == b"upgrade"]
-    if request.method == b"PRI" or b"h2c" in upgrades:
-        raise Refused(400, "HTTP/2 is offered through TLS ALPN only")
-
-
-def _head_too_large() -> Refused:
-    return Refused(431, f"the request head is over the limit of {limits.REQUEST_HEAD} bytes")
 
 
 def _wanted_upgrade(request: h11.Request) -> Literal["spdy", "websocket"] | None:
@@ -166,8 +111,10 @@ def _head(status: int, headers: Headers) -> bytes:
     return "\r\n".join([*lines, "", ""]).encode()
 
 
-async def _respond_and_close(link: SocketLink, status: int, body: bytes, headers: Headers) -> None:
+async def _respond_and_close(
+    connection: HttpConnection, status: int, body: bytes, headers: Headers
+) -> None:
     headers = [*headers, ("Content-Length", str(len(body))), ("Connection", "close")]
     with trio.move_on_after(limits.RESPONSE_TIMEOUT):
-        await link.send_all(_head(status, headers) + body)
-        await linger(link)
+        await connection.link.send_all(_head(status, headers) + body)
+        await connection.linger()

@@ -16,21 +16,23 @@ import trio
 from hypercorn.app_wrappers import ASGIWrapper
 from hypercorn.config import Config
 from hypercorn.events import Closed, Event, RawData, Updated
-from hypercorn.protocol.h2 import BUFFER_HIGH_WATER, H2Protocol, StreamBuffer
-from hypercorn.protocol.h11 import H11Protocol
+from hypercorn.protocol.events import Body, EndBody
+from hypercorn.protocol.events import Event as StreamEvent
+from hypercorn.protocol.h2 import H2Protocol
+from hypercorn.protocol.h11 import STREAM_ID, H11Protocol
 from hypercorn.trio.task_group import TaskGroup
 from hypercorn.trio.worker_context import WorkerContext
-from priority.priority import MissingStreamError
 
 from .. import limits
-from ..api.exchange import Peer
 from ..protocols.errors import LimitExceeded
 from ..tasks import STREAM_GONE, background
 from ..transport.http2 import Http2Stream, Http2Streams
 from ..transport.link import Outbox
-from ..transport.sockets import SocketLink
-from .asgi import AsgiExchange, Handler
-from .closing import Drain, linger
+from . import heads
+from .asgi import AsgiExchange
+from .connection import HttpConnection
+from .frames import PacedH2
+from .requests import ParsedRequest
 from .tunnel import TunnelExchange
 
 logger = logging.getLogger(__name__)
@@ -38,18 +40,18 @@ logger = logging.getLogger(__name__)
 _CONFIG = Config()
 _CONFIG.errorlog = logger
 _CONFIG.include_server_header = False
-_CONFIG.h11_max_incomplete_size = _CONFIG.h2_max_header_list_size = limits.REQUEST_HEAD
-_CONFIG.h2_max_concurrent_streams = limits.HTTP2_STREAMS
 _CONFIG.keep_alive_max_requests = 2**62  # at the limit, a GOAWAY would end live sessions
+
+_MAX_PIPELINED = 64 * limits.KiB
 
 
 def _arguments(
-    handler: Handler, peer: Peer, tasks: TaskGroup, send: Callable[[Event], Awaitable[None]]
+    connection: HttpConnection, tasks: TaskGroup, send: Callable[[Event], Awaitable[None]]
 ) -> tuple[Any, ...]:
     """The constructor arguments that Hypercorn's two protocol classes share."""
 
     async def app(scope: Any, receive: Any, send: Any) -> None:
-        await AsgiExchange(peer, scope, send).serve(handler, receive)
+        await AsgiExchange(connection.peer, scope, send).serve(connection.handler, receive)
 
     return ASGIWrapper(app), _CONFIG, WorkerContext(None), tasks, {}, True, None, None, send
 
@@ -57,23 +59,31 @@ def _arguments(
 class _Http1(H11Protocol):
     """Hypercorn's HTTP/1.1 protocol, made anew for each request that gate.py has read."""
 
-    def __init__(self, drain: Drain, *arguments: Any) -> None:
-        super().__init__(*arguments)
-        self._drain = drain
+    def __init__(
+        self, connection: HttpConnection, tasks: TaskGroup, send: Callable[[Event], Awaitable[None]]
+    ) -> None:
+        super().__init__(*_arguments(connection, tasks, send))
+        self._drain = connection.drain
+
+    async def start(self, request: ParsedRequest) -> None:
+        self.connection = request.parser
+        await self._create_stream(request.head)
+        stream = self.stream
+        assert stream
+        if request.body:
+            await stream.handle(Body(STREAM_ID, request.body))
+        await stream.handle(EndBody(STREAM_ID))
 
     async def _send_h11_event(self, event: Any) -> None:
         if isinstance(event, h11.Response) and self._drain.started:
             headers = [*event.headers, (b"connection", b"close")]
             event = h11.Response(status_code=event.status_code, headers=headers)
-        if not isinstance(event, h11.InformationalResponse):  # gate.py has sent "100 Continue"
-            await super()._send_h11_event(event)
+        await super()._send_h11_event(event)
 
 
-async def serve_http1_request(
-    link: SocketLink, request: bytes, peer: Peer, handler: Handler, drain: Drain
-) -> bool:
+async def serve_http1_request(connection: HttpConnection, request: ParsedRequest) -> bool:
     """Serve one request that is already read. Returns whether the connection can be reused."""
-    outbox, reusable = Outbox(link), False
+    outbox, reusable = Outbox(connection.link), False
 
     async def send(event: Event) -> None:
         nonlocal reusable
@@ -87,45 +97,31 @@ async def serve_http1_request(
 
     async def watch_for_disconnect() -> None:
         """Cancel the request at EOF. Pipelined bytes are kept, up to a limit, for the next."""
-        pipelined = b""
+        pipelined = bytearray()
         try:
             with suppress(*STREAM_GONE):
-                while data := await link.receive_some():
+                while data := await connection.receive():
                     pipelined += data
-                    if len(pipelined) > limits.REQUEST_HEAD:
+                    if len(pipelined) > _MAX_PIPELINED:
                         await trio.sleep_forever()
             nursery.cancel_scope.cancel()
         finally:
-            link.unread(pipelined)
+            connection.link.unread(bytes(pipelined))
 
     with suppress(*STREAM_GONE):
         async with background() as nursery:
             nursery.start_soon(outbox.run)
             nursery.start_soon(watch_for_disconnect)
             async with TaskGroup() as tasks:
-                protocol = _Http1(drain, *_arguments(handler, peer, tasks, send))
-                await protocol.handle(RawData(request))
+                await _Http1(connection, tasks, send).start(request)
     return reusable
 
 
-class _StreamBuffer(StreamBuffer):
-    """The unsent response body of one HTTP/2 stream, with working back-pressure.
-
-    Hypercorn's own buffer wakes the writer whenever little was taken from it, even if much remains.
-    A client that keeps its flow-control window closed would fill our memory.
-    """
-
-    async def push(self, data: bytes) -> None:
-        self.buffer.extend(data)
-        await self._is_empty.clear()
-        while len(self.buffer) >= BUFFER_HIGH_WATER:
-            await self._paused.clear()
-            await self._paused.wait()
-
-
-def _is_ascii(request: h2.events.RequestReceived) -> bool:
-    """Whether the method and path are ASCII, which Hypercorn assumes without checking."""
-    return all(value.isascii() for name, value in request.headers if name in (b":method", b":path"))
+def _is_acceptable(request: h2.events.RequestReceived) -> bool:
+    """Hypercorn assumes, without checking, that the method and the path are ASCII."""
+    fields = dict(request.headers)
+    method, target = fields[b":method"], fields.get(b":path", b"")
+    return (method == b"CONNECT" or (method + target).isascii()) and not heads.has_long_path(target)
 
 
 class Http2Server(H2Protocol):
@@ -135,23 +131,26 @@ class Http2Server(H2Protocol):
     which a WebSocket runs. Call `run` once: it owns the tasks of all the requests, and returns when
     they and the connection have ended. The caller closes the link.
 
+    The body of a response is also sent through an `Http2Stream`, since Hypercorn's own buffers grow
+    without bound while a client keeps its flow-control window closed.
+
     During a drain, the connection ends as soon as its last stream does. GOAWAY is never sent
     earlier, because clients built on the h2 library take it for the end of their open streams.
     """
 
-    def __init__(self, link: SocketLink, peer: Peer, handler: Handler, drain: Drain) -> None:
+    connection: PacedH2
+
+    def __init__(self, client: HttpConnection) -> None:
         self._tasks = TaskGroup()
-        super().__init__(*_arguments(handler, peer, self._tasks, self._on_event))
-        self.connection.decoder.max_header_list_size = limits.REQUEST_HEAD
-        self._link = link
-        self._peer = peer
-        self._handler = handler
-        self._outbox = Outbox(link)
+        super().__init__(*_arguments(client, self._tasks, self._on_event))
+        self.connection = PacedH2(client.pace)
+        self._client = client
+        self._outbox = Outbox(client.link)
         self._tunnels = Http2Streams(self.connection, self._outbox)
-        self._drain = drain
+        self._responses = Http2Streams(self.connection, self._outbox)
         self._reading = trio.CancelScope()
         self._ended = False
-        self._dispatching = False  # h2 may know of streams that we have not seen yet
+        self._client_is_leaving = False
         self._rates = {
             h2.events.PingReceived: limits.Rate("HTTP/2 pings"),
             h2.events.StreamReset: limits.Rate("HTTP/2 resets"),
@@ -163,42 +162,54 @@ class Http2Server(H2Protocol):
             nursery.start_soon(self._outbox.run)
             nursery.start_soon(self._watch_for_dead_peer)
             async with self._tasks:
-                await self.initiate()
+                self.connection.initiate_connection()
                 self._tunnels.widen_windows()
                 self._reading.relative_deadline = limits.REQUEST_TIMEOUT
                 with self._reading:
                     await self._read()
-                orderly = self._drain.started and not (self.streams or self._tunnels.streams)
+                orderly = self._is_ending and self._is_idle
                 await self._close(limits.RESPONSE_TIMEOUT if orderly else 1)
         if orderly:
             # A request may have crossed the GOAWAY. Its client retries only if it reads that frame.
-            await linger(self._link)
+            await self._client.linger()
+
+    @property
+    def _is_idle(self) -> bool:
+        return not (self.streams or self._tunnels.streams)
+
+    @property
+    def _is_ending(self) -> bool:
+        return self._client.drain.started or self._client_is_leaving
 
     async def _read(self) -> None:
         try:
-            # Small reads, so that the rate limits are checked before much work is done.
-            while data := await self._link.receive_some(64 * limits.KiB):
-                if self._reading.cancel_called:
-                    return  # too late for a new request: the GOAWAY will tell its client to retry
-                await self.handle(RawData(data))
+            while data := await self._client.receive():
+                for frame in self.connection.frames(data):
+                    await self.connection.prepare(frame)
+                    if self._reading.cancel_called:
+                        return  # too late for a request: the GOAWAY will tell its client to retry
+                    for event in self.connection.receive(frame):
+                        await self._dispatch(event)
+                self._tunnels.flush()
                 if self._outbox.size > limits.SEND_BACKLOG:
                     await self._outbox.drain()
         except LimitExceeded as error:
-            logger.warning("dropped the connection from %s: %s", self._peer.address, error)
+            logger.warning("dropped the connection from %s: %s", self._client.peer.address, error)
             self.connection.close_connection(
                 h2.errors.ErrorCodes.ENHANCE_YOUR_CALM, str(error).encode()
             )
+        except h2.exceptions.ProtocolError as error:
+            self.connection.close_connection(error.error_code)
         except STREAM_GONE:
             pass
         finally:
             self._ended = True
-            self._drain.set_busy(self._reading)
+            self._client.drain.set_busy(self._reading)
 
     async def _close(self, timeout: float) -> None:
         self._tunnels.mark_all_reset()
-        with suppress(h2.exceptions.ProtocolError):
-            if self.connection.state_machine.state.name != "CLOSED":
-                self.connection.close_connection()
+        if self.connection.state_machine.state.name != "CLOSED":
+            self.connection.close_connection()
         self._tunnels.flush()
         await self.handle(Closed())
         with trio.move_on_after(timeout), suppress(*STREAM_GONE):
@@ -207,93 +218,85 @@ class Http2Server(H2Protocol):
 
     async def _watch_for_dead_peer(self) -> None:
         """Poll, because the kernel has no suitable event: see `SocketLink.is_dead`."""
-        while not self._link.is_dead():
+        while not self._client.link.is_dead():
             await trio.sleep(limits.PING_INTERVAL)
         self._reading.cancel()
 
     async def _on_event(self, event: Event) -> None:
-        if isinstance(event, Closed):
-            self._reading.cancel()
         self._update_idle_deadline()
 
     def _update_idle_deadline(self) -> None:
-        if self._ended or self._dispatching:
+        if self._ended:
             return
-        if self.streams or self._tunnels.streams:
-            self._drain.set_busy(self._reading)
-        elif self._drain.started:
+        if not self._is_idle:
+            self._client.drain.set_busy(self._reading)
+        elif self._is_ending:
             self._reading.cancel()
         else:
-            self._drain.set_idle(self._reading)
+            self._client.drain.set_idle(self._reading)
 
     async def _flush(self) -> None:
         self._tunnels.flush()
 
-    async def _send_data(self, stream_id: int) -> None:
-        with suppress(KeyError, MissingStreamError):  # the stream was reset in the meantime
-            await super()._send_data(stream_id)
-        with suppress(*STREAM_GONE):
-            await self._outbox.drain()
-        await trio.lowlevel.checkpoint()
+    async def _dispatch(self, event: h2.events.Event) -> None:
+        if rate := self._rates.get(type(event)):
+            rate.count()
+        if self._tunnels.handle(event):
+            return
+        match event:
+            case h2.events.RequestReceived():
+                await self._begin(event)
+            case h2.events.DataReceived() if event.stream_id not in self.streams:
+                self.connection.acknowledge_received_data(
+                    event.flow_controlled_length, event.stream_id
+                )
+            case h2.events.DataReceived() | h2.events.StreamEnded():
+                await self._handle_events([event])
+            case h2.events.StreamReset():
+                await self._close_stream(event.stream_id)
+            case h2.events.WindowUpdated() | h2.events.RemoteSettingsChanged():
+                self._responses.handle(event)
+            case h2.events.ConnectionTerminated() if event.error_code:
+                self._reading.cancel()
+            case h2.events.ConnectionTerminated():
+                self._client_is_leaving = True
+                self._update_idle_deadline()
 
-    async def _handle_events(self, events: list[h2.events.Event]) -> None:
-        had_streams = bool(self.streams or self._tunnels.streams)
-        if has_request := any(isinstance(event, h2.events.RequestReceived) for event in events):
-            self._drain.set_busy(self._reading)
-        self._dispatching = True
-        await self._dispatch(events)
-        self._dispatching = False
-        if had_streams or has_request:
-            self._update_idle_deadline()
+    async def _begin(self, request: h2.events.RequestReceived) -> None:
+        if not _is_acceptable(request):
+            self.connection.reset_stream(request.stream_id, h2.errors.ErrorCodes.PROTOCOL_ERROR)
+        elif dict(request.headers)[b":method"].upper() == b"CONNECT":
+            stream = self._tunnels.add(request.stream_id)
+            stream.handle(request)
+            self._tasks.spawn(self._serve_tunnel, stream)
+        else:
+            self._responses.add(request.stream_id)
+            await self._create_stream(request)
+            del self.stream_buffers[request.stream_id]
+            self.priority.remove_stream(request.stream_id)
+        self._update_idle_deadline()
 
-    async def _dispatch(self, events: list[h2.events.Event]) -> None:
-        for event in events:
-            if rate := self._rates.get(type(event)):
-                rate.count()
-            if self._tunnels.handle(event):
-                continue
-            match event:
-                case h2.events.RequestReceived() if dict(event.headers)[b":method"] == b"CONNECT":
-                    stream = self._tunnels.add(event.stream_id)
-                    stream.handle(event)
-                    self._tasks.spawn(self._serve_tunnel, stream)
-                case h2.events.RequestReceived() if not _is_ascii(event):
-                    with suppress(h2.exceptions.ProtocolError):
-                        self.connection.reset_stream(
-                            event.stream_id, h2.errors.ErrorCodes.PROTOCOL_ERROR
-                        )
-                case h2.events.DataReceived() if event.stream_id not in self.streams:
-                    self.connection.acknowledge_received_data(
-                        event.flow_controlled_length, event.stream_id
-                    )
-                case h2.events.PriorityUpdated():
-                    pass  # unused, and a client could make the priority tree costly to maintain
-                case _:
-                    await super()._handle_events([event])
-        self._tunnels.flush()
-
-    async def _create_stream(self, request: h2.events.RequestReceived) -> None:
-        await super()._create_stream(request)
-        self.stream_buffers[request.stream_id] = _StreamBuffer(self.context.event_class)
+    async def stream_send(self, event: StreamEvent) -> None:
+        if not isinstance(event, Body | EndBody):
+            return await super().stream_send(event)
+        if response := self._responses.streams.get(event.stream_id):
+            with suppress(*STREAM_GONE):  # the request's handler is about to be cancelled
+                if isinstance(event, Body):
+                    return await response.send_all(event.data)
+                await response.send_eof()
+                self._responses.streams.pop(event.stream_id, None)
 
     async def _close_stream(self, stream_id: int) -> None:
-        """Also free the response's buffer, and reset the stream if the response is incomplete."""
-        if buffer := self.stream_buffers.pop(stream_id, None):
-            self.priority.remove_stream(stream_id)
-            with suppress(h2.exceptions.ProtocolError):
-                if buffer.complete:
-                    self.connection.end_stream(stream_id)
-                else:
-                    self.connection.reset_stream(stream_id, h2.errors.ErrorCodes.INTERNAL_ERROR)
-            self._tunnels.flush()
-            await buffer.close()
+        """Also reset the stream if its response is incomplete."""
+        if response := self._responses.streams.get(stream_id):
+            response.reset(h2.errors.ErrorCodes.INTERNAL_ERROR)
         await super()._close_stream(stream_id)
         self._update_idle_deadline()
 
     async def _serve_tunnel(self, stream: Http2Stream) -> None:
         async with stream:
             if dict(stream.headers or ()).get(b":protocol") == b"websocket":
-                await self._handler(TunnelExchange(self._peer, stream))
+                await self._client.handler(TunnelExchange(self._client.peer, stream))
             else:
                 with suppress(*STREAM_GONE):
                     stream.send_headers([(b":status", b"405")])

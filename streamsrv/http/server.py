@@ -15,9 +15,12 @@ from ..errors import Refused
 from ..observe.ledger import Ledger
 from ..request import Request
 from ..tasks import Notifier
+from ..transport.pacing import Pace, Share
 from ..transport.sockets import SocketLink
+from . import costs
 from .asgi import Handler
-from .closing import Drain
+from .connection import HttpConnection
+from .drain import Drain
 from .gate import serve_http1
 from .hypercorn import Http2Server
 
@@ -28,7 +31,8 @@ class HttpServer:
     """TLS and HTTP for the connections of one listening socket. A worker owns it.
 
     Until one of its requests is authorized, a connection has a deadline and counts against
-    `limits.UNAUTHENTICATED_CONNECTIONS`.
+    `limits.UNAUTHENTICATED_CONNECTIONS`. Such connections all share one part of each turn of the
+    loop, and the authorized ones another, so that neither holds up sessions or the other.
     """
 
     def __init__(
@@ -38,6 +42,7 @@ class HttpServer:
         self._ledger = ledger
         self._tls = tls
         self._unauthenticated: dict[trio.CancelScope, None] = {}  # oldest first
+        self._strangers_share, self._users_share = Share(), Share()
         self._drain = Drain()
         self._connections = 0
         self._connection_ended = Notifier()
@@ -64,7 +69,7 @@ class HttpServer:
             self._unauthenticated[scope] = None
             self._connections += 1
             try:
-                await self._serve(link, address, partial(self._on_authorized, scope))
+                await self._serve(link, address, scope)
             finally:
                 self._unauthenticated.pop(scope, None)
                 self._connections -= 1
@@ -74,23 +79,26 @@ class HttpServer:
         self._unauthenticated.pop(scope, None)
         scope.deadline = float("inf")
 
-    async def _serve(
-        self, link: SocketLink, address: str, on_authorized: Callable[[], None]
-    ) -> None:
+    async def _pace(self, scope: trio.CancelScope, cost: float) -> None:
+        is_stranger = scope in self._unauthenticated
+        await (self._strangers_share if is_stranger else self._users_share).take(cost)
+
+    async def _serve(self, link: SocketLink, address: str, scope: trio.CancelScope) -> None:
         if self._tls and not await self._handshake(link, self._tls(), address):
             return
         identity = peer_identity(link.socket) if isinstance(link.socket, ssl.SSLSocket) else None
-        peer = Peer(address, identity, on_authorized)
+        peer = Peer(address, identity, partial(self._on_authorized, scope))
+        pace = partial(self._pace, scope)
+        connection = HttpConnection(link, peer, self._handler, self._drain, pace)
         if link.alpn == "h2":
-            await Http2Server(link, peer, self._handler, self._drain).run()
+            await Http2Server(connection).run()
         else:
-            on_refusal = partial(self._record_refusal, peer)
-            await serve_http1(link, peer, self._handler, self._drain, on_refusal)
+            await serve_http1(connection, partial(self._record_refusal, peer))
 
     async def _handshake(self, link: SocketLink, context: ssl.SSLContext, address: str) -> bool:
         try:
             with trio.fail_after(limits.HANDSHAKE_TIMEOUT):
-                await link.start_tls(context)
+                await _accept_tls(link, context, self._strangers_share.take)
             return True
         except ssl.SSLCertVerificationError as error:
             why = f"bad client certificate: {error.verify_message}"
@@ -105,3 +113,20 @@ class HttpServer:
         user, groups = (peer.identity.user, peer.identity.groups) if peer.identity else ("", ())
         request = Request(peer.address, user=user, groups=groups)
         self._ledger.record_refusal(request, metric_reason(refusal.status), str(refusal))
+
+
+async def _accept_tls(link: SocketLink, context: ssl.SSLContext, pace: Pace) -> None:
+    """`SocketLink.start_tls`, with each step paced. A silent peer holds no place in line."""
+    link.socket = tls = context.wrap_socket(
+        link.socket, server_side=True, do_handshake_on_connect=False
+    )
+    wait = trio.lowlevel.wait_readable
+    while True:
+        await wait(tls)
+        await pace(costs.HANDSHAKE_STEP)
+        try:
+            return tls.do_handshake()
+        except ssl.SSLWantReadError:
+            wait = trio.lowlevel.wait_readable
+        except ssl.SSLWantWriteError:
+            wait = trio.lowlevel.wait_writable

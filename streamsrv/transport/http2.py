@@ -2,7 +2,7 @@
 
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
-from typing import Self
+from typing import Any, Self
 
 import h2.config
 import h2.connection
@@ -10,16 +10,26 @@ import h2.errors
 import h2.events
 import h2.exceptions
 import h2.settings
+import hpack
 import trio
 from hyperframe.frame import Frame, GoAwayFrame
 
 from .. import limits
 from ..tasks import STREAM_GONE, Notifier, background
-from .link import Link, Outbox
+from .budget import MIN_READ, Account
+from .link import Buffer, Link, Outbox
 
 Header = tuple[bytes, bytes]
 _MAX_WINDOW = 2**31 - 1
+_MIN_WINDOW = 32 * limits.KiB
 _MAX_HEADERS = 1 * limits.MiB  # a gRPC error's message is a header, and may quote a whole command
+
+
+class _PlainEncoder(hpack.Encoder):
+    """HPACK without Huffman coding, which takes the hpack library seconds for a long command."""
+
+    def encode(self, headers: Any, huffman: bool = False) -> bytes:
+        return super().encode(headers, huffman)
 
 
 class GracefulH2(h2.connection.H2Connection):
@@ -32,6 +42,7 @@ class GracefulH2(h2.connection.H2Connection):
     def __init__(self, *, client: bool, settings: dict[h2.settings.SettingCodes, int]) -> None:
         super().__init__(h2.config.H2Configuration(client_side=client, header_encoding=None))
         self.local_settings = h2.settings.Settings(client=client, initial_values=settings)
+        self.encoder = _PlainEncoder()
 
     def _receive_goaway_frame(
         self, frame: GoAwayFrame
@@ -48,8 +59,9 @@ class Http2Stream(Link):
 
     Whoever opened or accepted it must end it with `aclose` or `reset`, which removes it from its
     connection. Flow-control credit returns to the peer when data is taken, not when it arrives, so
-    the stream's window bounds its buffer. `on_reset` is called if the peer resets the stream or the
-    connection ends; from then on, sending raises `BrokenResourceError`.
+    the stream's window bounds its buffer. That buffer is charged to the connection's budget, and
+    the window narrows as the budget fills. `on_reset` is called if the peer resets the stream or
+    the connection ends; from then on, sending raises `BrokenResourceError`.
     """
 
     def __init__(self, streams: "Http2Streams", stream_id: int) -> None:
@@ -61,7 +73,10 @@ class Http2Stream(Link):
         self._streams = streams
         self._h2 = streams.h2
         self._id = stream_id
+        self.budget = streams.outbox.account.budget
+        self._unsent: Buffer = b""
         self._inbox = bytearray()
+        self._account = Account(self.budget)
         self._changed = Notifier()
 
     def send_headers(self, headers: Iterable[Header], *, end: bool = False) -> None:
@@ -74,18 +89,36 @@ class Http2Stream(Link):
         return self.headers
 
     async def send_all(self, data: bytes | bytearray | memoryview) -> None:
+        """If this is cancelled halfway, the rest goes before the next send or `send_eof`."""
         await trio.lowlevel.checkpoint()
-        view = memoryview(data)
-        while view:
+        await self._send_unsent()
+        self._unsent = memoryview(data)
+        await self._send_unsent()
+
+    async def _send_unsent(self) -> None:
+        while self._unsent:
             with self._sending():
-                while view and (size := self._room()) > 0:
-                    self._h2.send_data(self._id, bytes(view[:size]))
-                    view = view[size:]
-            if view:
+                while self._unsent and (window := self._window()) > 0:
+                    size = min(window, self._h2.max_outbound_frame_size)
+                    self._h2.send_data(self._id, bytes(self._unsent[:size]))
+                    self._unsent = self._unsent[size:] or b""
+            if self._unsent:
                 await self._wait()
             await self._streams.outbox.drain()
 
+    def send_room(self, most: int) -> int:
+        if (window := self._window()) <= 0:
+            return 0
+        # Any open window counts as room for a small frame, as a peer need never open it further.
+        return min(self._streams.outbox.room(most), max(window, MIN_READ))
+
+    async def wait_send_all_might_not_block(self) -> None:
+        await trio.lowlevel.checkpoint()
+        while self._window() <= 0:
+            await self._wait()
+
     async def send_eof(self) -> None:
+        await self._send_unsent()
         with self._sending():
             self._h2.end_stream(self._id)
         await trio.lowlevel.checkpoint()
@@ -94,11 +127,19 @@ class Http2Stream(Link):
         await trio.lowlevel.checkpoint()
         while not self._inbox and not self.received_eof:
             await self._wait()
-        return self._take(max_bytes or len(self._inbox))
+        size = max_bytes or len(self._inbox)
+        if self.read_size:
+            size = min(size, self.read_size())
+        data = bytes(self._inbox[:size])
+        del self._inbox[:size]
+        self._account.set(len(self._inbox))
+        self._renew_window()
+        return data
 
     def reset(self, code: int = h2.errors.ErrorCodes.CANCEL) -> None:
         """Drop unread data and remove the stream. Sends RST_STREAM if it is still open."""
-        self._take(len(self._inbox))
+        self._inbox.clear()
+        self._account.close()
         with suppress(trio.BrokenResourceError), self._sending():
             self._h2.reset_stream(self._id, code)
         self._streams.streams.pop(self._id, None)
@@ -127,27 +168,30 @@ class Http2Stream(Link):
                 self.trailers = [(name, value) for name, value in event.headers]
             case h2.events.DataReceived():
                 self._inbox += event.data
-                self._acknowledge(event.flow_controlled_length - len(event.data))
+                self._account.set(len(self._inbox))
+                if event.flow_controlled_length > len(event.data):  # nobody will take the padding
+                    self._renew_window()
             case h2.events.StreamEnded():
                 self.received_eof = True
             case h2.events.StreamReset():
                 self.mark_reset(event.error_code)
         self._changed.notify()
 
-    def _room(self) -> int:
-        return min(self._h2.local_flow_control_window(self._id), self._h2.max_outbound_frame_size)
+    def _window(self) -> int:
+        """What the peer will take now. A closed stream seems open, so that a send finds out."""
+        try:
+            return self._h2.local_flow_control_window(self._id) if self.reset_code is None else 1
+        except h2.exceptions.ProtocolError:
+            return 1
 
-    def _take(self, size: int) -> bytes:
-        data = bytes(self._inbox[:size])
-        del self._inbox[:size]
-        self._acknowledge(len(data))
-        return data
-
-    def _acknowledge(self, size: int) -> None:
-        if size:
-            with suppress(h2.exceptions.ProtocolError):
-                self._h2.acknowledge_received_data(size, self._id)
-            self._streams.flush()
+    def _renew_window(self) -> None:
+        if self.received_eof:
+            return
+        wanted = max(self._account.read_size(limits.HTTP2_WINDOW), _MIN_WINDOW)
+        with suppress(trio.BrokenResourceError), self._sending():
+            granted = self._h2.remote_flow_control_window(self._id) + len(self._inbox)
+            if granted <= wanted // 2:
+                self._h2.increment_flow_control_window(wanted - granted, self._id)
 
     async def _wait(self) -> None:
         if self.reset_code is not None:
@@ -179,9 +223,15 @@ class Http2Streams:
 
     def widen_windows(self) -> None:
         """Open the connection's window fully, so that a stalled stream blocks no other."""
-        self.h2.update_settings({h2.settings.SettingCodes.INITIAL_WINDOW_SIZE: limits.HTTP2_WINDOW})
-        self.h2.increment_flow_control_window(_MAX_WINDOW - self.h2.inbound_flow_control_window)
+        if not self.outbox.account.budget:  # on a budget, a stream gets more once it is being read
+            initial = h2.settings.SettingCodes.INITIAL_WINDOW_SIZE
+            self.h2.update_settings({initial: limits.HTTP2_WINDOW})
+        self.renew_window()
         self.flush()
+
+    def renew_window(self) -> None:
+        if (window := self.h2.inbound_flow_control_window) < _MAX_WINDOW // 2:
+            self.h2.increment_flow_control_window(_MAX_WINDOW - window)
 
     def add(self, stream_id: int) -> Http2Stream:
         stream = self.streams[stream_id] = Http2Stream(self, stream_id)
@@ -189,6 +239,8 @@ class Http2Streams:
 
     def handle(self, event: h2.events.Event) -> bool:
         """Pass an event to the streams that it concerns. True if it needs no other handling."""
+        if isinstance(event, h2.events.DataReceived):
+            self.renew_window()
         if stream := self.streams.get(getattr(event, "stream_id", 0)):
             stream.handle(event)
             return True
@@ -202,7 +254,8 @@ class Http2Streams:
             stream.mark_reset(h2.errors.ErrorCodes.CONNECT_ERROR)
 
     def flush(self) -> None:
-        self.outbox.write(self.h2.data_to_send())
+        if data := self.h2.data_to_send():
+            self.outbox.write(data)
 
 
 class Http2Connection(Http2Streams):
@@ -264,8 +317,6 @@ class Http2Connection(Http2Streams):
                 stream = self.add(event.stream_id)
                 stream.handle(event)
                 self.on_request(stream)
-            case h2.events.DataReceived():
-                self.h2.acknowledge_received_data(event.flow_controlled_length, event.stream_id)
             case h2.events.RemoteSettingsChanged():
                 self.settings_received.set()
             case h2.events.ConnectionTerminated() if event.error_code:

@@ -1,6 +1,7 @@
 """Past each limit comes a quick refusal that names it; up to it, service."""
 
 import json
+import subprocess
 
 import pytest
 from h2.errors import ErrorCodes
@@ -10,6 +11,7 @@ from websockets.frames import Frame, Opcode
 from streamsrv import limits
 from streamsrv.protocols import spdy
 from tests.support.kubectl import Kubectl
+from tests.support.tools import STREAMSRV
 from tests.support.waiting import wait_until
 
 from .wire import (
@@ -41,23 +43,73 @@ def spdy_frames(sock):
         yield from decoder.receive(data)
 
 
+def padded(size):
+    return "/healthz?" + "x" * size
+
+
 def test_request_head(server):
-    room = limits.REQUEST_HEAD - len(head("/healthz", headers={"padding": ""}))
-    assert ask(server, "http/1.1", "/healthz", headers={"padding": "x" * room})[0] == 200
+    room = limits.REQUEST_HEAD - len(head(padded(0)))
+    assert ask(server, "http/1.1", padded(room))[0] == 200
     for size in (room + 1, 4 * room):
-        status, body = ask(server, "http/1.1", "/healthz", headers={"padding": "x" * size})
+        status, body = ask(server, "http/1.1", padded(size))
         assert (status, body) == (431, b"the request head is over the limit of 524288 bytes")
 
 
-def test_request_head_over_http2(server):
-    with Http2(server) as client:
+@pytest.mark.parametrize(
+    ("path", "headers", "status", "cause"),
+    [
+        ("/healthz", {"a": "x" * 65_000}, 200, "ok"),
+        ("/healthz", {"a": "x" * 66_000}, 431, "headers are over the limit of 65536 bytes"),
+        ("/healthz", dict.fromkeys(range(999), "x"), 200, "ok"),
+        ("/healthz", dict.fromkeys(range(1000), "x"), 431, "more than 1000 headers"),
+        ("/healthz".ljust(8192, "/") + "?a", {}, 200, "ok"),
+        ("/healthz".ljust(8193, "/"), {}, 414, "path is over the limit of 8192 bytes"),
+    ],
+    ids=range(6),
+)
+def test_the_parts_of_a_request_head(server, path, headers, status, cause):
+    answer = ask(server, "http/1.1", path, headers=headers)
+    assert answer[0] == status and answer[1].decode().endswith(cause)
+
+
+@pytest.mark.parametrize(
+    ("path", "fields", "cause"),
+    [
+        (padded(limits.REQUEST_HEAD), [], "head is over the limit of 524288 bytes"),
         # Repeated headers are sent as one byte each, and still count in full.
-        fields = [(":method", "GET"), (":scheme", "https"), (":authority", "a"), (":path", "/")]
-        client.h2.send_headers(1, fields + [("padding", "x" * 2000)] * 250, end_stream=True)
-        assert client.status(1) == 404
-        client.h2.send_headers(3, fields + [("padding", "x" * 2000)] * 270, end_stream=True)
+        ("/", [("a", "x" * 2000)] * 33, "headers are over the limit of 65536 bytes"),
+        ("/", [("a", "x")] * 997, "more than 1000 headers"),
+    ],
+    ids=range(3),
+)
+def test_request_head_over_http2(server, path, fields, cause):
+    start = [(":method", "GET"), (":scheme", "https"), (":authority", "a")]
+    with Http2(server) as client:
+        client.h2.send_headers(1, [*start, (":path", path[:-100] or path), *fields[1:]], True)
+        assert client.status(1) in (200, 404)
+        client.h2.send_headers(3, [*start, (":path", path), *fields], True)
         client.until(lambda: client.goaway)
         assert client.goaway.error_code == ErrorCodes.ENHANCE_YOUR_CALM
+        assert client.goaway.additional_data.decode().endswith(cause)
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_query_parameters(server, way):
+    status, body = ask(server, way, exec_path(*["a"] * 10_000))
+    assert status == 413 and b"more than 10000 parameters" in body
+    status, body = ask(server, way, exec_path("a") + "%" * 3000)
+    assert status == 400 and b"two hex digits" in body
+
+
+@pytest.mark.parametrize("way", ["websocket", "spdy", "h2"])
+def test_a_command_of_thousands_of_arguments(server, way):
+    words = [f"{number}\\x41 é%+&=" + "x" * 12 for number in range(8000)]
+    if way == "h2":
+        argv = [*STREAMSRV, "exec", f"--kubeconfig={server.kubeconfig}", "--transport=h2"]
+        output = subprocess.check_output([*argv, "sleeper", "--", "echo", *words], text=True)
+    else:
+        output = Kubectl(server.kubeconfig, way).output("exec", "sleeper", "--", "echo", *words)
+    assert output == " ".join(words) + "\n"
 
 
 def test_request_body(server):
@@ -157,7 +209,7 @@ def test_websocket_pings(server):
     ("what", "send"),
     [
         ("pings", lambda client: client.h2.ping(bytes(8))),
-        ("resets", lambda client: client.h2.reset_stream(client.request("/healthz"))),
+        ("resets", lambda client: client.h2.reset_stream(client.request("/api/v1/pods?watch=1"))),
         (
             "settings frames",
             lambda client: client.h2.update_settings({SettingCodes.ENABLE_PUSH: 0}),

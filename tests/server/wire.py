@@ -6,6 +6,7 @@ import socket
 import ssl
 from collections import defaultdict
 from contextlib import suppress
+from functools import partial
 from urllib.parse import urlencode
 
 import h2.config
@@ -105,6 +106,8 @@ class Http2:
         self.socket = connect(server, tls, "h2")
         config = h2.config.H2Configuration(validate_outbound_headers=False)
         self.h2 = h2.connection.H2Connection(config)
+        # hpack's Huffman coder takes seconds for a long command.
+        self.h2.encoder.encode = partial(self.h2.encoder.encode, huffman=False)
         self.h2.initiate_connection()
         self.h2.increment_flow_control_window(2**30)
         self.headers, self.bodies, self.resets = {}, defaultdict(bytearray), {}

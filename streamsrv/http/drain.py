@@ -1,15 +1,10 @@
-"""Closing HTTP connections without losing a request or a response."""
-
-from contextlib import suppress
+"""The deadlines of idle connections, and how a drain brings them forward."""
 
 import trio
 
 from .. import limits
-from ..tasks import STREAM_GONE
-from ..transport.sockets import SocketLink
 
 DRAIN_IDLE_TIMEOUT = 2  # a client in mid-conversation sends its next request within this time
-LINGER_TIMEOUT = 2
 
 
 class Drain:
@@ -37,20 +32,3 @@ class Drain:
 
     def _shorten(self, scope: trio.CancelScope) -> None:
         scope.deadline = min(scope.deadline, trio.current_time() + DRAIN_IDLE_TIMEOUT)
-
-
-async def linger(link: SocketLink) -> None:
-    """Half-close, then discard input until the client closes too.
-
-    Closing a socket with unread input sends a TCP reset, which may destroy the response before the
-    client has read it. So a client that is still receiving gets more time.
-    """
-    link.stop_sending()
-    with trio.move_on_after(limits.CLOSE_TIMEOUT), suppress(*STREAM_GONE):
-        while True:
-            with trio.move_on_after(LINGER_TIMEOUT):
-                while await link.receive_some():
-                    pass
-                return
-            if not link.has_undelivered():
-                return
