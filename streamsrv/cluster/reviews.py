@@ -6,7 +6,7 @@ import json
 import trio
 
 from ..api.access import Action, User
-from ..errors import Unavailable
+from ..errors import Refused, Unavailable
 from .api import TIMEOUT, ApiClient, Json
 from .cache import LruCache
 
@@ -14,6 +14,8 @@ _TOKEN_LIFETIME = 120
 _ALLOWED_LIFETIME = 300
 _DENIED_LIFETIME = 30
 _MAX_CONCURRENT = 8
+_RETRY_DELAYS = (0.1, 0.5)
+_UNKNOWN_TOKEN = "invalid bearer token"  # the whole error if no authenticator failed or knew it
 
 
 class _ReviewCache:
@@ -31,19 +33,35 @@ class _ReviewCache:
         self._slots = trio.Semaphore(_MAX_CONCURRENT)
 
     async def status(self, spec: Json) -> Json:
-        """The `status` of the review with this `spec`."""
+        """The `status` of the review with this `spec`. A failure is retried, and never cached."""
         # The key is a digest, so the cache holds no token and a client cannot choose its size.
         key = hashlib.sha256(json.dumps(spec).encode()).digest()
         if (status := self._answers.get(key)) is not None:
             return status
         with trio.move_on_after(TIMEOUT):
-            async with self._slots:
-                if (status := self._answers.get(key)) is None:
-                    review = await self._api.create(self._path, {**self._type_meta, "spec": spec})
-                    status = review.get("status") or {}
-                    self._answers.put(key, status, self._lifetime(status))
-                return status
+            for delay in _RETRY_DELAYS:
+                try:
+                    status = await self._review(key, spec)
+                    if _failure(status) in ("", _UNKNOWN_TOKEN):
+                        return status
+                except Unavailable:
+                    pass
+                except Refused as error:
+                    # After a 401 the client reads its own credentials again.
+                    if error.status < 500 and error.status not in (401, 429):
+                        raise
+                await trio.sleep(delay)
+            return await self._review(key, spec)
         raise Unavailable(f"the cluster did not answer within {TIMEOUT} s")
+
+    async def _review(self, key: bytes, spec: Json) -> Json:
+        async with self._slots:
+            if (status := self._answers.get(key)) is None:
+                review = await self._api.create(self._path, {**self._type_meta, "spec": spec})
+                status = review.get("status") or {}
+                if not _failure(status):
+                    self._answers.put(key, status, self._lifetime(status))
+            return status
 
     def _lifetime(self, status: Json) -> float:
         if self._type_meta["kind"] == "TokenReview":
@@ -77,6 +95,13 @@ class ClusterReviewer:
             if status.get("allowed") is True:
                 return True
         return False
+
+
+def _failure(status: Json) -> str:
+    """Why the answer is no, if that is because an authenticator or authorizer has failed."""
+    if status.get("authenticated") or status.get("allowed"):
+        return ""
+    return str(status.get("error") or status.get("evaluationError") or "")
 
 
 def _attributes(action: Action, subresource: str) -> Json:

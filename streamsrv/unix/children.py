@@ -5,7 +5,7 @@ import os
 import signal
 import subprocess
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -75,10 +75,15 @@ class ChildProcess(Process):
         """Collect the exit code. Run this outside the session's tasks, which may end first."""
         await wait_for_exit(self.pid)
         try:
-            code = os.waitstatus_to_exitcode(os.waitpid(self.pid, 0)[1])
-            self._code = code if code >= 0 else 128 - code
+            self.set_exited(os.waitpid(self.pid, 0)[1])
         except ChildProcessError:
             self._failure = "the command's exit code was taken by another process"
+            self.exited.set()
+
+    def set_exited(self, wait_status: int) -> None:
+        """Take the place of `reap` for a process that has been reaped already."""
+        code = os.waitstatus_to_exitcode(wait_status)
+        self._code = code if code >= 0 else 128 - code
         self.exited.set()
 
     async def wait(self) -> int:
@@ -127,20 +132,48 @@ def start_process(
     cwd: str = "/",
     new_session: bool = True,
     umask: int = -1,
+    inherit_oom_score: bool = False,
 ) -> int:
-    """Start a process with no descriptors but those given. The caller must reap it."""
-    process = subprocess.Popen(
-        argv,
-        stdin=fds[0],
-        stdout=fds[1],
-        stderr=fds[2],
-        env=env,
-        cwd=cwd,
-        start_new_session=new_session,
-        umask=umask,
-    )
+    """Start a process with no descriptors but those given. The caller must reap it.
+
+    It has the default OOM score, 0. Only with `inherit_oom_score` may this be called in a thread.
+    """
+    with nullcontext() if inherit_oom_score else _default_oom_score():
+        process = subprocess.Popen(
+            argv,
+            stdin=fds[0],
+            stdout=fds[1],
+            stderr=fds[2],
+            env=env,
+            cwd=cwd,
+            start_new_session=new_session,
+            umask=umask,
+        )
     process.returncode = 0  # otherwise `subprocess` would reap it, and take the exit code
     return process.pid
+
+
+@contextmanager
+def _default_oom_score() -> Iterator[None]:
+    """Give this process the score 0 within the block, if the kernel allows, for a child to inherit.
+
+    Setting the child's score afterwards would miss whatever it had forked by then.
+    """
+    if not (own := oom_score("self")):
+        yield
+        return
+    with open("/proc/self/oom_score_adj", "wb", buffering=0) as file:
+        with suppress(PermissionError):  # as in a container, which cannot lower its score
+            file.write(b"0")
+        try:
+            yield
+        finally:
+            file.write(b"%d" % own)
+
+
+def oom_score(pid: int | str) -> int:
+    with open(f"/proc/{pid}/oom_score_adj", "rb", buffering=0) as file:
+        return int(file.read(16))
 
 
 async def wait_for_exit(pid: int) -> None:

@@ -1,10 +1,10 @@
 """Connecting to a pod's loopback address."""
 
 import ctypes
+import io
 import os
 import socket
 from collections.abc import AsyncIterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 
 import trio
@@ -39,19 +39,28 @@ async def dial_loopback(
 def _socket(family: int, namespace: str | None) -> socket.socket:
     if namespace is None:
         return socket.socket(family)
-    # A socket keeps the namespace it was created in. Only this short-lived thread enters it.
-    with ThreadPoolExecutor(1) as thread:
-        return thread.submit(_socket_inside, family, namespace).result()
+    # A socket keeps the namespace it was created in. This thread enters it for just that one call,
+    # which does not block, and no other task can run meanwhile.
+    with _open("/proc/thread-self/ns/net") as home, _open(namespace) as pod:
+        _enter(home)  # changes nothing, but shows that the way back is open
+        _enter(pod)
+        try:
+            return socket.socket(family)
+        finally:
+            if _libc.setns(home.fileno(), _CLONE_NEWNET):
+                os.abort()  # or the server's own connections would go to the pod
 
 
-def _socket_inside(family: int, namespace: str) -> socket.socket:
+def _open(namespace: str) -> io.FileIO:
     try:
-        with open(namespace, "rb") as handle:
-            if _libc.setns(handle.fileno(), _CLONE_NEWNET):
-                why = os.strerror(ctypes.get_errno())
-                raise StreamError(f"cannot enter the network namespace {namespace}: {why}")
+        return io.FileIO(namespace)
     except FileNotFoundError:
         raise NotFound(f"the pod's network namespace {namespace} is gone") from None
     except PermissionError:
         raise StreamError(f"no permission to open the network namespace {namespace}") from None
-    return socket.socket(family)
+
+
+def _enter(namespace: io.FileIO) -> None:
+    if _libc.setns(namespace.fileno(), _CLONE_NEWNET):
+        why = os.strerror(ctypes.get_errno())
+        raise StreamError(f"cannot enter the pod's network namespace: {why}")

@@ -32,6 +32,7 @@ RESTRICTED = {
 
 def unusual_circumstances():
     os.umask(0o077)
+    Path("/proc/self/oom_score_adj").write_text("777")
     signal.signal(signal.SIGQUIT, signal.SIG_IGN)
     for limit, soft in (resource.RLIMIT_STACK, 4 << 20), (resource.RLIMIT_NOFILE, 777):
         resource.setrlimit(limit, (soft, resource.getrlimit(limit)[1]))
@@ -65,8 +66,8 @@ def test_as_under_the_kubelet(serve, connect, admin, start_pod, binary, restrict
     ours = connect(server)
     for tty in False, True:
         seen, expected = report(ours, pod, tty), report(admin, pod, tty)
-        if binary == "crun":  # its exec ignores the spec's OOM score, and passes on its caller's
-            score = int(Path(f"/proc/{server.pid}/oom_score_adj").read_text())
+        if binary == "crun":  # its exec passes on the shim's OOM score, and ours the container's
+            score = admin.sh("cat /proc/1/oom_score_adj", pod).strip()
             expected = re.sub(r"oom=-?\d+", f"oom={score}", expected)
         assert seen.splitlines() == expected.splitlines()
         facts = ["uid=1234", ",5678", "NoNewPrivs:\t1", "Seccomp:\t2", "CapBnd:\t0000000000000400"]

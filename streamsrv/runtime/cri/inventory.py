@@ -1,10 +1,11 @@
 """Building pods from the sandboxes and containers that a CRI runtime lists."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
+from functools import partial
 from typing import Any, Literal
 
 import msgspec
@@ -12,11 +13,12 @@ import trio
 
 from ...errors import NotFound, StreamError
 from ...pods import Container, Pod
-from ...protocols import grpc
 from ..oci.container import Spec
 from . import api_pb2 as api
-from .rpc import RpcError, call
+from .rpc import call
+from .statuses import StatusCall, StatusFetcher
 
+_NO_STATUS = "its status has not been asked for"
 _STATES: dict[int, Literal["running", "terminated"]] = {
     api.CONTAINER_RUNNING: "running",
     api.CONTAINER_EXITED: "terminated",
@@ -47,6 +49,8 @@ class ContainerRun:
 
     status: api.ContainerStatus
     info: VerboseInfo
+    sandbox_id: str
+    error: str = ""  # why `info`, and perhaps a part of `status`, is missing
 
 
 @dataclass(frozen=True)
@@ -56,6 +60,8 @@ class Sandbox:
     state: int
     ip: str
     info: VerboseInfo
+    handler: str | None  # the RuntimeClass's handler, which is empty for the default
+    error: str = ""  # why `info`, and perhaps `ip` and `handler`, are missing
 
 
 class Inventory:
@@ -63,7 +69,8 @@ class Inventory:
 
     `CriRuntime` owns it, and the relay reads it too. Any task may call `refresh`; the attributes
     hold the result of the last one that succeeded. A refresh always fetches both lists, but fetches
-    the status of an item only if it is new or its state has changed.
+    the status of an item only if it is new or its state has changed. An item whose status
+    cannot be had is still listed, with an `error`, and later refreshes ask for it again.
     """
 
     def __init__(self, path: str) -> None:
@@ -72,6 +79,7 @@ class Inventory:
         self.pods: dict[str, Pod] = {}  # by uid, oldest first
         self._histories: dict[str, dict[str, list[ContainerRun]]] = {}  # by pod uid and name
         self._path = path
+        self._statuses = StatusFetcher()
         self._refreshing = trio.Lock()
         self._refreshed_at = -float("inf")
         self._failure: StreamError | None = None
@@ -101,39 +109,90 @@ class Inventory:
             raise NotFound(f"container {container.name} no longer exists")
         return self.runs[container.id]
 
-    async def container_status(self, container_id: str) -> api.ContainerStatusResponse:
-        request = api.StatusRequest(id=container_id, verbose=True)
+    async def complete(self, run: ContainerRun) -> ContainerRun:
+        """Ask again for a status that is missing, and wait for it longer than a refresh does."""
+        if run.error:
+            with suppress(StreamError):
+                return await self._fetch_run(run.status.id, run.sandbox_id, True)
+        return run
+
+    async def complete_sandbox(self, sandbox_id: str) -> Sandbox:
+        """As `complete`, for a sandbox that is in `sandboxes`."""
+        if (sandbox := self.sandboxes[sandbox_id]).error:
+            with suppress(StreamError):
+                return await self._fetch_sandbox(sandbox_id, sandbox.state, sandbox.handler, True)
+        return sandbox
+
+    async def container_status(
+        self, container_id: str, verbose: bool = False
+    ) -> api.ContainerStatusResponse:
+        request = api.StatusRequest(id=container_id, verbose=verbose)
         return await call(self._path, "ContainerStatus", request, api.ContainerStatusResponse)
 
-    async def sandbox_status(self, sandbox_id: str) -> api.PodSandboxStatusResponse:
-        request = api.StatusRequest(id=sandbox_id, verbose=True)
+    async def sandbox_status(
+        self, sandbox_id: str, verbose: bool = False
+    ) -> api.PodSandboxStatusResponse:
+        request = api.StatusRequest(id=sandbox_id, verbose=verbose)
         return await call(self._path, "PodSandboxStatus", request, api.PodSandboxStatusResponse)
 
     async def _refresh(self) -> None:
-        empty = api.Empty()
+        empty, began = api.Empty(), trio.current_time()
         listed = await call(self._path, "ListContainers", empty, api.ListContainersResponse)
         pod_list = await call(self._path, "ListPodSandbox", empty, api.ListPodSandboxResponse)
-        sandboxes, runs = {}, {}
-        for sandbox in pod_list.items:
-            with _ignore_not_found():
-                sandboxes[sandbox.id] = await self._sandbox(sandbox)
-        for item in listed.containers:
-            with _ignore_not_found():
-                runs[item.id] = await self._run(item)
+        sandboxes = {item.id: self._known_sandbox(item) for item in pod_list.items}
+        runs = {item.id: self._known_run(item) for item in listed.containers}
+
+        async def update(item_id: str, verbose: bool) -> None:
+            if old := sandboxes.get(item_id):
+                new = await self._fetch_sandbox(item_id, old.state, old.handler, verbose)
+                sandboxes[item_id] = new
+            else:
+                runs[item_id] = await self._fetch_run(item_id, runs[item_id].sandbox_id, verbose)
+
+        items: dict[str, Sandbox | ContainerRun] = {**sandboxes, **runs}
+        calls: dict[str, StatusCall] = {
+            item_id: partial(update, item_id) for item_id, item in items.items() if item.error
+        }
+        errors = await self._statuses.fetch(calls, trio.current_time() - began)
+        for item_id, error in errors.items():
+            if error is None:  # it was removed after it was listed
+                sandboxes.pop(item_id, None)
+                runs.pop(item_id, None)
+            elif item_id in sandboxes:
+                sandboxes[item_id] = replace(sandboxes[item_id], error=error)
+            else:
+                runs[item_id] = replace(runs[item_id], error=error)
         self.sandboxes, self.runs = sandboxes, runs
         self._assemble([s for s in pod_list.items if s.id in sandboxes], listed.containers)
 
-    async def _sandbox(self, sandbox: api.Sandbox) -> Sandbox:
-        if (known := self.sandboxes.get(sandbox.id)) and known.state == sandbox.state:
+    def _known_sandbox(self, item: api.Sandbox) -> Sandbox:
+        if (known := self.sandboxes.get(item.id)) and known.state == item.state:
             return known
-        answer = await self.sandbox_status(sandbox.id)
-        return Sandbox(sandbox.state, answer.status.network.ip, _info(answer.info.get("info")))
+        return Sandbox(item.state, "", VerboseInfo(), item.runtime_handler or None, _NO_STATUS)
 
-    async def _run(self, item: api.Container) -> ContainerRun:
-        if (known := self.runs.get(item.id)) and known.status.state == item.state:
+    def _known_run(self, item: api.Container) -> ContainerRun:
+        """The cached run if its state is the same, or else as much as the list tells."""
+        known = self.runs.get(item.id)
+        if known and known.status.state == item.state:
             return known
-        answer = await self.container_status(item.id)
-        return ContainerRun(answer.status, _info(answer.info.get("info")))
+        status = api.ContainerStatus(id=item.id, metadata=item.metadata, image=item.image)
+        status.created_at, status.state = item.created_at, item.state
+        if item.state == api.CONTAINER_RUNNING:
+            status.started_at = item.created_at
+        elif item.state == api.CONTAINER_EXITED:  # its exit code is not known
+            status.state, status.reason = api.CONTAINER_UNKNOWN, "ContainerStatusUnknown"
+        return ContainerRun(status, VerboseInfo(), item.pod_sandbox_id, _NO_STATUS)
+
+    async def _fetch_sandbox(
+        self, sandbox_id: str, state: int, handler: str | None, verbose: bool
+    ) -> Sandbox:
+        answer = await self.sandbox_status(sandbox_id, verbose)
+        handler = answer.status.runtime_handler or handler or ""
+        return Sandbox(state, answer.status.network.ip, _info(answer.info.get("info")), handler)
+
+    async def _fetch_run(self, container_id: str, sandbox_id: str, verbose: bool) -> ContainerRun:
+        answer = await self.container_status(container_id, verbose)
+        return ContainerRun(answer.status, _info(answer.info.get("info")), sandbox_id)
 
     def _assemble(self, listed: Sequence[api.Sandbox], items: Iterable[api.Container]) -> None:
         uids = {sandbox.id: sandbox.metadata.uid for sandbox in listed}
@@ -152,16 +211,6 @@ class Inventory:
             newest = [runs[-1] for runs in histories[uid].values() if runs]
             self.pods.pop(uid, None)
             self.pods[uid] = _pod(sandbox, self.sandboxes[sandbox.id].ip, newest)
-
-
-@contextmanager
-def _ignore_not_found() -> Iterator[None]:
-    """Skip an item that was removed between the list call and its status call."""
-    try:
-        yield
-    except RpcError as error:
-        if error.code != grpc.Code.NOT_FOUND:
-            raise
 
 
 def _info(text: str | None) -> VerboseInfo:

@@ -9,7 +9,7 @@ import msgspec
 
 from ...errors import NotFound, StreamError
 from ...protocols.remotecommand import Stdio
-from ...unix.children import ProcessStat, process_stat
+from ...unix.children import ProcessStat, oom_score, process_stat
 
 # In the order of the rows of /proc/PID/limits
 _LIMITS = (
@@ -26,10 +26,20 @@ class _SpecNamespace(msgspec.Struct):
     path: str = ""
 
 
-class _SpecLinux(msgspec.Struct):
+class _IdRange(msgspec.Struct, rename={"inside": "containerID", "outside": "hostID"}):
+    """An entry of `linux.uidMappings` or `linux.gidMappings` in `config.json`."""
+
+    inside: int
+    outside: int
+    size: int
+
+
+class _SpecLinux(msgspec.Struct, rename="camel"):
     """The `linux` section of `config.json`."""
 
     namespaces: list[_SpecNamespace] = []
+    uid_mappings: list[_IdRange] | None = None
+    gid_mappings: list[_IdRange] | None = None
 
 
 class Spec(msgspec.Struct):
@@ -46,13 +56,23 @@ class Spec(msgspec.Struct):
                 return namespace.path or f"/proc/{pid}/ns/net"
         return None
 
+    def user_on_host(self, pid: int) -> tuple[int, int] | None:
+        """The host's ids for the container's user, or None if it has no user namespace."""
+        if not any(namespace.type == "user" for namespace in self.linux.namespaces):
+            return None
+        user = self.process.get("user") or {}
+        uids = self.linux.uid_mappings or _id_ranges(f"/proc/{pid}/uid_map")
+        gids = self.linux.gid_mappings or _id_ranges(f"/proc/{pid}/gid_map")
+        return _on_host(user.get("uid", 0), uids), _on_host(user.get("gid", 0), gids)
+
 
 @dataclass(frozen=True, eq=False)
 class OciContainer:
     """All that `runc exec` needs to start a command in one running container.
 
     `binary` and `root` are the OCI runtime and its state folder, `process` is that section of the
-    spec, and `init` is the container's main process. It holds no resources.
+    spec, and `init` is the container's main process. It holds no resources. `describe` and
+    `is_running` read that process's files in /proc, so call them with `run_blocking`.
     """
 
     id: str
@@ -61,6 +81,8 @@ class OciContainer:
     process: dict[str, Any]
     init: ProcessStat
     umask: int
+    pipe_owner: tuple[int, int] | None  # who must own its pipes to open /dev/stdout, if not root
+    oom_score: int | None  # None if the OCI runtime sets it
 
     @classmethod
     def describe(
@@ -68,28 +90,39 @@ class OciContainer:
         id: str,
         binary: str,
         root: Path,
-        process: dict[str, Any],
+        spec: Spec,
         init: ProcessStat,
         inherit_from: int,
+        nofile_from: int | None,
     ) -> Self:
         """Complete the spec with the resource limits and umask of the process `inherit_from`.
 
         A command inherits whatever the spec leaves unset from the caller of `runc exec`. Under the
         kubelet that is containerd's shim, and the server's own values must not take their place.
+
+        Many programs raise their own soft limit on descriptors, so that one comes from the process
+        `nofile_from`. If there is none, it is the lower of those of `init` and of its parent.
         """
         try:
             limits, status = _limits(inherit_from), Path(f"/proc/{inherit_from}/status").read_text()
             umask = int(status.partition("Umask:")[2].split()[0], 8)
-            # A Go program such as the shim raises its own soft limit, but not its children's.
-            soft, hard = _limits(init.pid)["RLIMIT_NOFILE"][0], limits["RLIMIT_NOFILE"][1]
+            sources = [nofile_from] if nofile_from else [init.pid, init.parent or init.pid]
+            soft = min(_limits(pid)["RLIMIT_NOFILE"][0] for pid in sources)
+            hard = limits["RLIMIT_NOFILE"][1]
+            owner, score = spec.user_on_host(init.pid), spec.process.get("oomScoreAdj")
+            if score is None:
+                score = oom_score(init.pid)
+            elif (root / id / "state.json").exists():  # runc's; crun's exec ignores the score
+                score = None
         except (FileNotFoundError, ProcessLookupError, LookupError):  # a zombie has no umask
             raise NotFound("the container is not running") from None
         limits["RLIMIT_NOFILE"] = min(soft, hard), hard
-        explicit = process.get("rlimits") or []
+        explicit = spec.process.get("rlimits") or []
         for limit in explicit:
             limits.pop(limit["type"], None)
         inherited = [{"type": n, "soft": soft, "hard": hard} for n, (soft, hard) in limits.items()]
-        return cls(id, binary, root, process | {"rlimits": explicit + inherited}, init, umask)
+        process = spec.process | {"rlimits": explicit + inherited}
+        return cls(id, binary, root, process, init, umask, owner, score)
 
     def is_running(self) -> bool:
         now = process_stat(self.init.pid)
@@ -104,6 +137,15 @@ class OciContainer:
             if stdio.size:
                 process["consoleSize"] = {"height": stdio.size.height, "width": stdio.size.width}
         return process
+
+
+def _id_ranges(path: str) -> list[_IdRange]:
+    return [_IdRange(*map(int, line.split())) for line in Path(path).read_text().splitlines()]
+
+
+def _on_host(id: int, ranges: list[_IdRange]) -> int:
+    """-1 if it is not mapped, which `chown` takes as no change."""
+    return next((r.outside + id - r.inside for r in ranges if 0 <= id - r.inside < r.size), -1)
 
 
 def _limits(pid: int) -> dict[str, tuple[int, int]]:

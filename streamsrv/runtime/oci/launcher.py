@@ -11,9 +11,12 @@ import os
 import shutil
 import signal
 import socket
+import subprocess
 from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import ExitStack, asynccontextmanager, closing, contextmanager, suppress
+from functools import partial
 from pathlib import Path
+from weakref import WeakValueDictionary
 
 import msgspec
 import trio
@@ -22,12 +25,13 @@ from ...errors import StreamError, Unavailable
 from ...process import Process
 from ...protocols.remotecommand import Stdio
 from ...tasks import Notifier
+from ...unix.blocking import run_blocking
 from ...unix.cgroups import warm_up_migration
 from ...unix.children import (
     ChildProcess,
     as_subreaper,
+    oom_score,
     own_children,
-    process_stat,
     reset_inherited_signals,
     start_process,
 )
@@ -37,8 +41,12 @@ from .scratch import StartFolder, make_scratch
 logger = logging.getLogger(__name__)
 
 START_TIMEOUT = 30
-_MAX_CONCURRENT_STARTS = 32
+# Starting a command spends the container's CPU quota, so a limit for the whole node would let one
+# slow container hold up all others. In a container with `cpu: 10m`, a start takes about a second.
+_STARTS_PER_CONTAINER = 8
 _SWEEP_INTERVAL = 0.5
+# No race: the score is set before the OCI runtime can fork. The arguments are never parsed.
+_WITH_OOM_SCORE = ["/bin/sh", "-c", 'echo "$0" 2> /dev/null > /proc/self/oom_score_adj; exec "$@"']
 _KILLED = 128 + signal.SIGKILL
 _STOPPED = "the container stopped while the command was running"
 
@@ -51,9 +59,9 @@ class _ExecChild(ChildProcess):
         self.container = container
         self.record: str | None = None  # its file in the scratch folder
 
-    async def reap(self) -> None:
-        await super().reap()
+    def set_exited(self, wait_status: int) -> None:
         self._forget()
+        super().set_exited(wait_status)
 
     def close(self) -> None:
         self._forget()
@@ -67,7 +75,7 @@ class _ExecChild(ChildProcess):
 
     async def wait(self) -> int:
         code = await super().wait()
-        if code == _KILLED and not self.container.is_running():
+        if code == _KILLED and not await run_blocking(self.container.is_running):
             raise StreamError(_STOPPED)
         return code
 
@@ -84,7 +92,8 @@ class Launcher:
         self._given_scratch = scratch
         self._children: dict[int, ChildProcess] = {}
         self._starts: dict[ChildProcess, float] = {}  # starts in progress and when each began
-        self._limiter = trio.CapacityLimiter(_MAX_CONCURRENT_STARTS)
+        self._slots = WeakValueDictionary[str, trio.Semaphore]()  # by container id
+        self._unclaimed: dict[int, tuple[float, int]] = {}  # when each was reaped, and its status
         self._start_began = Notifier()
 
     async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
@@ -95,15 +104,15 @@ class Launcher:
         a file descriptor and a task for each, where the sweep has to run anyway.
         """
         reset_inherited_signals()
-        zombies: dict[int, float] = {}
+        zombies: set[int] = set()
         with as_subreaper(), _scratch_folder(self._given_scratch) as self._scratch:
             async with trio.open_nursery() as self._reapers:
                 self._reapers.start_soon(self._warm_up_cgroups)
+                self._reapers.start_soon(self._fail_execs_in_stopped_containers)
                 task_status.started()
                 while True:
                     await trio.sleep(_SWEEP_INTERVAL)
                     with suppress(OSError):  # out of file descriptors; the next sweep tries again
-                        self._fail_execs_in_stopped_containers()
                         zombies = self._reap_orphans(zombies)
 
     @asynccontextmanager
@@ -112,7 +121,7 @@ class Launcher:
     ) -> AsyncIterator[Process]:
         check_text(command)
         with closing(_ExecChild(container)) as child:
-            async with self._limiter:
+            async with self._slots.setdefault(container.id, trio.Semaphore(_STARTS_PER_CONTAINER)):
                 self._starts[child] = trio.current_time()
                 try:
                     await self._start(child, command, stdio)
@@ -132,9 +141,8 @@ class Launcher:
             if console := stack.enter_context(_console_socket(folder.console, stdio)):
                 argv.append(f"--console-socket={folder.console}")
             with child.open_pipes(Stdio(stdout=False, stderr=False) if console else stdio) as fds:
-                env = {"PATH": os.environ.get("PATH", os.defpath)}
                 argv += ["--", container.id]
-                runtime.pid = start_process(argv, fds, env=env, umask=container.umask)
+                runtime.pid = await run_blocking(partial(_start_runtime, container, argv, fds))
             self._start_reaping(runtime)
             self._start_began.notify()
             try:
@@ -150,7 +158,7 @@ class Launcher:
             if code:
                 why = _last_error(folder.log)
                 raise StreamError(why or f"{container.binary} exited with {code}")
-            self._start_reaping(child)
+            self._claim(child)
             if console:
                 _receive_terminal(child, console, stdio)
 
@@ -168,30 +176,68 @@ class Launcher:
         self._children[child.pid] = child
         self._reapers.start_soon(reap)
 
-    def _fail_execs_in_stopped_containers(self) -> None:
+    def _claim(self, child: _ExecChild) -> None:
+        """Reap a command that has started, unless the sweep has taken it for an orphan."""
+        if child.pid in self._unclaimed and not _is_child(child.pid):
+            child.set_exited(self._unclaimed.pop(child.pid)[1])
+        else:
+            self._start_reaping(child)
+
+    async def _fail_execs_in_stopped_containers(self) -> None:
         """Kill them, since the kernel does so only if the container has its own PID namespace."""
-        execs = [child for child in self._children.values() if isinstance(child, _ExecChild)]
-        stopped = {c for c in {child.container for child in execs} if not c.is_running()}
-        for child in execs:
-            if child.container in stopped:
-                child.fail(_STOPPED)
+        while True:
+            await trio.sleep(_SWEEP_INTERVAL)
+            with suppress(OSError, Unavailable):  # out of descriptors or threads; try again later
+                await self._check_containers()
 
-    def _reap_orphans(self, known: dict[int, float]) -> dict[int, float]:
-        """Reap the processes that commands in the host's PID namespace have orphaned.
+    async def _check_containers(self) -> None:
+        if execs := [child for child in self._children.values() if isinstance(child, _ExecChild)]:
+            containers = {child.container for child in execs}
+            stopped = await run_blocking(lambda: {c for c in containers if not c.is_running()})
+            for child in execs:
+                if child.container in stopped:
+                    child.fail(_STOPPED)
 
-        An unknown zombie may also be a command that exited before runc did, whose exit code
-        `_start` has yet to claim. So a zombie is reaped only when all starts that began before it
-        was first seen are over. `known` and the result map each waiting zombie to that time.
+    def _reap_orphans(self, seen: set[int]) -> set[int]:
+        """Reap the unknown zombies that the last sweep has `seen` too, and return the new ones.
+
+        Most are orphans from the host's PID namespace, or are left from a start that failed, and a
+        container cannot stop until they are reaped. But a command can also exit before runc has
+        named it, so each status is kept until the starts that are in progress are over.
         """
         now = trio.current_time()
-        oldest_start = next(iter(self._starts.values()), now)
-        zombies = {}
+        oldest_start = next(iter(self._starts.values()), float("inf"))
+        self._unclaimed = {pid: it for pid, it in self._unclaimed.items() if it[0] >= oldest_start}
+        zombies = set()
         for pid in own_children() - self._children.keys():
-            if known.get(pid, now) < oldest_start:
-                os.waitpid(pid, os.WNOHANG)
-            elif (stat := process_stat(pid)) and stat.state == "Z":
-                zombies[pid] = known.get(pid, now)
+            with suppress(ChildProcessError):  # a thread that started it has just reaped it
+                if not os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+                    continue
+                if pid in seen:
+                    self._unclaimed[pid] = now, os.waitpid(pid, 0)[1]
+                else:
+                    zombies.add(pid)
         return zombies
+
+
+def _is_child(pid: int) -> bool:
+    try:
+        os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+    except ChildProcessError:
+        return False
+    return True
+
+
+def _start_runtime(container: OciContainer, argv: list[str], fds: list[int]) -> int:
+    """Start runc or crun. This waits until the kernel has loaded it."""
+    if container.pipe_owner:  # from inside a user namespace, the runtime cannot do this itself
+        for fd in fds:
+            if fd != subprocess.DEVNULL:
+                os.fchown(fd, *container.pipe_owner)
+    if container.oom_score not in (None, oom_score("self")):
+        argv = [*_WITH_OOM_SCORE, str(container.oom_score), *argv]
+    env = {"PATH": os.environ.get("PATH", os.defpath)}
+    return start_process(argv, fds, env=env, umask=container.umask, inherit_oom_score=True)
 
 
 @contextmanager
@@ -208,8 +254,8 @@ async def _abort(folder: StartFolder, runtime: ChildProcess) -> None:
     """Killing runc is not enough: the child that it has sent into the container would go on."""
     try:
         with trio.CancelScope(shield=True):
-            await trio.to_thread.run_sync(folder.abort)
-    except (OSError, RuntimeError) as error:
+            await run_blocking(folder.abort)
+    except (OSError, StreamError) as error:
         logger.warning("cannot find the processes of a command that failed to start: %s", error)
     runtime.send_signal(signal.SIGKILL)
 

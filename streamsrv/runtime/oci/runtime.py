@@ -3,10 +3,11 @@
 import os
 import shutil
 import subprocess
-from collections.abc import Sequence
-from contextlib import AbstractAsyncContextManager, suppress
-from dataclasses import dataclass
+from collections.abc import AsyncIterator, Sequence
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
+from dataclasses import dataclass, replace
 from datetime import datetime
+from functools import partial
 from itertools import groupby
 from pathlib import Path
 
@@ -17,6 +18,7 @@ from ...errors import ConfigError, NotFound, StreamError, Unavailable, Unsupport
 from ...pods import Container, Pod
 from ...process import Process
 from ...protocols.remotecommand import Stdio
+from ...unix.blocking import run_blocking
 from ...unix.children import process_stat
 from ...unix.network import dial_loopback
 from ..base import Runtime
@@ -30,6 +32,7 @@ _POD = ("io.kubernetes.cri.sandbox-name", "io.kubernetes.pod.name")
 _UID = ("io.kubernetes.cri.sandbox-uid", "io.kubernetes.pod.uid")
 _NAME = ("io.kubernetes.cri.container-name", "io.kubernetes.container.name")
 _TYPE = ("io.kubernetes.cri.container-type", "io.kubernetes.cri-o.ContainerType")
+_SANDBOX_ID = ("io.kubernetes.cri.sandbox-id", "io.kubernetes.cri-o.SandboxID")
 _IMAGE = ("io.kubernetes.cri.image-name", "io.kubernetes.cri-o.ImageName")
 
 
@@ -58,13 +61,13 @@ class _Inspection:
     def pod_key(self) -> tuple[str, str]:
         return self.annotation(_NAMESPACE, "default"), self.annotation(_POD, self.state.id)
 
-    @property
     def is_running(self) -> bool:
+        """This reads /proc, so call it with `run_blocking`."""
         return bool(self.target and self.target.is_running())
 
     def as_container(self) -> Container:
         name, image = self.annotation(_NAME, self.state.id), self.annotation(_IMAGE)
-        if self.is_running:
+        if self.target:
             return Container(name, id=self.state.id, image=image, started=self.state.created)
         # The state `terminated` needs an exit code, which only the container's parent knows.
         reason = "Stopped" if self.state.status == "running" else self.state.status.capitalize()
@@ -93,7 +96,10 @@ class OciRuntime(Runtime):
             ids = [entry.name for entry in self._root.iterdir() if entry.is_dir()]
         except OSError as error:
             raise Unavailable(f"cannot read {self._root}: {error.strerror}") from None
-        self._inspections = {name: found for name in ids if (found := await self._inspect(name))}
+        known = self._inspections
+        running = await run_blocking(lambda: {i: it for i, it in known.items() if it.is_running()})
+        inspections = {i: running.get(i) or await self._inspect(i) for i in ids}
+        self._inspections = {i: found for i, found in inspections.items() if found}
         ordered = sorted(self._inspections.values(), key=lambda f: (f.pod_key, f.state.created))
         return [_pod(list(group)) for _, group in groupby(ordered, lambda found: found.pod_key)]
 
@@ -112,30 +118,40 @@ class OciRuntime(Runtime):
     async def log_file(self, pod: Pod, container: Container, previous: bool) -> Path | None:
         raise Unsupported("a bare OCI runtime keeps no logs; use --runtime cri")
 
-    def dial(
-        self, pod: Pod, port: int
-    ) -> AbstractAsyncContextManager[trio.abc.HalfCloseableStream]:
-        for found in self._inspections.values():
-            if found.pod_key == (pod.namespace, pod.name) and found.is_running:
-                return dial_loopback(port, f"/proc/{found.state.pid}/ns/net")
-        raise NotFound(f"pod {pod.name} is no longer running")
+    @asynccontextmanager
+    async def dial(self, pod: Pod, port: int) -> AsyncIterator[trio.abc.HalfCloseableStream]:
+        key = pod.namespace, pod.name
+        members = [found for found in self._inspections.values() if found.pod_key == key]
+        running = await run_blocking(lambda: list(filter(_Inspection.is_running, members)))
+        if not running:
+            raise NotFound(f"pod {pod.name} is no longer running")
+        async with dial_loopback(port, f"/proc/{running[0].state.pid}/ns/net") as link:
+            yield link
 
     async def _inspect(self, container_id: str) -> _Inspection | None:
         """None for a container that is being created or deleted at this moment."""
-        if (known := self._inspections.get(container_id)) and known.is_running:
-            return known
         if not (state := await self._state(container_id)):
             return None
         try:
             spec = msgspec.json.decode(Path(state.bundle, "config.json").read_bytes(), type=Spec)
         except (OSError, msgspec.DecodeError):
             spec, state.status = Spec(), "BundleUnreadable"
-        target = None
-        if state.status == "running" and (init := process_stat(state.pid)):
-            where = (state.id, self._binary, self._root)
-            with suppress(NotFound):  # it has exited since `runc state` looked
-                target = OciContainer.describe(*where, spec.process, init, init.pid)
-        return _Inspection(state, spec, target)
+        found = _Inspection(state, spec, None)
+        if state.status != "running":
+            return found
+        # A sandbox's process was started in the same way, and never changes its limits.
+        sandbox_id = found.annotation(_SANDBOX_ID, state.id)
+        sandbox = await self._state(sandbox_id) if sandbox_id != state.id else None
+        pause = sandbox.pid if sandbox and sandbox.status == "running" else None
+        return replace(found, target=await run_blocking(partial(self._describe, found, pause)))
+
+    def _describe(self, found: _Inspection, pause: int | None) -> OciContainer | None:
+        """None if it has exited since `runc state` looked."""
+        with suppress(NotFound):
+            if init := process_stat(found.state.pid):
+                where = (found.state.id, self._binary, self._root)
+                return OciContainer.describe(*where, found.spec, init, init.pid, pause)
+        return None
 
     async def _state(self, container_id: str) -> _OciState | None:
         argv = [self._binary, f"--root={self._root}", "state", "--", container_id]
