@@ -1,14 +1,15 @@
 import base64
-from contextlib import closing
+from contextlib import closing, suppress
 
 import pytest
 import trio
 import websocket
 
 from streamsrv.api.access import Action, User
+from streamsrv.cluster.api import ApiClient
 from streamsrv.cluster.cache import SIZE
 from streamsrv.cluster.reviews import ClusterReviewer
-from streamsrv.errors import Unavailable
+from streamsrv.errors import Refused, Unavailable
 from tests.support.kubectl import Kubectl
 from tests.support.node import lab_certificate, unique, write_kubeconfig
 from tests.support.server import PODS
@@ -97,13 +98,20 @@ def test_a_review_that_fails_never_allows(delegating, account):
 
 
 class Answering:
-    """An API client that gives every review the same status, and records what was asked."""
+    """An API client that gives every review the same status, and records what was asked.
 
-    def __init__(self, status):
-        self.status, self.asked = status, []
+    Before that it gives, or raises, each of `failures` once.
+    """
+
+    def __init__(self, status, *failures):
+        self.status, self.failures, self.asked = status, list(failures), []
 
     async def create(self, path, review):
         self.asked.append(review["spec"])
+        if self.failures:
+            if isinstance(failure := self.failures.pop(0), Exception):
+                raise failure
+            return {"status": failure}
         if self.status == "silence":
             await trio.sleep_forever()
         return {"status": self.status}
@@ -147,3 +155,55 @@ async def test_silence_is_a_failure_that_is_not_kept(autojump_clock):
         await reviewer.authorize(BOB, READ)
     api.status = {"allowed": True}
     assert await reviewer.authorize(BOB, READ)
+
+
+YES = {"authenticated": True, "user": {"username": "bob"}, "allowed": True}
+ASKS = {
+    "token": lambda reviewer: reviewer.authenticate("token"),
+    "access": lambda reviewer: reviewer.authorize(BOB, READ),
+}
+
+
+@pytest.mark.parametrize(
+    ("kind", "failure"),
+    [
+        ("token", {"error": "[invalid bearer token, the webhook is down]"}),
+        ("access", {"allowed": False, "evaluationError": "the webhook is down"}),
+        *((kind, Refused(code, "")) for kind in ASKS for code in (401, 429, 503)),
+        *((kind, Unavailable("connection reset")) for kind in ASKS),
+    ],
+)
+async def test_a_failure_is_retried_and_never_kept(autojump_clock, kind, failure):
+    assert await ASKS[kind](ClusterReviewer(Answering(YES, failure)))
+    reviewer = ClusterReviewer(api := Answering(YES, *[failure] * 3))
+    with suppress(Refused, Unavailable):
+        assert not await ASKS[kind](reviewer)
+    assert await ASKS[kind](reviewer)
+    assert len(api.asked) == 4
+
+
+@pytest.mark.parametrize("answer", [{"error": "invalid bearer token"}, Refused(403, "")])
+async def test_what_a_retry_cannot_change_is_asked_once(autojump_clock, answer):
+    reviewer = ClusterReviewer(api := Answering(YES, answer))
+    with suppress(Refused):
+        assert not await reviewer.authenticate("token")
+    assert len(api.asked) == 1
+
+
+async def test_an_error_beside_a_yes_is_no_failure(autojump_clock):
+    reviewer = ClusterReviewer(api := Answering(YES | {"evaluationError": "a role is missing"}))
+    assert [await reviewer.authorize(BOB, READ) for _ in range(2)] == [True, True]
+    assert len(api.asked) == 1
+
+
+@pytest.mark.lab
+async def test_a_made_up_token_costs_the_cluster_one_review(monkeypatch):
+    async def create(path, review):
+        asked.append(path)
+        return await real(path, review)
+
+    api, asked = ApiClient.from_kubeconfig(LAB / "admin.kubeconfig"), []
+    real = api.create
+    monkeypatch.setattr(api, "create", create)
+    assert await ClusterReviewer(api).authenticate("made-up") is None
+    assert len(asked) == 1

@@ -12,7 +12,9 @@ from tests.support.tools import LAB
 def connect():
     """kubectl for a server, or for a kubeconfig."""
     with ExitStack() as stack:
-        yield lambda to: stack.enter_context(Kubectl(getattr(to, "kubeconfig", to)))
+        yield lambda to, *flavour: stack.enter_context(
+            Kubectl(getattr(to, "kubeconfig", to), *flavour)
+        )
 
 
 @pytest.fixture

@@ -4,9 +4,14 @@ import os
 import re
 import resource
 import signal
+import tempfile
 from pathlib import Path
 
 import pytest
+
+from tests.support.waiting import wait_until
+
+from .bare import reconfigured
 
 pytestmark = pytest.mark.lab
 
@@ -80,3 +85,62 @@ def test_the_server_stays_in_its_own_cgroups(serve, connect):
     for _ in range(2):
         assert connect(server).sh("echo hi") == "hi\n"
     assert Path(f"/proc/{server.pid}/cgroup").read_text() == Path("/proc/self/cgroup").read_text()
+
+
+def check_streams_can_be_reopened(connect, server, pod):
+    script = "echo out > /dev/stdout; echo err > /dev/stderr; head -n1 /dev/stdin"
+    for flavour in "websocket", "spdy":
+        kubectl = connect(server, flavour)
+        session = kubectl.start("exec", "-i", pod, "--", "sh", "-c", script)
+        session.stdin.write(b"in\n")
+        session.stdin.flush()
+        assert (session.stdout.read(), session.stderr.read()) == (b"out\nin\n", b"err\n")
+        with kubectl.on_terminal(
+            "exec", "-it", pod, "--", "sh", "-c", "echo hi > /dev/stdout"
+        ) as t:
+            assert (t.finish(), t.screen.strip()) == (0, b"hi")
+
+
+@pytest.mark.parametrize("user", [0, 1234])
+def test_dev_stdout_in_a_pod_with_a_user_namespace(serve, connect, start_pod, user):
+    pod = start_pod({"securityContext": {"runAsUser": user}}, hostUsers=False)
+    check_streams_can_be_reopened(connect, serve("--runtime=cri", "--exec-via=direct"), pod)
+
+
+@pytest.mark.parametrize("user", [0, 1234])
+@pytest.mark.parametrize("binary", ["runc", "crun"])
+def test_dev_stdout_in_a_bare_user_namespace(serve, connect, binary, user):
+    def change(spec):
+        ids = [{"containerID": 0, "hostID": 300_000, "size": 65_536}]
+        spec["linux"] |= {"uidMappings": ids, "gidMappings": ids}
+        spec["linux"]["namespaces"].append({"type": "user"})
+        spec["process"]["user"] = {"uid": user, "gid": user}
+
+    with tempfile.TemporaryDirectory() as folder:  # the container's root cannot enter `tmp_path`
+        os.chmod(folder, 0o755)
+        with reconfigured(binary, Path(folder), change):
+            flags = ["--runtime=oci", f"--runtime-root={folder}/root", f"--oci-binary={binary}"]
+            check_streams_can_be_reopened(connect, serve(*flags), "sleeper")
+
+
+def test_a_descriptor_limit_that_the_container_set_for_itself(serve, connect, admin, start_pod):
+    pod = start_pod({"command": ["sh", "-c", "ulimit -Sn 99; exec sleep inf"]})
+    wait_until(lambda: " 99 " in admin.sh("grep files /proc/1/limits", pod))
+    expected = admin.sh("ulimit -Sn", pod)
+    assert expected != "99\n"
+    for flags in ["--runtime=cri"], ["--runtime=oci", "--runtime-root=/run/containerd/runc/k8s.io"]:
+        server = serve(*flags, preexec_fn=unusual_circumstances)
+        assert connect(server).sh("ulimit -Sn", pod) == expected
+
+
+@pytest.mark.parametrize("score", [None, 321])
+@pytest.mark.parametrize("binary", ["runc", "crun"])
+def test_a_bare_container_gives_its_oom_score(serve, connect, tmp_path, binary, score):
+    def change(spec):
+        spec["process"] |= {"oomScoreAdj": score} if score else {}
+
+    with reconfigured(binary, tmp_path, change) as pid:
+        flags = ["--runtime=oci", f"--runtime-root={tmp_path}/root", f"--oci-binary={binary}"]
+        kubectl = connect(serve(*flags, preexec_fn=unusual_circumstances))
+        seen = kubectl.sh("cat /proc/self/oom_score_adj; true")
+        assert seen == Path(f"/proc/{pid}/oom_score_adj").read_text() != "777\n"

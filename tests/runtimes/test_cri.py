@@ -1,13 +1,18 @@
 """What is particular to `--runtime cri`. Sessions themselves are tested in `tests/streams`."""
 
 import json
+import os
+import resource
+import shutil
 import socket
+import threading
 from pathlib import Path
 
 import pytest
 import trio
 
 from streamsrv.errors import Unavailable
+from streamsrv.protocols.remotecommand import Stdio
 from streamsrv.runtime.cri.runtime import CriRuntime
 from streamsrv.unix.children import process_stat
 from tests.support.lab import lab
@@ -94,6 +99,48 @@ def test_auto_goes_direct_only_when_certain(serve, connect, tmp_path):
         assert session.communicate(b"hi", 30)[0] == b"hi"
     assert "default/sleeper/main goes direct" in certain.log
     assert f"default/sleeper/main goes via stream: cannot read {tmp_path}" in doubtful.log
+
+
+@pytest.mark.lab
+def test_auto_runs_the_shims_runc_and_not_the_one_on_our_path(serve, connect, tmp_path):
+    (tmp_path / "runc").symlink_to("/bin/false")
+    server = serve("--runtime=cri", env=os.environ | {"PATH": f"{tmp_path}:{os.environ['PATH']}"})
+    assert connect(server).sh("echo hi") == "hi\n"
+    assert f"goes direct: {shutil.which('runc')} " in server.log  # containerd has the lab's PATH
+
+
+@pytest.mark.lab
+async def test_a_lack_of_descriptors_at_the_first_exec_is_not_remembered(nursery, caplog):
+    async def run_true():
+        async with runtime.exec(pod, pod.containers[0], ["true"], Stdio()) as process:
+            return await process.wait()
+
+    caplog.set_level("INFO")
+    await nursery.start((runtime := CriRuntime(CONTAINERD)).run)
+    [pod] = [pod for pod in await runtime.pods() if pod.name == "sleeper"]
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with pytest.raises((Unavailable, OSError), match="Too many open files"):
+        try:
+            resource.setrlimit(resource.RLIMIT_NOFILE, (3, limits[1]))
+            await run_true()
+        finally:
+            resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    assert await run_true() == 0
+    assert "goes direct" in caplog.text and "via stream" not in caplog.text
+
+
+@pytest.mark.lab
+async def test_dialling_a_pod_needs_no_thread_and_leaves_us_where_we_were(monkeypatch):
+    runtime, home = CriRuntime(CONTAINERD), os.readlink("/proc/thread-self/ns/net")
+    [pod] = [pod for pod in await runtime.pods() if pod.name == "web"]
+    monkeypatch.setattr(threading.Thread, "start", lambda _: pytest.fail("a thread was started"))
+    async with runtime.dial(pod, 8080) as link:
+        await link.send_all(b"GET / HTTP/1.0\r\n\r\n")
+        assert bytes(await link.receive_some()).startswith(b"HTTP/1.")
+    with pytest.raises(ConnectionRefusedError):
+        async with runtime.dial(pod, 1):
+            pass
+    assert os.readlink("/proc/thread-self/ns/net") == home
 
 
 @pytest.mark.lab

@@ -1,8 +1,9 @@
-"""Timeouts and races of direct exec, with a shell script in the place of runc."""
+"""Timeouts and races of direct exec, mostly with a shell script in the place of runc."""
 
 import json
 import os
 import subprocess
+from contextlib import ExitStack
 
 import pytest
 import trio
@@ -12,8 +13,12 @@ from streamsrv.pods import Container, Pod
 from streamsrv.protocols.remotecommand import Stdio
 from streamsrv.runtime.oci import launcher
 from streamsrv.runtime.oci.runtime import OciRuntime
+from streamsrv.tasks import background
 from streamsrv.unix.children import own_children, wait_for_exit
+from tests.support.oci import SLEEPER, bare_container
 from tests.support.waiting import wait_until
+
+from .bare import Bare
 
 POD = Pod("c", [Container("c", id="c")])
 
@@ -80,3 +85,41 @@ async def test_a_container_that_exits_while_it_is_inspected_is_stopped(start_run
         await wait_for_exit(main.pid)
         _, [pod] = await start_runtime(pid=main.pid)
     assert [(c.state, c.reason) for c in pod.containers] == [("waiting", "Stopped")]
+
+
+async def test_a_slow_start_does_not_keep_orphans_unreaped(start_runtime, monkeypatch):
+    monkeypatch.setattr(launcher, "_SWEEP_INTERVAL", 0.01)
+    runtime, _ = await start_runtime(
+        "pid=$(setsid -f sh -c 'echo $$; exit 7')\n"
+        "while [ -e /proc/$pid ]; do sleep 0.01; done; echo $pid > $pid_file"
+    )
+    async with runtime.exec(POD, POD.containers[0], ["true"], Stdio()) as process:
+        assert await process.wait() == 7
+
+
+@pytest.mark.lab
+async def test_containers_whose_starts_are_stuck_hold_up_no_other(tmp_path, mock_clock):
+    async def run_true(pod):
+        async with runtime.exec(pod, pod.containers[0], ["true"], Stdio()) as process:
+            return await process.wait()
+
+    def all_are_stuck():
+        return all(len(bare.commands()) >= launcher._STARTS_PER_CONTAINER for bare in stuck)
+
+    before = own_children()
+    with ExitStack() as stack:
+        names = [stack.enter_context(bare_container("crun", tmp_path, {})) for _ in range(5)]
+        stack.enter_context(bare_container("crun", tmp_path, SLEEPER))
+        stuck = [Bare("crun", tmp_path, name) for name in names]
+        for bare in stuck:
+            bare.hold_starts()
+        async with background() as outer:
+            await outer.start((runtime := OciRuntime(tmp_path / "root", "crun")).run)
+            *others, healthy = await runtime.pods()
+            async with background() as nursery:  # the clock stands still, so no start times out
+                for pod in others * 20:
+                    nursery.start_soon(run_true, pod)
+                await trio.to_thread.run_sync(wait_until, all_are_stuck)
+                assert await run_true(healthy) == 0
+            mock_clock.rate = 10
+            await trio.to_thread.run_sync(wait_until, lambda: own_children() <= before)

@@ -3,13 +3,18 @@
 import os
 import signal
 import subprocess
-from contextlib import suppress
+from contextlib import contextmanager, suppress
+from pathlib import Path
 
+import pytest
 import trio
 
 from streamsrv.runtime.local.manifests import parse_manifest
 from streamsrv.runtime.local.runtime import ProcessRuntime
-from streamsrv.unix.orphans import kill_unix_sessions
+from streamsrv.unix.children import oom_score, process_stat, signal_process
+from streamsrv.unix.orphans import kill_marked, kill_unix_sessions, write_marker
+from tests.support.server import PODS
+from tests.support.waiting import wait_until
 
 
 async def test_the_back_off_doubles_up_to_five_minutes(tmp_path, nursery, autojump_clock):
@@ -45,3 +50,62 @@ async def test_a_shell_that_is_forking_leaves_no_survivor():
             finally:
                 with suppress(ProcessLookupError):
                     os.killpg(shell.pid, signal.SIGKILL)
+
+
+@contextmanager
+def unix_session(folder):
+    """Yield a leader that exits when its stdin is closed, its marker, and its child's pid."""
+    # As on a terminal, the process calls `setsid` only after the marker has been written.
+    argv = ["sh", "-c", "read _; exec setsid sh -c 'sleep 99 & echo $!; read _'"]
+    with subprocess.Popen(argv, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0) as leader:
+        marker = write_marker(folder, leader.pid)
+        leader.stdin.write(b"\n")
+        child = process_stat(int(leader.stdout.readline()))
+        try:
+            wait_until(marker.read_text)
+            yield leader, marker, child.pid
+        finally:
+            signal_process(child, signal.SIGKILL)
+
+
+@pytest.mark.parametrize(
+    ("leader_lives", "change", "killed"),
+    [
+        (True, None, True),
+        (False, None, True),
+        (True, "format 1", True),
+        (False, "format 1", False),
+        (True, "reused", False),
+        (False, "reused", False),
+    ],
+)
+async def test_leftovers_are_killed_only_if_they_are_ours(tmp_path, leader_lives, change, killed):
+    with unix_session(tmp_path) as (leader, marker, child):
+        if change == "format 1":
+            marker.write_text("")
+        elif change == "reused":  # the marker is of an earlier session that had the same number
+            with unix_session(tmp_path) as (_, other, _):
+                pid, start_time, boot_id = marker.name.split("_")
+                other.rename(tmp_path / f"{pid}_{int(start_time) - 1}_{boot_id}")
+                marker.unlink()
+        if not leader_lives:
+            leader.stdin.close()
+            leader.wait()
+        await kill_marked(tmp_path)
+        assert (not (stat := process_stat(child)) or stat.state == "Z") == killed
+    assert not any(tmp_path.iterdir())
+
+
+def test_a_local_pod_does_not_inherit_the_servers_oom_score(serve, connect):
+    def raise_score():
+        Path("/proc/self/oom_score_adj").write_text("777")
+
+    server = serve(f"--pods={PODS}", preexec_fn=raise_score)
+    kubectl = connect(server)
+    scores = set(kubectl.sh("cat /proc/self/oom_score_adj; true").split())
+    with kubectl.on_terminal(
+        "exec", "-it", "sleeper", "--", "cat", "/proc/self/oom_score_adj"
+    ) as t:
+        assert t.finish() == 0
+    assert scores | {t.screen.decode().strip()} == {"0"}
+    assert oom_score(server.pid) == 777

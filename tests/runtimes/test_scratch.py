@@ -16,9 +16,11 @@ from streamsrv.runtime.oci import scratch as scratch_module
 from streamsrv.runtime.oci.launcher import START_TIMEOUT
 from streamsrv.runtime.oci.runtime import OciRuntime
 from streamsrv.runtime.oci.scratch import StartFolder, clean_up, make_scratch
-from streamsrv.unix.children import own_children, process_ids, process_stat
+from streamsrv.unix.children import own_children, process_stat
 from tests.support.oci import SLEEPER, bare_container
 from tests.support.waiting import wait_until
+
+from .bare import Bare
 
 # Runs each line of its stdin as a script in the container, and says when that has started.
 WORKER = """
@@ -44,45 +46,6 @@ async def main(root, binary, scratch):
 trio.run(main, *sys.argv[1:])
 """
 TRAPS = "trap 'echo > /tmp/hung-up; exit' HUP; echo > /tmp/ran; "
-
-
-class Bare:
-    """A real container, whose starts can be held up inside the container."""
-
-    def __init__(self, binary, folder, name):
-        self.binary, self.root, self.files = binary, folder / "root", folder / name / "rootfs"
-        self._name = name
-        self._idle = self.processes()
-
-    def processes(self):
-        def is_inside(pid):
-            with suppress(OSError):
-                inside = self._name in Path(f"/proc/{pid}/cgroup").read_text()
-                return inside and (stat := process_stat(pid)) and stat.state != "Z"
-
-        return set(filter(is_inside, process_ids()))
-
-    def commands(self):
-        return self.processes() - self._idle
-
-    def has(self, name):
-        return (self.files / "tmp" / name).exists()
-
-    def hold_starts(self):
-        """runc and crun look up the user's home folder just before they run the command."""
-        (self.files / "etc/passwd").unlink(missing_ok=True)
-        os.mkfifo(self.files / "etc/passwd")
-
-    def wait_until_held(self):
-        """Return a file. The start goes on when it is closed."""
-
-        def open_fifo():
-            with suppress(OSError):  # nobody reads it yet
-                return os.open(self.files / "etc/passwd", os.O_WRONLY | os.O_NONBLOCK)
-
-        fifo = open(wait_until(open_fifo), "wb")  # noqa: SIM115
-        (self.files / "etc/passwd").unlink()
-        return fifo
 
 
 @pytest.fixture(params=["runc", "crun"])
