@@ -178,17 +178,27 @@ def _complete_handshakes(target, tally):
 
 
 def _in_waves(target, tally, begin, finish):
-    """Begin many handshakes, then finish them. `done` counts those that the server answered."""
+    """Begin many handshakes, then finish them. `done` counts those that the server answered.
+
+    A wave connects ahead of its turn. So the server has accepted all of it by then, and its
+    ClientHellos arrive together instead of at the pace of the accept loop.
+    """
+
+    def connect():
+        tally.connections += HANDSHAKES_AT_ONCE
+        return [reset_on_close(target.dial()) for _ in range(HANDSHAKES_AT_ONCE)]
+
+    waiting = connect()
     tally.started = True
     while True:
         with ExitStack() as stack:
             wave = []
-            for _ in range(HANDSHAKES_AT_ONCE):
-                with suppress(ConnectionResetError, BrokenPipeError, ssl.SSLEOFError):
-                    wave.append(stack.enter_context(begin(reset_on_close(target.dial()))))
-                    tally.connections += 1
-            for sock in wave:
+            for sock in waiting:
                 with suppress(OSError):  # a server may shed connections
+                    wave.append(stack.enter_context(begin(stack.enter_context(sock))))
+            waiting = connect()
+            for sock in wave:
+                with suppress(OSError):
                     tally.done += finish(sock)
 
 

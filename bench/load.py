@@ -18,11 +18,14 @@ from dataclasses import replace
 
 from tests.support.waiting import wait_until
 
+from . import machine
 from .client import Truncated, check
 
 THROTTLED_EXECS = 100
 STALLED_CLIENTS = 300
 LOG_READERS = 50
+# Of the machine's memory. Linux starts to ration TCP buffers, for every program, at about 6%.
+SOCKET_SHARE = 0.025
 LONGEST = 120  # seconds until a generator ends itself, even if the benchmark has been killed
 WOULD_BLOCK = (ssl.SSLWantReadError, ssl.SSLWantWriteError)
 
@@ -90,16 +93,21 @@ def throttled_execs(target, tally):
 
 
 def stalled_clients(target, tally):
-    """Run `cat /dev/zero` many times, over each transport in turn, and read none of its output."""
+    """Run `cat /dev/zero` many times, over each transport in turn, and read none of its output.
+
+    It stops early if the kernel's TCP buffers reach `SOCKET_SHARE`, as they do under the kubelet.
+    """
 
     def has_output(session):
         return struct.unpack("i", fcntl.ioctl(session.sock, termios.FIONREAD, bytes(4)))[0] > 1024
 
     sessions = []
-    for index in range(STALLED_CLIENTS):
-        transport = "websocket" if index % 2 else "spdy"
+    most = SOCKET_SHARE * machine.installed_mib()
+    while len(sessions) < STALLED_CLIENTS and machine.socket_mib() < most:
+        transport = "websocket" if len(sessions) % 2 else "spdy"
         sessions.append(replace(target, transport=transport).exec("cat", "/dev/zero"))
-    wait_until(lambda: all(map(has_output, sessions)), 60, "output for every client")
+    wait_until(lambda: all(map(has_output, sessions)), 15, "output for every client")
+    tally.connections = len(sessions)
     tally.started = True
     signal.pause()
 

@@ -60,6 +60,16 @@ def unshared_mib(pids):
     return (sum(memory_kib(pids, "Pss_Anon").values()) + libraries) / 1024
 
 
+def socket_mib():
+    """What the kernel holds in the TCP buffers of the whole machine."""
+    pages = re.search(r"TCP:.* mem (\d+)", Path("/proc/net/sockstat").read_text())[1]
+    return int(pages) * os.sysconf("SC_PAGE_SIZE") / 2**20
+
+
+def installed_mib():
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2**20
+
+
 def cpu_seconds(pids):
     """Each process's CPU time so far, without its children's."""
     stats = {pid: _read(f"/proc/{pid}/stat").rpartition(")")[2].split() for pid in pids}

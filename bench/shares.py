@@ -110,17 +110,12 @@ class FairShares:
         total = Row("The server's total with those clients", "MiB")
         with self._contenders("stalled") as contenders:
             for contender in contenders:
-                with scratch_pod() as pod:
-                    target = replace(contender.target, pod=pod)
-                    check(_count_cats(target), 0)
-                    before = machine.memory_kib(contender.processes())
-                    with load.running(load.stalled_clients, target):
-                        contender.settle()
-                        grown = machine.increase(before, machine.memory_kib(contender.processes()))
-                        mib = machine.total_mib(contender.own_processes())
-                        check(_count_cats(target), load.STALLED_CLIENTS)  # none was dropped
-                added.samples[contender.name].append(grown / 1024)
-                total.samples[contender.name].append(mib)
+                figures = _stall_clients(contender)
+                # Only a server that fills the kernel's buffers gets fewer clients.
+                scaled = figures["MiB added"] * load.STALLED_CLIENTS / figures["clients"]
+                added.samples[contender.name].append(scaled)
+                added.details[contender.name]["As measured"] = figures
+                total.samples[contender.name].append(figures["MiB before"] + scaled)
         return added, total
 
     def logs(self):
@@ -195,6 +190,24 @@ class FairShares:
             except (AssertionError, TimeoutExpired):
                 print(f"  {name} did not stop cleanly. Its log ends:\n{server.log[-1500:]}")
                 self._problems += [f"a clean log and exit in {step}"] * (name == SERVER)
+
+
+def _stall_clients(contender):
+    with scratch_pod() as pod:
+        target = replace(contender.target, pod=pod)
+        check(_count_cats(target), 0)
+        idle, sockets = machine.total_mib(contender.own_processes()), machine.socket_mib()
+        before = machine.memory_kib(contender.processes())
+        with load.running(load.stalled_clients, target) as tally:
+            contender.settle()
+            after = machine.memory_kib(contender.processes())
+            check(_count_cats(target), tally.connections)  # the server has dropped none
+            return {
+                "clients": tally.connections,
+                "MiB before": idle,
+                "MiB added": machine.increase(before, after) / 1024,
+                "MiB in the kernel's TCP buffers": machine.socket_mib() - sockets,
+            }
 
 
 def _type_beside(contender, generator, pod, seconds, unit):
