@@ -7,6 +7,8 @@ from streamsrv.protocols import crilog
 from .splitting import cut, decode_both_ways
 
 _LIMIT = 256  # replaces the parser's limit, so that short inputs can exceed it
+_BOTH = (b"stdout", b"stderr")
+_OPTIONS = [(_BOTH, None, False), (_BOTH, None, True), ((b"stdout",), 1709251199_100000000, True)]
 
 SEEDS = [
     b"2024-02-29T23:59:59.123456789Z stdout F hello\n2024-03-01T00:00:00+01:00 stderr P:x a\n",
@@ -22,6 +24,12 @@ def check(data: bytes) -> None:
     for record in records:
         if (time := crilog.parse_time(record.time)) is not None:
             assert crilog.parse_time(crilog.format_time(time)) == time
+
+    for options in _OPTIONS:
+        one_by_one = crilog.Renderer(*options)
+        expected = b"".join(map(one_by_one.render, crilog.Decoder().receive(data)))
+        assert crilog.Renderer(*options).receive(data) == expected
+        assert b"".join(map(crilog.Renderer(*options).receive, cut(data))) == expected
 
     with patch.object(crilog, "MAX_CONTENT", 64):
         file = b"".join(crilog.encode(0, b"stderr", piece) for piece in cut(data))

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from datetime import UTC, datetime
 from typing import NamedTuple
 
@@ -14,6 +14,9 @@ MAX_RECORD = 4 * 1024 * 1024  # bytes in a record that we read
 _TIME = rb"(\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d)(?:\.(\d{1,9}))?(Z|[+-]\d\d:\d\d)"
 _TIMESTAMP = re.compile(_TIME)
 _RECORD = re.compile(rb"(\d{4}-\S+) (stdout|stderr) ([^ :]*)[^ ]* ?(.*)", re.DOTALL)
+# These two match records as runtimes write them, each with the newline before it.
+_USUAL_RECORD = re.compile(rb"\n" + _TIME + rb" (stdout|stderr) ([FP]) (.*)")
+_START_OF_FULL_RECORD = re.compile(rb"\n\d{4}-\S+ std(?:out|err) F ")
 
 
 class Record(NamedTuple):
@@ -82,6 +85,76 @@ class Decoder:
             if record := parse_record(line):
                 yield record
         _check_size(self._unfinished)
+
+
+class Renderer:
+    """Turns the bytes of a log into the text that a client asked for, many records at a time."""
+
+    def __init__(self, streams: Collection[bytes], since: int | None, timestamps: bool) -> None:
+        self._streams = streams
+        self._since = since
+        self._timestamps = timestamps
+        self._reads_times = timestamps or since is not None
+        self._only_strips = not self._reads_times and {b"stdout", b"stderr"} <= {*streams}
+        self._unfinished = b""
+        self._at_line_start = True
+
+    def receive(self, data: bytes) -> bytes:
+        block, newline, self._unfinished = (self._unfinished + data).rpartition(b"\n")
+        _check_size(self._unfinished)
+        if not newline:
+            return b""
+        if len(block) <= MAX_RECORD:
+            lines = (marked := b"\n" + block).count(b"\n")
+            if self._only_strips:
+                text, count = _START_OF_FULL_RECORD.subn(b"\n", marked)
+                if count == lines:
+                    return text[1:] + b"\n"
+            if len(records := _USUAL_RECORD.findall(marked)) == lines:
+                return self._render_usual(records)
+        return b"".join(map(self.render, Decoder().receive(block + b"\n")))
+
+    def render(self, record: Record) -> bytes:
+        """One record of any kind. `receive` gives the same text, but faster."""
+        if record.stream not in self._streams:
+            return b""
+        if not self._reads_times:
+            return record.content
+        time = parse_time(record.time)
+        if time is None or (self._since is not None and time < self._since):
+            return b""
+        stamped = self._timestamps and self._at_line_start
+        self._at_line_start = record.content.endswith(b"\n")
+        return format_time(time) + b" " + record.content if stamped else record.content
+
+    def _render_usual(self, records: list[tuple[bytes, ...]]) -> bytes:
+        """Parses and formats each second once, however many records it has."""
+        parts: list[bytes] = []
+        last_second = last_zone = stamp = b""
+        start: int | None = None
+        for second, fraction, zone, stream, tag, content in records:
+            if stream not in self._streams:
+                continue
+            if self._reads_times:
+                if second != last_second or zone != last_zone:
+                    last_second, last_zone, start = second, zone, parse_time(second + zone)
+                    stamp = format_time(start or 0).removesuffix(b"000000000Z")
+                if start is None:
+                    continue
+                fraction = fraction.ljust(9, b"0")
+                if self._since is not None and start + int(fraction) < self._since:
+                    continue
+                if self._timestamps and self._at_line_start:
+                    parts += (stamp, fraction, b"Z ")
+            self._at_line_start = is_full = tag == b"F"
+            parts += (content, b"\n" if is_full else b"")
+        return b"".join(parts)
+
+
+def count_full_records(block: bytes) -> int | None:
+    """The number of records in `block`, which lacks its last newline, if each ends a line."""
+    count = len(_START_OF_FULL_RECORD.findall(b"\n" + block))
+    return count if count == block.count(b"\n") + 1 else None
 
 
 def _check_size(line: bytes) -> None:

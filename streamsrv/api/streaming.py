@@ -1,9 +1,9 @@
 """What both dialects do once they have found the pod: negotiate, admit, upgrade and serve."""
 
-from collections.abc import Sequence
-from contextlib import closing
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import aclosing
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 
 import trio
 
@@ -20,7 +20,7 @@ from ..session import command as commands
 from ..session.attachment import Attachment, ClientStreams
 from ..session.job import ContainerJob, Job
 from ..session.logfiles import LogFiles
-from ..session.logs import LogOptions, LogSender
+from ..session.logs import LogOptions, LogReaders, LogSender
 from ..session.outcomes import Completed
 from ..session.portforward import Forwarder
 from ..session.sessions import Session, Sessions
@@ -65,6 +65,10 @@ class Streaming:
     index: PodIndex
     sessions: Sessions
     jobs: trio.Nursery
+
+    @cached_property
+    def _log_readers(self) -> LogReaders:
+        return LogReaders(self.jobs)
 
     async def exec_or_attach(self, exchange: Exchange, pod: Pod, container: Container) -> None:
         if exchange.request.verb == "exec":
@@ -135,11 +139,14 @@ class Streaming:
                 return False
             return (run.id, run.restart_count) == (container.id, container.restart_count)
 
-        with closing(await self._open_log(pod, container, options.previous)) as files:
+        async def send_log(session: Session, send: Callable[[bytes], Awaitable[None]]) -> None:
+            await LogSender(session, self._log_readers, files, options, is_running, send).run()
+
+        async with aclosing(await self._open_log(pod, container, options.previous)) as files:
             if isinstance(exchange, PlainExchange):
                 async with self.sessions.open(exchange.request) as session:
                     await exchange.start_body("text/plain")
-                    await LogSender(session, files, options, is_running, exchange.send).run()
+                    await send_log(session, exchange.send)
                     if isinstance(session.outcome, Completed):
                         with trio.move_on_after(session.close_timeout):
                             await exchange.end_body()
@@ -154,7 +161,7 @@ class Streaming:
                 session.end_with(connection)
                 async with connection.running():
                     (channel := connection.open_channel(0)).write(b"")
-                    await LogSender(session, files, options, is_running, channel.send_all).run()
+                    await send_log(session, channel.send_all)
                     if isinstance(session.outcome, Failed):
                         why = session.outcome.message
                         connection.close_frame = websocket.Close(websocket.INTERNAL_ERROR, why)
@@ -166,10 +173,7 @@ class Streaming:
             if previous:
                 raise Refused(400, f"previous terminated {where} not found")
             raise Refused(400, f"{where} is waiting to start: {container.reason}")
-        with trio.move_on_after(0.5):
-            while not path.exists():  # during a rotation, the file is missing for a moment
-                await trio.sleep(0.02)
         try:
-            return LogFiles(path.resolve())
+            return await LogFiles.open(path)
         except OSError as error:
             raise StreamError(f"cannot open the log {path}: {error.strerror}") from None

@@ -7,92 +7,133 @@ from collections import deque
 from contextlib import suppress
 from io import BufferedIOBase
 from pathlib import Path
+from typing import Self
 
 import trio
 
 from .. import limits
 from ..errors import StreamError
 from ..protocols import crilog
+from ..transport.pacing import Pace
+from ..unix.logdisk import on_log_disk
 
-_CHUNK = 64 * limits.KiB
+_TAIL_CHUNK = 64 * limits.KiB
 _MAX_HELD = 64  # rotated files kept open for a follower that is behind
 _PREFIX_SIZE = 256
+
+
+def cost_of(records: bytes) -> float:
+    """What parsing these takes from a `Share`. Docker's JSON records are the dearest."""
+    return 0.05 + records.count(b"\n") / 1000 + records.count(b"\n{") / 200
 
 
 class LogFiles:
     """The log file being read, and the newer ones that rotation has made since.
 
     The newer files are held open, so that they can still be read after the kubelet deletes them.
-    The request's handler owns this object, and must close it.
+    The request's handler gets this object from `open`, and must call `aclose`. One task may read
+    while others look ahead. Only threads touch the disk.
     """
 
     def __init__(self, path: Path) -> None:
-        self._path = path
-        self._files: deque[BufferedIOBase] = deque([path.open("rb")])
+        self.path = path.resolve()
+        self.position = 0  # in the file being read
+        self._files: deque[BufferedIOBase] = deque([self.path.open("rb")])
+        self._newest = os.fstat(self._files[0].fileno())
+        self.size = self._newest.st_size  # of the first file, when it was opened
         self._missed_a_file = False
+        self._looking_ahead = trio.Lock()
 
-    def close(self) -> None:
-        while self._files:
-            self._files.pop().close()
+    @classmethod
+    async def open(cls, path: Path) -> Self:
+        """Raises `OSError`."""
+        for _ in range(25):
+            with suppress(FileNotFoundError):  # during a rotation, the file is missing for a moment
+                return await on_log_disk(cls, path)
+            await trio.sleep(0.02)
+        return await on_log_disk(cls, path)
 
-    @property
-    def size(self) -> int:
-        return os.fstat(self._files[0].fileno()).st_size
+    async def aclose(self) -> None:
+        with trio.CancelScope(shield=True):
+            while self._files:  # closing a deleted file frees its blocks, which can be slow
+                await on_log_disk(self._files.pop().close)
 
-    def tell(self) -> int:
-        return self._files[0].tell()
+    async def read(self, size: int) -> bytes:
+        data = await on_log_disk(self._read_at, self.position, size)
+        self.position += len(data)
+        return data
 
-    def read(self) -> bytes:
-        return self._files[0].read(_CHUNK)
+    def _read_at(self, position: int, size: int) -> bytes:
+        self._files[0].seek(position)
+        return self._files[0].read(size)
 
-    async def seek_to_tail(self, lines: int) -> None:
+    async def seek_to_tail(self, lines: int, pace: Pace) -> None:
         """Go to the start of the last `lines` lines, each of which may be several records."""
-        file, carried = self._files[0], b""
-        position = start = file.seek(0, os.SEEK_END)
+        position = start = self.size
+        carried = b""
         in_last_record = True  # the text after the last newline, which may be unfinished
         seen = 0
         while position:
-            size = min(_CHUNK, position)
-            position = file.seek(position - size)
-            records = (file.read(size) + carried).split(b"\n")
-            carried = records.pop(0)[: crilog.MAX_RECORD] if position else b""
-            for text in reversed(records):
+            position -= (size := min(_TAIL_CHUNK, position))
+            block = await on_log_disk(self._read_at, position, size) + carried
+            await pace(cost_of(block))
+            if position:
+                carried, newline, block = block.partition(b"\n")
+                carried = carried[: crilog.MAX_RECORD]
+                if not newline:
+                    continue
+            if seen and (count := crilog.count_full_records(block)) and seen + count <= lines:
+                seen, start = seen + count, start - len(block) - 1
+                continue
+            for text in reversed(block.split(b"\n")):
                 if in_last_record:
                     start, in_last_record = start - len(text), False
                     continue
                 record = crilog.parse_record(text)
                 if record and (record.content.endswith(b"\n") or not seen):
                     if seen == lines:
-                        file.seek(start)
+                        self.position = start
                         return
                     seen += 1
                 start -= len(text) + 1
-            await trio.lowlevel.checkpoint()
-        file.seek(0)
 
     @property
     def has_next(self) -> bool:
         return len(self._files) > 1 or self._missed_a_file
 
-    def advance(self) -> None:
+    def has_more(self, now: os.stat_result | None) -> bool:
+        """Whether there is something to read or to advance to, given the state of `path`."""
+        if now and not self.has_next and os.path.samestat(now, self._newest):
+            return now.st_size > self.position
+        return self.has_next
+
+    def should_look_ahead(self, now: os.stat_result | None) -> bool:
+        if not now or self._missed_a_file or len(self._files) >= _MAX_HELD:
+            return False
+        return not os.path.samestat(now, self._newest)
+
+    async def advance(self) -> None:
         if len(self._files) == 1:
             raise StreamError("the reader fell behind, and rotation deleted part of the log")
-        self._files.popleft().close()
+        await on_log_disk(self._files[0].close)
+        self._files.popleft()
+        self.position = 0
 
-    def look_ahead(self) -> None:
+    async def look_ahead(self) -> None:
         """Open the files that have come after the newest one that we hold."""
-        newest = self._files[-1]
-        if self._missed_a_file or len(self._files) >= _MAX_HELD:
-            return
+        async with self._looking_ahead:
+            await on_log_disk(self._look_ahead)
+
+    def _look_ahead(self) -> None:
         with suppress(FileNotFoundError):  # a rotation is under way; the next call sees its result
-            if not os.path.samestat(os.fstat(newest.fileno()), self._path.stat()):
-                self._hold_successors(newest)
+            if self.should_look_ahead(self.path.stat()):
+                self._hold_successors(self._files[-1])
 
     def _hold_successors(self, newest: BufferedIOBase) -> None:
         # Compression gives a file a new inode, so it is recognized by its first timestamp.
         prefix = os.pread(newest.fileno(), _PREFIX_SIZE, 0)
         rotated = self._rotated()
-        found: list[BufferedIOBase] = [self._path.open("rb")]
+        found: list[BufferedIOBase] = [self.path.open("rb")]
         try:
             if rotated != self._rotated():
                 return
@@ -109,7 +150,9 @@ class LogFiles:
                     return
                 while len(found) > 1:
                     found.pop().close()
+            newest_now = os.fstat(found[0].fileno())
             self._files.extend(reversed(found))
+            self._newest = newest_now
             found = []
         finally:
             for file in found:
@@ -117,5 +160,5 @@ class LogFiles:
 
     def _rotated(self) -> list[Path]:
         """Oldest first. The kubelet compresses through a `.tmp`, and then removes the original."""
-        paths = sorted(self._path.parent.glob(f"{glob.escape(self._path.name)}.*"))
+        paths = sorted(self.path.parent.glob(f"{glob.escape(self.path.name)}.*"))
         return [p for p in paths if p.suffix != ".tmp" and p.with_suffix("") not in paths]

@@ -91,7 +91,7 @@ def ignores_tail_lines():
 
 
 def misses_log_rotation():
-    LogFiles.look_ahead = lambda _: None
+    LogFiles.look_ahead = do_nothing
 
 
 if __name__ == "__main__":

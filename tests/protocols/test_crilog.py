@@ -67,3 +67,31 @@ def test_the_record_limit_does_not_depend_on_where_a_read_ends(monkeypatch):
                 for record in decoder.receive(piece):
                     contents.append(record.content)
         assert contents == [b"ok\n"]
+
+
+USUAL_RECORD = st.builds(
+    lambda *parts: b"%s%s%s %s %s %s\n" % parts,
+    st.sampled_from([b"2024-02-29T23:59:58", b"2024-02-29T23:59:59", b"2023-02-29T00:00:00"]),
+    st.sampled_from([b"", b".1", b".123456789"]),
+    st.sampled_from([b"Z", b"+00:00", b"-01:30"]),
+    st.sampled_from([b"stdout", b"stderr"]),
+    st.sampled_from([b"F", b"F", b"F", b"P"]),
+    st.sampled_from([b"", b"a b", b"\r\xff", TIME + b" stdout F quoted"]),
+)
+ODD_RECORD = st.sampled_from(
+    [b"\n", TIME + b" stdout F\n", b'{"log":"j\\n","stream":"stdout","time":"%s"}\n' % TIME]
+)
+
+
+@given(
+    st.lists(USUAL_RECORD, max_size=6) | st.lists(USUAL_RECORD | ODD_RECORD, max_size=6),
+    st.sampled_from([(b"stdout", b"stderr"), (b"stderr",)]),
+    st.sampled_from([None, crilog.parse_time(TIME)]),
+    st.booleans(),
+    st.integers(0, 200),
+)
+def test_a_block_is_rendered_as_its_records_are(records, streams, since, timestamps, cut):
+    log = b"".join(records)
+    one_by_one, by_block = (crilog.Renderer(streams, since, timestamps) for _ in range(2))
+    expected = b"".join(map(one_by_one.render, crilog.Decoder().receive(log)))
+    assert by_block.receive(log[:cut]) + by_block.receive(log[cut:]) == expected

@@ -10,6 +10,7 @@ import trio
 
 from ... import limits
 from ...protocols import crilog
+from ...unix.logdisk import on_log_disk
 
 logger = logging.getLogger(__name__)
 
@@ -29,7 +30,8 @@ class LogWriter:
     """Appends the output of one run of a container to a CRI-format log file.
 
     It holds the file open until `LocalContainer` calls `close`. The tasks that copy stdout and
-    stderr may both call `write` at once.
+    stderr may both call `write` at once. A slow disk holds up those tasks, and not the loop. The
+    constructor opens the file, so it too may be called through `on_log_disk`.
     """
 
     def __init__(self, path: Path, rotation: Rotation) -> None:
@@ -38,10 +40,17 @@ class LogWriter:
         self._file = path.open("ab", buffering=0)
         self._size = 0
         self._failing = False
-        self._resume_at = 0.0
+        self._writing = trio.StrictFIFOLock()
 
     async def write(self, stream: bytes, data: bytes) -> None:
         """Append `data`. A failure to write is logged once, and never stops the container."""
+        async with self._writing:
+            if await on_log_disk(self._write, stream, data):
+                await trio.sleep(_PAUSE_AFTER_ROTATION)
+
+    def _write(self, stream: bytes, data: bytes) -> bool:
+        """Runs in a thread. Returns whether it rotated the log."""
+        file = self._file
         try:
             # Rotate between lines, so that each file can be read by itself.
             whole = data.rfind(b"\n") + 1 or len(data)
@@ -55,7 +64,7 @@ class LogWriter:
             if not self._failing:
                 logger.error("output is missing from %s: %s", self._path, error.strerror)
             self._failing = True
-        await trio.sleep_until(self._resume_at)
+        return self._file is not file
 
     def _append(self, stream: bytes, data: bytes) -> None:
         records = memoryview(crilog.encode(time.time_ns(), stream, data))
@@ -75,7 +84,6 @@ class LogWriter:
         rotated = sorted(self._path.parent.glob(f"{glob.escape(self._path.name)}.*"), reverse=True)
         for path in rotated[self._rotation.max_files - 1 :]:
             path.unlink()
-        self._resume_at = trio.current_time() + _PAUSE_AFTER_ROTATION
 
     def close(self) -> None:
         self._file.close()
