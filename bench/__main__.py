@@ -144,7 +144,7 @@ class Bench:
                 with server:
                     time.samples[SERVER].append(watch.seconds)
                     pids = machine.server_processes(server.pid)
-                    memory.samples[SERVER].append(machine.total_mib(pids))
+                    memory.samples[SERVER].append(machine.unshared_mib(pids))
 
     def growth(self):
         with self._serve("growth") as server:
@@ -202,7 +202,9 @@ class Bench:
 
     def _serve(self, name, *flags, **options):
         runtime = "--runtime=cri" if LAB else f"--pods={PODS}"
-        return ServerProcess(self._folder / name, runtime, *flags, **options)
+        server = ServerProcess(self._folder / name, runtime, *flags, **options)
+        server.request("/healthz")  # once it answers, all of its processes exist
+        return server
 
     def _target(self, server, transport="spdy"):
         return Target(server.port, server.endpoint.tls, transport, POD)
