@@ -41,7 +41,7 @@ class Authority:
                 "restore it, or remove both to start over with a new CA"
             )
         self._key = key or issue.new_key()
-        if not certificate or _expires_soon(certificate):
+        if not certificate or _needs_renewal(certificate):
             # With the same name and key, all that the old certificate signed stays valid.
             new_name = issue.subject(f"streamsrv-ca-{secrets.token_hex(8)}")
             name = certificate.subject if certificate else new_name
@@ -80,7 +80,7 @@ class Authority:
             and certificate
             and certificate.public_key() == key.public_key()
             and self._has_signed(certificate)
-            and not _expires_soon(certificate)
+            and not _needs_renewal(certificate)
             and all(wanted in [e.value for e in certificate.extensions] for wanted in extensions)
         ):
             return
@@ -120,5 +120,7 @@ class Authority:
         write_atomically(self._folder / f"{stem}.crt", issue.certificate_pem(certificate), 0o644)
 
 
-def _expires_soon(certificate: x509.Certificate) -> bool:
-    return certificate.not_valid_after_utc - datetime.now(UTC) < RENEW_BEFORE
+def _needs_renewal(certificate: x509.Certificate) -> bool:
+    """Whether it expires soon, or was issued while the clock was ahead and so is not valid yet."""
+    latest = certificate.not_valid_after_utc - RENEW_BEFORE
+    return not certificate.not_valid_before_utc <= datetime.now(UTC) <= latest

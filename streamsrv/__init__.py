@@ -15,7 +15,8 @@ if TYPE_CHECKING:
     from .process import Process
     from .protocols.remotecommand import Stdio, TerminalSize
     from .runtime.base import Runtime
-    from .server.lifecycle import Server, open_server
+    from .server.embedded import open_server
+    from .server.lifecycle import Server
     from .settings import Settings
 
 __all__ = [
@@ -46,7 +47,8 @@ _MODULES = {
     "process": ("Process",),
     "protocols.remotecommand": ("Stdio", "TerminalSize"),
     "runtime.base": ("Runtime",),
-    "server.lifecycle": ("Server", "open_server"),
+    "server.embedded": ("open_server",),
+    "server.lifecycle": ("Server",),
     "settings": ("Settings",),
 }
 

@@ -32,6 +32,14 @@ class Request:
     stdio: Stdio = field(default_factory=Stdio)
 
 
+@dataclass(frozen=True, slots=True)
+class StreamingCall:
+    """An Exec, Attach or PortForward from the kubelet, whose `request` has no names yet."""
+
+    request: Request
+    target_id: str  # the runtime's id for the container, or for a port-forward the sandbox
+
+
 def check_command(command: Sequence[str]) -> None:
     """Raises `Refused` for a command that no runtime should be given."""
     if not command:

@@ -56,6 +56,8 @@ class Settings:
             raise ConfigError("--record-input needs --record-dir")
         if self.on_disconnect not in ("hangup", "kill", "keep"):
             raise ConfigError("--on-disconnect must be hangup, kill or keep")
+        if self.cri_fallback not in ("auto", "allow", "refuse"):
+            raise ConfigError("--cri-fallback must be auto, allow or refuse")
         if self.stream_creation_timeout <= 0:
             raise ConfigError("--stream-creation-timeout must be more than 0")
 

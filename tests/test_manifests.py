@@ -118,7 +118,7 @@ def test_a_missing_file_stops_the_server_with_one_line(serve, tmp_path):
 
 def test_an_empty_file_is_remarked_on(serve, tmp_path):
     (path := tmp_path / "pods.yaml").touch()
-    assert "pods.yaml holds no pods" in serve(f"--pods={path}").log
+    serve(f"--pods={path}").wait_for_log("pods.yaml holds no pods")
 
 
 def test_the_fields_are_honoured(serve, tmp_path):

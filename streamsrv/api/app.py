@@ -1,7 +1,7 @@
 """The entry point of every request, whichever transport brought it."""
 
 import logging
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
 
@@ -9,9 +9,8 @@ import trio
 
 from .. import limits
 from ..errors import Refused, StreamError
-from ..observe.ledger import Ledger
-from ..observe.metrics import SESSION_VERBS
-from ..relay.tokens import Tokens
+from ..observe.ledger import SESSION_VERBS, Ledger
+from ..relay.tokens import PendingRequest
 from ..tasks import STREAM_GONE
 from . import apiserver
 from .access import Access
@@ -22,6 +21,9 @@ from .streaming import Streaming
 
 logger = logging.getLogger(__name__)
 
+# Spends the token in the segments of a URL's path, and returns what it stands for
+Redeem = Callable[[list[str]], Awaitable[PendingRequest]]
+
 
 class App:
     """Routes, authorizes and answers each exchange. A worker owns it.
@@ -30,9 +32,9 @@ class App:
     """
 
     def __init__(self, streaming: Streaming, access: Access, ledger: Ledger) -> None:
-        def render_metrics() -> bytes:
+        async def render_metrics() -> bytes:
             streaming.sessions.sweep()
-            return ledger.render_metrics(trio.lowlevel.current_statistics().tasks_living)
+            return await ledger.render_metrics(streaming.sessions.usage)
 
         index, node = streaming.index, streaming.settings.node_name
         self._streaming = streaming
@@ -52,10 +54,10 @@ class App:
                 )
             await route.handle()
 
-    async def handle_streaming_url(self, tokens: Tokens, exchange: Exchange) -> None:
+    async def handle_streaming_url(self, redeem: Redeem, exchange: Exchange) -> None:
         """Serve a URL that the relay gave the kubelet. Its token replaces the access check."""
         async with self._answering_errors(exchange, kubelet=True):
-            pending, seen = tokens.redeem(exchange.segments), exchange.request
+            pending, seen = await redeem(exchange.segments), exchange.request
             exchange.peer.on_authorized()
             exchange.request = replace(pending.request, peer=seen.peer, transport=seen.transport)
             if pending.container:
@@ -85,5 +87,6 @@ class App:
         request = exchange.request
         if request.verb in SESSION_VERBS or refusal.status in (401, 403, 429):
             self._ledger.record_refusal(request, metric_reason(refusal.status), str(refusal))
+            await self._ledger.flush()
         with trio.move_on_after(limits.RESPONSE_TIMEOUT), suppress(*STREAM_GONE):
             await refuse(exchange, refusal, kubelet=kubelet)

@@ -1,11 +1,11 @@
 """The kubelet's routes. Errors are plain text."""
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from functools import partial
 
 from ..errors import Refused
-from ..observe import metrics
+from ..observe.ledger import METRICS_CONTENT_TYPE
 from ..pods import Container, Pod
 from . import objects
 from .access import Action
@@ -25,7 +25,7 @@ class KubeletRoutes:
     streaming: Streaming
     index: PodIndex
     node: str
-    render_metrics: Callable[[], bytes]
+    render_metrics: Callable[[], Awaitable[bytes]]
 
     def route(self, exchange: Exchange) -> Route:
         def action(*subresources: str, verb: str | None = None) -> Action:
@@ -115,7 +115,7 @@ class KubeletRoutes:
         await exchange.respond_json(objects.pod_list(items, self.index.version))
 
     async def _metrics(self, exchange: Exchange) -> None:
-        await exchange.respond(200, self.render_metrics(), metrics.CONTENT_TYPE)
+        await exchange.respond(200, await self.render_metrics(), METRICS_CONTENT_TYPE)
 
 
 async def _no_such_page() -> None:

@@ -29,7 +29,7 @@ class _Subcommands(click.Group):
         return list(_NAMES)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        if cmd_name not in _NAMES:
+        if cmd_name not in (*_NAMES, "worker"):
             return None
         command: click.Command = import_module(f".{cmd_name.replace('-', '')}", __name__).command
         return command

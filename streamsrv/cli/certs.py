@@ -45,7 +45,7 @@ def command(
     from ..certs.authority import Authority
     from ..certs.contexts import CertificateError
     from ..certs.files import write_atomically
-    from ..server.trust import OWN_NAME
+    from ..server.tls import OWN_NAME
 
     if not (state_dir / "kubeconfig").exists():
         raise ConfigError(f"no server has run with the state folder {state_dir}; start one first")

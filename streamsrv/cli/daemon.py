@@ -1,26 +1,30 @@
-"""`streamsrv serve` as a process: choosing a runtime, handling signals, and announcing itself."""
+"""`streamsrv serve` as a process: checking its flags, handling signals, and announcing itself."""
 
 import gc
 import logging
 import resource
 import shlex
 import signal
+import sys
 from collections.abc import AsyncIterator
-from contextlib import AbstractAsyncContextManager
+from contextlib import AbstractAsyncContextManager, closing
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
+import msgspec
 import trio
 
+from ..control.messages import RuntimeChoice, WorkerOptions
 from ..errors import ConfigError
-from ..observe.logformat import configure_logging
-from ..runtime.base import Runtime
+from ..observe.logqueue import LogQueue, configure_logging
 from ..runtime.local.logwriter import Rotation
 from ..runtime.local.manifests import Manifest, load_manifests
 from ..runtime.local.runtime import ProcessRuntime
-from ..server.lifecycle import Server, serving
+from ..server.lifecycle import Server
 from ..server.state import lock_state
+from ..server.supervisor import Supervisor
+from ..server.systemd import ServiceManager
 from ..settings import Settings, join_address, split_address
 from ..tasks import background
 
@@ -29,9 +33,16 @@ logger = logging.getLogger(__name__)
 _DEMO = Path(__file__).parents[1] / "runtime/local/demo.yaml"
 _SIGNALS = signal.SIGTERM, signal.SIGINT, signal.SIGHUP
 _RUNTIMES_OF_FLAG = {
-    **dict.fromkeys(["pods", "log_max_size", "log_max_files", "register_node"], ("process",)),
-    **dict.fromkeys(["runtime_endpoint", "exec_via", "cri_listen"], ("cri",)),
-    **dict.fromkeys(["runtime_root", "oci_binary"], ("oci", "cri")),
+    "pods": ["process"],
+    "log_max_size": ["process"],
+    "log_max_files": ["process"],
+    "register_node": ["process"],
+    "runtime_endpoint": ["cri"],
+    "exec_via": ["cri"],
+    "cri_listen": ["cri"],
+    "cri_fallback": ["cri"],
+    "runtime_root": ["oci", "cri"],
+    "oci_binary": ["oci", "cri"],
 }
 
 
@@ -59,6 +70,13 @@ class Options:
     def rotation(self) -> Rotation:
         return Rotation(self.log_max_size, self.log_max_files)
 
+    @property
+    def for_workers(self) -> WorkerOptions:
+        runtime = RuntimeChoice(
+            self.runtime, self.runtime_endpoint, self.exec_via, self.runtime_root, self.oci_binary
+        )
+        return WorkerOptions(runtime, self.log_format, self.log_level, self.cluster_kubeconfig)
+
 
 def run(settings: Settings, options: Options) -> None:
     for name, runtimes in _RUNTIMES_OF_FLAG.items():
@@ -67,53 +85,64 @@ def run(settings: Settings, options: Options) -> None:
     for name in options.given & {"bootstrap_kubeconfig", "node_ip"}:
         if not options.register_node:
             raise ConfigError(f"--{name.replace('_', '-')} needs --register-node")
-    configure_logging(options.log_format, options.log_level)
-    # A session takes up to six descriptors.
+    if options.runtime == "oci" and not options.runtime_root:
+        raise ConfigError("--runtime oci needs --runtime-root, such as /run/runc")
+    log = configure_logging(options.log_format, options.log_level, sys.stderr.fileno())
+    # A session takes up to six descriptors. The workers inherit this limit.
     _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
-    trio.run(_serve, settings, options)
+    with closing(ServiceManager()) as service_manager:
+        trio.run(_serve, settings, options, log, service_manager)
 
 
-async def _serve(settings: Settings, options: Options) -> None:
+async def _serve(
+    settings: Settings, options: Options, log: LogQueue, service_manager: ServiceManager
+) -> None:
     stop, server = trio.Event(), None
 
     async def handle_signals(signals: AsyncIterator[int], starting: trio.CancelScope) -> None:
         async for number in signals:
             if number == signal.SIGHUP:
-                continue  # sent by logrotate; changed files are noticed without it
-            if not server:
+                supervisor.reload()
+            elif not server:
                 starting.cancel()
             elif stop.is_set():
                 server.skip_grace()
             else:
                 logger.info("shutting down; signal again to end the sessions now")
+                service_manager.stopping()
                 stop.set()
 
-    start = _prepare(settings, options)
+    supervisor = Supervisor(log, service_manager)
+    start = _prepare(supervisor, settings, options)
     for number in _SIGNALS:
         signal.signal(number, signal.SIG_IGN)  # trio restores this, so a late signal is harmless
-    with trio.open_signal_receiver(*_SIGNALS) as signals, lock_state(settings.state_dir):
+    with (
+        trio.open_signal_receiver(*_SIGNALS) as signals,
+        lock_state(settings.state_dir) as supervisor.state_lock,
+    ):
         async with background() as nursery:
             nursery.start_soon(handle_signals, signals, nursery.cancel_scope)
+            nursery.start_soon(service_manager.keep_watchdog_fed)
             async with start as server:
+                service_manager.ready(f"serving on {server.url}")
                 _print_welcome(server, options)
                 gc.freeze()  # spare later collections from walking the objects of start-up
                 await stop.wait()
 
 
-def _prepare(settings: Settings, options: Options) -> AbstractAsyncContextManager[Server]:
+def _prepare(
+    supervisor: Supervisor, settings: Settings, options: Options
+) -> AbstractAsyncContextManager[Server]:
     if options.register_node:
-        return _prepare_node(settings, options)
-    reviewer = None
-    if options.cluster_kubeconfig:
-        from ..cluster.api import ApiClient
-        from ..cluster.reviews import ClusterReviewer
-
-        reviewer = ClusterReviewer(ApiClient.from_kubeconfig(options.cluster_kubeconfig))
-    return serving(_make_runtime(settings, options), settings, reviewer)
+        return _prepare_node(supervisor, settings, options)
+    runtime = _make_local_runtime(settings, options) if options.runtime == "process" else None
+    return supervisor.serving(settings, options.for_workers, runtime)
 
 
-def _prepare_node(settings: Settings, options: Options) -> AbstractAsyncContextManager[Server]:
+def _prepare_node(
+    supervisor: Supervisor, settings: Settings, options: Options
+) -> AbstractAsyncContextManager[Server]:
     from ..cluster.node import serving_as_node
 
     if "runtime" not in options.given:
@@ -140,29 +169,23 @@ def _prepare_node(settings: Settings, options: Options) -> AbstractAsyncContextM
     elif host not in (ip, "0.0.0.0", "::"):
         logger.warning("listening on %s, but the API server will dial %s", host, ip)
     runtime = ProcessRuntime(settings.state_dir, rotation=options.rotation, ip=ip)
-    return serving_as_node(
-        runtime, settings, ip, kubeconfig, bootstrap=options.bootstrap_kubeconfig is not None
-    )
+
+    def serve(settings: Settings, certificate: Path | None) -> AbstractAsyncContextManager[Server]:
+        for_workers = msgspec.structs.replace(
+            options.for_workers, cluster_kubeconfig=kubeconfig, node_certificate=certificate
+        )
+        return supervisor.serving(settings, for_workers, runtime)
+
+    bootstrap = options.bootstrap_kubeconfig is not None
+    return serving_as_node(serve, runtime, settings, ip, kubeconfig, bootstrap=bootstrap)
 
 
-def _make_runtime(settings: Settings, options: Options) -> Runtime:
-    if options.runtime == "process":
-        manifests = load_manifests(options.pods or _DEMO)
-        if not manifests:
-            logger.warning("%s holds no pods", options.pods)
-        _warn_of_volumes(manifests)
-        return ProcessRuntime(settings.state_dir, manifests, rotation=options.rotation)
-    if options.runtime == "oci":
-        from ..runtime.oci.runtime import OciRuntime
-
-        if not options.runtime_root:
-            raise ConfigError("--runtime oci needs --runtime-root, such as /run/runc")
-        return OciRuntime(options.runtime_root, options.oci_binary or "runc")
-    from ..runtime.cri.runtime import CriRuntime
-
-    return CriRuntime(
-        options.runtime_endpoint, options.exec_via, options.runtime_root, options.oci_binary
-    )
+def _make_local_runtime(settings: Settings, options: Options) -> ProcessRuntime:
+    manifests = load_manifests(options.pods or _DEMO)
+    if not manifests:
+        logger.warning("%s holds no pods", options.pods)
+    _warn_of_volumes(manifests)
+    return ProcessRuntime(settings.state_dir, manifests, rotation=options.rotation)
 
 
 def _warn_of_volumes(manifests: list[Manifest]) -> None:

@@ -17,7 +17,7 @@ from urllib.parse import urlencode
 import trio
 
 from .. import __version__, limits
-from ..client.config import load_kubeconfig
+from ..client.config import Section, load_kubeconfig
 from ..client.http import Endpoint, HttpError, Response, refusal, send_request
 from ..errors import Refused, StreamError, Unavailable
 
@@ -47,6 +47,13 @@ class ApiClient:
     @classmethod
     def from_kubeconfig(cls, path: Path) -> "ApiClient":
         return cls(lambda: load_kubeconfig(path).endpoint())
+
+    @classmethod
+    def as_node(cls, kubeconfig: Path, certificate: Path) -> "ApiClient":
+        """For the kubeconfig's cluster, but with the certificate and key in one other file."""
+        path = certificate.absolute()
+        user = Section({"client-certificate": str(path), "client-key": str(path)}, path)
+        return cls(replace(load_kubeconfig(kubeconfig), user=user).endpoint)
 
     def reload_credentials(self) -> None:
         """Make the next call read the credentials again."""

@@ -1,17 +1,16 @@
 """`streamsrv serve --register-node`: a server that is a node of a cluster."""
 
 import re
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Callable
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from dataclasses import replace
 from pathlib import Path
 
 import trio
 
-from ..client.config import Section, load_kubeconfig
 from ..errors import ConfigError
 from ..runtime.local.runtime import ProcessRuntime
-from ..server.lifecycle import Server, serving
+from ..server.lifecycle import Server
 from ..settings import Settings
 from ..tasks import background
 from .api import ApiClient
@@ -20,16 +19,24 @@ from .events import EventRecorder
 from .pods import PodWorkers
 from .podworker import NodeServices
 from .registration import NodeRegistration
-from .reviews import ClusterReviewer
 from .watch import PodWatch
 
 # A certificate's CN holds 64 characters, and "system:node:" takes 12.
 _NODE_NAME = re.compile(r"(?=.{1,52}$)[a-z0-9]+((\.|-+)[a-z0-9]+)*")
 
+# Runs the server. The path is that of the node's own client certificate, if it has one.
+Serve = Callable[[Settings, Path | None], AbstractAsyncContextManager[Server]]
+
 
 @asynccontextmanager
 async def serving_as_node(
-    runtime: ProcessRuntime, settings: Settings, ip: str, kubeconfig: Path, *, bootstrap: bool
+    serve: Serve,
+    runtime: ProcessRuntime,
+    settings: Settings,
+    ip: str,
+    kubeconfig: Path,
+    *,
+    bootstrap: bool,
 ) -> AsyncIterator[Server]:
     """Run a server, register it as a node, and run the pods that are assigned to it.
 
@@ -43,8 +50,8 @@ async def serving_as_node(
         )
     folder.mkdir(mode=0o700, exist_ok=True)
     async with background() as rotation:
-        if bootstrap:
-            api = await _bootstrap(kubeconfig, NodeCertificate(folder, name), rotation)
+        if credentials := NodeCertificate(folder, name) if bootstrap else None:
+            api = await _bootstrap(kubeconfig, credentials, rotation)
         else:
             api = ApiClient.from_kubeconfig(kubeconfig)
         certificate = None
@@ -65,7 +72,7 @@ async def serving_as_node(
                 await PodWatch(api, name, workers).run()
 
         async with (
-            serving(runtime, settings, ClusterReviewer(api)) as server,
+            serve(settings, credentials.path if credentials else None) as server,
             background() as nursery,
         ):
             nursery.start_soon(run_node, server.port)
@@ -80,12 +87,10 @@ async def _bootstrap(
     The certificate is rotated in the nursery `rotation`. If it expires all the same, the next one
     is requested with the kubeconfig's credentials again.
     """
-    config, path = load_kubeconfig(kubeconfig), certificate.path.absolute()
-    user = Section({"client-certificate": str(path), "client-key": str(path)}, path)
     if not certificate.current():
         bootstrap_api = ApiClient.from_kubeconfig(kubeconfig)
         await certificate.obtain(lambda: bootstrap_api)
-    api = ApiClient(replace(config, user=user).endpoint)
+    api = ApiClient.as_node(kubeconfig, certificate.path)
 
     def get_api() -> ApiClient:
         return api if certificate.current() else ApiClient.from_kubeconfig(kubeconfig)

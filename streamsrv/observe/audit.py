@@ -1,12 +1,20 @@
 """The audit log: one JSON line for each start, end and refusal of a session."""
 
 import json
+import logging
 import os
 from contextlib import suppress
+from dataclasses import asdict
 from datetime import UTC, datetime
 from pathlib import Path
+from typing import NamedTuple
 
 from ..request import Request
+from .ledger import Ending
+
+logger = logging.getLogger(__name__)
+
+MAX_MESSAGE = 1024  # characters
 
 # Every line has all of these fields and those of `_NO_DETAILS`, in this order.
 _REQUEST_FIELDS = (
@@ -23,8 +31,27 @@ _NO_DETAILS = {
 }
 
 
+class AuditLine(NamedTuple):
+    """One encoded line, and what to call it in the server's log if it is lost."""
+
+    text: bytes
+    title: str
+
+
+def audit_line(request: Request, outcome: str, message: str = "", **details: object) -> AuditLine:
+    fields = {name: getattr(request, name) for name in _REQUEST_FIELDS}
+    time = datetime.now(UTC).isoformat(timespec="microseconds").replace("+00:00", "Z")
+    line = {"time": time, **fields, "outcome": outcome, **_NO_DETAILS, **details}
+    line["message"] = message[:MAX_MESSAGE]
+    return AuditLine(json.dumps(line).encode() + b"\n", f"the {outcome} line of {request.id}")
+
+
+def ending_line(request: Request, ending: Ending) -> AuditLine:
+    return audit_line(request, **asdict(ending))
+
+
 class AuditLog:
-    """The audit log's file, owned by the ledger. Every method may raise `OSError`.
+    """The audit log's file. Every method may block, or raise `OSError`.
 
     The file is kept open, so that a server that is out of descriptors can still write to it.
     It is reopened when `path` names another file, so rotation needs no signal.
@@ -36,11 +63,12 @@ class AuditLog:
         self._torn = False  # whether the file ends in an unfinished line
         self._open_current()
 
-    def write(self, request: Request, outcome: str, **details: object) -> None:
-        fields = {name: getattr(request, name) for name in _REQUEST_FIELDS}
-        time = datetime.now(UTC).isoformat(timespec="microseconds").replace("+00:00", "Z")
-        line = {"time": time, **fields, "outcome": outcome, **_NO_DETAILS, **details}
-        self._append(json.dumps(line).encode() + b"\n")
+    def append(self, line: AuditLine) -> None:
+        try:
+            self._append(line.text)
+        except OSError as error:
+            logger.error("cannot write %s to %s: %s", line.title, self.path, error.strerror)
+            raise
 
     def close(self) -> None:
         fd, self._fd = self._fd, None

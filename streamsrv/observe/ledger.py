@@ -1,86 +1,75 @@
-"""The server's account of its sessions: their number, the audit log and the metrics."""
+"""What a worker reports to the server's account of its sessions."""
 
-import logging
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
 
-from ..errors import Refused
 from ..request import Request
-from ..settings import Settings
-from .audit import AuditLog
-from .metrics import Metrics
 
-logger = logging.getLogger(__name__)
-
-_MAX_MESSAGE = 1024  # characters, in the audit log
+SESSION_VERBS = ("exec", "attach", "run", "portforward", "logs")
+METRICS_CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
 
-class Ledger:
-    """What must be counted for the whole server, however many workers come and go.
+@dataclass(frozen=True, slots=True)
+class Ending:
+    """How a session ended, as the audit log and the metrics give it."""
 
-    The server owns it, and closes it after its worker has stopped. Its methods take only plain
-    values and never wait. Each `admit` that succeeds must be followed by one `record_end`.
+    outcome: str
+    message: str = ""
+    exit_code: int | None = None
+    ports: Sequence[int] = ()
+    bytes_in: int = 0
+    bytes_out: int = 0
+    duration: float = 0.0
+
+
+@dataclass(frozen=True, slots=True)
+class Usage:
+    """What one of the server's processes holds now, for the metrics."""
+
+    tasks: int = 0
+    buffer_bytes: int = 0
+
+
+class Ledger(ABC):
+    """What is counted for the whole server, however many workers come and go.
+
+    A session takes its place with `admit`, gets its outcome with `record_end`, and gives up its
+    place with `release`. Only plain values pass, since the ledger may be in another process.
     """
 
-    def __init__(self, settings: Settings) -> None:
-        self._max_sessions = settings.max_sessions
-        self._sessions = 0
-        self._metrics = Metrics()
-        self._audit = AuditLog(settings.audit_log) if settings.audit_log else None
+    @abstractmethod
+    async def admit(self, request: Request) -> None:
+        """Raises `Refused` if there is no room for the session, or it cannot be audited.
 
-    def close(self) -> None:
-        if self._audit:
-            self._audit.close()
+        Call `release` afterwards, even if this raises or is cancelled.
+        """
 
-    def admit(self, request: Request) -> None:
-        """Raises `Refused` if there is no room for the session, or it cannot be audited."""
-        if self._sessions >= self._max_sessions:
-            raise Refused(429, f"too many sessions: the limit is {self._max_sessions}")
-        if why := self._write_audit(request, "started"):
-            raise Refused(503, f"the audit log cannot be written: {why}")
-        self._sessions += 1
-        self._metrics.active.labels(request.verb).inc()
+    @abstractmethod
+    def record_start(self, session_id: str, seconds: float) -> None: ...
 
-    def record_start(self, request: Request, seconds: float) -> None:
-        self._metrics.start_latency.labels(request.verb).observe(seconds)
+    @abstractmethod
+    def count_bytes(self, session_id: str, bytes_in: int, bytes_out: int) -> None:
+        """The counts are the session's totals so far."""
 
-    def count_bytes(self, request: Request, bytes_in: int, bytes_out: int) -> None:
-        self._metrics.bytes.labels(request.verb, "in").inc(bytes_in)
-        self._metrics.bytes.labels(request.verb, "out").inc(bytes_out)
+    @abstractmethod
+    def record_end(self, session_id: str, ending: Ending) -> None: ...
 
-    def record_end(self, request: Request, outcome: str, message: str, **details: object) -> None:
-        """`details` are further fields of the audit line."""
-        verb = request.verb
-        self._sessions -= 1
-        self._metrics.active.labels(verb).dec()
-        self._metrics.sessions.labels(verb, request.transport, request.protocol, outcome).inc()
-        self._write_audit(request, outcome, message=message[:_MAX_MESSAGE], **details)
-        logger.log(
-            logging.WARNING if message else logging.DEBUG,
-            "%s in %s/%s by %s %s",
-            *(verb, request.namespace, request.pod, request.user),
-            f"failed: {message}" if message else outcome,
-        )
+    @abstractmethod
+    def release(self, session_id: str) -> None:
+        """The session's connection is closed, so it no longer counts against `--max-sessions`."""
 
+    @abstractmethod
     def count_refusal(self, reason: str) -> None:
         """For a refused connection that is not worth an audit line."""
-        self._metrics.refusals.labels(reason).inc()
 
-    def record_refusal(self, request: Request, reason: str, message: str) -> None:
-        self.count_refusal(reason)
-        self._write_audit(request, "refused", reason=reason, message=message[:_MAX_MESSAGE])
+    @abstractmethod
+    def record_refusal(self, request: Request, reason: str, message: str) -> None: ...
 
-    def render_metrics(self, live_tasks: int) -> bytes:
-        self._metrics.tasks.set(live_tasks)
-        return self._metrics.render()
+    @abstractmethod
+    async def flush(self) -> None:
+        """Wait briefly until all that was recorded is in the audit log. It never raises."""
 
-    def _write_audit(self, request: Request, outcome: str, **details: object) -> str | None:
-        """Return None, or the reason why the line could not be written."""
-        if self._audit:
-            try:
-                self._audit.write(request, outcome, **details)
-            except OSError as error:
-                logger.error(
-                    "cannot write the %s line of %s to %s: %s",
-                    *(outcome, request.id, self._audit.path, error.strerror),
-                )
-                return error.strerror
-        return None
+    @abstractmethod
+    async def render_metrics(self, usage: Usage) -> bytes:
+        """`usage` is the caller's own."""

@@ -7,7 +7,7 @@ import trio
 
 from ..errors import Refused
 from ..pods import Container, Pod
-from ..request import Request
+from ..request import Request, StreamingCall
 
 LIFETIME = 60
 MAX_OUTSTANDING = 1000
@@ -15,7 +15,7 @@ MAX_OUTSTANDING = 1000
 
 @dataclass(frozen=True)
 class PendingRequest:
-    """What a token stands for. A port-forward has no container."""
+    """A streaming call whose target a worker has found. A port-forward has no container."""
 
     request: Request
     pod: Pod
@@ -29,20 +29,20 @@ class Tokens:
     """
 
     def __init__(self) -> None:
-        self._pending: dict[str, tuple[float, PendingRequest]] = {}  # each with its expiry
+        self._pending: dict[str, tuple[float, StreamingCall]] = {}  # each with its expiry
 
-    def issue(self, pending: PendingRequest) -> str:
+    def issue(self, call: StreamingCall) -> str:
         """Return the path of the URL."""
         now = trio.current_time()
         self._pending = {token: entry for token, entry in self._pending.items() if entry[0] > now}
         if len(self._pending) >= MAX_OUTSTANDING:
             raise Refused(429, "maximum number of in-flight requests exceeded")
-        self._pending[token := secrets.token_urlsafe(24)] = now + LIFETIME, pending
-        return f"/{pending.request.verb}/{token}"
+        self._pending[token := secrets.token_urlsafe(24)] = now + LIFETIME, call
+        return f"/{call.request.verb}/{token}"
 
-    def redeem(self, segments: list[str]) -> PendingRequest:
+    def redeem(self, segments: list[str]) -> StreamingCall:
         """Take the segments of a path. Its token is spent even if the rest of it is wrong."""
-        expiry, pending = self._pending.pop(segments[-1], (0, None))
-        if not pending or expiry <= trio.current_time() or segments[:-1] != [pending.request.verb]:
+        expiry, call = self._pending.pop(segments[-1], (0, None))
+        if not call or expiry <= trio.current_time() or segments[:-1] != [call.request.verb]:
             raise Refused(404, "404 page not found")
-        return pending
+        return call

@@ -1,96 +1,75 @@
 """The relay's answers to Exec, Attach and PortForward: one-time URLs that lead to a worker."""
 
+import logging
 from collections.abc import Awaitable, Callable
-from dataclasses import replace
 
+import trio
 from google.protobuf.message import DecodeError
 
 from ..errors import NotFound, Refused, StreamError, Unavailable
-from ..pods import Container, Pod
+from ..observe.serverledger import ServerLedger
 from ..protocols.grpc import Code
 from ..protocols.remotecommand import Stdio
-from ..request import Request, check_command
+from ..request import Request, StreamingCall, check_command
 from ..runtime.cri import api_pb2 as api
-from ..runtime.cri.inventory import Inventory
-from ..runtime.cri.rpc import M, RpcError
-from .tokens import PendingRequest, Tokens
+from ..runtime.cri.rpc import M
+from ..settings import Settings
+from .tokens import Tokens
+
+logger = logging.getLogger(__name__)
 
 USER = "cri-socket"  # CRI carries no identity
+METHODS = ("Exec", "Attach", "PortForward")
+# How long a call waits for a worker. Both are longer than it takes to start one.
+FALLBACK_AFTER = 2
+REFUSAL_AFTER = 5
+
+# Returns if a worker can serve the call. Raises `Unavailable` if only the runtime might.
+CheckCall = Callable[[StreamingCall], Awaitable[None]]
 
 
 class StreamingUrls:
-    """Checks a streaming call, finds its container, and issues a URL. The relay owns it.
+    """Decides who serves each of the kubelet's streaming calls. The relay owns it."""
 
-    `methods` maps each call's name to a function from its request to its response, both encoded.
-    """
-
-    def __init__(self, base: str, tokens: Tokens, inventory: Inventory) -> None:
-        self.methods: dict[str, Callable[[bytes], Awaitable[bytes]]] = {
-            "Exec": self._exec,
-            "Attach": self._attach,
-            "PortForward": self._port_forward,
-        }
+    def __init__(
+        self, settings: Settings, base: str, tokens: Tokens, ledger: ServerLedger, check: CheckCall
+    ) -> None:
+        is_observed = settings.audit_log or settings.record_dir
+        self._may_fall_back = settings.cri_fallback == "allow" or (
+            settings.cri_fallback == "auto" and not is_observed
+        )
         self._base = base
         self._tokens = tokens
-        self._inventory = inventory
+        self._ledger = ledger
+        self._check = check
 
-    async def _exec(self, message: bytes) -> bytes:
-        call = _parse(api.ExecRequest, message)
-        stdio, command = _stdio(call), list(call.cmd)
-        check_command(command)
-        pod, container = await self._find_container(call.container_id)
-        return self._issue(Request(verb="exec", command=command, stdio=stdio), pod, container)
-
-    async def _attach(self, message: bytes) -> bytes:
-        call = _parse(api.AttachRequest, message)
-        stdio = _stdio(call)
-        pod, container = await self._find_container(call.container_id)
-        return self._issue(Request(verb="attach", stdio=stdio), pod, container)
-
-    async def _port_forward(self, message: bytes) -> bytes:
-        call = _parse(api.PortForwardRequest, message)
-        if not all(0 < port <= 0xFFFF for port in call.port):
-            raise Refused(400, "a port must be from 1 to 65535")
-        pod = await self._find_pod(call.pod_sandbox_id)
-        return self._issue(Request(verb="portforward", ports=list(call.port)), pod)
-
-    def _issue(self, request: Request, pod: Pod, container: Container | None = None) -> bytes:
-        name = container.name if container else ""
-        request = replace(request, user=USER, namespace=pod.namespace, pod=pod.name, container=name)
-        path = self._tokens.issue(PendingRequest(request, pod, container))
-        return api.UrlResponse(url=self._base + path).SerializeToString()
-
-    async def _find_container(self, container_id: str) -> tuple[Pod, Container]:
-        def look_up(full_id: str) -> tuple[Pod, Container] | None:
-            pairs = ((pod, c) for pod in self._inventory.pods.values() for c in pod.containers)
-            return next(((p, c) for p, c in pairs if (c.id, c.state) == (full_id, "running")), None)
-
-        if not container_id:
-            raise Refused(400, "missing required container_id")
-        if not (found := look_up(container_id)):
-            # The container may be new, or its id a prefix. The runtime refuses an unknown id.
-            full_id = (await self._inventory.container_status(container_id)).status.id
-            await self._inventory.refresh()
-            if not (found := look_up(full_id)):
-                raise StreamError(f"container {container_id} is not running")
-        return found
-
-    async def _find_pod(self, sandbox_id: str) -> Pod:
-        if not sandbox_id:
-            raise Refused(400, "missing required pod_sandbox_id")
-        full_id = (await self._inventory.sandbox_status(sandbox_id)).status.id
-        await self._inventory.refresh()
-        for pod in self._inventory.pods.values():
-            if pod.id == full_id and pod.phase in ("Pending", "Running"):
-                return pod
-        raise StreamError(f"sandbox {sandbox_id} is not running")
+    async def answer(self, method: str, message: bytes) -> bytes | None:
+        """The encoded response to one of `METHODS`, or None if the runtime is to give it."""
+        call = _parse_call(method, message)
+        timeout = FALLBACK_AFTER if self._may_fall_back else REFUSAL_AFTER
+        why = f"no worker answered within {timeout} s"
+        with trio.move_on_after(timeout):
+            try:
+                await self._check(call)
+            except Unavailable as error:
+                why = str(error)
+            else:
+                url = self._base + self._tokens.issue(call)
+                return api.UrlResponse(url=url).SerializeToString()
+        if not self._may_fall_back:
+            why += ", and streamsrv lets no session bypass it (--cri-fallback)"
+            self._ledger.record_refusal(call.request, "unavailable", why)
+            raise Unavailable(why)
+        self._ledger.metrics.cri_fallbacks.labels(method).inc()
+        logger.warning(
+            "%s in %.13s goes to the runtime's own server: %s", method, call.target_id, why
+        )
+        return None
 
 
 def status_of(error: StreamError) -> int:
     """The gRPC status code for an error."""
     match error:
-        case RpcError():
-            return error.code
         case Refused():
             return Code.RESOURCE_EXHAUSTED if error.status == 429 else Code.INVALID_ARGUMENT
         case NotFound():
@@ -98,6 +77,27 @@ def status_of(error: StreamError) -> int:
         case Unavailable():
             return Code.UNAVAILABLE
     return Code.UNKNOWN
+
+
+def _parse_call(method: str, message: bytes) -> StreamingCall:
+    if method == "PortForward":
+        forward = _parse(api.PortForwardRequest, message)
+        if not all(0 < port <= 0xFFFF for port in forward.port):
+            raise Refused(400, "a port must be from 1 to 65535")
+        if not forward.pod_sandbox_id:
+            raise Refused(400, "missing required pod_sandbox_id")
+        request = Request(user=USER, verb="portforward", ports=list(forward.port))
+        return StreamingCall(request, forward.pod_sandbox_id)
+    call = (
+        _parse(api.ExecRequest, message) if method == "Exec" else _parse(api.AttachRequest, message)
+    )
+    stdio, command = _stdio(call), []
+    if isinstance(call, api.ExecRequest):
+        check_command(command := list(call.cmd))
+    if not call.container_id:
+        raise Refused(400, "missing required container_id")
+    request = Request(user=USER, verb=method.lower(), command=command, stdio=stdio)
+    return StreamingCall(request, call.container_id)
 
 
 def _parse(kind: type[M], message: bytes) -> M:

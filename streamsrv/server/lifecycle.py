@@ -1,27 +1,28 @@
-"""Starting a server, and shutting it down in order.
+"""What lasts as long as a server does, and the order in which a server starts and stops.
 
-What is opened here lasts as long as the server does. What serves connections is in `worker.py`.
+Connections are served by workers: one in this process (`embedded.py`), or child processes that
+come and go (`supervisor.py`).
 """
 
 import logging
+import socket
 from collections.abc import AsyncIterator, Iterator
-from contextlib import AsyncExitStack, asynccontextmanager, closing, contextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Protocol
 
 import trio
 
-from ..api.access import Reviewer
 from ..certs.contexts import CertificateError
 from ..errors import ConfigError
-from ..observe.ledger import Ledger
+from ..observe.serverledger import ServerLedger, open_ledger
 from ..relay.tokens import Tokens
-from ..runtime.base import Runtime
+from ..request import StreamingCall
 from ..settings import Settings, split_address
 from ..tasks import background
-from ..transport.accept import accept_forever, listen_tcp
-from .state import lock_state
+from ..transport.accept import listen_tcp
 from .trust import Trust
-from .worker import Resources, open_worker
 
 logger = logging.getLogger(__name__)
 
@@ -40,60 +41,73 @@ class Server:
         self._grace.cancel()
 
 
+@dataclass(frozen=True)
+class Resources:
+    """What outlives any worker. None of these refers back to one."""
+
+    settings: Settings
+    listeners: list[socket.socket]  # the TLS port's, and with a relay the streaming URLs'
+    trust: Trust
+    ledger: ServerLedger
+    tokens: Tokens
+
+
+class Workers(Protocol):
+    """What a server needs of whoever serves its connections."""
+
+    async def check_call(self, call: StreamingCall) -> None:
+        """Raises `Unavailable` if no worker can serve the call now, or the error in the call."""
+
+    async def shut_down(self, grace: trio.CancelScope) -> None:
+        """Admit no more sessions, let the open ones run until `grace` ends, then fail the rest."""
+
+
 @asynccontextmanager
-async def open_server(runtime: Runtime, settings: Settings | None = None) -> AsyncIterator[Server]:
-    """Serve `runtime` until the block ends; then shut down as `streamsrv serve` does on SIGTERM."""
-    settings = settings or Settings()
-    with lock_state(settings.state_dir):
-        async with serving(runtime, settings) as server:
-            yield server
+async def open_resources(settings: Settings) -> AsyncIterator[Resources]:
+    """The caller must hold the state folder's lock."""
+    host, port = split_address(settings.listen)
+    async with AsyncExitStack() as stack:
+        listeners = [stack.enter_context(listen_tcp(host, port))]
+        if settings.cri_listen:
+            listeners.append(stack.enter_context(listen_tcp("127.0.0.1", 0)))
+        with as_config_errors(settings.state_dir):
+            trust = Trust(settings, host, listeners[0].getsockname()[1])
+            ledger = await stack.enter_async_context(open_ledger(settings))
+            if settings.record_dir:
+                settings.record_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
+        ledger.metrics.certificate_expiries = trust.expiries
+        (await stack.enter_async_context(background())).start_soon(trust.keep_renewed)
+        yield Resources(settings, listeners, trust, ledger, Tokens())
 
 
 @asynccontextmanager
 async def serving(
-    runtime: Runtime, settings: Settings, reviewer: Reviewer | None = None
+    resources: Resources, workers: Workers, runtime_endpoint: str
 ) -> AsyncIterator[Server]:
-    """`open_server` for a caller that has already locked the state folder."""
-    host, port = split_address(settings.listen)
-    async with AsyncExitStack() as stack:
-        listener = stack.enter_context(listen_tcp(host, port))
-        port = listener.getsockname()[1]
-        with _as_config_errors(settings.state_dir):
-            trust = Trust(settings, host)
-            ledger = stack.enter_context(closing(Ledger(settings)))
-            if settings.record_dir:
-                settings.record_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
-        # The stack unwinds in reverse, so the worker's jobs end before the runtime does.
-        services = await stack.enter_async_context(background())
-        await services.start(runtime.run)
-        services.start_soon(trust.keep_renewed, port)
-        resources = Resources(runtime, trust, ledger, Tokens())
-        worker = await stack.enter_async_context(open_worker(settings, resources, reviewer))
+    """Open the relay, if there is to be one, and announce the server. Shut down at the end."""
+    settings, trust, ledger = resources.settings, resources.trust, resources.ledger
+    async with background() as relay:
         if settings.cri_listen:
-            from ..relay.proxy import serve_cri  # imported late, as it loads protobuf
+            from ..relay.proxy import serve_cri  # imported late, as they load protobuf
+            from ..relay.urls import StreamingUrls
 
-            urls = stack.enter_context(listen_tcp("127.0.0.1", 0))
-            base_url = f"http://127.0.0.1:{urls.getsockname()[1]}"
-            relay = await stack.enter_async_context(background())
-            await relay.start(serve_cri, settings.cri_listen, runtime, resources.tokens, base_url)
-            relay.start_soon(
-                accept_forever, urls, worker.connections, worker.streaming_urls.serve, worker.budget
+            base = f"http://127.0.0.1:{resources.listeners[1].getsockname()[1]}"
+            urls = StreamingUrls(settings, base, resources.tokens, ledger, workers.check_call)
+            await relay.start(
+                serve_cri, settings.cri_listen, runtime_endpoint, urls, ledger.metrics
             )
-        async with background() as accepting:
-            accepting.start_soon(
-                accept_forever, listener, worker.connections, worker.https.serve, worker.budget
-            )
-            with _as_config_errors(settings.state_dir):
-                server = Server(trust.url(port), port, trust.write_kubeconfig(port))
-            logger.info("serving on %s", server.url)
-            yield server
-        listener.close()
+        with as_config_errors(settings.state_dir):
+            server = Server(trust.url, trust.port, trust.write_kubeconfig())
+        logger.info("serving on %s", server.url)
+        yield server
+        for listener in resources.listeners:
+            listener.close()
         server._grace.relative_deadline = settings.shutdown_grace
-        await worker.sessions.shut_down(server._grace)
+        await workers.shut_down(server._grace)
 
 
 @contextmanager
-def _as_config_errors(folder: Path) -> Iterator[None]:
+def as_config_errors(folder: Path) -> Iterator[None]:
     try:
         yield
     except CertificateError as error:

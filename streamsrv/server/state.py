@@ -2,19 +2,26 @@
 
 import fcntl
 import os
+import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from ..certs.files import write_atomically
 from ..errors import ConfigError
+from ..unix.children import process_stat
 
 FORMAT = "1"
+_WORKER_EXIT_TIMEOUT = 5
 
 
 @contextmanager
-def lock_state(folder: Path) -> Iterator[None]:
-    """Hold the folder for the block. The kernel releases the lock if the server is killed."""
+def lock_state(folder: Path) -> Iterator[int]:
+    """Hold the folder for the block, and yield the descriptor that holds it.
+
+    The kernel releases the lock if the server is killed. A worker keeps a copy of the descriptor
+    for as long as it has the listening sockets, so whoever gets the lock can also listen.
+    """
     with ExitStack() as stack:
         try:
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -26,18 +33,23 @@ def lock_state(folder: Path) -> Iterator[None]:
             (folder / "kubeconfig").unlink(missing_ok=True)
         except OSError as error:
             raise ConfigError(f"cannot use the state folder {folder}: {error.strerror}") from None
-        yield
+        yield lock
 
 
 def _acquire(lock: int, folder: Path) -> None:
-    try:
-        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        raise ConfigError(
-            f"the state folder {folder} is in use by another streamsrv "
-            f"(pid {os.read(lock, 32).decode().strip()}); "
-            "stop that one, or choose another --state-dir"
-        ) from None
+    deadline = time.monotonic() + _WORKER_EXIT_TIMEOUT
+    while True:
+        with suppress(BlockingIOError):
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            break
+        holder = os.pread(lock, 32, 0).decode().strip()
+        stat = process_stat(int(holder)) if holder.isdecimal() else None
+        if (stat and not stat.exiting) or time.monotonic() > deadline:
+            raise ConfigError(
+                f"the state folder {folder} is in use by another streamsrv (pid {holder}); "
+                "stop that one, or choose another --state-dir"
+            )
+        time.sleep(0.02)  # the server was killed, and its workers are about to notice
     os.ftruncate(lock, os.write(lock, b"%d\n" % os.getpid()))
 
 

@@ -1,88 +1,89 @@
-"""The server's certificates: made at first start, renewed in time, reloaded when they change."""
+"""The server's own certificates and kubeconfig: made at first start, and renewed in time."""
 
 import logging
 import os
-import ssl
+import time
 from contextlib import suppress
 from pathlib import Path
 
 import trio
+from cryptography import x509
 
 from .. import limits
 from ..certs import kubeconfig
 from ..certs.authority import Authority
-from ..certs.contexts import CertificateError, Identity, server_context
+from ..certs.contexts import CertificateError, Identity
 from ..certs.files import write_atomically
 from ..certs.issue import is_host_name
 from ..settings import Settings, join_address
+from .tls import OWN_NAME
 
 logger = logging.getLogger(__name__)
 
 OWNER = "streamsrv-client"
-# A client that asks for this name by SNI gets the generated certificate even with `--tls-cert`,
-# so the generated kubeconfig works whatever names and CA the operator's certificate has.
-OWN_NAME = "streamsrv.internal"
+CLOCK_POLL_INTERVAL = 2
+_CLOCK_STEP = 60  # well within the time by which a certificate is backdated
 _ANY_ADDRESS = ("0.0.0.0", "::")
 
 
 class Trust:
-    """The server's TLS context, and the certificates and kubeconfig in its state folder.
+    """The certificates and the kubeconfig in the state folder.
 
-    The server owns it and runs `keep_renewed`. Its worker calls `context` for each connection.
-    `owner` is the identity of the generated kubeconfig's client certificate.
+    The server owns it and runs `keep_renewed`. `owner` is the identity of the generated
+    kubeconfig's client certificate.
     """
 
-    def __init__(self, settings: Settings, host: str) -> None:
+    def __init__(self, settings: Settings, host: str, port: int) -> None:
+        self.port = port
+        self.url = f"https://{join_address('127.0.0.1' if host in _ANY_ADDRESS else host, port)}"
         self._settings = settings
-        self._folder = folder = settings.state_dir
+        self._folder = settings.state_dir
         self._host = host
-        self._generated = folder / "server.crt", folder / "server.key"
-        self._provided = None
-        if settings.tls_cert and settings.tls_key:
-            self._provided = settings.tls_cert, settings.tls_key
-        self._client_cas = [folder / "ca.crt", *filter(None, [settings.client_ca])]
         self.owner = Identity(OWNER, (), self._renew().name)
-        self._loaded_from = self._failed_on = self._fingerprint()
-        self._context = self._load()
 
-    def context(self) -> ssl.SSLContext:
-        """The context for a new connection, reloaded first if one of its files has changed."""
-        if (fingerprint := self._fingerprint()) != self._loaded_from:
-            try:
-                self._context, self._loaded_from = self._load(), fingerprint
-                logger.info("reloaded the certificates")
-            except CertificateError as error:
-                # The next connection tries again: the cause may be a lack of descriptors.
-                if self._failed_on != fingerprint:
-                    logger.error("keeping the old certificates: %s", error)
-                self._failed_on = fingerprint
-        return self._context
-
-    def url(self, port: int) -> str:
-        host = "127.0.0.1" if self._host in _ANY_ADDRESS else self._host
-        return f"https://{join_address(host, port)}"
-
-    def write_kubeconfig(self, port: int) -> Path:
+    def write_kubeconfig(self) -> Path:
         ca, certificate, key = (
             (self._folder / name).read_bytes() for name in ("ca.crt", "client.crt", "client.key")
         )
-        server_name = OWN_NAME if self._provided else None
-        content = kubeconfig.render(self.url(port), ca, OWNER, certificate, key, server_name)
+        server_name = OWN_NAME if self._settings.tls_cert else None
+        content = kubeconfig.render(self.url, ca, OWNER, certificate, key, server_name)
         path = self._folder / "kubeconfig"
         if not path.exists() or path.read_bytes() != content:
             write_atomically(path, content)
         return path
 
-    async def keep_renewed(self, port: int) -> None:
+    async def keep_renewed(self) -> None:
+        """Renew on a timer, and whenever the clock has been set."""
         while True:
-            await trio.sleep(limits.RENEWAL_INTERVAL)
+            with trio.move_on_after(limits.RENEWAL_INTERVAL):
+                while abs(_clock_offset() - self._offset_at_renewal) < _CLOCK_STEP:
+                    await trio.sleep(CLOCK_POLL_INTERVAL)
             try:
-                self._renew()
-                self.write_kubeconfig(port)
-            except (CertificateError, OSError) as error:
+                await trio.to_thread.run_sync(self._renew, abandon_on_cancel=True)
+                await trio.to_thread.run_sync(self.write_kubeconfig, abandon_on_cancel=True)
+            except (CertificateError, OSError, RuntimeError) as error:
                 logger.error("cannot renew the certificates: %s", error)
+                await trio.sleep(CLOCK_POLL_INTERVAL)
+
+    def expiries(self) -> dict[str, float]:
+        """When each certificate that can be read expires, as a Unix time. This blocks."""
+        paths = {name: self._folder / f"{name}.crt" for name in ("ca", "server", "client")}
+        paths["node-client"] = self._folder / "node/client.pem"
+        for name, path in (
+            ("tls-cert", self._settings.tls_cert),
+            ("client-ca", self._settings.client_ca),
+        ):
+            if path:
+                paths[name] = path
+        times = {}
+        for name, path in paths.items():
+            with suppress(OSError, ValueError):
+                chain = x509.load_pem_x509_certificates(path.read_bytes())
+                times[name] = min(each.not_valid_after_utc for each in chain).timestamp()
+        return times
 
     def _renew(self) -> Authority:
+        self._offset_at_renewal = _clock_offset()
         hosts = ["localhost", "127.0.0.1", "::1", OWN_NAME, *self._settings.tls_san]
         if self._host not in _ANY_ADDRESS:
             hosts.append(self._host)
@@ -93,24 +94,7 @@ class Trust:
         authority.ensure_client(OWNER)
         return authority
 
-    def _load(self) -> ssl.SSLContext:
-        generated = server_context(*self._generated, self._client_cas)
-        if not self._provided:
-            return generated
 
-        def choose(connection: ssl.SSLSocket | ssl.SSLObject, name: str | None, _: object) -> None:
-            if name == OWN_NAME:
-                connection.context = generated
-
-        provided = server_context(*self._provided, self._client_cas)
-        provided.sni_callback = choose
-        return provided
-
-    def _fingerprint(self) -> list[tuple[int, int, int]]:
-        """A value that changes when any of the context's files does."""
-        marks = []
-        for path in (*self._generated, *(self._provided or ()), *self._client_cas):
-            with suppress(OSError):
-                status = path.stat()
-                marks.append((status.st_ino, status.st_size, status.st_ctime_ns))
-        return marks
+def _clock_offset() -> float:
+    """A number that changes only when the wall clock is set, or the machine sleeps."""
+    return time.time() - time.monotonic()

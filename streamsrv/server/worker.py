@@ -1,8 +1,8 @@
 """The worker: the part of a server that serves connections, apart from what must outlive it."""
 
-from collections.abc import AsyncIterator
+import socket
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager
-from dataclasses import dataclass
 from functools import partial
 
 import trio
@@ -11,59 +11,117 @@ from ..api.access import Access, Reviewer
 from ..api.app import App
 from ..api.index import PodIndex
 from ..api.streaming import Streaming
+from ..certs.contexts import Identity
+from ..errors import Refused, Unavailable
 from ..http.server import HttpServer
 from ..observe.ledger import Ledger
-from ..relay.tokens import Tokens
+from ..relay.tokens import PendingRequest
+from ..request import StreamingCall
 from ..runtime.base import Runtime
 from ..session.sessions import Sessions
 from ..settings import Settings
 from ..tasks import background
+from ..transport.accept import accept_forever
 from ..transport.budget import Budget
-from .trust import Trust
+from .tls import TlsContexts
+
+# More than a session needs, so that the kubelet gets no URL whose session would then be refused
+_DESCRIPTORS_FOR_A_URL = 32
+_JOB_POLL_INTERVAL = 1
+
+RedeemToken = Callable[[list[str]], Awaitable[StreamingCall]]
 
 
-@dataclass(frozen=True)
-class Resources:
-    """What a worker borrows from its server. None of these refers back to a worker."""
-
-    runtime: Runtime
-    trust: Trust
-    ledger: Ledger
-    tokens: Tokens
-
-
-@dataclass(frozen=True)
 class Worker:
     """TLS, HTTP, sessions and jobs. It may be used inside its `open_worker` block only.
 
-    The server owns the listening sockets. It runs each accepted connection in `connections`,
-    through `https` for the main port and through `streaming_urls` for the relay's URLs.
+    Call `accept` once. To end it gently, call `retire` or `shut_down` before leaving the block.
     """
 
-    connections: trio.Nursery
-    https: HttpServer
-    streaming_urls: HttpServer
-    sessions: Sessions
-    budget: Budget
+    def __init__(
+        self,
+        streaming: Streaming,
+        access: Access,
+        ledger: Ledger,
+        redeem: RedeemToken,
+        connections: trio.Nursery,
+    ) -> None:
+        self.sessions = streaming.sessions
+        self.runtime_endpoint = ""
+        self._jobs = streaming.jobs
+        self._redeem = redeem
+        self._connections = connections
+        self._accepting = trio.CancelScope()
+        self._listeners_closed = trio.Event()
+        app = App(streaming, access, ledger)
+        self.https = HttpServer(app.handle, ledger, TlsContexts(streaming.settings).context)
+        self._servers = [self.https]
+        if streaming.settings.cri_listen:
+            from ..relay.targets import CallTargets  # imported late, as it loads protobuf
+
+            self._targets = CallTargets(streaming.runtime)
+            self.runtime_endpoint = self._targets.endpoint
+            handle = partial(app.handle_streaming_url, self._find_by_token)
+            self._servers.append(HttpServer(handle, ledger, None))
+
+    def accept(self, listeners: Sequence[socket.socket]) -> None:
+        """Takes ownership of the TLS port's socket and, with a relay, the streaming URLs'."""
+
+        async def accept() -> None:
+            with self._accepting:
+                async with trio.open_nursery() as nursery:
+                    for listener, server in zip(listeners, self._servers, strict=True):
+                        arguments = self._connections, server.serve, self.sessions.budget
+                        nursery.start_soon(accept_forever, listener, *arguments)
+            self._listeners_closed.set()
+
+        self._connections.start_soon(accept)
+
+    async def stop_accepting(self) -> None:
+        self._accepting.cancel()
+        await self._listeners_closed.wait()
+
+    async def check_call(self, call: StreamingCall) -> None:
+        try:
+            self.sessions.check_available(_DESCRIPTORS_FOR_A_URL)
+            await self._targets.find(call)
+        except (Refused, OSError) as error:
+            raise Unavailable(str(error)) from None
+
+    async def retire(self) -> None:
+        """Leave new connections to another worker. Returns when this one has nothing left."""
+        await self.stop_accepting()
+        async with trio.open_nursery() as nursery:
+            for server in self._servers:
+                nursery.start_soon(server.drain)
+        await self.sessions.wait_until_idle()
+        while self._jobs.child_tasks:  # as with `--on-disconnect keep`; a nursery has no such event
+            await trio.sleep(_JOB_POLL_INTERVAL)
+
+    async def shut_down(self, grace: trio.CancelScope) -> None:
+        self.sessions.stop_admitting()
+        await self.stop_accepting()
+        await self.sessions.shut_down(grace)
+
+    async def _find_by_token(self, segments: list[str]) -> PendingRequest:
+        return await self._targets.find(await self._redeem(segments))
 
 
 @asynccontextmanager
 async def open_worker(
-    settings: Settings, resources: Resources, reviewer: Reviewer | None = None
+    settings: Settings,
+    runtime: Runtime,
+    ledger: Ledger,
+    owner: Identity,
+    redeem: RedeemToken,
+    reviewer: Reviewer | None = None,
 ) -> AsyncIterator[Worker]:
     """Leaving the block cuts the connections that are left, and then hangs up their jobs."""
-    runtime, trust, ledger = resources.runtime, resources.trust, resources.ledger
     async with background() as jobs, background() as connections:
-        budget = Budget(settings.buffer_budget)
-        index, sessions = PodIndex(runtime), Sessions(ledger, budget, settings.idle_timeout)
+        index = PodIndex(runtime)
+        sessions = Sessions(ledger, Budget(settings.buffer_budget), settings.idle_timeout)
+        streaming = Streaming(settings, runtime, index, sessions, jobs)
+        worker = Worker(streaming, Access(settings, owner, reviewer), ledger, redeem, connections)
         connections.start_soon(index.keep_current)
         connections.start_soon(sessions.keep_sweeping)
-        streaming = Streaming(settings, runtime, index, sessions, jobs)
-        app = App(streaming, Access(settings, trust.owner, reviewer), ledger)
-        yield Worker(
-            connections,
-            HttpServer(app.handle, ledger, trust.context),
-            HttpServer(partial(app.handle_streaming_url, resources.tokens), ledger, None),
-            sessions,
-            budget,
-        )
+        yield worker

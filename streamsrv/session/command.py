@@ -81,6 +81,7 @@ async def _send_status_and_close(
     session: Session, connection: Connection, channels: Channels, version: Version
 ) -> None:
     outcome = await session.wait()
+    await session.wait_audited()
     if isinstance(outcome, Completed):
         outcome = status.Exited(0)
     if isinstance(outcome, status.Exited | status.Failed) and Stream.ERROR in channels:
@@ -102,4 +103,6 @@ async def run_to_end(session: Session, start_job: StartJob) -> tuple[Outcome, by
         output.extend(data)
 
     start_job(ClientStreams(dict.fromkeys(_OUTPUTS, gather)))
-    return await session.wait(), bytes(output)
+    outcome = await session.wait()
+    await session.wait_audited()
+    return outcome, bytes(output)

@@ -8,17 +8,23 @@ import trio
 
 from .. import limits
 from ..errors import Refused
-from ..observe.ledger import Ledger
+from ..observe.ledger import Ending, Ledger, Usage
 from ..protocols.status import Exited, Failed
 from ..request import Request
+from ..statemachine import StateMachine
 from ..tasks import Notifier
 from ..transport.budget import Budget
 from ..transport.connection import Connection
+from ..unix.descriptors import check_spare_descriptors
 from .memory import Reclaimer
 from .outcomes import Disconnected, Outcome, reporting_errors
-from .states import SESSION, SessionEvent, StateMachine
+from .states import SESSION, SessionEvent
 
+_SHUTTING_DOWN = "the server is shutting down"
 _FINAL_STATUS_TIMEOUT = 2  # at shutdown, for clients to receive their failure status
+# A session is refused unless this many descriptors are free, so that it does not run out of them
+# halfway, and so that open sessions, metrics and calls to the runtime still find some.
+_SPARE_DESCRIPTORS = 16
 _EVENTS: dict[type, SessionEvent] = {Failed: "fail", Disconnected: "disconnect"}
 
 
@@ -52,8 +58,7 @@ class Session:
             for scope in self._scopes:
                 scope.cancel()
             self.report_bytes()
-            self._ledger.record_end(
-                self.request,
+            ending = Ending(
                 state,
                 outcome.message if isinstance(outcome, Failed) else "",
                 exit_code=outcome.code if isinstance(outcome, Exited) else None,
@@ -62,6 +67,7 @@ class Session:
                 bytes_out=self.bytes_out,
                 duration=round(trio.current_time() - self._began, 6),
             )
+            self._ledger.record_end(self.request.id, ending)
 
     def fail(self, message: str) -> None:
         self.end(Failed(message))
@@ -71,6 +77,10 @@ class Session:
         connection.on_end = lambda: self.end(
             Failed(str(connection.violation)) if connection.violation else Disconnected()
         )
+
+    async def wait_audited(self) -> None:
+        """Call it before telling the client the outcome, so that the audit log has it first."""
+        await self._ledger.flush()
 
     async def close(self, connection: Connection) -> None:
         with trio.move_on_after(self.close_timeout):
@@ -99,13 +109,13 @@ class Session:
 
     def record_start(self) -> None:
         """Call it when the session's command is running."""
-        self._ledger.record_start(self.request, trio.current_time() - self._began)
+        self._ledger.record_start(self.request.id, trio.current_time() - self._began)
 
     def report_bytes(self) -> float:
-        """Tell the ledger of the bytes carried since the last call. Returns the time idle."""
-        now, (old_in, old_out) = trio.current_time(), self._reported
+        """Tell the ledger of the bytes carried so far. Returns the time idle."""
+        now = trio.current_time()
         if (totals := (self.bytes_in, self.bytes_out)) != self._reported:
-            self._ledger.count_bytes(self.request, self.bytes_in - old_in, self.bytes_out - old_out)
+            self._ledger.count_bytes(self.request.id, *totals)
             self._reported, self._active_at = totals, now
         return now - self._active_at
 
@@ -115,29 +125,42 @@ class Sessions:
 
     def __init__(self, ledger: Ledger, budget: Budget, idle_timeout: float) -> None:
         self._ledger = ledger
-        self._budget = budget
+        self.budget = budget
         self._idle_timeout = idle_timeout
         self._open: set[Session] = set()
         self._busy = 0  # how many handlers and attachments shutdown must wait for
         self._less_busy = Notifier()
         self._shutting_down = False
 
+    @property
+    def usage(self) -> Usage:
+        return Usage(trio.lowlevel.current_statistics().tasks_living, self.budget.used)
+
+    def check_available(self, descriptors: int = _SPARE_DESCRIPTORS) -> None:
+        """Raises `Refused` if this worker can take no session, whatever the server's limits say."""
+        if self._shutting_down:
+            raise Refused(503, _SHUTTING_DOWN)
+        try:
+            check_spare_descriptors(descriptors)
+        except OSError as error:
+            raise Refused(503, f"the server cannot take a session now: {error.strerror}") from None
+
     @asynccontextmanager
     async def open(self, request: Request) -> AsyncIterator[Session]:
         """Raises `Refused` if the session is not admitted. Leaving the block ends the session."""
-        if self._shutting_down:
-            raise Refused(503, "the server is shutting down")
-        self._ledger.admit(request)
-        self._open.add(session := Session(request, self._ledger, self._budget, self._idle_timeout))
+        self.check_available()
+        self._open.add(session := Session(request, self._ledger, self.budget, self._idle_timeout))
         try:
             with self._delaying_shutdown():
+                await self._ledger.admit(request)
                 yield session
         finally:
             self._open.remove(session)
             session.end(Disconnected())
+            self._ledger.release(request.id)
 
     async def finish_before_shutdown(self, work: Callable[[], Awaitable[None]]) -> None:
-        """Do `work`, which may outlast its session. `shut_down` waits for it as for a session."""
+        """Do `work`, which may outlast its session. Shutdown waits for it as for a session."""
         with self._delaying_shutdown():
             await work()
 
@@ -165,16 +188,24 @@ class Sessions:
             self.sweep()
             reclaimer.observe(self._busy)
 
+    def stop_admitting(self) -> None:
+        self._shutting_down = True
+
     async def shut_down(self, grace: trio.CancelScope) -> None:
         """Admit no more sessions, let the open ones run until `grace` ends, then fail the rest."""
-        self._shutting_down = True
+        self.stop_admitting()
         with grace:
-            await self._wait_until_idle()
-        for session in self._open:
-            session.fail("the server is shutting down")
-        with trio.move_on_after(_FINAL_STATUS_TIMEOUT):
-            await self._wait_until_idle()
+            await self.wait_until_idle()
+        await self.fail_all(_SHUTTING_DOWN)
 
-    async def _wait_until_idle(self) -> None:
+    async def fail_all(self, why: str) -> None:
+        """Admit no more sessions, fail the open ones, and give their clients time to hear of it."""
+        self.stop_admitting()
+        for session in self._open:
+            session.fail(why)
+        with trio.move_on_after(_FINAL_STATUS_TIMEOUT):
+            await self.wait_until_idle()
+
+    async def wait_until_idle(self) -> None:
         while self._busy:
             await self._less_busy.wait()

@@ -14,14 +14,10 @@ current row is ignored. That settles every race: if the command exits just as th
 the first event moves the state, and the second finds no entry, or a harmless one.
 """
 
-from collections.abc import Mapping
-from typing import Generic, Literal, TypeVar
+from typing import Literal
 
-from ..tasks import Notifier
-
-S = TypeVar("S")
-E = TypeVar("E")
-Table = Mapping[S, Mapping[E, S]]
+from ..statemachine import StateMachine as StateMachine
+from ..statemachine import Table
 
 # The names of the final states are the audit log's and the metrics' values for `outcome`.
 SessionState = Literal["active", "completed", "failed", "disconnected"]
@@ -57,26 +53,3 @@ ATTACHMENT: Table[AttachmentState, AttachmentEvent] = {
     "awaiting exit": {"exit": "detached", "timeout": "detached"},
     "detached": {},
 }
-
-
-class StateMachine(Generic[S, E]):
-    """One object's place in its table, starting from the first row.
-
-    Only the object that owns the machine feeds it events. Any task may wait on it.
-    """
-
-    def __init__(self, table: Table[S, E]) -> None:
-        self.state = next(iter(table))
-        self._table = table
-        self._changed = Notifier()
-
-    def handle(self, event: E) -> S | None:
-        """Return the state that `event` leads to, or None if it was ignored."""
-        if state := self._table[self.state].get(event):
-            self.state = state
-            self._changed.notify()
-        return state
-
-    async def wait_while(self, *states: S) -> None:
-        while self.state in states:
-            await self._changed.wait()

@@ -11,17 +11,14 @@ from typing import Self
 
 import trio
 
-from ..observe.ledger import Ledger
 from ..pods import Container, Pod
-from ..relay.tokens import Tokens
-from ..server.trust import Trust
-from ..server.worker import Resources, open_worker
+from ..server.embedded import open_own_worker
+from ..server.lifecycle import open_resources
 from ..settings import Settings
-from ..transport.accept import accept_forever, listen_tcp
+from ..tasks import background
+from ..transport.accept import accept_forever
 from ..transport.sockets import SocketLink
 from .scripts import Call, Script, ScriptedRuntime, current_link
-
-_HOST = "127.0.0.1"
 
 
 class FakeCluster:
@@ -87,7 +84,7 @@ class FakeCluster:
 
     def _run(self, folder: Path, started: Future[Callable[[], None]]) -> None:
         try:
-            trio.run(self._serve, Settings(state_dir=folder), started)
+            trio.run(self._serve, Settings(listen="127.0.0.1:0", state_dir=folder), started)
         except Exception as error:
             if started.done():
                 raise
@@ -100,14 +97,15 @@ class FakeCluster:
             current_link.set(link)
             await worker.https.serve(link, address)
 
-        trust = Trust(settings, _HOST)
-        resources = Resources(self._runtime, trust, Ledger(settings), Tokens())
-        async with open_worker(settings, resources) as worker:
-            with listen_tcp(_HOST, 0) as listener, trio.CancelScope() as accepting:
-                self.kubeconfig = trust.write_kubeconfig(listener.getsockname()[1])
-                token = trio.lowlevel.current_trio_token()
-                started.set_result(partial(token.run_sync_soon, accepting.cancel))
-                await accept_forever(listener, worker.connections, serve)
+        async with (
+            open_resources(settings) as resources,
+            open_own_worker(resources, self._runtime) as worker,
+            background() as connections,
+        ):
+            self.kubeconfig = resources.trust.write_kubeconfig()
+            token = trio.lowlevel.current_trio_token()
+            started.set_result(partial(token.run_sync_soon, connections.cancel_scope.cancel))
+            await accept_forever(resources.listeners[0], connections, serve)
 
 
 def _words(words: Sequence[str]) -> list[str]:

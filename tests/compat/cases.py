@@ -69,7 +69,7 @@ class AuditedServer(ServerProcess):
         super().__init__(folder, *flags, program=program, cwd=folder.parent)
 
     def scrape(self):
-        return ask(self, "http/1.1", "/metrics")[1].decode()
+        return self.request("/metrics").body.decode()
 
     def counts(self):
         found = re.findall(r"(?m)^(streamsrv_\w+_total\S*) (.+)", self.scrape())

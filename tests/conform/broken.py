@@ -3,7 +3,6 @@
 import sys
 from dataclasses import replace
 
-from streamsrv.cli import main
 from streamsrv.protocols import portforward, remotecommand
 from streamsrv.protocols.status import Exited
 from streamsrv.runtime.local.console import Console
@@ -15,6 +14,7 @@ from streamsrv.transport.sockets import SocketLink
 from streamsrv.transport.spdy import SpdyConnection
 from streamsrv.transport.websocket import WebSocketConnection
 from streamsrv.unix.children import ChildProcess
+from tests.support.patched import main
 
 
 def alter_arguments(owner, name, alter):
@@ -95,5 +95,5 @@ def misses_log_rotation():
 
 
 if __name__ == "__main__":
-    globals()[sys.argv.pop(1)]()
-    main()
+    globals()[fault := sys.argv.pop(1)]()
+    main(fault)

@@ -9,9 +9,9 @@ import pytest
 from websockets.exceptions import InvalidStatus
 from websockets.sync.client import connect as websocket
 
-from streamsrv import Pod, Refused
-from streamsrv.relay.tokens import PendingRequest, Tokens
-from streamsrv.request import Request
+from streamsrv import Refused
+from streamsrv.relay.tokens import Tokens
+from streamsrv.request import Request, StreamingCall
 from streamsrv.runtime.cri import api_pb2 as api
 
 
@@ -73,7 +73,7 @@ def test_refusals(url_of, sleeper):
 
 
 async def test_a_token_lasts_a_minute_and_then_frees_its_place(mock_clock):
-    tokens, pending = Tokens(), PendingRequest(Request(verb="exec"), Pod("demo", []))
+    tokens, pending = Tokens(), StreamingCall(Request(verb="exec"), "id")
     first, second, *_ = [tokens.issue(pending).split("/")[1:] for _ in range(1000)]
     mock_clock.jump(59)
     assert tokens.redeem(first) == pending

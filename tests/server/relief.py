@@ -1,15 +1,10 @@
 """Workers in this process that take turns on one listening socket, as they do across a reload."""
 
-import socket
-
 import trio
 
-from streamsrv.observe.ledger import Ledger
-from streamsrv.relay.tokens import Tokens
-from streamsrv.server.trust import Trust
-from streamsrv.server.worker import Resources, open_worker
+from streamsrv.server.embedded import open_own_worker
+from streamsrv.server.lifecycle import open_resources
 from streamsrv.tasks import background
-from streamsrv.transport.accept import accept_forever
 
 from .clocked import CatRuntime, ClockedServer
 
@@ -38,22 +33,20 @@ class Relief(ClockedServer):
 
     async def _work(self, task_status):
         self._workers += 1
-        async with open_worker(self._settings, self._resources) as worker:
+        async with open_own_worker(self._resources, CatRuntime()) as worker:
+            worker.accept([self._resources.listeners[0].dup()])
             with trio.CancelScope() as self._accepting:
                 task_status.started()
-                await accept_forever(self._listener.dup(), worker.connections, worker.https.serve)
-            await worker.https.drain()
+                await trio.sleep_forever()
+            await worker.retire()
         self._workers -= 1
 
     async def _serve(self):
         self.state.mkdir()
-        trust = Trust(self._settings, "127.0.0.1")
-        self._resources = Resources(CatRuntime(), trust, Ledger(self._settings), Tokens())
-        with socket.create_server(("127.0.0.1", 0)) as self._listener:
-            trust.write_kubeconfig(self._listener.getsockname()[1])
-            async with background() as self._nursery:
-                await self._nursery.start(self._work)
-                self._token.set_result(trio.lowlevel.current_trio_token())
-                await self._stop.wait()
-                if self._clock:
-                    self._clock.autojump_threshold = 0
+        async with open_resources(self._settings) as self._resources, background() as self._nursery:
+            self._resources.trust.write_kubeconfig()
+            await self._nursery.start(self._work)
+            self._token.set_result(trio.lowlevel.current_trio_token())
+            await self._stop.wait()
+            if self._clock:
+                self._clock.autojump_threshold = 0

@@ -3,12 +3,14 @@
 import json
 import ssl
 from datetime import timedelta
+from functools import partial
 
 import pytest
 
 from streamsrv.certs.authority import Authority
 from streamsrv.server.trust import OWNER
 
+from .observing import json_lines
 from .wire import WAYS, ask, credentials, exec_path
 
 POD = "/api/v1/namespaces/default/pods/sleeper"
@@ -27,26 +29,31 @@ ROUTES = [
 ]
 
 
+def issue_user(server, folder, name, groups=(), authority=None, **options):
+    pair = Authority(authority or server.state).issue_client(name, groups, **options)
+    for suffix, pem in zip(("crt", "key"), pair, strict=True):
+        (folder / f"user.{suffix}").write_bytes(pem)
+    return credentials(server, "user", folder)
+
+
 @pytest.fixture
 def user(server, tmp_path):
-    def issue(name, groups=(), authority=server.state, **options):
-        pair = Authority(authority).issue_client(name, groups, **options)
-        for suffix, pem in zip(("crt", "key"), pair, strict=True):
-            (tmp_path / f"user.{suffix}").write_bytes(pem)
-        return credentials(server, "user", tmp_path)
-
-    return issue
+    return partial(issue_user, server, tmp_path)
 
 
 @pytest.mark.parametrize("way", WAYS)
 @pytest.mark.parametrize("status", [401, 403])
-def test_no_route_is_open(server, user, audit, way, status):
-    tls = credentials(server, None) if status == 401 else user("mallory", ["system:masters"])
+def test_no_route_is_open(clocked, tmp_path, way, status):
+    server = clocked(audit_log=tmp_path / "audit", allow_user=["alice"])
+    tls = credentials(server, None)
+    if status == 403:
+        tls = issue_user(server, tmp_path, "mallory", ["system:masters"])
     claims = {"authorization": "Bearer x", "x-remote-user": "alice", "impersonate-user": "alice"}
     for path in ROUTES:
         method = "POST" if path.startswith("/run/") and way in ("http/1.1", "h2") else "GET"
         assert ask(server, way, path, method, claims, tls)[0] == status, path
-    assert [line["outcome"] for line in audit(len(ROUTES))] == ["refused"] * len(ROUTES)
+    outcomes = [line["outcome"] for line in json_lines(tmp_path / "audit")]
+    assert outcomes == ["refused"] * len(ROUTES)
 
 
 def test_each_dialect_refuses_in_its_own_way(server, user):

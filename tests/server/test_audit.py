@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 
 import pytest
 
-from streamsrv.observe.audit import AuditLog
+from streamsrv.observe.audit import AuditLog, audit_line
 from streamsrv.request import Request
 from tests.support.kubectl import Kubectl
 
@@ -130,7 +130,7 @@ def test_it_follows_rotation_and_refuses_sessions_while_it_cannot(start, tmp_pat
         assert run() == (503, b"the audit log cannot be written: Is a directory")
         assert not (tmp_path / "ran").exists()
         assert session.finish()["status"] == "Success"
-    assert f"completed line of {started['id']}" in server.log
+    server.wait_for_log(f"completed line of {started['id']}")
 
     log.rmdir()
     assert run() == (200, b"")
@@ -140,7 +140,7 @@ def test_it_follows_rotation_and_refuses_sessions_while_it_cannot(start, tmp_pat
 def test_half_a_line_left_by_a_crash_does_not_spoil_the_next(tmp_path):
     (path := tmp_path / "audit").write_bytes(b'{"time": "20')
     with closing(AuditLog(path)) as log:
-        log.write(Request("peer"), "started")
+        log.append(audit_line(Request("peer"), "started"))
     assert json.loads(path.read_bytes().splitlines()[1])["peer"] == "peer"
 
 
@@ -148,8 +148,8 @@ def test_a_full_pipe_is_an_error_and_does_not_spoil_the_next_line(tmp_path):
     os.mkfifo(path := tmp_path / "audit")
     with closing(AuditLog(path)) as log, open(path, "rb", buffering=0) as reader:
         with pytest.raises(BlockingIOError):
-            log.write(Request("peer", command=["x" * 2**21]), "started")
+            log.append(audit_line(Request("peer", command=["x" * 2**21]), "started"))
         received = reader.read(2**21)
-        log.write(Request("next"), "started")
+        log.append(audit_line(Request("next"), "started"))
         received += reader.read(2**21)
     assert json.loads(received.splitlines()[1])["peer"] == "next"

@@ -4,7 +4,7 @@ made short: by its rlimits, or by mounts in a namespace of its own."""
 import os
 import resource
 import subprocess
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import pytest
@@ -23,13 +23,17 @@ def with_mounts(script):
 
 
 @contextmanager
-def limited(server, kind, most):
-    soft, hard = resource.prlimit(server.pid, kind)
-    resource.prlimit(server.pid, kind, (most, hard))
+def limited(pid, kind, most):
+    soft, hard = resource.prlimit(pid, kind)
+    resource.prlimit(pid, kind, (most, hard))
     try:
         yield
     finally:
-        resource.prlimit(server.pid, kind, (soft, hard))
+        resource.prlimit(pid, kind, (soft, hard))
+
+
+def descriptors_of(pid):
+    return settled(lambda: len(os.listdir(f"/proc/{pid}/fd")))
 
 
 def attempt(server, **flags):
@@ -44,36 +48,53 @@ def attempt(server, **flags):
     return status.get("message", status["status"])
 
 
-def test_descriptors(start, tmp_path):
+def test_descriptors_of_the_supervisor(start, tmp_path):
     server = start(f"--audit-log={tmp_path}/audit")
     with Exec(server, "cat") as session:
         session.echoes(b"before")
-        usual = settled(lambda: server.descriptors)
-        # Each step runs out at another point: the socket, a pipe, the terminal, the fork.
+        usual, in_all = descriptors_of(server.pid), server.descriptors
+        # Each step runs out at another point: a pipe, the terminal, the fork.
         for tty in (0, 1):
             results = []
             for spare in range(12):
-                with limited(server, resource.RLIMIT_NOFILE, usual + spare):
+                with limited(server.pid, resource.RLIMIT_NOFILE, usual + spare):
                     results.append(attempt(server, tty=tty))
                     session.echoes(b"%d%d" % (tty, spare))
                 wait_until(lambda: len(server.children) == 2)
             assert "Too many open files" in results[0]
             assert all("Too many open files" in result for result in set(results) - {"Success"})
         assert attempt(server) == "Success"
-        wait_until(lambda: server.descriptors <= usual)
+        wait_until(lambda: server.descriptors <= in_all)
     ids = [line["id"] for line in json_lines(tmp_path / "audit") if line["command"] == ["true"]]
     assert len(ids) == 2 * len(set(ids)) == 2 * 25
 
 
+def test_a_worker_refuses_sessions_before_they_use_up_its_descriptors(start):
+    server = start()
+    with limited(server.worker, resource.RLIMIT_NOFILE, 80), ExitStack() as stack:
+        sessions = []
+        with pytest.raises(InvalidStatus) as refused:
+            for _ in range(80):
+                sessions.append(stack.enter_context(Exec(server, "cat")))
+                sessions[-1].echoes(b"started")
+        response = refused.value.response
+        assert (response.status_code, b"Too many open files" in response.body) == (503, True)
+        assert server.metric("streamsrv_active_sessions") == len(sessions) > 5
+        assert all(session.finish()["status"] == "Success" for session in sessions)
+    with limited(server.worker, resource.RLIMIT_NOFILE, descriptors_of(server.worker)):
+        assert "Too many open files" in attempt(server)
+    assert attempt(server) == "Success"
+
+
 def test_a_certificate_that_changed_while_descriptors_were_out_is_loaded_later(start):
     server = start()
-    usual = settled(lambda: server.descriptors)
+    usual = descriptors_of(server.worker)
     (server.state / "ca.crt").touch()
-    with limited(server, resource.RLIMIT_NOFILE, usual + 1):
+    with limited(server.worker, resource.RLIMIT_NOFILE, usual + 1):
         assert ask(server, "http/1.1", "/healthz")[0] == 200
-    assert "keeping the old certificates" in server.log
+    server.wait_for_log("keeping the old certificates")
     assert ask(server, "http/1.1", "/healthz")[0] == 200
-    assert "reloaded the certificates" in server.log
+    server.wait_for_log("reloaded the certificates")
 
 
 def test_terminals(start):
@@ -169,4 +190,4 @@ def test_disk_under_the_state_folder(start, tmp_path):
     mount = "mount -t tmpfs -o size=4k tmpfs disk; echo >disk/ballast"
     server = start("--state-dir=disk", program=with_mounts(mount), cwd=tmp_path, wait=False)
     assert server.process.wait(30) == 1
-    assert "disk: No space left on device" in server.log
+    server.wait_for_log("disk: No space left on device")

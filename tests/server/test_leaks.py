@@ -8,6 +8,7 @@ import tracemalloc
 from collections import defaultdict
 
 import pytest
+import trio
 
 from streamsrv import limits
 from tests.support.census import free_what_is_not_leaked
@@ -74,13 +75,17 @@ def left_with_http2_streams_open(server):
     ],
 )
 def test_no_task_descriptor_or_allocation_is_left(clocked, caplog, tmp_path, connection):
+    def sessions_are_audited():
+        log = (tmp_path / "audit").read_bytes()
+        return log.count(b'"started"') == log.count(b'"completed"') + log.count(b'"disconnected"')
+
     def after(rounds):
         for _ in range(rounds):
             connection(server)
         server.advance(limits.CLOSE_TIMEOUT)
-        tasks = server.metric("streamsrv_tasks")
-        server.advance(limits.CLOSE_TIMEOUT)
+        wait_until(lambda: server.advance(limits.CLOSE_TIMEOUT) or sessions_are_audited())
         server.call(free_what_is_not_leaked)
+        tasks = server.call(lambda: trio.lowlevel.current_statistics().tasks_living)
         return tasks, len(os.listdir("/proc/self/fd"))
 
     caplog.set_level(logging.ERROR)  # pytest keeps each record

@@ -1,6 +1,5 @@
 """Starting, SIGTERM, and starting again after `kill -9`."""
 
-import signal
 import socket
 import subprocess
 
@@ -97,13 +96,6 @@ def test_clients_that_read_nothing_do_not_hold_up_shutdown(start):
         settled(lambda: server.metric("streamsrv_bytes_total"))
         server.process.terminate()
         assert server.process.wait(20) == 0
-
-
-def test_sighup_changes_nothing(server):
-    with Exec(server, "cat") as session:
-        server.process.send_signal(signal.SIGHUP)
-        assert server.request("/healthz").status == 200
-        session.echoes(b"still here")
 
 
 def test_after_kill_9_no_pod_runs_twice(start):

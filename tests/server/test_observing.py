@@ -64,6 +64,7 @@ def fail_loudly(server):
 
 def test_text_logs_cannot_be_forged(server):
     fail_loudly(server)
+    server.wait_for_log("evil")
     (line,) = [line for line in server.log.splitlines() if "evil" in line]
     assert re.match(r"[\d-]{10} [\d:]{8} WARNING exec in default/sleeper by streamsrv-client", line)
     assert "\x1b" not in server.log
@@ -84,7 +85,7 @@ def test_every_flag_has_a_variable(option, monkeypatch):
         return command.make_context("serve", list(args)).params[option.name]
 
     (flag,) = option.opts
-    other = "192.0.2.7" if flag == "--node-ip" else "4321"
+    other = "192.0.2.7" if flag == "--node-ip" else "87654321"
     value = "true" if option.is_flag else getattr(option.type, "choices", [other])[-1]
     default, from_flag = parsed(), parsed(flag, *([] if option.is_flag else [value]))
     monkeypatch.setenv("STREAMSRV_" + flag[2:].replace("-", "_").upper(), value)

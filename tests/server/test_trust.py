@@ -16,6 +16,7 @@ from streamsrv.certs.files import write_atomically
 from streamsrv.server.trust import OWNER
 from tests.support.kubectl import Kubectl
 from tests.support.tools import need
+from tests.support.waiting import wait_until
 
 from .wire import Exec, ask, connect, credentials
 
@@ -90,7 +91,7 @@ def test_a_running_server_renews_too(clocked):
     kubeconfig = server.kubeconfig.read_bytes()
     (server.state / "client.crt").unlink()
     server.advance(limits.RENEWAL_INTERVAL)
-    assert server.kubeconfig.read_bytes() != kubeconfig
+    wait_until(lambda: server.kubeconfig.read_bytes() != kubeconfig)
     assert server.request("/healthz").status == 200
 
 
@@ -145,6 +146,7 @@ def test_own_certificates_are_used_and_reload_under_a_session(start, tmp_path):
     with Exec(server, "cat", tls=tls("one-user", "one")) as session:
         (tmp_path / "tls.crt").write_text("half written")
         assert (status("one-user", "one"), status("one-user", "one")) == (200, 200)
+        server.wait_for_log("keeping the old certificates")
         assert server.log.count("keeping the old certificates") == 1
         install("two")
         assert status("two-user", "two") == 200

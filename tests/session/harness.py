@@ -4,7 +4,7 @@ Connections are real ones over a link in memory. The test plays the command's pa
 """
 
 import json
-from contextlib import asynccontextmanager, closing
+from contextlib import asynccontextmanager
 
 import trio
 import trio.testing
@@ -16,7 +16,7 @@ from streamsrv.api.exchange import Peer, UpgradeExchange
 from streamsrv.api.index import PodIndex
 from streamsrv.api.streaming import Streaming
 from streamsrv.certs.contexts import Identity
-from streamsrv.observe.ledger import Ledger
+from streamsrv.observe.serverledger import ServerLedger
 from streamsrv.protocols.remotecommand import V5, WEBSOCKET_VERSIONS, Stream
 from streamsrv.session.sessions import Sessions
 from streamsrv.tasks import background
@@ -140,11 +140,26 @@ async def read_to_end(stream):
     return b"".join([bytes(data) async for data in stream])
 
 
+class MemoryAudit:
+    """In place of the audit log's queue, whose thread the mock clock would not wait for."""
+
+    def __init__(self):
+        self.lines = []
+        self.add = self.lines.append
+
+    async def write(self, line):
+        self.add(line)
+
+    async def flush(self):
+        pass
+
+
 class Node:
-    def __init__(self, settings, ledger, nursery):
+    def __init__(self, settings, nursery):
+        self._audit = MemoryAudit()
+        ledger = ServerLedger(settings.max_sessions, self._audit, None)
         self.runtime = PuppetRuntime()
         self.sessions = Sessions(ledger, Budget(settings.buffer_budget), settings.idle_timeout)
-        self._audit_log = settings.audit_log
         self._nursery = nursery
         index, access = PodIndex(self.runtime), Access(settings, OWNER, None)
         streaming = Streaming(settings, self.runtime, index, self.sessions, nursery)
@@ -153,7 +168,7 @@ class Node:
 
     @property
     def outcomes(self):
-        return [json.loads(line)["outcome"] for line in self._audit_log.read_text().splitlines()]
+        return [json.loads(line.text)["outcome"] for line in self._audit.lines]
 
     def connect(self, path, transport, protocol):
         async def run():
@@ -190,8 +205,6 @@ async def open_stream(connection, **headers):
 
 @asynccontextmanager
 async def open_node(folder, **settings):
-    settings = Settings(audit_log=folder / "audit", **settings)
-    settings.audit_log.unlink(missing_ok=True)
-    with closing(Ledger(settings)) as ledger, trio.fail_after(10 * 3600):
+    with trio.fail_after(10 * 3600):
         async with background() as nursery:
-            yield Node(settings, ledger, nursery)
+            yield Node(Settings(state_dir=folder, **settings), nursery)

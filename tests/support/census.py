@@ -14,8 +14,7 @@ import urllib.parse
 import trio
 import trio.testing
 
-from streamsrv.cli import main
-
+from .patched import main
 from .waiting import wait_until
 
 PROGRAM = [sys.executable, "-m", __name__]
@@ -28,8 +27,10 @@ def live_objects(server):
         return re.findall(r"(?m)^live objects: (\d+)\n", server.log)
 
     known = len(answers())
-    os.kill(server.pid, signal.SIGUSR1)
-    return int(wait_until(lambda: answers()[known:], what="the count of objects")[0])
+    for pid in (pids := server.pids):
+        os.kill(pid, signal.SIGUSR1)
+    wait_until(lambda: len(answers()) == known + len(pids), what="the count of objects")
+    return sum(map(int, answers()[known:]))
 
 
 def free_what_is_not_leaked():

@@ -3,6 +3,7 @@ import os
 import re
 import signal
 import subprocess
+from contextlib import suppress
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -31,6 +32,10 @@ class ServerView:
     def log(self):
         return self._log.read_text(errors="replace")
 
+    def wait_for_log(self, text):
+        """The server writes its log from a thread, so a line can come after what it reports."""
+        wait_until(lambda: text in self.log, what=f"{text!r} in {self._log}")
+
     def request(self, path, method="GET", headers=None, body=None, tls=None):
         """One HTTP/1.1 request by the standard library's client; the answer gets a `body`."""
         context = tls or load_kubeconfig(self.kubeconfig).endpoint().tls
@@ -52,18 +57,56 @@ class ServerView:
         return sum(float(line.rpartition(" ")[2]) for line in lines if line.startswith(name))
 
     @property
+    def workers(self):
+        """The pids of the worker processes, oldest first."""
+        return [pid for pid in _children(self.pid) if _read(pid, "cmdline").endswith("\0worker\0")]
+
+    @property
+    def worker(self):
+        """The pid of the only worker."""
+        (pid,) = self.workers
+        return pid
+
+    @property
+    def pids(self):
+        return [self.pid, *self.workers]
+
+    @property
     def memory(self):
-        status = Path(f"/proc/{self.pid}/status").read_text()
-        return int(re.search(r"VmRSS:\s*(\d+)", status)[1]) * 1024
+        """The resident memory of all the server's processes."""
+        found = (re.search(r"VmRSS:\s*(\d+)", _read(pid, "status")) for pid in self.pids)
+        return sum(int(match[1]) * 1024 for match in found if match)
 
     @property
     def descriptors(self):
-        return len(os.listdir(f"/proc/{self.pid}/fd"))
+        return sum(len(os.listdir(f"/proc/{pid}/fd")) for pid in self.pids)
 
     @property
     def children(self):
-        listing = Path(f"/proc/{self.pid}/task/{self.pid}/children")
-        return set(map(int, listing.read_text().split()))
+        """The pods and commands that are children of any of the server's processes."""
+        pids = self.pids
+        return {child for pid in pids for child in _children(pid)} - set(pids)
+
+    def reload(self):
+        """Send SIGHUP, and wait for the outcome. Returns whether it was a success."""
+
+        def outcomes():
+            return re.findall(r"(?m)(reloaded$|cannot reload)", self.log)
+
+        known = len(outcomes())
+        os.kill(self.pid, signal.SIGHUP)
+        return wait_until(lambda: outcomes()[known:], 90, "the reload")[0] == "reloaded"
+
+
+def _read(pid, name):
+    """A file in /proc, or nothing if the process has gone."""
+    with suppress(FileNotFoundError, ProcessLookupError):
+        return Path(f"/proc/{pid}/{name}").read_text(errors="replace")
+    return ""
+
+
+def _children(pid):
+    return list(map(int, _read(pid, f"task/{pid}/children").split()))
 
 
 class ServerProcess(ServerView):

@@ -1,0 +1,92 @@
+"""`streamsrv worker`: the child process that `streamsrv serve` starts. It is not for users."""
+
+import gc
+import os
+import signal
+import socket
+import stat
+
+import click
+import trio
+
+from ..api.access import Reviewer
+from ..control import messages
+from ..control.runtime import RemoteRuntime
+from ..control.socket import ControlSocket
+from ..errors import ConfigError
+from ..observe.logqueue import configure_logging
+from ..runtime.base import Runtime
+from ..runtime.oci.scratch import clean_up
+from ..server.supervised import SupervisedWorker
+from ..tasks import background
+from ..unix.parent import continue_when_parent_dies
+
+_STDIN, _STDOUT, _STDERR = range(3)
+
+
+@click.command("worker", hidden=True)
+def command() -> None:
+    """Serve connections for the `streamsrv serve` that started this process."""
+    if not stat.S_ISSOCK(os.fstat(_STDIN).st_mode):
+        raise ConfigError("a worker is started by streamsrv serve, not by hand")
+    for number in signal.SIGHUP, signal.SIGINT, signal.SIGTERM:
+        signal.signal(number, lambda *_: None)  # the supervisor gets these too, and decides
+    continue_when_parent_dies()
+    with socket.socket(fileno=os.dup(_STDIN)) as sock:
+        with open(os.devnull) as null:
+            os.dup2(null.fileno(), _STDIN)  # so that no child inherits the socket
+        trio.run(_serve, sock)
+
+
+async def _serve(sock: socket.socket) -> None:
+    async def ignore(message: messages.Message) -> None:
+        pass
+
+    def on_ready() -> None:
+        os.dup2(_STDOUT, _STDERR)
+        gc.freeze()  # spare later collections from walking the objects of start-up
+
+    control = ControlSocket(sock, "the server", ignore)
+    async with background() as nursery:
+        nursery.start_soon(control.run)
+        hello = messages.Hello([messages.VERSION])
+        config, descriptors = await control.call_for_descriptors(hello, messages.WorkerConfig)
+        log = configure_logging(config.options.log_format, config.options.log_level, _STDOUT)
+        worker = SupervisedWorker(control, config, log)
+        runtime, reviewer = _make_runtime(config, control), _make_reviewer(config.options)
+        await worker.run(runtime, reviewer, descriptors, on_ready)
+        with trio.move_on_after(1):
+            await control.drain()
+        if control.closed.is_set():
+            worker.ledger.audit_unreported()
+            if config.scratch:
+                await clean_up(config.scratch, None)
+
+
+def _make_runtime(config: messages.WorkerConfig, control: ControlSocket) -> Runtime:
+    choice = config.options.runtime
+    if choice.kind == "process":
+        return RemoteRuntime(control)
+    if choice.kind == "oci":
+        from ..runtime.oci.runtime import OciRuntime
+
+        assert choice.root
+        return OciRuntime(choice.root, choice.binary or "runc", scratch=config.scratch)
+    from ..runtime.cri.runtime import CriRuntime
+
+    return CriRuntime(
+        choice.endpoint, choice.exec_via, choice.root, choice.binary, scratch=config.scratch
+    )
+
+
+def _make_reviewer(options: messages.WorkerOptions) -> Reviewer | None:
+    if not options.cluster_kubeconfig:
+        return None
+    from ..cluster.api import ApiClient
+    from ..cluster.reviews import ClusterReviewer
+
+    if options.node_certificate:
+        return ClusterReviewer(
+            ApiClient.as_node(options.cluster_kubeconfig, options.node_certificate)
+        )
+    return ClusterReviewer(ApiClient.from_kubeconfig(options.cluster_kubeconfig))

@@ -1,0 +1,205 @@
+"""Keeping a worker process serving: replacing one that dies or freezes, and reloading."""
+
+import logging
+import os
+import signal
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+
+import trio
+
+from ..control import messages
+from ..errors import ConfigError, StreamError, Unavailable
+from ..observe.logqueue import LogQueue
+from ..observe.metrics import Metrics
+from ..request import StreamingCall
+from ..runtime.base import Runtime
+from ..settings import Settings
+from ..tasks import Notifier, background
+from ..unix.children import as_subreaper, own_children
+from .lifecycle import Server, open_resources, serving
+from .scratch import open_scratch_root
+from .systemd import ServiceManager
+from .workerhost import DISCONNECT_SIGNALS, WorkerHost
+from .workerprocess import WorkerProcess
+
+logger = logging.getLogger(__name__)
+
+MAX_WORKERS = 32  # each reload leaves an old one until its sessions end
+_FIRST_RETRY, _LONGEST_RETRY = 0.1, 5
+_EXIT_TIMEOUT = 15  # after the grace period, for a worker to fail its sessions and hang up its jobs
+
+
+class Supervisor:
+    """Runs a server whose connections are served by child processes. `streamsrv serve` owns it.
+
+    One worker is current: it takes new connections. Old ones only finish what they have.
+    Set `state_lock` to the state folder's lock, and then enter `serving` once. `reload` may be
+    called at any time, also before that.
+    """
+
+    def __init__(self, log: LogQueue, service_manager: ServiceManager) -> None:
+        self.state_lock = -1
+        self._log = log
+        self._service_manager = service_manager
+        self._workers: set[WorkerProcess] = set()
+        self._current: WorkerProcess | None = None
+        self._reload_wanted = False
+        self._replacing = trio.CancelScope()
+        self._changed = Notifier()
+
+    def reload(self) -> None:
+        self._reload_wanted = True
+        self._changed.notify()
+
+    @asynccontextmanager
+    async def serving(
+        self, settings: Settings, options: messages.WorkerOptions, runtime: Runtime | None
+    ) -> AsyncIterator[Server]:
+        """`runtime` has the local pods, and runs here. Without it, each worker makes its own."""
+        async with AsyncExitStack() as stack:  # it unwinds in reverse, so the workers end first
+            resources = await stack.enter_async_context(open_resources(settings))
+            services, scratch = await stack.enter_async_context(background()), None
+            if runtime:
+                await services.start(runtime.run)
+                services.start_soon(self._announce_changes, runtime)
+            else:
+                policy = DISCONNECT_SIGNALS[settings.on_disconnect]
+                scratch = await stack.enter_async_context(
+                    open_scratch_root(settings.state_dir, policy)
+                )
+                await services.start(self._reap_orphans)
+            self._host = WorkerHost(
+                resources, self.state_lock, options, self._log, runtime, scratch
+            )
+            self._metrics: Metrics = resources.ledger.metrics
+            self._metrics.worker_pids = lambda: [worker.pid for worker in self._workers.copy()]
+            self._nursery = await stack.enter_async_context(background())
+            try:
+                self._current = await self._start_worker()
+            except StreamError as error:
+                raise ConfigError(str(error).removeprefix("the worker could not start: ")) from None
+            self._nursery.start_soon(self._keep_replacing)
+            yield await stack.enter_async_context(
+                serving(resources, self, options.runtime.endpoint)
+            )
+
+    async def check_call(self, call: StreamingCall) -> None:
+        """While the worker is being replaced this waits, so the caller must set a deadline."""
+        while not self._replacing.cancel_called:
+            if not (worker := self._current) or worker.control.closed.is_set():
+                await self._changed.wait()
+                continue
+            try:
+                await worker.control.call(messages.CheckCall(call))
+                return
+            except Unavailable:
+                if not worker.control.closed.is_set():
+                    raise
+        raise Unavailable("the server is shutting down")
+
+    async def shut_down(self, grace: trio.CancelScope) -> None:
+        self._replacing.cancel()
+        for worker in self._workers:
+            if worker.lifetime.state == "starting":
+                worker.kill("was stopped with the server")
+            worker.dismiss(messages.StopAdmitting())
+        with grace:
+            await self._wait_until_no_workers()
+        for worker in self._workers:
+            worker.control.notify(messages.FailSessions())
+        with trio.move_on_after(_EXIT_TIMEOUT):
+            await self._wait_until_no_workers()
+
+    async def _keep_replacing(self) -> None:
+        pause = _FIRST_RETRY
+        with self._replacing:
+            while True:
+                while self._current and not self._reload_wanted:
+                    await self._changed.wait()
+                if self._reload_wanted:
+                    await self._reload()
+                    continue
+                try:
+                    self._make_current(await self._start_worker())
+                    pause = _FIRST_RETRY
+                except StreamError as error:
+                    logger.error("no worker is serving: %s", error)
+                    with trio.move_on_after(pause):
+                        while not self._reload_wanted:
+                            await self._changed.wait()
+                    pause = min(2 * pause, _LONGEST_RETRY)
+
+    async def _reload(self) -> None:
+        self._reload_wanted = False
+        self._service_manager.reloading()
+        try:
+            if len(self._workers) >= MAX_WORKERS and self._current:
+                raise StreamError(f"{MAX_WORKERS} workers still have sessions, which is the limit")
+            self._make_current(await self._start_worker())
+            level, outcome, status = logging.INFO, "completed", "reloaded"
+        except StreamError as error:
+            level, outcome, status = logging.ERROR, "failed", f"cannot reload: {error}"
+        self._metrics.reloads.labels(outcome).inc()
+        logger.log(level, "%s", status)
+        self._service_manager.ready(status)
+
+    def _make_current(self, worker: WorkerProcess) -> None:
+        if self._current:
+            self._current.dismiss(messages.Retire())
+        self._current = worker
+        self._changed.notify()
+
+    async def _start_worker(self) -> WorkerProcess:
+        try:
+            worker = WorkerProcess(self._host.handle)
+        except OSError as error:
+            raise StreamError(f"the worker could not start: {error.strerror}") from None
+        self._workers.add(worker)
+        self._metrics.workers.inc()
+        self._nursery.start_soon(self._run_worker, worker)
+        await worker.lifetime.wait_while("starting")
+        if worker.lifetime.state == "ended":
+            raise StreamError(f"the worker {worker.failure}")
+        logger.info("worker %d is ready", worker.pid)
+        return worker
+
+    async def _run_worker(self, worker: WorkerProcess) -> None:
+        try:
+            await worker.run()
+            if worker.was_ready and worker.failure:
+                logger.error("worker %d %s", worker.pid, worker.failure)
+            elif worker.was_ready:
+                logger.info("worker %d has finished", worker.pid)
+            if worker is self._current and not self._replacing.cancel_called:
+                self._metrics.worker_restarts.labels(
+                    "frozen" if worker.was_frozen else "died"
+                ).inc()
+        finally:
+            if worker is self._current:
+                self._current = None
+            self._workers.remove(worker)
+            self._metrics.workers.dec()
+            self._changed.notify()
+            with trio.CancelScope(shield=True):
+                await self._host.take_back(worker)
+
+    async def _wait_until_no_workers(self) -> None:
+        while self._workers:
+            await self._changed.wait()
+
+    async def _announce_changes(self, runtime: Runtime) -> None:
+        while True:
+            await runtime.wait_for_change()
+            for worker in self._workers:
+                if worker.was_ready:
+                    worker.control.notify(messages.PodsChanged())
+
+    async def _reap_orphans(self, task_status: trio.TaskStatus[None]) -> None:
+        """Adopt the commands of workers that end. Unreaped, they would keep a pod from stopping."""
+        with as_subreaper(), trio.open_signal_receiver(signal.SIGCHLD) as exits:
+            task_status.started()
+            async for _ in exits:
+                with suppress(OSError):
+                    for pid in own_children() - {worker.pid for worker in self._workers}:
+                        os.waitpid(pid, os.WNOHANG)
