@@ -6,9 +6,9 @@ check the real pauses.
 
 import trio
 
+from streamsrv.cli import main
 from streamsrv.cluster import events
 from streamsrv.cluster.backoff import Backoff
-from tests.support.patched import main
 
 PAUSE = 0.5
 
@@ -23,4 +23,4 @@ if __name__ == "__main__":
     # An event is still given up on after the same time.
     events._TRIES = int(events._TRIES * events.RETRY_INTERVAL / PAUSE)
     events.RETRY_INTERVAL = PAUSE
-    main()
+    main(prog_name="streamsrv")
