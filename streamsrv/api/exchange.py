@@ -1,6 +1,5 @@
 """An HTTP request and its response, the same over HTTP/1.1, HTTP/2 and upgrades."""
 
-import codecs
 import json
 import re
 from abc import ABC, abstractmethod
@@ -118,19 +117,18 @@ def parse_query(query: bytes) -> dict[str, list[str]]:
         # A command's arguments may be any bytes, so those that are not UTF-8 must be preserved.
         text = query.decode(errors="surrogateescape")
         return parse_qs(text, keep_blank_values=True, errors="surrogateescape")
+    # `parse_qs` loops over the escapes in Python. This decodes all names and values in one call.
+    if b"%00" in query or b"\0" in query:
+        raise Refused(400, "a long query cannot contain a NUL byte")
+    fields = [field if b"=" in field else field + b"=" for field in query.split(b"&") if field]
+    joined = b"\0".join([field.replace(b"=", b"\0", 1) for field in fields])
+    escaped = joined.replace(b"+", b" ").replace(b"\\", b"\\\\").replace(b"%", b"\\x")
+    try:
+        decoded = escaped.decode("unicode_escape").encode("latin-1")
+    except UnicodeDecodeError:
+        raise Refused(400, "the query has a % that is not followed by two hex digits") from None
+    words = decoded.decode(errors="surrogateescape").split("\0")
     parameters: dict[str, list[str]] = {}
-    for field in filter(None, query.replace(b"+", b" ").split(b"&")):
-        name, _, value = field.partition(b"=")
-        parameters.setdefault(_unquote(name), []).append(_unquote(value))
+    for name, value in zip(words[::2], words[1::2], strict=False):
+        parameters.setdefault(name, []).append(value)
     return parameters
-
-
-def _unquote(text: bytes) -> str:
-    """Like `unquote`, which loops over the escapes in Python and is thirty times slower."""
-    if b"%" in text:
-        try:
-            escaped = text.replace(b"\\", b"\\\\").replace(b"%", b"\\x")
-            text = codecs.unicode_escape_decode(escaped)[0].encode("latin-1")
-        except UnicodeDecodeError:
-            raise Refused(400, "the query has a % that is not followed by two hex digits") from None
-    return text.decode(errors="surrogateescape")

@@ -64,6 +64,7 @@ class _Http1(H11Protocol):
     ) -> None:
         super().__init__(*_arguments(connection, tasks, send))
         self._drain = connection.drain
+        self._was_cut = False
 
     async def start(self, request: ParsedRequest) -> None:
         self.connection = request.parser
@@ -75,6 +76,10 @@ class _Http1(H11Protocol):
         await stream.handle(EndBody(STREAM_ID))
 
     async def _send_h11_event(self, event: Any) -> None:
+        if isinstance(event, h11.Response) and self.connection.our_state is not h11.SEND_RESPONSE:
+            self._was_cut = True  # while it sent the head, so Hypercorn follows it with a 500
+        if self._was_cut:
+            return
         if isinstance(event, h11.Response) and self._drain.started:
             headers = [*event.headers, (b"connection", b"close")]
             event = h11.Response(status_code=event.status_code, headers=headers)
@@ -90,7 +95,11 @@ async def serve_http1_request(connection: HttpConnection, request: ParsedRequest
         match event:
             case RawData(data):
                 outbox.write(data)
-                await outbox.drain()
+                try:
+                    await outbox.drain()
+                except STREAM_GONE:
+                    nursery.cancel_scope.cancel()
+                    await trio.lowlevel.checkpoint()
             case Updated(idle=True) | Closed():
                 reusable = isinstance(event, Updated) and not outbox.size
                 nursery.cancel_scope.cancel()

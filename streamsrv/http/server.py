@@ -15,7 +15,7 @@ from ..errors import Refused
 from ..observe.ledger import Ledger
 from ..request import Request
 from ..tasks import Notifier
-from ..transport.pacing import Pace, Share
+from ..transport.pacing import Share
 from ..transport.sockets import SocketLink
 from . import costs
 from .asgi import Handler
@@ -42,7 +42,7 @@ class HttpServer:
         self._ledger = ledger
         self._tls = tls
         self._unauthenticated: dict[trio.CancelScope, None] = {}  # oldest first
-        self._strangers_share, self._users_share = Share(), Share()
+        self._hellos_share, self._strangers_share, self._users_share = Share(), Share(), Share()
         self._drain = Drain()
         self._connections = 0
         self._connection_ended = Notifier()
@@ -98,7 +98,7 @@ class HttpServer:
     async def _handshake(self, link: SocketLink, context: ssl.SSLContext, address: str) -> bool:
         try:
             with trio.fail_after(limits.HANDSHAKE_TIMEOUT):
-                await _accept_tls(link, context, self._strangers_share.take)
+                await _accept_tls(link, context, self._hellos_share, self._strangers_share)
             return True
         except ssl.SSLCertVerificationError as error:
             why = f"bad client certificate: {error.verify_message}"
@@ -115,15 +115,21 @@ class HttpServer:
         self._ledger.record_refusal(request, metric_reason(refusal.status), str(refusal))
 
 
-async def _accept_tls(link: SocketLink, context: ssl.SSLContext, pace: Pace) -> None:
-    """`SocketLink.start_tls`, with each step paced. A silent peer holds no place in line."""
+async def _accept_tls(
+    link: SocketLink, context: ssl.SSLContext, first: Share, later: Share
+) -> None:
+    """`SocketLink.start_tls`, with each step taken from a share once its input has come.
+
+    The first step has its own share, so in a flood of new connections a client queues only once.
+    """
     link.socket = tls = context.wrap_socket(
         link.socket, server_side=True, do_handshake_on_connect=False
     )
-    wait = trio.lowlevel.wait_readable
+    wait, share = trio.lowlevel.wait_readable, first
     while True:
         await wait(tls)
-        await pace(costs.HANDSHAKE_STEP)
+        await share.take(costs.HANDSHAKE_STEP)
+        share = later
         try:
             return tls.do_handshake()
         except ssl.SSLWantReadError:

@@ -24,7 +24,7 @@ _PREFIX_SIZE = 256
 
 def cost_of(records: bytes) -> float:
     """What parsing these takes from a `Share`. Docker's JSON records are the dearest."""
-    return 0.05 + records.count(b"\n") / 1000 + records.count(b"\n{") / 200
+    return 0.05 + records.count(b"\n") / 400 + records.count(b"\n{") / 200
 
 
 class LogFiles:

@@ -1,0 +1,215 @@
+"""No input over HTTP makes one long turn of the loop. Work is counted, not timed."""
+
+import ssl
+from contextlib import ExitStack
+from urllib.parse import parse_qs
+
+import h11
+import hpack
+import pytest
+import trio
+from h2.errors import ErrorCodes
+from hyperframe.frame import PingFrame
+from hypothesis import given
+from hypothesis import strategies as st
+
+from streamsrv.api.exchange import parse_query
+from streamsrv.http import heads
+from streamsrv.http.fields import FieldDecoder
+from streamsrv.transport.pacing import PER_TURN, Share
+
+from . import floods
+from .turns import counting, frozen
+from .wire import Http2, ask, connect, credentials, dial, head, read_response, read_to_end
+
+CALLS_IN_A_TURN = 15_000  # a few milliseconds' worth
+HTTP2_FLOODS, HTTP1_FLOODS = floods.http2(3000), floods.http1(3000)
+
+
+def assert_spread_out(turns):
+    assert turns.most < CALLS_IN_A_TURN < turns.total / 2
+
+
+@pytest.mark.parametrize("stem", [None, "client"])
+@pytest.mark.parametrize("name", HTTP2_FLOODS)
+def test_a_flood_of_http2_frames(clocked, name, stem):
+    server = clocked()
+    with connect(server, credentials(server, stem), "h2") as sock, counting(server) as turns:
+        sock.sendall(floods.PREFACE + HTTP2_FLOODS[name] + PingFrame(0, b"all done").serialize())
+        received = b""
+        while b"all done" not in received:
+            received += (data := sock.recv(65536))
+            assert data
+    assert_spread_out(turns)
+
+
+@pytest.mark.parametrize("name", HTTP1_FLOODS)
+def test_a_flood_over_http1(clocked, name):
+    server = clocked()
+    with connect(server) as sock, counting(server) as turns:
+        sock.sendall(HTTP1_FLOODS[name] + head("/version", headers={"Connection": "close"}))
+        assert b'"major"' in read_to_end(sock)
+    assert_spread_out(turns)
+
+
+def test_a_repeated_header_is_refused_at_once(clocked):
+    server = clocked()
+    with Http2(server, credentials(server, None)) as client, counting(server) as turns:
+        client.flush()
+        client.socket.sendall(floods.repeated_header())
+        client.until(lambda: client.goaway)
+    assert (client.goaway.error_code, client.goaway.last_stream_id) == (
+        ErrorCodes.ENHANCE_YOUR_CALM,
+        0,
+    )
+    assert turns.total < CALLS_IN_A_TURN
+
+
+@pytest.mark.parametrize(
+    ("request_", "status"),
+    [
+        (head("/healthz")[:-2] + b"a:b\r\n" * 100_000 + b"\r\n", 431),
+        (head("/api/v1/pods?" + "a=b&" * 100_000), 413),
+        (head("/api/v1/pods?a=" + "%41" * 170_000), 200),
+        (head("/%41" * 100_000), 414),
+    ],
+    ids=["headers", "parameters", "escapes", "segments"],
+)
+def test_a_head_of_many_parts(clocked, request_, status):
+    server = clocked()
+    with connect(server) as sock, counting(server) as turns:
+        sock.sendall(request_)
+        assert read_response(sock).status == status
+    assert turns.most < CALLS_IN_A_TURN
+
+
+@pytest.mark.parametrize(
+    "request_",
+    [
+        head("/healthz", headers={"a": " " * 8000 + "\0"}),
+        head("/healthz", headers={"a": " " * 8000 + "\r "}),
+        floods.CHUNKED + b"1;" + b" " * 8000 + b"\nx\r\n",
+        floods.CHUNKED + b"0\r\na:" + b" " * 8000 + b"\0\r\n\r\n",
+    ],
+    ids=["NUL", "CR", "chunk", "trailer"],
+)
+def test_h11_never_sees_a_long_line_that_it_would_be_slow_to_reject(clocked, monkeypatch, request_):
+    sizes, receive = [0], h11.Connection.receive_data
+    monkeypatch.setattr(
+        h11.Connection, "receive_data", lambda *both: (sizes.append(len(both[1])), receive(*both))
+    )
+    with connect(clocked()) as sock:
+        sock.sendall(request_)
+        assert read_response(sock).status == 400
+    assert sum(sizes) < 1000
+
+
+def test_an_oversized_http2_frame_is_not_buffered_whole(clocked):
+    with Http2(clocked()) as client:
+        client.flush()
+        client.socket.sendall(b"\xff\xff\xff\0\0\0\0\0\1" + bytes(700_000))
+        client.until(lambda: client.goaway)
+    assert client.goaway.additional_data.decode() == heads.TOO_LARGE
+
+
+def test_handshakes_take_turns_and_those_that_stall_hold_up_nobody(clocked):
+    server, hello = clocked(), ssl.MemoryBIO()
+    with pytest.raises(ssl.SSLWantReadError):
+        credentials(server).wrap_bio(ssl.MemoryBIO(), hello, False, "localhost").do_handshake()
+    hello = hello.read()
+    with ExitStack() as stack:
+        crowd = [stack.enter_context(dial(server)) for _ in range(200)]
+        server.advance()
+        with counting(server) as turns:
+            with frozen(server):
+                for sock in crowd:
+                    sock.sendall(hello)
+            assert all(sock.recv(1) for sock in crowd)
+        assert turns.number > len(crowd) / 3
+        assert ask(server, "http/1.1", "/healthz") == (200, b"ok")
+
+
+def test_first_requests_take_turns(clocked):
+    server = clocked()
+    with ExitStack() as stack:
+        tls = credentials(server, None)
+        crowd = [stack.enter_context(connect(server, tls)) for _ in range(100)]
+        server.advance()
+        with counting(server) as turns:
+            with frozen(server):
+                for sock in crowd:
+                    sock.sendall(head("/healthz"))
+            assert {read_response(sock).status for sock in crowd} == {401}
+    assert turns.most < turns.total / 5
+
+
+@pytest.mark.parametrize("path", ["/healthz", "/api/v1/pods?watch=1"])
+def test_clients_that_vanish_before_their_answer_leave_no_error(clocked, path):
+    server = clocked()
+    crowd = [connect(server) for _ in range(20)]
+    server.advance()
+    with frozen(server):
+        for sock in crowd:
+            sock.sendall(head(path))
+            floods.reset(sock)
+    server.advance()
+    assert ask(server, "http/1.1", "/healthz") == (200, b"ok")
+
+
+async def test_in_a_share_cheap_work_overtakes_and_costly_work_does_not_starve():
+    share, order = Share(), []
+
+    async def work(name, cost, times):
+        for _ in range(times):
+            await share.take(cost)
+            order.append(name)
+
+    await share.take(5 * PER_TURN)
+    async with trio.open_nursery() as nursery:
+        for _ in range(3):
+            nursery.start_soon(work, "costly", 4 * PER_TURN, 1)
+        nursery.start_soon(work, "cheap", PER_TURN, 20)
+    assert order[0] == order[-1] == "cheap"
+
+
+async def test_a_share_goes_on_when_the_caller_that_counts_its_turns_is_cancelled():
+    share = Share()
+    await share.take(50 * PER_TURN)
+    with trio.fail_after(30):
+        async with trio.open_nursery() as others, trio.open_nursery() as first:
+            first.start_soon(share.take, PER_TURN)
+            for _ in range(5):
+                await trio.lowlevel.checkpoint()
+                others.start_soon(share.take, PER_TURN)
+            first.cancel_scope.cancel()
+
+
+FIELDS = st.lists(st.tuples(*[st.sampled_from([b"a", b":path"]) | st.binary(max_size=40)] * 2))
+
+
+@given(st.lists(st.tuples(FIELDS, st.booleans(), st.sampled_from([0, 100, 4096])), max_size=4))
+def test_header_blocks_are_decoded_as_they_were_encoded(blocks):
+    encoder, decoder = hpack.Encoder(), FieldDecoder()
+    for fields, huffman, table_size in blocks:
+        encoder.header_table_size, decoded = table_size, []
+        list(decoder.decode(encoder.encode(fields, huffman), decoded))
+        assert decoded == fields
+
+
+@given(st.binary(max_size=12))
+def test_any_header_block_means_what_it_means_to_hpack(block):
+    try:
+        expected = hpack.Decoder().decode(block, raw=True)
+    except hpack.HPACKError:
+        with pytest.raises(hpack.HPACKError):
+            list(FieldDecoder().decode(block, []))
+    else:
+        list(FieldDecoder().decode(block, fields := []))
+        assert fields == expected
+
+
+@given(st.lists(st.sampled_from(["a", "=", "&", "+", "\\", "n", "%26", "%3d", "%5C", "%ff", "é"])))
+def test_a_long_query_means_what_a_short_one_does(parts):
+    query = "".join(parts) + "&" * 3000
+    expected = parse_qs(query, keep_blank_values=True, errors="surrogateescape")
+    assert parse_query(query.encode()) == expected

@@ -1,0 +1,142 @@
+"""Many readers of a log, and a disk that hangs, must leave the rest of the server alone."""
+
+import os
+from contextlib import ExitStack, closing
+
+import pytest
+import trio
+from h2.settings import SettingCodes
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from streamsrv import limits
+from streamsrv.protocols import crilog
+from streamsrv.runtime.local.logwriter import LogWriter, Rotation
+from streamsrv.session import logfiles
+from streamsrv.session.logpoller import INTERVAL
+from streamsrv.transport.budget import Budget
+from streamsrv.transport.pacing import Share
+from streamsrv.unix import logdisk
+from tests.support.waiting import wait_until
+
+from .clocked import CatRuntime
+from .turns import counting, frozen
+from .wire import Exec, Http2, connect, head, read_response
+
+LOG = "/containerLogs/default/sleeper/main"
+TEXT = b"".join(b"line %d of a log that is not short\n" % number for number in range(20_000))
+
+
+@pytest.fixture
+def log(tmp_path, monkeypatch):
+    async def log_file(*_):
+        return tmp_path / "0.log"
+
+    monkeypatch.setattr(CatRuntime, "log_file", log_file)
+    return tmp_path / "0.log"
+
+
+@pytest.mark.parametrize(
+    "query", ["timestamps=true", "sinceTime=2099-01-01T00:00:00Z", "tailLines=19999&limitBytes=1"]
+)
+def test_all_readers_together_handle_one_block_in_a_turn(clocked, log, monkeypatch, query):
+    log.write_bytes(crilog.encode(1, b"stdout", TEXT))
+    server, blocks_in_turns = clocked(), []
+    for owner, name in (crilog.Renderer, "receive"), (crilog, "count_full_records"):
+
+        def counted(*arguments, original=getattr(owner, name)):  # noqa: B008
+            blocks_in_turns.append(turns.number)
+            return original(*arguments)
+
+        monkeypatch.setattr(owner, name, counted)
+    with Http2(server) as client, counting(server, calls=False) as turns:
+        streams = [client.request(f"{LOG}?{query}") for _ in range(10)]
+        assert len({client.response(stream) for stream in streams}) == 1
+    assert len(blocks_in_turns) > 100
+    assert max(map(blocks_in_turns.count, blocks_in_turns)) <= 2  # a last block may be small
+
+
+def test_readers_that_take_nothing_stay_near_the_budget(clocked, log, monkeypatch):
+    budgets, make = [], Budget.__init__
+    monkeypatch.setattr(Budget, "__init__", lambda *both: budgets.append(both[0]) or make(*both))
+    log.write_bytes(crilog.encode(1, b"stdout", TEXT))
+    server = clocked(buffer_budget=8 * limits.MiB)
+    with Http2(server) as client:
+        client.h2.update_settings({SettingCodes.INITIAL_WINDOW_SIZE: 1})
+        streams = [client.request(f"{LOG}?timestamps=true") for _ in range(200)]
+        client.stalled.update(streams)
+        client.until(lambda: len(client.bodies) == len(streams))
+        assert 4 * limits.MiB < budgets[0].used < 10 * limits.MiB
+        assert server.request(LOG).body == TEXT
+    wait_until(lambda: budgets[0].used == 0)
+
+
+def test_quiet_followers_share_one_trip_to_a_thread(clocked, log, monkeypatch):
+    log.write_bytes(crilog.encode(1, b"stdout", b"first\n"))
+    server, trips, run_sync = clocked(), [], trio.to_thread.run_sync
+    monkeypatch.setattr(
+        trio.to_thread, "run_sync", lambda *call, **how: trips.append(1) or run_sync(*call, **how)
+    )
+    with Http2(server) as client:
+        streams = [client.request(f"{LOG}?follow=true") for _ in range(50)]
+        client.until(lambda: len(client.bodies) == len(streams))
+        wait_until(lambda: len(trips) >= 3 * len(streams))  # to open, to read, and to find no more
+        trips.clear()
+        wait_until(lambda: server.advance(INTERVAL) or trips)
+        for _ in range(5):
+            server.advance(INTERVAL)
+        assert len(trips) <= 7
+
+
+def test_a_disk_that_hangs_holds_up_only_the_readers_of_logs(clocked, log):
+    os.mkfifo(log)  # opening it waits for a writer
+    server = clocked()
+    with ExitStack() as stack:
+        readers = [stack.enter_context(connect(server)) for _ in range(50)]
+        with frozen(server):
+            for sock in readers:
+                sock.sendall(head(LOG))
+        server.advance()
+        try:
+            with Exec(server, "cat") as session:
+                session.echoes(b"not held up")
+            others = server.call(trio.to_thread.current_default_thread_limiter)
+            assert others.available_tokens > others.total_tokens - logdisk.THREADS
+        finally:
+            stack.callback(os.close, os.open(log, os.O_RDWR))
+        assert {read_response(sock).status for sock in readers} == {200}
+
+
+async def test_a_disk_that_hangs_holds_up_only_the_writer_of_a_log(tmp_path):
+    os.mkfifo(path := tmp_path / "0.log")
+    async with trio.lowlevel.FdStream(os.open(path, os.O_RDONLY | os.O_NONBLOCK)) as disk:
+        with closing(LogWriter(path, Rotation())) as writer:
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(writer.write, b"stdout", TEXT)
+                decoder, written = crilog.Decoder(), b""
+                while len(written) < len(TEXT):  # the write ends only if this task gets to run
+                    records = decoder.receive(await disk.receive_some())
+                    written += b"".join(record.content for record in records)
+    assert written == TEXT
+
+
+@settings(suppress_health_check=[HealthCheck.function_scoped_fixture], deadline=None)
+@given(
+    st.lists(st.sampled_from([b"a\n", b"a\nb\nc\n", b"part", b"x" * 200 + b"\n"]), max_size=12),
+    st.integers(0, 12),
+    st.integers(20, 300),
+)
+def test_the_tail_is_found_across_blocks(tmp_path, monkeypatch, writes, lines, block):
+    monkeypatch.setattr(logfiles, "_TAIL_CHUNK", block)
+    path = tmp_path / "0.log"
+    path.write_bytes(b"".join(crilog.encode(1, b"stdout", data) for data in writes))
+
+    async def tail():
+        files = await logfiles.LogFiles.open(path)
+        await files.seek_to_tail(lines, Share().take)
+        rest = await files.read(limits.MiB)
+        await files.aclose()
+        return crilog.Renderer([b"stdout"], None, False).receive(rest)
+
+    expected = b"".join(writes).splitlines(keepends=True)[-lines:] if lines else []
+    assert trio.run(tail) == b"".join(expected)
