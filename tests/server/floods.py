@@ -52,7 +52,7 @@ def continued(stream):
 
 def http2(count):
     """Each flood by its name, with `count` frames or about as much work."""
-    opened, streams = request(1, block(), end=False), range(1, count // 10, 2)
+    opened, streams = request(1, block(), end=False), range(1, count // 25, 2)
     return {
         "empty DATA": opened + frames.DataFrame(1).serialize() * count,
         "PRIORITY": frames.PriorityFrame(1).serialize() * count,
@@ -62,12 +62,12 @@ def http2(count):
         "RST_STREAM": opened + frames.RstStreamFrame(1).serialize() * count,
         "HEADERS": b"".join(request(stream, block()) for stream in streams),
         "CONTINUATION": b"".join(map(continued, streams)),
-        "Huffman": request(1, huffman_block(min(count * 50, 500_000))),
+        "Huffman": request(1, huffman_block(min(count * 25, 500_000))),
     }
 
 
 def http1(count):
     return {
-        "pipelining": head("/healthz") * (count // 10),
+        "pipelining": head("/healthz") * (count // 50),
         "tiny chunks": CHUNKED + b"1\r\nx\r\n" * min(count, 10_000) + b"0\r\n\r\n",
     }

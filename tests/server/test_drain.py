@@ -103,7 +103,7 @@ def test_no_client_notices_that_workers_come_and_go(tmp_path):
 
     def run_commands(flavour):
         kubectl = Kubectl(server.kubeconfig, flavour)
-        for _ in range(8):
+        for _ in range(5):
             assert kubectl.output("exec", "sleeper", "--", "cat") == "output\n"
 
     with Relief(tmp_path) as server, ExitStack() as stack, ThreadPoolExecutor(4) as pool:

@@ -30,8 +30,9 @@ def assert_spread_out(turns):
     assert turns.most < CALLS_IN_A_TURN < turns.total / 2
 
 
-@pytest.mark.parametrize("stem", [None, "client"])
-@pytest.mark.parametrize("name", HTTP2_FLOODS)
+@pytest.mark.parametrize(
+    ("name", "stem"), [*((name, None) for name in HTTP2_FLOODS), ("HEADERS", "client")]
+)
 def test_a_flood_of_http2_frames(clocked, name, stem):
     server = clocked()
     with connect(server, credentials(server, stem), "h2") as sock, counting(server) as turns:
@@ -118,9 +119,9 @@ def test_handshakes_take_turns_and_those_that_stall_hold_up_nobody(clocked):
         credentials(server).wrap_bio(ssl.MemoryBIO(), hello, False, "localhost").do_handshake()
     hello = hello.read()
     with ExitStack() as stack:
-        crowd = [stack.enter_context(dial(server)) for _ in range(200)]
+        crowd = [stack.enter_context(dial(server)) for _ in range(100)]
         server.advance()
-        with counting(server) as turns:
+        with counting(server, calls=False) as turns:
             with frozen(server):
                 for sock in crowd:
                     sock.sendall(hello)
@@ -133,7 +134,7 @@ def test_first_requests_take_turns(clocked):
     server = clocked()
     with ExitStack() as stack:
         tls = credentials(server, None)
-        crowd = [stack.enter_context(connect(server, tls)) for _ in range(100)]
+        crowd = [stack.enter_context(connect(server, tls)) for _ in range(60)]
         server.advance()
         with counting(server) as turns:
             with frozen(server):

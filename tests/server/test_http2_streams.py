@@ -53,6 +53,7 @@ async def test_input_still_flows_when_the_budget_is_spent():
 
 async def test_a_stream_has_no_room_until_its_peer_reads():
     async with streams(1, Budget(limits.MiB)) as [(receiver, sender)]:
+        sender.send_headers([(b":status", b"200")])
         await sender.send_all(bytes(limits.HTTP2_WINDOW))
         await trio.testing.wait_all_tasks_blocked()
         assert sender.send_room(MIN_READ) == 0
