@@ -1,12 +1,11 @@
 """Numbered channels inside WebSocket messages: the first byte of a message names its channel."""
 
 import base64
-import binascii
 from dataclasses import dataclass
 
-from .errors import LimitExceeded, ProtocolError
+from .errors import ProtocolError
 
-MAX_BASE64_MESSAGE = 8 * 1024 * 1024  # only base64 messages are buffered whole
+MAX_BASE64_MESSAGE = 16 * 1024  # a longer one is decoded in blocks of this size, as it arrives
 _CLOSE_SIGNAL = 0xFF
 _LAST_CLOSABLE = 4
 
@@ -58,6 +57,11 @@ class Decoder:
         self._framing = framing
         self._channel: int | None = None  # the channel of the message in progress
         self._buffer = bytearray()
+        self._skipping = False  # the rest of a message that is not valid base64
+
+    @property
+    def held(self) -> int:
+        return len(self._buffer)
 
     def receive(self, fragment: bytes, last: bool) -> ChannelData | ChannelClosed | None:
         if self._framing.base64:
@@ -83,15 +87,24 @@ class Decoder:
         return ChannelClosed(channel)
 
     def _receive_base64(self, fragment: bytes, last: bool) -> ChannelData | None:
-        self._buffer += fragment
-        if len(self._buffer) > MAX_BASE64_MESSAGE:
-            raise LimitExceeded(f"base64 message over {MAX_BASE64_MESSAGE} bytes")
-        if not last or not self._buffer:
-            return None
-        message, self._buffer = self._buffer, bytearray()
-        try:
+        buffer, blocks = self._buffer, []
+        if not self._skipping:
             # Some encoders wrap their lines, which Go's decoder accepts.
-            text = message.decode().replace("\r", "").replace("\n", "")
-            return ChannelData(ord(text[0]) - ord("0"), base64.b64decode(text[1:], validate=True))
-        except (binascii.Error, ValueError, IndexError):
-            return None  # Kubernetes also skips a message that it cannot decode
+            buffer += fragment.translate(None, b"\r\n")
+        try:
+            if self._channel is None and len(buffer) > (0 if last else 1):
+                size = 1 if buffer[0] < 0x80 else 2  # one character of UTF-8
+                self._channel = ord(buffer[:size].decode()) - ord("0")
+                del buffer[:size]
+            while len(buffer) >= MAX_BASE64_MESSAGE or (last and buffer):
+                blocks.append(base64.b64decode(buffer[:MAX_BASE64_MESSAGE], validate=True))
+                del buffer[:MAX_BASE64_MESSAGE]
+        except ValueError:
+            self._skipping = True  # Kubernetes also skips a message that it cannot decode
+            buffer.clear()
+        channel, is_empty_message = self._channel, last and not self._skipping
+        if last:
+            self._channel, self._skipping = None, False
+        if channel is not None and (blocks or is_empty_message):
+            return ChannelData(channel, b"".join(blocks))
+        return None

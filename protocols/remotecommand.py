@@ -18,6 +18,7 @@ V1_BASE64 = "base64.channel.k8s.io"
 V4_BASE64 = "v4.base64.channel.k8s.io"
 
 MAX_RESIZE_MESSAGE = 1024
+_JSON = json.JSONDecoder()
 
 
 class Stream(IntEnum):
@@ -112,7 +113,7 @@ class ResizeDecoder:
             try:
                 # Latin-1 keeps offsets in bytes; the keys that matter are ASCII.
                 text = buffer[:MAX_RESIZE_MESSAGE].decode("latin-1")
-                message, end = json.JSONDecoder().raw_decode(text)
+                message, end = _JSON.raw_decode(text)
             except (ValueError, RecursionError):
                 if len(buffer) >= MAX_RESIZE_MESSAGE:
                     raise LimitExceeded(f"resize message over {MAX_RESIZE_MESSAGE} bytes") from None

@@ -8,6 +8,7 @@ from enum import IntEnum
 from pkgutil import get_data
 
 from .errors import LimitExceeded, ProtocolError
+from .work import Work
 
 UPGRADE = "SPDY/3.1"
 VERSION_HEADER = "X-Stream-Protocol-Version"
@@ -25,6 +26,9 @@ _CONTROL = 0x8000_0000
 _VERSION = 3
 _ID_MASK = 0x7FFF_FFFF
 _FIN = 0x01
+_SYNC_FLUSH = b"\0\0\xff\xff"  # how a compressed header block ends
+_WINDOW = 32 * 1024  # how far back deflate data can refer
+_BLOCK_BYTES_PER_UNIT = 512  # of work, to inflate and parse a header block
 
 
 class FrameType(IntEnum):
@@ -126,8 +130,7 @@ class Encoder:
     """Encodes one direction's frames. They share a zlib stream: send them all, in order."""
 
     def __init__(self) -> None:
-        # zlib's defaults would cost each connection 256 KiB, for a few short headers.
-        self._deflate = zlib.compressobj(wbits=11, memLevel=1, zdict=_DICTIONARY)
+        self._started = False
 
     def encode(self, frame: Frame) -> bytes:
         match frame:
@@ -151,23 +154,65 @@ class Encoder:
         for name, value in headers.items():
             for text in (name.lower().encode("latin-1"), value.encode("latin-1")):
                 block += len(text).to_bytes(4) + text
-        return self._deflate.compress(block) + self._deflate.flush(zlib.Z_SYNC_FLUSH)
+        # A compressor is too large to keep for a few short headers. Each block gets a new one,
+        # and after the first they add raw deflate data (negative `wbits`) to the same stream.
+        if self._started:
+            deflate = zlib.compressobj(wbits=-11, memLevel=1)
+        else:
+            deflate = zlib.compressobj(wbits=11, memLevel=1, zdict=_DICTIONARY)
+        self._started = True
+        return deflate.compress(block) + deflate.flush(zlib.Z_SYNC_FLUSH)
+
+
+class _Inflater:
+    """Decompresses one direction's header blocks, which share a zlib stream.
+
+    A decompressor would be a third of an idle session's memory. After a flush none is kept, since
+    a new one can go on from the history alone, taking what follows as raw deflate data.
+    """
+
+    def __init__(self) -> None:
+        self._stream: zlib._Decompress | None = zlib.decompressobj(zdict=_DICTIONARY)
+        self._history = _DICTIONARY
+
+    def inflate(self, compressed: bytes) -> bytes:
+        stream = self._stream or zlib.decompressobj(-zlib.MAX_WBITS, self._history)
+        block = stream.decompress(compressed, MAX_HEADER_BLOCK + 1)
+        if len(block) > MAX_HEADER_BLOCK:
+            raise LimitExceeded(f"SPDY header block over {MAX_HEADER_BLOCK} bytes")
+        if stream.unused_data:
+            raise ProtocolError("SPDY header block after the end of the zlib stream")
+        self._history = (self._history + block)[-_WINDOW:]
+        self._stream = None if compressed.endswith(_SYNC_FLUSH) and not stream.eof else stream
+        return block
 
 
 class Decoder:
-    """Decodes one direction's frames. It buffers control frames, but never data."""
+    """Decodes one direction's frames. It buffers control frames, but never a whole data frame."""
 
-    def __init__(self) -> None:
-        self._inflate = zlib.decompressobj(zdict=_DICTIONARY)
+    def __init__(self, work: Work | None = None) -> None:
+        self.unparsed = b""  # input that `work` did not allow for
+        self._work = work or Work()
+        self._inflater = _Inflater()
         self._partial = bytearray()  # an incomplete frame head or control frame payload
         self._head: tuple[int, bool] | None = None  # the current frame's first word and FIN flag
         self._remaining = 0
 
+    @property
+    def held(self) -> int:
+        return len(self.unparsed) + len(self._partial)
+
     def receive(self, data: bytes | bytearray | memoryview) -> Iterator[Frame]:
         """Yield the frames in `data`. A `Data` frame holds a view of it, not a copy."""
-        view = memoryview(data)
+        if self.unparsed:
+            data, self.unparsed = self.unparsed + data, b""
+        view, work = memoryview(data), self._work
         while view or (self._head and not self._remaining):
             if self._head is None:
+                if work.left <= 0:
+                    self.unparsed = view.tobytes()
+                    return
+                work.left -= 1
                 view = self._read_head(view)
                 continue
             word, fin = self._head
@@ -225,12 +270,11 @@ class Decoder:
         return None
 
     def _headers(self, compressed: bytes) -> dict[str, str]:
-        block = self._inflate.decompress(compressed, MAX_HEADER_BLOCK + 1)
-        if len(block) > MAX_HEADER_BLOCK:
-            raise LimitExceeded(f"SPDY header block over {MAX_HEADER_BLOCK} bytes")
-        if self._inflate.unused_data:
-            raise ProtocolError("SPDY header block after the end of the zlib stream")
-        return parse_header_block(block)
+        block = self._inflater.inflate(compressed)
+        self._work.left -= 4 + (len(compressed) + len(block)) // _BLOCK_BYTES_PER_UNIT
+        headers = parse_header_block(block)
+        self._work.left -= int.from_bytes(block[:4]) // 2  # names may repeat, so not `len(headers)`
+        return headers
 
 
 def parse_header_block(block: bytes) -> dict[str, str]:

@@ -9,6 +9,7 @@ from websockets.speedups import apply_mask
 from wsproto.frame_protocol import FrameDecoder, FrameProtocol, Opcode, ParseFailed, XorMaskerSimple
 
 from .errors import ProtocolError
+from .work import Work
 
 # RFC 6455 section 7.4.1
 NORMAL_CLOSURE = 1000
@@ -19,6 +20,9 @@ INTERNAL_ERROR = 1011
 
 _WHOLE_BINARY = 0x82  # a frame's first byte, in section 5.2: FIN, and the opcode
 _LONGEST_HEAD = 14
+# The work that wsproto does: for each call, for each frame, and for payload
+_CALL_WORK, _FRAME_WORK, _BYTES_PER_UNIT = 2, 4, 2048
+_LONGEST_CALL = 64 * 1024
 
 TOKEN_PREFIX = "base64url.bearer.authorization.k8s.io."
 
@@ -97,7 +101,9 @@ class Codec:
     each twice more, and take longer to parse its head than TLS takes to decrypt its payload.
     """
 
-    def __init__(self, *, client: bool) -> None:
+    def __init__(self, *, client: bool, work: Work | None = None) -> None:
+        self.unparsed = b""  # input that `work` did not allow for
+        self._work = work or Work()
         self._client = client
         self._frames = FrameProtocol(client, extensions=[])
         self._frames._frame_decoder = self._decoder = _FrameDecoder(client)
@@ -107,7 +113,9 @@ class Codec:
         self._key = b""
 
     def receive(self, data: bytes | bytearray | memoryview) -> Iterator[Event]:
-        view = memoryview(data)
+        if self.unparsed:
+            data, self.unparsed = self.unparsed + data, b""
+        view, work = memoryview(data), self._work
         while view and not self._closed:
             if self._remaining:
                 piece, view = view[: self._remaining], view[self._remaining :]
@@ -116,10 +124,15 @@ class Codec:
                 if self._remaining:
                     self._key = _key_after(len(piece), self._key)
                 yield Fragment(plain, not self._remaining)
+            elif work.left <= 0:
+                self.unparsed = view.tobytes()
+                return
             elif self._between_messages and (size := self._read_binary_head(view)):
+                work.left -= 1
                 view = view[size:]
             else:
-                size = self._decoder.wanted
+                size = min(self._decoder.wanted, len(view), _LONGEST_CALL)
+                work.left -= _CALL_WORK + size // _BYTES_PER_UNIT
                 yield from self._parse(view[:size])
                 view = view[size:]
 
@@ -146,6 +159,7 @@ class Codec:
         self._frames.receive_bytes(data)  # type: ignore[arg-type]  # it takes any buffer
         try:
             for opcode, payload, _, finished in self._frames.received_frames():
+                self._work.left -= _FRAME_WORK
                 if isinstance(payload, str):
                     yield Fragment(payload.encode(), finished, text=True)
                 elif isinstance(payload, tuple):

@@ -23,6 +23,12 @@ CHANNEL_BUFFER = 256 * KiB  # received, and not yet taken by its consumer
 CONNECTION_BUFFER = 16 * MiB  # the same, for all the channels of a connection
 SEND_BACKLOG = 1 * MiB  # with more than this unsent, the server stops reading from that peer
 
+# In the units of `protocols.work`
+TURN_WORK = 256  # for all connections together, in one turn of the event loop: about 1 ms
+LEAST_WORK = 16  # for one connection, when others have spent that
+
+RECORDING_THREADS = 8
+
 # In seconds
 HANDSHAKE_TIMEOUT = 10
 REQUEST_TIMEOUT = 10
@@ -33,6 +39,7 @@ PING_INTERVAL = 5
 DEAD_PEER_TIMEOUT = 60
 CLOSE_TIMEOUT = 60
 ATTACH_STALL_TIMEOUT = 5
+RECORDING_TIMEOUT = 30
 RENEWAL_INTERVAL = 6 * 3600
 
 RATE_EVENTS = 1000

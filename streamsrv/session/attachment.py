@@ -12,10 +12,14 @@ from ..errors import StreamError
 from ..observe.recording import Recording
 from ..protocols.errors import ProtocolError
 from ..protocols.remotecommand import ResizeDecoder, Stream, TerminalSize
+from ..protocols.status import Failed
 from ..settings import Settings
 from ..tasks import STREAM_GONE
+from ..transport.budget import Account
 from ..transport.channel import Channel
 from ..transport.link import Buffer
+from ..transport.turns import wait_for_turn
+from .buffers import JobBuffers
 from .job import Job, WriteNowait
 from .outcomes import Disconnected, Outcome
 from .sessions import Session
@@ -24,13 +28,18 @@ from .states import ATTACHMENT, AttachmentEvent, StateMachine
 # 250 ms in all. On a busy node the size may be waiting unread when the first timeout expires.
 _FIRST_SIZE_TIMEOUTS = 0.23, 0.02
 _FLUSH_TIMEOUT = 10  # after a clean close; after a lost connection it is `--drain-timeout`
+_RESIZE_READ = 256  # parsing this takes up to a millisecond
+_RESIZE_BYTES_PER_TURN = 64  # after this many, the task queues with the busy connections
+
+# Sends one frame. It may return how much to read for the next frames.
+SendFrame = Callable[[Buffer], Awaitable[int | None]]
 
 
 @dataclass(frozen=True)
 class ClientStreams:
     """The client's ends of a command's streams. The connection owns the channels."""
 
-    outputs: Mapping[Stream, Callable[[Buffer], Awaitable[None]]]  # each sends one frame
+    outputs: Mapping[Stream, SendFrame]
     stdin: Channel | None = None
     resize: Channel | None = None
     closed_cleanly: Callable[[], bool] = lambda: False
@@ -54,6 +63,8 @@ class Attachment:
         self._has_terminal = session.request.stdio.tty
         self._recording: Recording | None = None
         self._resize_decoder = ResizeDecoder()
+        self._resize_bytes = 0  # parsed since this task last queued for a turn
+        self._account = Account(session.budget)
         self._last_input_at = 0.0
 
     async def run(self) -> None:
@@ -69,23 +80,28 @@ class Attachment:
             "awaiting exit": self._await_exit,
         }
         try:
-            with self._session.failing_on_error(self._job.error_context):
-                while lifetime.state != "detached":
-                    lifetime.handle(await steps[lifetime.state]())
+            with self._account, self._session.failing_on_error(self._job.error_context):
+                if stdin := self._streams.stdin:
+                    stdin.charge_to(self._account)  # its input may outlast the connection
+                try:
+                    while lifetime.state != "detached":
+                        lifetime.handle(await steps[lifetime.state]())
+                finally:
+                    if stdin:
+                        stdin.discard_input()  # the job then closes the command's stdin
+            await self._job.detach()
         finally:
-            if self._streams.stdin:
-                self._streams.stdin.discard_input()  # the job then closes the command's stdin
             if recording := self._recording:
                 self._recording = None
-                recording.close()
-        await self._job.detach()
+                await recording.aclose()
 
     async def _start(self) -> AttachmentEvent:
-        size, settings = await self._first_size(), self._settings
-        if self._has_terminal and settings.record_dir:
-            self._recording = Recording(
-                settings.record_dir, self._session.request, size, with_input=settings.record_input
-            )
+        size, settings, request = await self._first_size(), self._settings, self._session.request
+        if self._has_terminal and (folder := settings.record_dir):
+            self._recording = Recording(folder, request, with_input=settings.record_input)
+            await self._recording.start(size)
+            if isinstance(self._session.outcome, Failed):  # while the disk was slow
+                return "fail"
         if not await self._job.start(self, size):
             return "fail"
         self._session.record_start()
@@ -119,18 +135,26 @@ class Attachment:
     def end(self, outcome: Outcome) -> None:
         self._session.end(outcome)
 
-    async def send_output(self, stream: Stream, data: bytes | bytearray) -> None:
+    def open_buffers(self) -> JobBuffers:
+        return JobBuffers(self._session.budget)
+
+    async def send_output(self, stream: Stream, data: bytes | bytearray) -> int | None:
         """Once the session has ended, output is dropped, so that the command never blocks on it."""
-        session, rest = self._session, memoryview(data)
+        session, rest, room = self._session, memoryview(data), None
         if self._recording and not session.outcome:
-            self._recording.output(data)
+            await self._recording.output(data)
         while rest and not session.outcome and (send := self._outputs.get(stream)):
             frame, rest = rest[: limits.FRAME], rest[limits.FRAME :]
             session.bytes_out += len(frame)
             try:
-                await (_send_in_time(send, frame) if self._job.is_shared else send(frame))
+                room = await (_send_in_time(send, frame) if self._job.is_shared else send(frame))
             except STREAM_GONE:
                 del self._outputs[stream]
+        return limits.FRAME if rest else room
+
+    async def end_output(self) -> None:
+        if self._recording:
+            await self._recording.flush()
 
     async def receive_input(self, write_nowait: WriteNowait | None) -> bytes | bytearray:
         assert self._streams.stdin
@@ -141,7 +165,8 @@ class Attachment:
             if data := await self._streams.stdin.receive_remainder(fast_path):
                 self._count_input(len(data))
                 if self._recording:
-                    self._recording.input(data)
+                    with Account(self._session.budget, len(data)):
+                        await self._recording.input(data)
                 return data
         if self._session.outcome:
             # The flush is not over while input is unread, and a closed pipe would hide that.
@@ -167,12 +192,18 @@ class Attachment:
             return None
         sizes: list[TerminalSize] = []
         try:
-            while not sizes and (data := await channel.receive_some(4096)):
+            while not sizes:
+                if self._resize_bytes > _RESIZE_BYTES_PER_TURN:
+                    await wait_for_turn()
+                    self._resize_bytes = 0
+                if not (data := await channel.receive_some(_RESIZE_READ)):
+                    break
+                self._resize_bytes += len(data)
                 sizes += self._resize_decoder.receive(bytes(data))
         except (ProtocolError, trio.BrokenResourceError):
             channel.discard_input()  # a malformed size ends resizing, but not the command
         if sizes and self._recording:
-            self._recording.resize(sizes[-1])
+            await self._recording.resize(sizes[-1])
         return sizes[-1] if sizes else None
 
     async def _first_size(self) -> TerminalSize | None:
@@ -184,9 +215,8 @@ class Attachment:
         return None
 
 
-async def _send_in_time(send: Callable[[Buffer], Awaitable[None]], frame: Buffer) -> None:
+async def _send_in_time(send: SendFrame, frame: Buffer) -> int | None:
     """Fail an attached client that stalls, since it holds up the container and other clients."""
-    with trio.move_on_after(limits.ATTACH_STALL_TIMEOUT) as sending:
-        await send(frame)
-    if sending.cancelled_caught:
-        raise StreamError(f"the client read nothing for {limits.ATTACH_STALL_TIMEOUT}s")
+    with trio.move_on_after(limits.ATTACH_STALL_TIMEOUT):
+        return await send(frame)
+    raise StreamError(f"the client read nothing for {limits.ATTACH_STALL_TIMEOUT}s")

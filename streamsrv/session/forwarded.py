@@ -1,6 +1,7 @@
 """One forwarded connection: a data channel and an error channel, joined to a pod's socket."""
 
 import logging
+from collections.abc import Awaitable
 
 import trio
 
@@ -10,7 +11,9 @@ from ..pods import Pod
 from ..runtime.base import Runtime
 from ..settings import Settings
 from ..tasks import STREAM_GONE, Notifier, background
+from ..transport.budget import Account
 from ..transport.channel import Channel
+from ..transport.link import Buffer
 from ..transport.sockets import BULK_READ_SIZE, READ_SIZE, SocketLink
 from .sessions import Session
 
@@ -122,15 +125,24 @@ class ForwardedConnection:
                 await self._uploaded.wait()
 
     async def _download(self, data: Channel, socket: trio.abc.ReceiveStream) -> None:
-        # The view is valid until the next wait, and `send_frame` copies it before that.
-        receive = socket.receive_view if isinstance(socket, SocketLink) else socket.receive_some
-        size = READ_SIZE
-        while piece := await receive(size - limits.FRAME_HEAD):
-            self._session.bytes_out += len(piece)
-            self._reply_size += len(piece)
+        def read_size() -> int:
+            return data.room(size - limits.FRAME_HEAD)
+
+        def receive_some() -> Awaitable[Buffer]:
+            return socket.receive_some(read_size())
+
+        size, receive = READ_SIZE, receive_some
+        if isinstance(socket, SocketLink):
+            # The view is valid until the next wait, and `write` is done with it before that.
+            socket.read_size, receive = read_size, socket.receive_view
+        while length := len(piece := await receive()):
+            self._session.bytes_out += length
+            self._reply_size += length
             began, self._sending = trio.current_time(), True
+            data.write(piece)
+            del piece
             try:
-                await data.send_frame(piece)
+                await data.wait_for_room()
             except STREAM_GONE:
                 return
             self._sending = False
@@ -139,9 +151,8 @@ class ForwardedConnection:
             if took > _BACK_PRESSURE:
                 self._maybe_aborted = False
             # Long frames cost less, but on a slow link they would keep other connections waiting.
-            is_fast_bulk = len(piece) > READ_SIZE // 2 and took < _FAST_LINK
+            is_fast_bulk = length > READ_SIZE // 2 and took < _FAST_LINK
             size = BULK_READ_SIZE if is_fast_bulk else READ_SIZE
-            del piece
 
     async def _upload(self, data: Channel, socket: trio.abc.HalfCloseableStream) -> None:
         try:
@@ -149,7 +160,8 @@ class ForwardedConnection:
                 self._session.bytes_in += len(piece)
                 self._upload_size += len(piece)
                 self._reply_size = 0
-                await socket.send_all(piece)
+                with Account(self._session.budget, len(piece)):
+                    await socket.send_all(piece)
                 del piece
             await socket.send_eof()
         except STREAM_GONE:

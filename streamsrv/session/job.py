@@ -19,6 +19,7 @@ from ..settings import Settings
 from ..tasks import STREAM_GONE, background
 from ..unix.drain import OutputDrain
 from ..unix.pipes import PipeWriter
+from .buffers import JobBuffers
 from .outcomes import Completed, Outcome, reporting_errors
 from .states import JOB, JobEvent, StateMachine
 
@@ -31,8 +32,14 @@ WriteNowait = Callable[[Sequence[bytes | bytearray | memoryview]], int]
 class JobClient(Protocol):
     """What a job needs of its attachment. The job may go on calling it after `Job.detach`."""
 
-    async def send_output(self, stream: Stream, data: bytes | bytearray) -> None:
-        """The job reads no more of `stream` until this returns."""
+    def open_buffers(self) -> JobBuffers:
+        """An account on the buffer budget, which the job closes."""
+
+    async def send_output(self, stream: Stream, data: bytes | bytearray) -> int | None:
+        """The job reads no more of `stream` until this returns, and then at most the result."""
+
+    async def end_output(self) -> None:
+        """All output has been sent, and the result comes next."""
 
     async def receive_input(self, write_nowait: WriteNowait | None) -> bytes | bytearray:
         """The next input that was not given to `write_nowait`. Empty at the end of input."""
@@ -113,8 +120,9 @@ class Job:
                 self._process.send_signal(signal.SIGCONT)  # or a stopped one would miss SIGHUP
 
     async def _run(self, stdio: Stdio) -> None:
-        with self._reporting_errors():
+        with self._reporting_errors(), self._client.open_buffers() as self._buffers:
             async with self._open_process(stdio) as self._process, background() as nursery:
+                self._buffers.adopt(self._process, nursery)
                 self._stdin = self._process.stdin
                 self._lifetime.handle("start")
                 nursery.start_soon(self._collect_result)
@@ -150,23 +158,30 @@ class Job:
             self.input_ended.set()
             for output in outputs.values():
                 output.limit(self._settings.drain_timeout)
+        with self._reporting_errors():
+            await self._client.end_output()
         self._client.end(result)
 
     async def _copy_output(self, kind: Stream, output: OutputDrain) -> None:
+        size = None
         with self._reporting_errors(), suppress(*STREAM_GONE):
-            while data := await output.receive_some(None):
-                await self._client.send_output(kind, data)
+            while data := await output.receive_some(size):
+                self._buffers.add(len(data))
+                size = await self._client.send_output(kind, data) or size
+                self._buffers.add(-len(data))
                 del data  # so that an idle job holds no buffer
 
     async def _copy_input(self) -> None:
         write_nowait = self._stdin.send_nowait if isinstance(self._stdin, PipeWriter) else None
         with self._reporting_errors():
             while data := await self._client.receive_input(write_nowait):
+                self._buffers.add(len(data))
                 try:
                     if self._stdin:
                         await self._stdin.send_all(data)
                 except STREAM_GONE:
                     self._stdin = None  # the command has closed its stdin; drop further input
+                self._buffers.add(-len(data))
                 del data
         await self._end_input()
         self.input_ended.set()

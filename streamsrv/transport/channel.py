@@ -7,17 +7,24 @@ import trio
 
 from .. import limits
 from ..tasks import Notifier
+from .budget import Account, Budget
 from .link import Buffer, Outbox
 
 # Consumes as much of the pieces as it can without waiting, and returns the number of bytes
 Shortcut = Callable[[Sequence[Buffer]], int]
+_SMALL_FRAME = 1 * limits.KiB
 
 
 class Carrier(ABC):
     """The part of `Connection` that its channels use. None of these methods waits."""
 
     outbox: Outbox
+    account: Account  # for what has been received
     buffered: int
+
+    def room(self, most: int) -> int:
+        """How much data to read for the next frame. See `Outbox.room`."""
+        return self.outbox.room(most)
 
     @abstractmethod
     def write_data(self, channel: "Channel", data: Buffer) -> None: ...
@@ -50,6 +57,7 @@ class Channel(trio.abc.HalfCloseableStream):
         self.was_reset = False
         self.on_reset: Callable[[], None] | None = None
         self._carrier = carrier
+        self._account = carrier.account
         self._inbox = bytearray()
         self._borrowed: list[Buffer] = []
         self._shortcut: Shortcut | None = None
@@ -82,15 +90,41 @@ class Channel(trio.abc.HalfCloseableStream):
         self._take(len(self._inbox))
         self._arrived.notify()
 
-    async def send_frame(self, data: Buffer) -> None:
-        """Like `send_all` for one frame, but with no task switch unless the link is full."""
-        if self.sent_eof:
-            error = trio.BrokenResourceError if self.was_reset else trio.ClosedResourceError
-            raise error("the channel has ended")
-        self._carrier.write_data(self, data)
+    def charge_to(self, account: Account) -> None:
+        """Charge unread input to `account`. The connection's own account ends when it closes."""
+        self._account.add(-len(self._inbox))
+        self._account = account
+        account.add(len(self._inbox))
+
+    def charge_connection_to(self, budget: Budget | None) -> None:
+        """Put a connection that the server has made, and so has no budget yet, on `budget`."""
+        self._carrier.account.move_to(budget)
+        self._carrier.outbox.account.move_to(budget)
+
+    def room(self, most: int) -> int:
+        """How much to `write` next, so that little of it has to be queued."""
+        return self._carrier.room(most)
+
+    async def wait_for_room(self) -> None:
+        """Wait while the link is full, with no task switch if it is not. Raises as a send does."""
+        self._check_open()
+        if self._carrier.outbox.is_full:
+            await self._carrier.outbox.wait_for_room()
+
+    async def send_frame(self, data: Buffer) -> int | None:
+        """Like `send_all` for one frame, but with no task switch unless the link is full.
+
+        After bulk data, it returns how much to read for the next frames. A caller that keeps to
+        that holds next to nothing while its peer is stalled.
+        """
         outbox = self._carrier.outbox
+        if is_bulk := len(data) > _SMALL_FRAME:  # asking the link would slow every keystroke
+            await self.wait_for_room()
+        self._check_open()
+        self._carrier.write_data(self, data)
         if outbox.size or outbox.broken:
             await outbox.drain()
+        return self.room(2 * limits.FRAME) if is_bulk else None
 
     async def send_all(self, data: bytes | bytearray | memoryview) -> None:
         await trio.lowlevel.checkpoint()
@@ -130,6 +164,11 @@ class Channel(trio.abc.HalfCloseableStream):
         self.discard_input()
         await self.send_eof()
 
+    def _check_open(self) -> None:
+        if self.sent_eof:
+            error = trio.BrokenResourceError if self.was_reset else trio.ClosedResourceError
+            raise error("the channel has ended")
+
     def _must_wait(self) -> bool:
         return not (self._inbox or self.received_eof or self._discarding)
 
@@ -140,6 +179,7 @@ class Channel(trio.abc.HalfCloseableStream):
             data = self._inbox[:size]
             del self._inbox[:size]
         self._carrier.buffered -= len(data)
+        self._account.add(-len(data))
         self._taken.notify()
         return data
 
@@ -148,8 +188,10 @@ class Channel(trio.abc.HalfCloseableStream):
     @property
     def is_full(self) -> bool:
         """Whether the reader must wait. Over the connection's total, any data counts as full."""
+        if not self._inbox:
+            return False
         over_total = self._carrier.buffered > limits.CONNECTION_BUFFER
-        return len(self._inbox) > (0 if over_total else limits.CHANNEL_BUFFER)
+        return over_total or len(self._inbox) > self._account.read_size(limits.CHANNEL_BUFFER)
 
     async def wait_taken(self) -> None:
         await self._taken.wait()
@@ -169,6 +211,7 @@ class Channel(trio.abc.HalfCloseableStream):
             if taken < len(piece):
                 self._inbox += memoryview(piece)[taken:]
                 self._carrier.buffered += len(piece) - taken
+                self._account.add(len(piece) - taken)
                 self._arrived.notify()
                 taken = 0
             else:

@@ -11,8 +11,10 @@ import trio
 from .. import limits
 from ..protocols.errors import ProtocolError
 from ..tasks import STREAM_GONE, background
+from .budget import Account
 from .channel import Carrier, Channel
 from .link import Buffer, Link, Outbox
+from .turns import Allowance, wait_for_turn
 
 _DELIVERY_POLL_INTERVAL = 1
 _BRIEF_POLL_INTERVAL = 0.005  # for a close that waits for delivery and nothing more
@@ -20,6 +22,7 @@ _STALL_PROBE_INTERVAL = 0.25
 _BRIEF_CLOSE_TIMEOUT = 2
 _KEYSTROKE_SIZE = 64  # a read of fewer bytes, framing included, is taken for typing
 _ECHO_SPIN_TIME = 150e-6
+_FIRST_READ = 32 * limits.KiB
 
 
 class Connection(Carrier):
@@ -50,18 +53,28 @@ class Connection(Carrier):
 
     While a full channel blocks the reader, `on_stall` is called four times a second with that
     channel and the seconds since anything was taken from it.
+
+    What it buffers is charged to the link's budget, and its reader shares each turn of the event
+    loop with the other connections: see `budget` and `turns`.
     """
+
+    _largest_read = 1 * limits.MiB
 
     def __init__(self, link: Link, *, client: bool) -> None:
         self.client = client
         self.channels: dict[int, Channel] = {}
         self.outbox = Outbox(link, self._end)
+        self.account = Account(link.budget)
         self.buffered = 0  # bytes that the channels have received and nobody has taken yet
         self.ended = trio.Event()
         self.violation: ProtocolError | None = None
         self.on_end: Callable[[], None] | None = None
         self.on_stall: Callable[[Channel, float], None] | None = None
         self._link = link
+        self._work = Allowance()
+        self._next_read = _FIRST_READ
+        self._held = 0  # what the decoders hold, as last charged
+        self._queued_replies = 0  # bytes that the peer's own frames have added to the outbox
         self._close_sent = False
         self._close_received: Literal["normal", "error"] | None = None
         self._reading = trio.CancelScope()
@@ -80,12 +93,13 @@ class Connection(Carrier):
     @asynccontextmanager
     async def running(self, *, ping: bool = True) -> AsyncIterator[Self]:
         """Run the connection's tasks. `ping` turns on pings and the check for a dead peer."""
-        async with self._link, background() as nursery:
-            nursery.start_soon(self.outbox.run)
-            nursery.start_soon(self._read)
-            if ping:
-                nursery.start_soon(self._keep_alive)
-            yield self
+        with self.account:
+            async with self._link, background() as nursery:
+                nursery.start_soon(self.outbox.run)
+                nursery.start_soon(self._read)
+                if ping:
+                    nursery.start_soon(self._keep_alive)
+                yield self
 
     async def close(self, timeout: float = limits.CLOSE_TIMEOUT) -> None:
         """Send the close frame, then wait until the peer closes or is silent for `timeout`.
@@ -114,7 +128,18 @@ class Connection(Carrier):
 
     @abstractmethod
     def _receive(self, data: Buffer) -> None:
-        """Parse the bytes of one read and act on their frames. Raises `ProtocolError`."""
+        """Parse one read and act on its frames, as far as `_work` allows.
+
+        `data` is empty when there is only earlier input to go on with. Raises `ProtocolError`.
+        """
+
+    @abstractmethod
+    def _has_unparsed(self) -> bool:
+        """Whether `_receive` stopped before the end of its input."""
+
+    @abstractmethod
+    def _decoders_hold(self) -> int:
+        """The bytes of input that the decoders have kept."""
 
     @abstractmethod
     def _ping(self) -> None: ...
@@ -152,41 +177,70 @@ class Connection(Carrier):
         self._end()
 
     async def _read(self) -> None:
-        """The task that reads the link, until the receiving direction is done.
-
-        A server also stops reading while its outbox is over `SEND_BACKLOG`, so that a client that
-        does not read cannot make it queue replies without bound.
-        """
+        """The task that reads the link, until the receiving direction is done."""
+        self._link.read_size = self._read_size
+        unparsed = False
         try:
             with self._reading, suppress(*STREAM_GONE):
-                while not self._close_received and (data := await self._link.receive_view()):
+                while not self._close_received:
+                    data = b"" if unparsed else await self._link.receive_view()
+                    if not (data or unparsed):
+                        break
                     self._received_in_interval = True
                     if self._close_sent:
                         self._active_at = trio.current_time()
-                    if not self.violation:
-                        self._process(data)
-                    if len(data) < _KEYSTROKE_SIZE and self._delivered_to and not self.client:
-                        await self._spin_until_echo()
+                    self._work.begin()
+                    unparsed = not self.violation and self._process(data)
+                    must_queue = self._work.end(size := len(data)) or unparsed
                     del data  # an idle connection holds no buffer
+                    if 0 < size < _KEYSTROKE_SIZE and self._delivered_to and not self.client:
+                        await self._spin_until_echo()
                     while self._delivered_to and not self._close_received:
                         if (channel := self._delivered_to.pop()).is_full:
                             await self._wait_for_room(channel)
-                    if self.outbox.size > limits.SEND_BACKLOG and not self.client:
-                        await self.outbox.drain()
+                    if self.outbox.size and not self.client:
+                        await self._wait_for_replies()
+                    if must_queue and not self._close_received:
+                        await wait_for_turn()
         finally:
+            self._link.read_size = None
             self._end_channels()
             self._reader_done.set()
 
-    def _process(self, data: Buffer) -> None:
-        """Hand the frames of one read to their channels, before the read buffer is reused."""
+    def _read_size(self) -> int:
+        return self.account.read_size(min(self._next_read, self._work.read_size()))
+
+    def _process(self, data: Buffer) -> bool:
+        """Hand frames to their channels, before the read buffer is reused. True if some are left.
+
+        Reads start small and double while they are parsed whole, so that little is left to keep.
+        """
+        queued = self.outbox.size
         try:
             self._receive(data)
         except ProtocolError as error:
             self.violation = error.with_traceback(None)
         for channel in self._delivered_to:
             channel.finish_delivery()
+        self._queued_replies = (self._queued_replies if queued else 0) + self.outbox.size - queued
+        if (held := self._decoders_hold()) != self._held:
+            self.account.add(held - self._held)
+            self._held = held
         if self.violation:
             self._end_channels()
+        elif held and self._has_unparsed():
+            self._next_read = max(self._next_read // 2, _FIRST_READ)
+            return True
+        elif len(data) >= self._next_read:
+            self._next_read = min(self._next_read * 2, self._largest_read)
+        return False
+
+    async def _wait_for_replies(self) -> None:
+        """Keep a client that does not read from making us queue replies without bound."""
+        most = limits.SEND_BACKLOG
+        if self.outbox.size > most or self._queued_replies > self.account.read_size(most):
+            await self.outbox.drain()
+            self._queued_replies = 0
 
     async def _spin_until_echo(self) -> None:
         """After a keystroke, keep the event loop from sleeping until its echo is written.

@@ -86,7 +86,7 @@ class Outbox:
 
     def room(self, most: int) -> int:
         """How much to read for the next frame, so that little of it is queued. Never 0."""
-        room = 0 if self.size else self._link.send_room(most)
+        room = self._link.send_room(most + self.size) - self.size
         return self.account.read_size(room) if room > MIN_READ else min(most, MIN_READ)
 
     @property

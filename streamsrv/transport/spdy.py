@@ -1,5 +1,6 @@
 """A SPDY connection, bare or tunnelled in WebSocket messages."""
 
+import math
 from collections.abc import Callable, Mapping
 
 import trio
@@ -11,6 +12,10 @@ from ..tasks import Notifier
 from .channel import Channel
 from .connection import Connection
 from .link import Buffer, Link
+
+# In the units of `protocols.work`
+_REPLY_WORK = 8  # to send a frame
+_STREAM_WORK = 64  # for what a new stream sets off, such as a connection to a pod's port
 
 
 class SpdyConnection(Connection):
@@ -24,7 +29,7 @@ class SpdyConnection(Connection):
         super().__init__(link, client=client)
         self.on_stream: Callable[[Channel], bool] = lambda channel: False
         self._encoder = spdy.Encoder()
-        self._decoder = spdy.Decoder()
+        self._decoder = spdy.Decoder(self._work)
         self._last_stream_id = -1
         self._last_ping_id = -1 if client else 0
         self._unanswered: set[int] = set()
@@ -90,12 +95,21 @@ class SpdyConnection(Connection):
                 channel.deliver_eof()
                 self._forget_if_done(channel)
 
+    def _has_unparsed(self) -> bool:
+        return bool(self._decoder.unparsed)
+
+    def _decoders_hold(self) -> int:
+        return self._decoder.held
+
     def _receive_ping(self, ping: spdy.Ping) -> None:
+        self._work.left -= _REPLY_WORK
         self._count_ping()
         self._send(ping)
 
     def _receive_stream(self, frame: spdy.SynStream) -> None:
         number = frame.stream_id
+        # A command's few streams come before its first keystroke, so they should not have to queue.
+        self._work.left -= _REPLY_WORK if self._last_stream_id < 9 else _STREAM_WORK
         if self.client or number % 2 == 0 or number <= self._last_stream_id:
             if number in self.channels:
                 raise ProtocolError(f"SPDY stream {number} was opened twice")
@@ -132,12 +146,14 @@ class TunnelledSpdyConnection(SpdyConnection):
 
     def __init__(self, link: Link, *, client: bool) -> None:
         super().__init__(link, client=client)
-        self._codec = websocket.Codec(client=client)
+        self._codec = websocket.Codec(client=client, work=self._work)
 
     def _write(self, head: bytes, body: Buffer = b"") -> None:
         super()._write(*self._codec.message_parts(head, body))
 
     def _receive(self, data: Buffer) -> None:
+        if self._decoder.unparsed:
+            super()._receive(b"")
         for event in self._codec.receive(data):
             match event:
                 case websocket.Fragment(text=True):
@@ -145,10 +161,21 @@ class TunnelledSpdyConnection(SpdyConnection):
                 case websocket.Fragment():
                     super()._receive(event.data)
                 case websocket.Ping():
+                    self._work.left -= _REPLY_WORK
                     self._ping_rate.count()
                     super()._write(self._codec.control(websocket.Pong(event.payload)))
                 case websocket.Close():
+                    # The few bytes that were parsed along with the close frame come before it.
+                    left, self._work.left = self._work.left, math.inf
+                    super()._receive(b"")
+                    self._work.left = left
                     self._receive_close(normal=event.code == websocket.NORMAL_CLOSURE)
+
+    def _has_unparsed(self) -> bool:
+        return bool(self._codec.unparsed or self._decoder.unparsed)
+
+    def _decoders_hold(self) -> int:
+        return len(self._codec.unparsed) + self._decoder.held
 
     def _send_close(self) -> None:
         super()._send_close()

@@ -12,6 +12,9 @@ from .link import Buffer, Link
 # kubectl disconnects after 61 s without a pong, however much output arrives. The reply to a slow
 # client's ping would wait behind queued output, so the server mixes unsolicited pongs into it.
 _BYTES_PER_PONG = 512 * limits.KiB
+# In the units of `protocols.work`
+_PONG_WORK = 8
+_BASE64_BYTES_PER_UNIT = 1024
 
 
 class WebSocketConnection(Connection):
@@ -25,14 +28,20 @@ class WebSocketConnection(Connection):
         super().__init__(link, client=client)
         self.close_frame = websocket.Close()
         self._framing = framing
-        self._codec = websocket.Codec(client=client)
+        self._codec = websocket.Codec(client=client, work=self._work)
         self._decoder = channels.Decoder(framing)
         self._sent_since_pong = 0
+        if framing.base64:
+            self._largest_read = limits.TURN_WORK * _BASE64_BYTES_PER_UNIT
 
     def open_channel(self, number: int) -> Channel:
         """Data for a channel that is not open is skipped, so open them before `running()`."""
         channel = self.channels[number] = Channel(self, number)
         return channel
+
+    def room(self, most: int) -> int:
+        room = self.outbox.room(most)
+        return room * 3 // 4 if self._framing.base64 else room
 
     def write_data(self, channel: Channel, data: Buffer) -> None:
         prefix, body = self._encode(channel, data)
@@ -56,13 +65,22 @@ class WebSocketConnection(Connection):
             if isinstance(event, websocket.Fragment):  # a hot path, and `match` is slower
                 self._receive_fragment(event)
             elif isinstance(event, websocket.Ping):
+                self._work.left -= _PONG_WORK
                 self._count_ping()
                 self._pong(event.payload)
             elif isinstance(event, websocket.Close):
                 normal = event.code in (websocket.NORMAL_CLOSURE, websocket.NO_STATUS)
                 self._receive_close(normal=normal)
 
+    def _has_unparsed(self) -> bool:
+        return bool(self._codec.unparsed)
+
+    def _decoders_hold(self) -> int:
+        return len(self._codec.unparsed) + self._decoder.held
+
     def _receive_fragment(self, fragment: websocket.Fragment) -> None:
+        if self._framing.base64:
+            self._work.left -= 1 + len(fragment.data) // _BASE64_BYTES_PER_UNIT
         event = self._decoder.receive(fragment.data, fragment.last)
         if event and (channel := self.channels.get(event.channel)):
             if isinstance(event, channels.ChannelData):

@@ -4,28 +4,33 @@ import errno
 import fcntl
 import os
 import termios
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Callable, Sequence
 
 import trio
 
 from .. import limits
 from ..protocols.remotecommand import TerminalSize
 
-_DEFAULT_CAPACITY = 64 * limits.KiB
-_GROWN_CAPACITY = 1 * limits.MiB
+DEFAULT_CAPACITY = 64 * limits.KiB
+GROWN_CAPACITY = 1 * limits.MiB
+_TIMES_FULL = 32  # more often than it takes to fill the socket of a client that reads nothing
 _READ_SIZE = 2 * limits.FRAME
 _MAX_PIECES = 1024  # IOV_MAX
 _EMPTY_POLL_INTERVAL = 0.02
 
 
-class _Descriptor(trio.abc.AsyncResource):
-    """A non-blocking file descriptor. It owns `fd` until `close`, which wakes any waiter."""
+class Pipe(trio.abc.AsyncResource):
+    """One end of a pipe, or a terminal's master. It owns `fd` until `close`, which wakes waiters.
+
+    `on_busy` is called when the pipe has proved too small for the data that flows through it.
+    """
 
     def __init__(self, fd: int) -> None:
         os.set_blocking(fd, False)
+        self.capacity = DEFAULT_CAPACITY
+        self.on_busy: Callable[[], None] | None = None
         self._fd = fd
-        self._grown = False
+        self._times_full = 0
 
     def fileno(self) -> int:
         if self._fd < 0:
@@ -37,21 +42,32 @@ class _Descriptor(trio.abc.AsyncResource):
             trio.lowlevel.notify_closing(self._fd)
             fd, self._fd = self._fd, -1
             os.close(fd)
+            self.capacity, self.on_busy = 0, None
 
     async def aclose(self) -> None:
         self.close()
         await trio.lowlevel.checkpoint()
 
-    def _grow(self) -> None:
-        # Large pipes count against a per-user quota, so a pipe grows only once it has been full.
-        if not self._grown:
-            self._grown = True
-            with suppress(OSError):  # a terminal, or the quota is spent
-                fcntl.fcntl(self._fd, fcntl.F_SETPIPE_SZ, _GROWN_CAPACITY)
+    def resize(self, capacity: int) -> bool:
+        """False if it holds more than that, is a terminal or closed, or the quota is spent."""
+        try:
+            fcntl.fcntl(self.fileno(), fcntl.F_SETPIPE_SZ, capacity)
+        except (OSError, trio.ClosedResourceError):
+            self._times_full = 0
+            return False
+        self.capacity = capacity
+        return True
+
+    def _count_full(self) -> None:
+        self._times_full += 1
+        if self._times_full >= _TIMES_FULL and self.capacity == DEFAULT_CAPACITY and self.on_busy:
+            self.on_busy()
 
 
-class PipeReader(_Descriptor, trio.abc.ReceiveStream):
+class PipeReader(Pipe, trio.abc.ReceiveStream):
     """The read end of a pipe, or a terminal's master. Only one task may read at a time."""
+
+    read_size: Callable[[int], int] | None = None  # if set, it may lower the size of each read
 
     async def receive_some(self, max_bytes: int | None = None) -> bytes:
         while (data := await self.receive_once(max_bytes)) is None:
@@ -73,21 +89,21 @@ class PipeReader(_Descriptor, trio.abc.ReceiveStream):
 
     def receive_nowait(self, max_bytes: int | None = None) -> bytes | None:
         """None if there is nothing to read now."""
+        size = min(max_bytes or _READ_SIZE, self.capacity)
         try:
-            size = max_bytes or (_READ_SIZE if self._grown else _DEFAULT_CAPACITY)
-            data = os.read(self.fileno(), size)
+            data = os.read(self.fileno(), self.read_size(size) if self.read_size else size)
         except BlockingIOError:
             return None
         except OSError as error:
             if error.errno == errno.EIO:  # a terminal's EOF: no process has it open
                 return b""
             raise trio.BrokenResourceError(str(error)) from error
-        if len(data) == _DEFAULT_CAPACITY:
-            self._grow()
+        if len(data) == DEFAULT_CAPACITY:
+            self._count_full()
         return data
 
 
-class PipeWriter(_Descriptor, trio.abc.SendStream):
+class PipeWriter(Pipe, trio.abc.SendStream):
     """The write end of a pipe, or a terminal's master. Only one task may write at a time."""
 
     def send_nowait(self, pieces: Sequence[bytes | bytearray | memoryview]) -> int:
@@ -103,7 +119,7 @@ class PipeWriter(_Descriptor, trio.abc.SendStream):
         await trio.lowlevel.checkpoint_if_cancelled()
         view = memoryview(data)
         while view := view[self.send_nowait([view]) :]:
-            self._grow()
+            self._count_full()
             await trio.lowlevel.wait_writable(self._fd)
         await trio.lowlevel.cancel_shielded_checkpoint()
 

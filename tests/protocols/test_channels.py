@@ -1,10 +1,12 @@
+import random
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from streamsrv.protocols import channels
 from streamsrv.protocols.channels import ChannelClosed, ChannelData, Framing
-from streamsrv.protocols.errors import LimitExceeded, ProtocolError
+from streamsrv.protocols.errors import ProtocolError
 
 from .splits import splits
 
@@ -46,8 +48,20 @@ def test_bad_base64_is_skipped_and_wrapped_lines_are_read():
     assert receive(decoder, [b"0aGVs\r\nbG8=\n"]) == [ChannelData(0, b"hello")]
 
 
-def test_a_base64_message_has_a_limit():
-    decoder = channels.Decoder(BASE64)
-    decoder.receive(b"0" * channels.MAX_BASE64_MESSAGE, last=False)
-    with pytest.raises(LimitExceeded):
-        decoder.receive(b"0", last=False)
+@pytest.mark.parametrize("channel", [0, 200])
+def test_a_long_base64_message_is_passed_on_as_it_arrives(channel):
+    decoder, data, events = channels.Decoder(BASE64), random.Random(0).randbytes(200_001), []
+    message = b"".join(channels.encode(BASE64, channel, data))
+    for start in range(0, len(message), 7001):
+        events.append(decoder.receive(message[start : start + 7001] + b"\n", last=False))
+        assert decoder.held < channels.MAX_BASE64_MESSAGE
+    events = [*filter(None, events), decoder.receive(b"", last=True)]
+    assert {event.channel for event in events} == {channel}
+    assert b"".join(event.data for event in events) == data
+
+
+def test_a_long_base64_message_is_skipped_from_its_first_bad_block():
+    decoder, block = channels.Decoder(BASE64), b"A" * channels.MAX_BASE64_MESSAGE
+    events = receive(decoder, [b"0" + block, b"!" + block, block])
+    assert events == [ChannelData(0, bytes(len(block) * 3 // 4))]
+    assert receive(decoder, [b"1aGk="]) == [ChannelData(1, b"hi")]

@@ -1,3 +1,4 @@
+import random
 import struct
 import tracemalloc
 import zlib
@@ -81,6 +82,27 @@ def test_a_header_block_at_both_limits_passes():
     headers["00"] = "x" * (spdy.MAX_HEADER_BLOCK - 4 - 100 * 10)
     frame = spdy.SynStream(1, headers)
     assert decode(spdy.Decoder(), [encode(frame)]) == [frame]
+
+
+@pytest.mark.parametrize(
+    "flushes", [[zlib.Z_SYNC_FLUSH], [zlib.Z_SYNC_FLUSH, zlib.Z_PARTIAL_FLUSH]]
+)
+def test_header_blocks_may_refer_to_any_earlier_one(flushes):
+    chance, deflate = random.Random(0), zlib.compressobj(zdict=spdy._DICTIONARY)
+    decoder, values = spdy.Decoder(), [chance.randbytes(1000) for _ in range(30)]
+    for value in chance.choices(values, k=200):
+        block = b"\0\0\0\1\0\0\0\6status" + len(value).to_bytes(4) + value
+        payload = b"\0\0\0\1" + deflate.compress(block) + deflate.flush(chance.choice(flushes))
+        (frame,) = decoder.receive(spdy.encode_control(spdy.FrameType.SYN_REPLY, payload))
+        assert frame.headers == {"status": value.decode("latin-1")}
+
+
+def test_encoded_header_blocks_are_one_zlib_stream():
+    encoder, inflate = spdy.Encoder(), zlib.decompressobj(zdict=spdy._DICTIONARY)
+    for number in range(1, 50):
+        headers = {"content-type": "text/plain" * number}
+        block = inflate.decompress(encoder.encode(spdy.SynReply(1, headers))[12:])
+        assert spdy.parse_header_block(block) == headers
 
 
 def test_a_zlib_bomb_is_never_inflated():

@@ -7,6 +7,7 @@ import time
 from pathlib import Path
 
 import pytest
+import trio
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -87,12 +88,17 @@ def test_split_characters_are_whole_and_input_is_recorded_on_request(start, tmp_
 @given(st.lists(st.tuples(st.text('a"é😀\x1b', min_size=1), st.integers(1, 900)), max_size=9))
 def test_no_event_crosses_a_page(writes):
     """A write that is interrupted by SIGKILL or a power cut ends between two pages."""
-    with tempfile.TemporaryDirectory() as folder:
-        recording = Recording(Path(folder), Request("peer", "id"), None, with_input=False)
+
+    async def record(folder):
+        recording = Recording(Path(folder), Request("peer", "id"), with_input=False)
+        await recording.start(None)
         for text, times in writes:
-            recording.output(text.encode() * times)
-            recording.resize(TerminalSize(65535, 65535))
-        recording.close()
+            await recording.output(text.encode() * times)
+            await recording.resize(TerminalSize(65535, 65535))
+        await recording.aclose()
+
+    with tempfile.TemporaryDirectory() as folder:
+        trio.run(record, folder)
         cast = Path(folder, "id.cast")
         assert set(cast.read_bytes()[4095::4096]) <= set(b"\n")
         assert "".join(events(cast, "o")) == "".join(text * times for text, times in writes)
