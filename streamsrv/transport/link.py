@@ -12,6 +12,7 @@ from .budget import MIN_READ, Account, Budget
 
 Buffer = bytes | bytearray | memoryview
 _CHUNK = 64 * limits.KiB  # queued frames are joined until they are this long
+_FRAMING = 4 * limits.FRAME_HEAD  # what the frames around one read may add to it
 
 
 class Link(trio.abc.Stream):
@@ -86,7 +87,8 @@ class Outbox:
 
     def room(self, most: int) -> int:
         """How much to read for the next frame, so that little of it is queued. Never 0."""
-        room = self._link.send_room(most + self.size) - self.size
+        taken = self.size + _FRAMING
+        room = self._link.send_room(most + taken) - taken
         return self.account.read_size(room) if room > MIN_READ else min(most, MIN_READ)
 
     @property

@@ -1,19 +1,25 @@
 """Recordings, played by the real asciinema."""
 
+import json
 import os
 import sys
 import tempfile
+import threading
 import time
 from pathlib import Path
 
 import pytest
 import trio
+import trio.testing
 from hypothesis import given
 from hypothesis import strategies as st
 
+from streamsrv import limits
 from streamsrv.observe.recording import Recording
 from streamsrv.protocols.remotecommand import TerminalSize
 from streamsrv.request import Request
+from streamsrv.tasks import background
+from tests.session.harness import TRANSPORTS, open_node
 from tests.support.kubectl import Kubectl
 from tests.support.terminal import Terminal
 
@@ -116,3 +122,118 @@ def test_a_recording_cut_by_a_crash_plays(start, tmp_path):
     assert play(cast).split()[:5000] == [b"%d" % number for number in range(1, 5001)]
     os.truncate(cast, 8192)
     assert play(cast).split()[:500] == [b"%d" % number for number in range(1, 501)]
+
+
+class SlowDisk:
+    """While `answering` is clear, each write to a recording blocks its thread."""
+
+    def __init__(self, monkeypatch):
+        self.answering, self.blocked, self.threads = threading.Event(), 0, set()
+        self.answering.set()
+        write = os.pwrite
+
+        def slowly(*arguments):
+            self.threads.add(threading.current_thread())
+            self.blocked += not self.answering.is_set()
+            assert self.answering.wait(30)
+            return write(*arguments)
+
+        monkeypatch.setattr(os, "pwrite", slowly)
+
+    async def until_blocked(self, count=1):
+        while self.blocked < count:
+            await trio.lowlevel.checkpoint()
+        await trio.testing.wait_all_tasks_blocked()
+
+
+@pytest.fixture
+def disk(monkeypatch):
+    yield (disk := SlowDisk(monkeypatch))
+    disk.answering.set()
+    assert threading.main_thread() not in disk.threads
+
+
+async def start_recorded(node, transport):
+    client = await node.call(transport, tty=True)
+    client.channels[4].write(b"{}")
+    return client, await node.runtime.made.receive()
+
+
+@pytest.mark.parametrize("transport", TRANSPORTS)
+async def test_a_slow_disk_holds_up_only_recorded_sessions(tmp_path, disk, transport):
+    async def finish(command):
+        await command.output.send_all(b"seen\xe2")
+        command.exit(0)
+
+    async with open_node(tmp_path, record_dir=tmp_path) as node, background() as nursery:
+        recorded = [await start_recorded(node, transport) for _ in range(50)]
+        disk.answering.clear()
+        for _, command in recorded:
+            nursery.start_soon(finish, command)
+        await disk.until_blocked(limits.RECORDING_THREADS)
+
+        client, command = await node.start(transport)
+        await finish(command)
+        assert (await client.status())["status"] == "Success"
+        await trio.to_thread.run_sync(int)
+        assert disk.blocked == limits.RECORDING_THREADS
+        assert not any(client.connection.buffered for client, _ in recorded)
+
+        disk.answering.set()
+        for client, _ in recorded:
+            assert (await client.status())["status"] == "Success"
+        assert [events(cast, "o") for cast in tmp_path.glob("*.cast")] == [["seen", "\ufffd"]] * 50
+
+
+@pytest.mark.parametrize("transport", TRANSPORTS)
+async def test_the_status_waits_until_the_file_is_complete(tmp_path, disk, transport):
+    async with open_node(tmp_path, record_dir=tmp_path) as node:
+        client, command = await start_recorded(node, transport)
+        await command.output.send_all(b"\xe2")
+        assert await client.channels[1].receive_some() == b"\xe2"
+        disk.answering.clear()
+        command.exit(0)
+        await disk.until_blocked()
+        assert not client.connection.buffered
+        disk.answering.set()
+        assert (await client.status())["status"] == "Success"
+
+
+@pytest.mark.parametrize("transport", TRANSPORTS)
+async def test_a_session_fails_if_the_disk_never_answers(mock_clock, tmp_path, disk, transport):
+    async with open_node(tmp_path, record_dir=tmp_path) as node:
+        disk.answering.clear()
+        client = await node.call(transport, tty=True)
+        client.channels[4].write(b"{}")
+        await disk.until_blocked()
+        mock_clock.jump(limits.RECORDING_TIMEOUT)
+        message = (await client.status())["message"]
+        assert message.endswith("cannot be recorded: the disk did not answer within 30s")
+        assert not node.runtime.made.statistics().current_buffer_used
+        disk.answering.set()
+
+
+async def test_a_large_output_is_encoded_over_many_turns(tmp_path, monkeypatch):
+    encoded, most, dumps = 0, 0, json.dumps
+
+    def counted(text):
+        nonlocal encoded, most
+        encoded += len(text)
+        most = max(most, encoded)
+        return dumps(text)
+
+    async def count_turns():
+        nonlocal encoded
+        while True:
+            encoded = 0
+            await trio.lowlevel.checkpoint()
+
+    recording = Recording(tmp_path, Request("peer", "id"), with_input=False)
+    await recording.start(None)
+    monkeypatch.setattr(json, "dumps", counted)
+    async with background() as nursery:
+        nursery.start_soon(count_turns)
+        await recording.output(b"x" * limits.MiB)
+    await recording.aclose()
+    assert 0 < most < 64 * limits.KiB
+    assert "".join(events(tmp_path / "id.cast", "o")) == "x" * limits.MiB
