@@ -108,7 +108,7 @@ class Watched:
         return used
 
     async def all_given_back(self):
-        while self.budget.used:  # noqa: ASYNC110
+        while self.budget.used:
             await trio.sleep(0.01)
 
     async def check_progress(self, way):
