@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from .errors import ProtocolError
 from .remotecommand import Version
 
+OPENING = b'{"metadata":{},'  # how every JSON status that `encode` makes begins
+
 
 @dataclass(frozen=True, slots=True)
 class Exited:

@@ -30,6 +30,7 @@ class Request:
     transport: str = "http"
     protocol: str = ""
     stdio: Stdio = field(default_factory=Stdio)
+    is_from_go: bool = False  # whether the User-Agent is that of kubectl or another Go program
 
 
 @dataclass(frozen=True, slots=True)

@@ -45,6 +45,7 @@ class App:
 
     async def handle(self, exchange: Exchange) -> None:
         kubelet = exchange.segments[0] not in apiserver.PREFIXES
+        exchange.describe(is_from_go=_is_from_go(exchange))
         async with self._answering_errors(exchange, kubelet=kubelet):
             route = (self._kubelet if kubelet else self._apiserver).route(exchange)
             await self._access.check(exchange, route.action)
@@ -60,6 +61,7 @@ class App:
             pending, seen = await redeem(exchange.segments), exchange.request
             exchange.peer.on_authorized()
             exchange.request = replace(pending.request, peer=seen.peer, transport=seen.transport)
+            exchange.describe(is_from_go=_is_from_go(exchange))
             if pending.container:
                 await self._streaming.exec_or_attach(exchange, pending.pod, pending.container)
             else:
@@ -90,3 +92,9 @@ class App:
             await self._ledger.flush()
         with trio.move_on_after(limits.RESPONSE_TIMEOUT), suppress(*STREAM_GONE):
             await refuse(exchange, refusal, kubelet=kubelet)
+
+
+def _is_from_go(exchange: Exchange) -> bool:
+    """client-go ends its User-Agent with a commit of Kubernetes. Go's own default is the other."""
+    agent = exchange.header("user-agent") or ""
+    return " kubernetes/" in agent or agent.startswith("Go-http-client/")

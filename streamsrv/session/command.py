@@ -44,6 +44,7 @@ async def serve_spdy(
     connection.on_stream = accept
     session.end_with(connection)
     async with connection.running():
+        sent_ahead = b""
         with session.while_active(), trio.move_on_after(creation_timeout):
             await complete.wait()
         if expected:
@@ -51,8 +52,12 @@ async def serve_spdy(
             for channel in channels.values():
                 channel.discard_input()
         else:
+            if version.status and session.request.is_from_go:
+                # client-go takes a connection that ends with no status for success. Half a status
+                # is an error to it, so a crash or a cut link cannot pass for exit code 0.
+                channels[Stream.ERROR].write(sent_ahead := status.OPENING)
             start_job(_client_streams(connection, channels))
-        await _send_status_and_close(session, connection, channels, version)
+        await _send_status_and_close(session, connection, channels, version, sent_ahead)
 
 
 async def serve_websocket(
@@ -78,7 +83,11 @@ def _client_streams(connection: Connection, channels: Channels) -> ClientStreams
 
 
 async def _send_status_and_close(
-    session: Session, connection: Connection, channels: Channels, version: Version
+    session: Session,
+    connection: Connection,
+    channels: Channels,
+    version: Version,
+    sent_ahead: bytes = b"",
 ) -> None:
     outcome = await session.wait()
     await session.wait_audited()
@@ -87,7 +96,7 @@ async def _send_status_and_close(
     if isinstance(outcome, status.Exited | status.Failed) and Stream.ERROR in channels:
         # The status goes before any stream's end, since a v1 client stops when stdout ends.
         if message := status.encode(outcome, version):
-            channels[Stream.ERROR].write(message)
+            channels[Stream.ERROR].write(message.removeprefix(sent_ahead))
     if resize := channels.get(Stream.RESIZE):
         resize.discard_input()
     await session.close(connection)
@@ -100,9 +109,14 @@ async def run_to_end(session: Session, start_job: StartJob) -> tuple[Outcome, by
     async def gather(data: Buffer) -> None:
         if len(output) + len(data) > limits.RUN_OUTPUT:
             raise StreamError(f"the output is over the limit of {limits.RUN_OUTPUT} bytes")
+        if len(output) > limits.FRAME and not session.budget.fits(len(data)):
+            raise StreamError("the output does not fit in what is left of --buffer-budget")
+        session.held.add(len(data))  # until the response is sent, and the session released
         output.extend(data)
 
     start_job(ClientStreams(dict.fromkeys(_OUTPUTS, gather)))
     outcome = await session.wait()
     await session.wait_audited()
-    return outcome, bytes(output)
+    result = bytes(output)
+    output.clear()  # the job keeps `gather` for as long as the command runs
+    return outcome, result

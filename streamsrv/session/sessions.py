@@ -13,7 +13,7 @@ from ..protocols.status import Exited, Failed
 from ..request import Request
 from ..statemachine import StateMachine
 from ..tasks import Notifier
-from ..transport.budget import Budget
+from ..transport.budget import Account, Budget
 from ..transport.connection import Connection
 from ..unix.descriptors import check_spare_descriptors
 from .memory import Reclaimer
@@ -40,6 +40,7 @@ class Session:
     ) -> None:
         self.request = request
         self.budget = budget
+        self.held = Account(budget)  # for a buffer that lasts as long as the session does
         self.outcome: Outcome | None = None
         self.bytes_in = 0
         self.bytes_out = 0
@@ -157,6 +158,7 @@ class Sessions:
         finally:
             self._open.remove(session)
             session.end(Disconnected())
+            session.held.close()
             self._ledger.release(request.id)
 
     async def finish_before_shutdown(self, work: Callable[[], Awaitable[None]]) -> None:
