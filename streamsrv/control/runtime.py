@@ -11,6 +11,7 @@ from signal import SIGKILL
 
 import trio
 
+from ..errors import Unavailable
 from ..pods import Container, Pod
 from ..process import Process
 from ..protocols.remotecommand import Stdio, Stream, TerminalSize
@@ -102,7 +103,11 @@ class _BorrowedProcess(Process):
         self._opened = opened
 
     async def wait(self) -> int:
-        code: int = await self._control.call(messages.WaitForExit(self._handle), int, math.inf)
+        try:
+            code: int = await self._control.call(messages.WaitForExit(self._handle), int, math.inf)
+        except Unavailable:
+            self._kill_orphan()
+            raise
         for output in self.stdout, self.stderr:
             if isinstance(output, _RemoteOutput):  # or `--drain-timeout` could cut its last pieces
                 await output.ended.wait()
@@ -113,11 +118,13 @@ class _BorrowedProcess(Process):
 
     def send_signal(self, signal: int) -> None:
         self._control.notify(messages.SignalProcess(self._handle, signal))
-        if self._control.closed.is_set() and self._opened.pid:  # the supervisor was killed
-            with suppress(OSError):
-                stat = process_stat(self._opened.pid)
-                if stat and stat.start_time == self._opened.start_time:
-                    os.killpg(stat.pid, signal)
+
+    def _kill_orphan(self) -> None:
+        """The supervisor is dead. The next one finds its containers, but not their commands."""
+        with suppress(OSError):
+            stat = process_stat(self._opened.pid) if self._opened.pid else None
+            if stat and stat.start_time == self._opened.start_time:
+                os.killpg(stat.pid, SIGKILL)
 
 
 class _RemoteOutput(trio.abc.ReceiveStream):

@@ -4,12 +4,12 @@ import logging
 import os
 import select
 import threading
-from contextlib import suppress
-from queue import Full, Queue
+from queue import SimpleQueue
 
+from .. import limits
 from .logformat import JsonFormatter, TextFormatter
 
-MAX_LINES = 4096
+MAX_BACKLOG = 1 * limits.MiB
 _MAX_MESSAGE = 4096  # characters; a message may quote a user's text
 _CLOSE_TIMEOUT = 1
 
@@ -24,7 +24,8 @@ class LogQueue(logging.Handler):
         super().__init__()
         self.dropped = 0
         self._fd = fd
-        self._lines: Queue[bytes | None] = Queue(MAX_LINES)
+        self._lines: SimpleQueue[bytes | None] = SimpleQueue()
+        self._queued = self._written = 0  # bytes; only `emit` adds to one, and the thread the other
         self._writer = threading.Thread(target=self._write_all, daemon=True)
         self._writer.start()
 
@@ -32,20 +33,23 @@ class LogQueue(logging.Handler):
         try:
             if len(message := record.getMessage()) > _MAX_MESSAGE:
                 record.msg, record.args = f"{message[:_MAX_MESSAGE]} [cut]", None
-            self._lines.put_nowait(self.format(record).encode(errors="backslashreplace") + b"\n")
-        except Full:
-            self.dropped += 1
+            line = self.format(record).encode(errors="backslashreplace") + b"\n"
         except Exception:
-            self.handleError(record)
+            return self.handleError(record)
+        if self._queued - self._written > MAX_BACKLOG:
+            self.dropped += 1
+        else:
+            self._queued += len(line)
+            self._lines.put(line)
 
     def close(self) -> None:
-        with suppress(Full):
-            self._lines.put(None, timeout=_CLOSE_TIMEOUT)
-            self._writer.join(_CLOSE_TIMEOUT)
+        self._lines.put(None)
+        self._writer.join(_CLOSE_TIMEOUT)
         super().close()
 
     def _write_all(self) -> None:
         while line := self._lines.get():
+            self._written += len(line)
             while line:
                 try:
                     line = line[os.write(self._fd, line) :]

@@ -3,16 +3,18 @@
 import ssl
 import stat
 import subprocess
+from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 
 import pytest
 from cryptography import x509
 
-from streamsrv import limits
-from streamsrv.certs import authority
+from streamsrv import Settings, limits
+from streamsrv.certs import authority, issue
 from streamsrv.certs.authority import Authority
 from streamsrv.certs.contexts import CertificateError
 from streamsrv.certs.files import write_atomically
+from streamsrv.server import trust
 from streamsrv.server.trust import OWNER
 from tests.support.kubectl import Kubectl
 from tests.support.tools import need
@@ -93,6 +95,42 @@ def test_a_running_server_renews_too(clocked):
     server.advance(limits.RENEWAL_INTERVAL)
     wait_until(lambda: server.kubeconfig.read_bytes() != kubeconfig)
     assert server.request("/healthz").status == 200
+
+
+def set_clock_ahead(patch):
+    class Later(datetime):
+        @classmethod
+        def now(cls, zone):
+            return datetime.now(zone) + timedelta(days=400)
+
+    for module in authority, issue:
+        patch.setattr(module, "datetime", Later)
+    patch.setattr(trust, "_clock_offset", lambda: -1)
+
+
+@pytest.mark.parametrize("restarts", [False, True])
+def test_certificates_from_a_clock_that_was_ahead_are_reissued(clocked, start, tmp_path, restarts):
+    def gets_in():
+        with suppress(ssl.SSLError):
+            return server.request("/healthz").status == 200
+
+    with pytest.MonkeyPatch.context() as patch:
+        set_clock_ahead(patch)
+        if restarts:
+            (tmp_path / "state").mkdir()
+            trust.Trust(Settings(state_dir=tmp_path / "state"), "127.0.0.1", 1)
+        else:
+            server = clocked()
+    if restarts:
+        server = start(folder=tmp_path)
+    else:
+        assert not gets_in()
+        server.advance(trust.CLOCK_POLL_INTERVAL)
+    wait_until(gets_in)
+    for name in "ca", "server", "client":
+        expiry = x509.load_pem_x509_certificate(contents(server.state)[f"{name}.crt"])
+        series = f'streamsrv_certificate_expiry_timestamp_seconds{{certificate="{name}"}}'
+        assert server.metric(series) == expiry.not_valid_after_utc.timestamp()
 
 
 @pytest.mark.parametrize(
