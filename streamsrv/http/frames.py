@@ -13,6 +13,7 @@ from hyperframe.frame import Frame, HeadersFrame, SettingsFrame, WindowUpdateFra
 
 from .. import limits
 from ..protocols.errors import LimitExceeded
+from ..transport.budget import Account
 from ..transport.http2 import GracefulH2, Header
 from ..transport.pacing import Pace
 from . import costs, heads
@@ -39,7 +40,8 @@ class PacedH2(GracefulH2):
     `LimitExceeded` or h2's `ProtocolError`, and the caller then closes the connection.
     """
 
-    def __init__(self, pace: Pace) -> None:
+    def __init__(self, pace: Pace, account: Account) -> None:
+        """`account` is charged for a large header block until it has been received."""
         settings = {
             SettingCodes.MAX_CONCURRENT_STREAMS: limits.HTTP2_STREAMS,
             SettingCodes.MAX_HEADER_LIST_SIZE: limits.REQUEST_HEAD,
@@ -48,6 +50,7 @@ class PacedH2(GracefulH2):
         super().__init__(client=False, settings=settings)
         self.decoder = self._decoded = _Decoded()
         self._pace = pace
+        self._account = account
         self._fields = FieldDecoder()
         self._buffer = FrameBuffer(server=True)
         self._buffer.max_frame_size = self.max_inbound_frame_size
@@ -59,11 +62,14 @@ class PacedH2(GracefulH2):
         if self._unframed > limits.REQUEST_HEAD:
             raise LimitExceeded(heads.TOO_LARGE)
         self._unframed += len(data)
+        if not heads.charge(self._account, self._unframed):
+            raise LimitExceeded(heads.NO_ROOM)
         self._buffer.add_data(data)
         try:
             for frame in self._buffer:
                 self._unframed = 0
                 yield frame
+                self._account.set(0)
         except HyperframeError as error:
             raise h2.exceptions.ProtocolError(str(error)) from None
 

@@ -26,6 +26,7 @@ from hypercorn.trio.worker_context import WorkerContext
 from .. import limits
 from ..protocols.errors import LimitExceeded
 from ..tasks import STREAM_GONE, background
+from ..transport.budget import Account
 from ..transport.http2 import Http2Stream, Http2Streams
 from ..transport.link import Outbox
 from . import heads
@@ -152,7 +153,8 @@ class Http2Server(H2Protocol):
     def __init__(self, client: HttpConnection) -> None:
         self._tasks = TaskGroup()
         super().__init__(*_arguments(client, self._tasks, self._on_event))
-        self.connection = PacedH2(client.pace)
+        self._head_account = Account(client.link.budget)
+        self.connection = PacedH2(client.pace, self._head_account)
         self._client = client
         self._outbox = Outbox(client.link)
         self._tunnels = Http2Streams(self.connection, self._outbox)
@@ -174,7 +176,7 @@ class Http2Server(H2Protocol):
                 self.connection.initiate_connection()
                 self._tunnels.widen_windows()
                 self._reading.relative_deadline = limits.REQUEST_TIMEOUT
-                with self._reading:
+                with self._reading, self._head_account:
                     await self._read()
                 orderly = self._is_ending and self._is_idle
                 await self._close(limits.RESPONSE_TIMEOUT if orderly else 1)

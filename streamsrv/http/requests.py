@@ -13,6 +13,7 @@ import trio
 
 from .. import limits
 from ..errors import Refused
+from ..transport.budget import Account
 from . import costs, heads
 from .asgi import body_too_large
 from .connection import HttpConnection
@@ -36,10 +37,12 @@ async def read_request(connection: HttpConnection) -> ParsedRequest | None:
         data = await connection.receive()
     if waiting.cancelled_caught or not data:
         return None
-    with trio.move_on_after(limits.REQUEST_TIMEOUT):
+    with trio.move_on_after(limits.REQUEST_TIMEOUT), Account(connection.link.budget) as account:
         try:
             parser = h11.Connection(h11.SERVER)
-            head = await _parse_head(connection, parser, await _read_head(connection, data))
+            head = await _parse_head(
+                connection, parser, await _read_head(connection, data, account)
+            )
             if parser.they_are_waiting_for_100_continue:
                 await connection.link.send_all(b"HTTP/1.1 100 Continue\r\n\r\n")
             is_chunked = any(name == b"transfer-encoding" for name, _ in head.headers)
@@ -51,7 +54,7 @@ async def read_request(connection: HttpConnection) -> ParsedRequest | None:
     raise Refused(408, f"the request did not arrive within {limits.REQUEST_TIMEOUT} s")
 
 
-async def _read_head(connection: HttpConnection, start: bytes) -> bytes:
+async def _read_head(connection: HttpConnection, start: bytes, account: Account) -> bytes:
     if start[0] <= ord(" "):  # not HTTP, so no blank line may ever come
         raise _malformed()
     head, searched = bytearray(start), 0
@@ -62,6 +65,8 @@ async def _read_head(connection: HttpConnection, start: bytes) -> bytes:
         if not (data := await connection.receive()):
             raise EOFError
         head += data
+        if not heads.charge(account, len(head)):
+            raise Refused(503, heads.NO_ROOM)
     connection.link.unread(bytes(head[end.end() :]))
     return bytes(head[: end.end()])
 

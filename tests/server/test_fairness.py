@@ -13,13 +13,15 @@ from hyperframe.frame import PingFrame
 from hypothesis import given
 from hypothesis import strategies as st
 
+from streamsrv import limits
 from streamsrv.api.exchange import parse_query
 from streamsrv.http import heads
 from streamsrv.http.fields import FieldDecoder
 from streamsrv.transport.pacing import PER_TURN, Share
+from tests.support.waiting import wait_until
 
 from . import floods
-from .turns import counting, frozen
+from .turns import counting, frozen, watch_budgets
 from .wire import Http2, ask, connect, credentials, dial, head, read_response, read_to_end
 
 CALLS_IN_A_TURN = 15_000  # a few milliseconds' worth
@@ -111,6 +113,23 @@ def test_an_oversized_http2_frame_is_not_buffered_whole(clocked):
         client.socket.sendall(b"\xff\xff\xff\0\0\0\0\0\1" + bytes(700_000))
         client.until(lambda: client.goaway)
     assert client.goaway.additional_data.decode() == heads.TOO_LARGE
+
+
+def test_large_heads_count_against_the_budget(clocked, monkeypatch):
+    budgets = watch_budgets(monkeypatch)
+    server, path = clocked(buffer_budget=limits.MiB), "/healthz?" + "x" * 450_000
+    with connect(server) as first, connect(server) as second:
+        for sock in first, second:
+            sock.sendall(head(path)[:-2])
+        wait_until(lambda: budgets[0].used > 2 * 450_000)
+        assert ask(server, "http/1.1", path) == (503, heads.NO_ROOM.encode())
+        with Http2(server) as client:
+            client.request(path)
+            client.until(lambda: client.goaway)
+        assert client.goaway.additional_data.decode() == heads.NO_ROOM
+        assert ask(server, "h2", "/healthz") == (200, b"ok")
+    wait_until(lambda: budgets[0].used == 0)
+    assert ask(server, "http/1.1", path) == ask(server, "h2", path) == (200, b"ok")
 
 
 def test_handshakes_take_turns_and_those_that_stall_hold_up_nobody(clocked):

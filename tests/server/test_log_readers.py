@@ -14,13 +14,12 @@ from streamsrv.protocols import crilog
 from streamsrv.runtime.local.logwriter import LogWriter, Rotation
 from streamsrv.session import logfiles
 from streamsrv.session.logpoller import INTERVAL
-from streamsrv.transport.budget import Budget
 from streamsrv.transport.pacing import Share
 from streamsrv.unix import logdisk
 from tests.support.waiting import wait_until
 
 from .clocked import CatRuntime
-from .turns import counting, frozen
+from .turns import counting, frozen, watch_budgets
 from .wire import Exec, Http2, connect, head, read_response
 
 LOG = "/containerLogs/default/sleeper/main"
@@ -57,8 +56,7 @@ def test_all_readers_together_handle_one_block_in_a_turn(clocked, log, monkeypat
 
 
 def test_readers_that_take_nothing_stay_near_the_budget(clocked, log, monkeypatch):
-    budgets, make = [], Budget.__init__
-    monkeypatch.setattr(Budget, "__init__", lambda *both: budgets.append(both[0]) or make(*both))
+    budgets = watch_budgets(monkeypatch)
     log.write_bytes(crilog.encode(1, b"stdout", TEXT))
     server = clocked(buffer_budget=8 * limits.MiB)
     with Http2(server) as client:

@@ -1,10 +1,12 @@
-"""Counting the work of each turn of a server's loop, in Python and C function calls."""
+"""Looking inside a server in this process: the work of each turn of its loop, and its budget."""
 
 import sys
 import threading
 from contextlib import contextmanager
 
 import trio
+
+from streamsrv.transport.budget import Budget
 
 
 class Turns(trio.abc.Instrument):
@@ -50,3 +52,10 @@ def frozen(server):
     finally:
         go_on.set()
         thread.join()
+
+
+def watch_budgets(monkeypatch):
+    """A list that gets each `Budget` that is made from now on."""
+    budgets, make = [], Budget.__init__
+    monkeypatch.setattr(Budget, "__init__", lambda *both: budgets.append(both[0]) or make(*both))
+    return budgets
