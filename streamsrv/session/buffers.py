@@ -17,13 +17,15 @@ class JobBuffers(Account):
 
     def adopt(self, process: Process, nursery: trio.Nursery) -> None:
         """Put the streams of `process` on the budget. `nursery` must end before the account."""
+        if not (budget := self.budget):
+            return
         for stream in process.stdin, process.stdout, process.stderr:
             if isinstance(stream, Channel):  # the command is behind the runtime's streaming URL
-                stream.charge_connection_to(self.budget)
+                stream.charge_connection_to(budget)
             if isinstance(stream, PipeReader):
-                stream.read_size = self.read_size
-            if isinstance(stream, Pipe) and self.budget:
-                stream.on_busy = partial(self._grow, stream, self.budget, nursery)
+                stream.read_size = budget.read_size
+            if isinstance(stream, Pipe):
+                stream.on_busy = partial(self._grow, stream, budget, nursery)
 
     def _grow(self, pipe: Pipe, budget: Budget, nursery: trio.Nursery) -> None:
         """A large pipe only adds speed, so it must leave half of the budget free."""

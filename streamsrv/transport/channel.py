@@ -107,7 +107,8 @@ class Channel(trio.abc.HalfCloseableStream):
 
     async def wait_for_room(self) -> None:
         """Wait while the link is full, with no task switch if it is not. Raises as a send does."""
-        self._check_open()
+        if self.sent_eof:
+            raise self._ended()
         if self._carrier.outbox.is_full:
             await self._carrier.outbox.wait_for_room()
 
@@ -120,7 +121,8 @@ class Channel(trio.abc.HalfCloseableStream):
         outbox = self._carrier.outbox
         if is_bulk := len(data) > _SMALL_FRAME:  # asking the link would slow every keystroke
             await self.wait_for_room()
-        self._check_open()
+        if self.sent_eof:
+            raise self._ended()
         self._carrier.write_data(self, data)
         if outbox.size or outbox.broken:
             await outbox.drain()
@@ -164,10 +166,9 @@ class Channel(trio.abc.HalfCloseableStream):
         self.discard_input()
         await self.send_eof()
 
-    def _check_open(self) -> None:
-        if self.sent_eof:
-            error = trio.BrokenResourceError if self.was_reset else trio.ClosedResourceError
-            raise error("the channel has ended")
+    def _ended(self) -> Exception:
+        error = trio.BrokenResourceError if self.was_reset else trio.ClosedResourceError
+        return error("the channel has ended")
 
     def _must_wait(self) -> bool:
         return not (self._inbox or self.received_eof or self._discarding)

@@ -11,7 +11,7 @@ import trio
 from .. import limits
 from ..protocols.errors import ProtocolError
 from ..tasks import STREAM_GONE, background
-from .budget import Account
+from .budget import MIN_READ, Account
 from .channel import Carrier, Channel
 from .link import Buffer, Link, Outbox
 from .turns import Allowance, wait_for_turn
@@ -22,7 +22,6 @@ _STALL_PROBE_INTERVAL = 0.25
 _BRIEF_CLOSE_TIMEOUT = 2
 _KEYSTROKE_SIZE = 64  # a read of fewer bytes, framing included, is taken for typing
 _ECHO_SPIN_TIME = 150e-6
-_FIRST_READ = 32 * limits.KiB
 
 
 class Connection(Carrier):
@@ -72,7 +71,7 @@ class Connection(Carrier):
         self.on_stall: Callable[[Channel, float], None] | None = None
         self._link = link
         self._work = Allowance()
-        self._next_read = _FIRST_READ
+        self._next_read = MIN_READ
         self._held = 0  # what the decoders hold, as last charged
         self._queued_replies = 0  # bytes that the peer's own frames have added to the outbox
         self._close_sent = False
@@ -189,18 +188,21 @@ class Connection(Carrier):
                     self._received_in_interval = True
                     if self._close_sent:
                         self._active_at = trio.current_time()
-                    self._work.begin()
+                    if is_keystroke := 0 < (size := len(data)) < _KEYSTROKE_SIZE:
+                        self._work.left, self._next_read = limits.LEAST_WORK, MIN_READ
+                    else:
+                        self._work.begin()
                     unparsed = not self.violation and self._process(data)
-                    must_queue = self._work.end(size := len(data)) or unparsed
+                    must_queue = self._work.left <= 0 if is_keystroke else self._work.end(size)
                     del data  # an idle connection holds no buffer
-                    if 0 < size < _KEYSTROKE_SIZE and self._delivered_to and not self.client:
+                    if is_keystroke and self._delivered_to and not self.client:
                         await self._spin_until_echo()
                     while self._delivered_to and not self._close_received:
                         if (channel := self._delivered_to.pop()).is_full:
                             await self._wait_for_room(channel)
                     if self.outbox.size and not self.client:
                         await self._wait_for_replies()
-                    if must_queue and not self._close_received:
+                    if (must_queue or unparsed) and not self._close_received:
                         await wait_for_turn()
         finally:
             self._link.read_size = None
@@ -208,6 +210,8 @@ class Connection(Carrier):
             self._reader_done.set()
 
     def _read_size(self) -> int:
+        if self._next_read == MIN_READ:  # always allowed, and asking would slow every keystroke
+            return MIN_READ
         return self.account.read_size(min(self._next_read, self._work.read_size()))
 
     def _process(self, data: Buffer) -> bool:
@@ -229,7 +233,7 @@ class Connection(Carrier):
         if self.violation:
             self._end_channels()
         elif held and self._has_unparsed():
-            self._next_read = max(self._next_read // 2, _FIRST_READ)
+            self._next_read = max(self._next_read // 2, MIN_READ)
             return True
         elif len(data) >= self._next_read:
             self._next_read = min(self._next_read * 2, self._largest_read)

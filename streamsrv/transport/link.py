@@ -13,6 +13,7 @@ from .budget import MIN_READ, Account, Budget
 Buffer = bytes | bytearray | memoryview
 _CHUNK = 64 * limits.KiB  # queued frames are joined until they are this long
 _FRAMING = 4 * limits.FRAME_HEAD  # what the frames around one read may add to it
+_PROOF_OF_READING = 4 * limits.MiB  # more than sockets take for a peer that reads nothing
 
 
 class Link(trio.abc.Stream):
@@ -84,9 +85,12 @@ class Outbox:
         self._on_broken = on_broken
         self._backlog: deque[_Chunk] = deque()  # `run` is sending the first
         self._filled = Notifier()
+        self._written = 0
 
     def room(self, most: int) -> int:
         """How much to read for the next frame, so that little of it is queued. Never 0."""
+        if self._may_run_ahead():
+            return self.account.read_size(most)
         taken = self.size + _FRAMING
         room = self._link.send_room(most + taken) - taken
         return self.account.read_size(room) if room > MIN_READ else min(most, MIN_READ)
@@ -94,7 +98,17 @@ class Outbox:
     @property
     def is_full(self) -> bool:
         """Whether a writer of bulk data should call `wait_for_room`."""
-        return bool(self.size or self.broken or self._link.send_room(MIN_READ) < MIN_READ)
+        if self.size or self.broken:
+            return True
+        return not self._may_run_ahead() and self._link.send_room(MIN_READ) < MIN_READ
+
+    def _may_run_ahead(self) -> bool:
+        """Frames that are longer than the link's room cost less CPU, but have to be queued.
+
+        They are for a peer that is known to read, while under a quarter of the budget is in use.
+        """
+        budget = self.account.budget
+        return not budget or (self._written > _PROOF_OF_READING and budget.used < budget.limit // 4)
 
     def write(self, head: bytes, body: Buffer = b"") -> None:
         """Send or queue one frame. `body` is copied only if the link cannot take it all now."""
@@ -104,7 +118,8 @@ class Outbox:
             sent = 0 if self.size else self._link.send_nowait(head, body)
         except STREAM_GONE:
             return self.abandon()
-        if unsent := len(head) + len(body) - sent:
+        self._written += (size := len(head) + len(body))
+        if unsent := size - sent:
             if len(self._backlog) < 2 or len(self._backlog[-1].data) >= _CHUNK:
                 self._add_chunk()
             chunk = self._backlog[-1]

@@ -13,7 +13,6 @@ from ..protocols.remotecommand import TerminalSize
 
 DEFAULT_CAPACITY = 64 * limits.KiB
 GROWN_CAPACITY = 1 * limits.MiB
-_TIMES_FULL = 32  # more often than it takes to fill the socket of a client that reads nothing
 _READ_SIZE = 2 * limits.FRAME
 _MAX_PIECES = 1024  # IOV_MAX
 _EMPTY_POLL_INTERVAL = 0.02
@@ -24,6 +23,8 @@ class Pipe(trio.abc.AsyncResource):
 
     `on_busy` is called when the pipe has proved too small for the data that flows through it.
     """
+
+    _busy_after: int  # how many times it must have been full
 
     def __init__(self, fd: int) -> None:
         os.set_blocking(fd, False)
@@ -60,7 +61,8 @@ class Pipe(trio.abc.AsyncResource):
 
     def _count_full(self) -> None:
         self._times_full += 1
-        if self._times_full >= _TIMES_FULL and self.capacity == DEFAULT_CAPACITY and self.on_busy:
+        is_busy = self._times_full >= self._busy_after and self.capacity == DEFAULT_CAPACITY
+        if is_busy and self.on_busy:
             self.on_busy()
 
 
@@ -68,6 +70,7 @@ class PipeReader(Pipe, trio.abc.ReceiveStream):
     """The read end of a pipe, or a terminal's master. Only one task may read at a time."""
 
     read_size: Callable[[int], int] | None = None  # if set, it may lower the size of each read
+    _busy_after = 32  # more than it takes to fill the socket of a client that reads nothing
 
     async def receive_some(self, max_bytes: int | None = None) -> bytes:
         while (data := await self.receive_once(max_bytes)) is None:
@@ -105,6 +108,8 @@ class PipeReader(Pipe, trio.abc.ReceiveStream):
 
 class PipeWriter(Pipe, trio.abc.SendStream):
     """The write end of a pipe, or a terminal's master. Only one task may write at a time."""
+
+    _busy_after = 2  # a command that reads nothing fills it once
 
     def send_nowait(self, pieces: Sequence[bytes | bytearray | memoryview]) -> int:
         try:

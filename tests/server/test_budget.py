@@ -104,7 +104,8 @@ class Watched:
         used, steady = 0, 0
         while steady < 10 or used <= above:
             await trio.sleep(0.02)
-            used, steady = self.budget.used, steady + 1 if used == self.budget.used else 0
+            steady = steady + 1 if abs(self.budget.used - used) < KiB else 0  # pings still queue
+            used = self.budget.used
         return used
 
     async def all_given_back(self):
