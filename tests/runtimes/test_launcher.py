@@ -33,7 +33,8 @@ def start_runtime(tmp_path, nursery):
         state = {"id": "c", "pid": pid or os.getpid(), "status": "running", "bundle": str(tmp_path)}
         state["created"] = "2024-01-02T03:04:05Z"
         (runc := tmp_path / "runc").write_text(
-            f"#!/bin/sh\n[ $2 = state ] && exec echo '{json.dumps(state)}'\n"
+            f'#!/bin/sh\n[ "$4" = stuck ] && touch {tmp_path}/asked && exec sleep 999\n'
+            f"[ $2 = state ] && exec echo '{json.dumps(state)}'\n"
             f"pid_file=${{6#--pid-file=}}\n{on_exec}\n"
         )
         runc.chmod(0o755)
@@ -85,6 +86,20 @@ async def test_a_container_that_exits_while_it_is_inspected_is_stopped(start_run
         await wait_for_exit(main.pid)
         _, [pod] = await start_runtime(pid=main.pid)
     assert [(c.state, c.reason) for c in pod.containers] == [("waiting", "Stopped")]
+
+
+async def test_a_container_whose_state_hangs_is_left_out(
+    start_runtime, mock_clock, nursery, tmp_path
+):
+    async def pass_time():
+        await trio.to_thread.run_sync(wait_until, (tmp_path / "asked").exists)
+        mock_clock.jump(5)
+
+    runtime, _ = await start_runtime()
+    (tmp_path / "root/stuck").mkdir()
+    nursery.start_soon(pass_time)
+    for _ in range(2):  # the clock stands still for the second listing, which must not ask again
+        assert [pod.name for pod in await runtime.pods()] == ["c"]
 
 
 async def test_a_slow_start_does_not_keep_orphans_unreaped(start_runtime, monkeypatch):

@@ -1,5 +1,6 @@
 """The runtime behind `--runtime oci`: the containers in a runc or crun folder, with no daemon."""
 
+import logging
 import os
 import shutil
 import subprocess
@@ -25,7 +26,10 @@ from ..base import Runtime
 from .container import OciContainer, Spec
 from .launcher import Launcher
 
+logger = logging.getLogger(__name__)
+
 _TIMEOUT = 5
+_RETRY_INTERVAL, _RETRY_TIMEOUT = 30, 1  # for a container whose `runc state` has hung
 # Annotation keys, each as a pair: containerd's and CRI-O's
 _NAMESPACE = ("io.kubernetes.cri.sandbox-namespace", "io.kubernetes.pod.namespace")
 _POD = ("io.kubernetes.cri.sandbox-name", "io.kubernetes.pod.name")
@@ -87,6 +91,7 @@ class OciRuntime(Runtime):
         self._binary = os.path.abspath(found)
         self._launcher = Launcher(scratch)
         self._inspections: dict[str, _Inspection] = {}
+        self._hung: dict[str, float] = {}  # when to inspect each such container again
 
     async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
         await self._launcher.run(task_status)
@@ -98,7 +103,8 @@ class OciRuntime(Runtime):
             raise Unavailable(f"cannot read {self._root}: {error.strerror}") from None
         known = self._inspections
         running = await run_blocking(lambda: {i: it for i, it in known.items() if it.is_running()})
-        inspections = {i: running.get(i) or await self._inspect(i) for i in ids}
+        inspections = {i: running.get(i) or await self._inspect_in_time(i) for i in ids}
+        self._hung = {i: retry_at for i, retry_at in self._hung.items() if i in inspections}
         self._inspections = {i: found for i, found in inspections.items() if found}
         ordered = sorted(self._inspections.values(), key=lambda f: (f.pod_key, f.state.created))
         return [_pod(list(group)) for _, group in groupby(ordered, lambda found: found.pod_key)]
@@ -128,6 +134,18 @@ class OciRuntime(Runtime):
         async with dial_loopback(port, f"/proc/{running[0].state.pid}/ns/net") as link:
             yield link
 
+    async def _inspect_in_time(self, container_id: str) -> _Inspection | None:
+        """Leave out a container for which the OCI runtime hangs, so that the others are served."""
+        if (retry_at := self._hung.get(container_id)) and trio.current_time() < retry_at:
+            return None
+        with trio.move_on_after(_RETRY_TIMEOUT if retry_at else _TIMEOUT):
+            found = await self._inspect(container_id)
+            self._hung.pop(container_id, None)
+            return found
+        logger.warning("%s did not answer for container %s in time", self._binary, container_id)
+        self._hung[container_id] = trio.current_time() + _RETRY_INTERVAL
+        return None
+
     async def _inspect(self, container_id: str) -> _Inspection | None:
         """None for a container that is being created or deleted at this moment."""
         if not (state := await self._state(container_id)):
@@ -155,14 +173,11 @@ class OciRuntime(Runtime):
 
     async def _state(self, container_id: str) -> _OciState | None:
         argv = [self._binary, f"--root={self._root}", "state", "--", container_id]
+        done = await trio.run_process(
+            argv, capture_stdout=True, stderr=subprocess.DEVNULL, check=False
+        )
         try:
-            with trio.fail_after(_TIMEOUT):
-                done = await trio.run_process(
-                    argv, capture_stdout=True, stderr=subprocess.DEVNULL, check=False
-                )
             return None if done.returncode else msgspec.json.decode(done.stdout, type=_OciState)
-        except trio.TooSlowError:
-            raise Unavailable(f"{self._binary} did not answer for {self._root} in time") from None
         except msgspec.DecodeError as error:
             raise StreamError(f"{self._binary} printed no OCI state: {error}") from None
 
