@@ -131,7 +131,7 @@ def holdings(server):
     return {
         "workers": len(server.workers),
         "children": len(server.children),
-        "descriptors": server.descriptors,
+        "descriptors": server.metric("process_open_fds"),
         "scratch files": len(scratch),
         "sessions": server.metric("streamsrv_active_sessions"),
         "tasks": server.metric("streamsrv_tasks"),

@@ -51,6 +51,7 @@ async def serve_cri(
 def _listen_unix(path: Path) -> Iterator[socket.socket]:
     with socket.socket(socket.AF_UNIX) as listener:
         try:
+            path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             if path.is_socket() and _is_abandoned(path):
                 path.unlink()
             os.fchmod(listener.fileno(), 0o600)  # the file is made with the socket's mode

@@ -27,7 +27,9 @@ from ...unix.proctree import find_processes, kill_processes
 
 logger = logging.getLogger(__name__)
 
-_PARENT = "/dev/shm"  # runc syncs its pid file, which on a disk takes longer than the exec
+# Both are in memory: runc syncs its pid file, which on a disk takes longer than the exec. /run is
+# better, since a pod with `hostIPC` shares /dev/shm and could alter what runc is about to read.
+_PARENT = "/run" if os.path.ismount("/run") and os.access("/run", os.W_OK) else "/dev/shm"
 _TICK_NS = 10**9 // os.sysconf("SC_CLK_TCK")
 _FILE_TIME_ERROR = 3  # in ticks; the kernel stamps files with a coarse clock
 _START_WAIT = 5
