@@ -202,7 +202,8 @@ class Http2Server(H2Protocol):
                     for event in self.connection.receive(frame):
                         await self._dispatch(event)
                 self._tunnels.flush()
-                if self._outbox.size > limits.SEND_BACKLOG:
+                # With no stream, all that is queued answers frames of a client that does not read.
+                if self._outbox.size > (0 if self._is_idle else limits.SEND_BACKLOG):
                     await self._outbox.drain()
         except LimitExceeded as error:
             logger.warning("dropped the connection from %s: %s", self._client.peer.address, error)
