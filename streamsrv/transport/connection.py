@@ -227,6 +227,9 @@ class Connection(Carrier):
         for channel in self._delivered_to:
             channel.finish_delivery()
         self._queued_replies = (self._queued_replies if queued else 0) + self.outbox.size - queued
+        is_keystroke = len(data) < _KEYSTROKE_SIZE and self._delivered_to and self._work.left > 0
+        if is_keystroke and not (self._held or self.violation):
+            return False  # nothing is left over to account for
         if (held := self._decoders_hold()) != self._held:
             self.account.add(held - self._held)
             self._held = held

@@ -70,7 +70,7 @@ class PipeReader(Pipe, trio.abc.ReceiveStream):
     """The read end of a pipe, or a terminal's master. Only one task may read at a time."""
 
     read_size: Callable[[int], int] | None = None  # if set, it may lower the size of each read
-    _busy_after = 32  # more than it takes to fill the socket of a client that reads nothing
+    _busy_after = 16  # more than it takes to fill the socket of a client that reads nothing
 
     async def receive_some(self, max_bytes: int | None = None) -> bytes:
         while (data := await self.receive_once(max_bytes)) is None:

@@ -176,12 +176,9 @@ async def pour(stream):
 @each_way
 async def test_clients_that_read_nothing_hold_next_to_nothing(serve, way):
     async with serve(64 * MiB) as server:
-        async with crowd(partial(read_nothing, server, way)):
-            used = await server.settled()
-            grown = sum(
-                child.stdout.capacity > DEFAULT_CAPACITY for child in server.runtime.children
-            )
-            assert used - grown * GROWN_CAPACITY <= STALLED * 4 * MIN_READ
+        with Account(server.budget, 32 * MiB):  # long reads are allowed, but none ahead of a socket
+            async with crowd(partial(read_nothing, server, way)):
+                assert await server.settled(above=32 * MiB) <= 32 * MiB + STALLED * 4 * MIN_READ
         await server.all_given_back()
 
 
