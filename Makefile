@@ -2,7 +2,7 @@ BIN := .venv/bin
 TOOLS := $(or $(LAB_TOOLS),$(HOME)/.cache/streamsrv-lab)
 PYTHON ?= python3
 
-.PHONY: run test lint bench soak fuzz
+.PHONY: run test vm-test lint bench soak fuzz
 
 run: .venv/installed
 	@command -v kubectl > /dev/null || { \
@@ -16,6 +16,9 @@ run: .venv/installed
 
 test: .venv/installed-dev
 	tests/run $(ARGS)
+
+vm-test: | $(BIN)/pip
+	tests/vm/run
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

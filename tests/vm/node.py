@@ -1,0 +1,78 @@
+"""The virtual node as its operator sees it: systemd, the journal and the manual's steps."""
+
+import re
+import ssl
+import subprocess
+import textwrap
+import time
+import urllib.request
+from pathlib import Path
+
+CHECKOUT = Path(__file__).parents[2]
+STATE = Path("/var/lib/streamsrv")
+TIMEOUT = 90
+
+
+def sh(script):
+    argv = ["bash", "-e", "-o", "pipefail", "-c", script]
+    done = subprocess.run(argv, cwd=CHECKOUT, capture_output=True, text=True, timeout=600)
+    assert done.returncode == 0, f"{script}\n{done.stdout}{done.stderr}"
+    return done.stdout.strip()
+
+
+def wait_until(condition):
+    """Return the first true value of `condition()`."""
+    deadline = time.monotonic() + TIMEOUT
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "gave up waiting"
+        time.sleep(1)
+    return value
+
+
+def steps(heading):
+    """Return the shell blocks under a heading of docs/install.md."""
+    page = (CHECKOUT / "docs/install.md").read_text()
+    section = page.split(f"\n## {heading}\n")[1].split("\n## ")[0]
+    return [textwrap.dedent(block) for block in re.findall(r"```sh\n(.*?) *```", section, re.S)]
+
+
+def show(name, unit="streamsrv"):
+    """Return a property of a systemd unit."""
+    return sh(f"systemctl show --value --property {name} {unit}")
+
+
+def main_pid(unit="streamsrv"):
+    return int(show("MainPID", unit))
+
+
+def journal(unit="streamsrv"):
+    """Return what a unit, and systemd about it, have logged since boot."""
+    return sh(f"journalctl --boot --unit {unit} --output cat")
+
+
+def is_running(pid):
+    try:
+        return "(zombie)" not in Path(f"/proc/{pid}/status").read_text()
+    except (FileNotFoundError, ProcessLookupError):
+        return False
+
+
+def unit_of(pid):
+    return Path(f"/proc/{pid}/cgroup").read_text().strip().rpartition("/")[2]
+
+
+def metric(name):
+    """Return the sum of a metric of streamsrv over its labels."""
+    context = ssl.create_default_context(cafile=STATE / "ca.crt")
+    context.load_cert_chain(STATE / "client.crt", STATE / "client.key")
+    url = "https://127.0.0.1:10350/metrics"
+    with urllib.request.urlopen(url, context=context, timeout=TIMEOUT) as response:
+        text = response.read().decode()
+    assert f"# TYPE {name} " in text
+    return sum(map(float, re.findall(rf"^{name}(?:{{.*}})? (.*)", text, re.M)))
+
+
+def containers():
+    """Return the ID and pid of each running container, sandboxes included."""
+    rows = map(str.split, sh("ctr --namespace k8s.io tasks list").splitlines())
+    return {(name, pid) for name, pid, status in rows if status == "RUNNING"}
