@@ -14,8 +14,9 @@ MAX_RECORD = 4 * 1024 * 1024  # bytes in a record that we read
 _TIME = rb"(\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d)(?:\.(\d{1,9}))?(Z|[+-]\d\d:\d\d)"
 _TIMESTAMP = re.compile(_TIME)
 _RECORD = re.compile(rb"(\d{4}-\S+) (stdout|stderr) ([^ :]*)[^ ]* ?(.*)", re.DOTALL)
-# These two match records as runtimes write them, each with the newline before it.
+# These match records as runtimes write them, each with the newline before it.
 _USUAL_RECORD = re.compile(rb"\n" + _TIME + rb" (stdout|stderr) ([FP]) (.*)")
+_SECOND = re.compile(rb"\n([0-9T:-]{19})(?:\.\d+)?(Z|[+-]\d\d:\d\d) ")
 _START_OF_FULL_RECORD = re.compile(rb"\n\d{4}-\S+ std(?:out|err) F ")
 
 
@@ -96,6 +97,7 @@ class Renderer:
         self._timestamps = timestamps
         self._reads_times = timestamps or since is not None
         self._only_strips = not self._reads_times and {b"stdout", b"stderr"} <= {*streams}
+        self._skipping = since is not None  # until a block comes near that time
         self._unfinished = b""
         self._at_line_start = True
 
@@ -106,6 +108,10 @@ class Renderer:
             return b""
         if len(block) <= MAX_RECORD:
             lines = (marked := b"\n" + block).count(b"\n")
+            if self._skipping:
+                self._skipping = self._is_all_too_old(marked, lines)
+                if self._skipping:
+                    return b""
             if self._only_strips:
                 text, count = _START_OF_FULL_RECORD.subn(b"\n", marked)
                 if count == lines:
@@ -126,6 +132,13 @@ class Renderer:
         stamped = self._timestamps and self._at_line_start
         self._at_line_start = record.content.endswith(b"\n")
         return format_time(time) + b" " + record.content if stamped else record.content
+
+    def _is_all_too_old(self, marked: bytes, lines: int) -> bool:
+        seconds = _SECOND.findall(marked)
+        return len(seconds) == lines and all(
+            (parse_time(second + zone) or 0) + 10**9 <= (self._since or 0)
+            for second, zone in set(seconds)
+        )
 
     def _render_usual(self, records: list[tuple[bytes, ...]]) -> bytes:
         """Parses and formats each second once, however many records it has."""
