@@ -120,8 +120,8 @@ def parse_query(query: bytes) -> dict[str, list[str]]:
     # `parse_qs` loops over the escapes in Python. This decodes all names and values in one call.
     if b"%00" in query or b"\0" in query:
         raise Refused(400, "a long query cannot contain a NUL byte")
-    fields = [field if b"=" in field else field + b"=" for field in query.split(b"&") if field]
-    joined = b"\0".join([field.replace(b"=", b"\0", 1) for field in fields])
+    fields = filter(None, query.split(b"&"))
+    joined = b"\0".join([word for field in fields for word in field.partition(b"=")[::2]])
     escaped = joined.replace(b"+", b" ").replace(b"\\", b"\\\\").replace(b"%", b"\\x")
     try:
         decoded = escaped.decode("unicode_escape").encode("latin-1")
