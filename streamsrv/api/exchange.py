@@ -17,7 +17,7 @@ from ..transport.link import Link
 Headers = Sequence[tuple[str, str]]
 TEXT = "text/plain; charset=utf-8"
 JSON = "application/json"
-MAX_PARAMETERS = 10_000
+MAX_PARAMETERS = 60_000  # more than the arguments of any command that fits in a request's head
 _SHORT_QUERY = 2048
 _ORIGIN = re.compile(rb"^https?://[^/?]*")  # RFC 9112 section 3.2.2: a target may be a whole URL
 

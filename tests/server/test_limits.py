@@ -95,8 +95,9 @@ def test_request_head_over_http2(server, path, fields, cause):
 
 @pytest.mark.parametrize("way", WAYS)
 def test_query_parameters(server, way):
-    status, body = ask(server, way, exec_path(*["a"] * 10_000))
-    assert status == 413 and b"more than 10000 parameters" in body
+    assert ask(server, way, exec_path(*["a"] * 30_000, pod="missing"))[0] == 404
+    status, body = ask(server, way, exec_path("a") + "&" * 60_000)
+    assert status == 413 and b"more than 60000 parameters" in body
     status, body = ask(server, way, exec_path("a") + "%" * 3000)
     assert status == 400 and b"two hex digits" in body
 

@@ -22,6 +22,7 @@ from ...protocols.remotecommand import Stdio
 from ...unix import orphans
 from ...unix.children import ChildProcess, start_process
 from ...unix.drain import OutputDrain
+from ...unix.logdisk import on_log_disk
 from ...unix.pipes import set_terminal_size
 from .console import Console
 from .logwriter import LogWriter, Rotation
@@ -154,18 +155,24 @@ class LocalContainer:
         number = self._first_run + restarts
         self._update(restart_count=restarts, started=datetime.now(UTC), finished=None)
         try:
-            self._logs.mkdir(parents=True, exist_ok=True)
-            for stale in self._logs.glob(f"{number - 2}.log*"):
-                stale.unlink()
-            with closing(LogWriter(self._logs / f"{number}.log", self._context.rotation)) as log:
+            with closing(await on_log_disk(self._open_log, number)) as log:
+                if self._stop_requested.is_set():
+                    raise StreamError("it was stopped first")
                 code = await self._run_logged(log)
-        except (StreamError, OSError) as error:
+        except (StreamError, OSError, RuntimeError) as error:  # the last is for lack of a thread
             logger.error("%s cannot run: %s", self._title, error)
             return 128, "StartError", str(error)
         finally:
             self._update(finished=datetime.now(UTC))
         logger.info("%s exited with code %d", self._title, code)
         return code, "Error" if code else "Completed", ""
+
+    def _open_log(self, number: int) -> LogWriter:
+        """Open the log of this run, and delete that of the run before last. This blocks."""
+        self._logs.mkdir(parents=True, exist_ok=True)
+        for stale in self._logs.glob(f"{number - 2}.log*"):
+            stale.unlink()
+        return LogWriter(self._logs / f"{number}.log", self._context.rotation)
 
     async def _run_logged(self, log: LogWriter) -> int:
         child = self._start(self._command, Stdio(stdin=self.spec.stdin, tty=self.spec.tty))
