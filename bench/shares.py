@@ -6,7 +6,7 @@ import select
 import statistics
 import time
 from collections import deque
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, replace
 from subprocess import TimeoutExpired
 from urllib.parse import urlsplit
@@ -45,7 +45,6 @@ _POLLED_CALLS = [
 class Contender:
     """A server under test. `pid` is streamsrv's, or None for the kubelet."""
 
-    name: str
     target: Target
     pid: int | None = None
 
@@ -67,13 +66,13 @@ class Contender:
             time.sleep(0.2)
             return machine.increase(before, machine.cpu_seconds(pids)) < 0.05
 
-        wait_until(is_quiet, 120, f"{self.name} to come to rest")
+        wait_until(is_quiet, 120, "the server to come to rest")
 
 
 class FairShares:
     """Each public method is a workload, and returns its rows.
 
-    A workload starts servers of its own, so that it neither reuses the memory that another freed
+    Each load gets a fresh streamsrv, so that it neither reuses the memory that another freed
     nor leaves a backlog for the next.
     """
 
@@ -83,6 +82,7 @@ class FairShares:
         self._builds = {SERVER: {}}
         if baseline:
             self._builds[BASELINE + SERVER] = {"program": [baseline]}
+        self._names = [*self._builds, KUBELET]
         self._kubelet = kubelet
         self._folder = folder
 
@@ -108,14 +108,14 @@ class FairShares:
         title = f"Memory added by {load.STALLED_CLIENTS} clients that read nothing"
         added = Row(title, "MiB", limit=STALLED_LIMIT)
         total = Row("The server's total with those clients", "MiB")
-        with self._contenders("stalled") as contenders:
-            for contender in contenders:
+        for name in self._names:
+            with self._contender("stalled", name) as contender:
                 figures = _stall_clients(contender)
                 # Only a server that fills the kernel's buffers gets fewer clients.
                 scaled = figures["MiB added"] * load.STALLED_CLIENTS / figures["clients"]
-                added.samples[contender.name].append(scaled)
-                added.details[contender.name]["As measured"] = figures
-                total.samples[contender.name].append(figures["MiB before"] + scaled)
+                added.samples[name].append(scaled)
+                added.details[name]["As measured"] = figures
+                total.samples[name].append(figures["MiB before"] + scaled)
         return added, total
 
     def logs(self):
@@ -137,8 +137,8 @@ class FairShares:
 
     def throttled(self):
         row = Row(f"Exec beside {load.THROTTLED_EXECS} into a pod with `cpu: 10m`", "ms", floor=1)
-        with self._contenders("throttled") as contenders:
-            for contender in contenders:
+        for name in self._names:
+            with self._contender("throttled", name) as contender:
                 workloads.exec_true(contender.target)
                 with (
                     scratch_pod(cpu="10m") as pod,
@@ -149,34 +149,34 @@ class FairShares:
                 if waiting < load.THROTTLED_EXECS / 2:
                     raise Truncated(f"only {waiting} execs were still waiting for the slow pod")
                 # The mean, since a median would hide one exec that waits for all the others.
-                row.samples[contender.name].append(statistics.mean(times))
+                row.samples[name].append(statistics.mean(times))
                 details = {"ms at most": max(times), "of the others still waiting": waiting}
-                row.details[contender.name][f"{len(times)} execs"] = details
+                row.details[name][f"{len(times)} execs"] = details
         return [row]
 
     def _type_beside(self, step, title, loads, pod, seconds, unit, least=100):
         """A row with each server's worst p99 over `loads`. Each must do `least` of its `unit`."""
         row = Row(f"Keystroke p99 beside {title}", "ms", limit=KEYSTROKE_LIMIT)
-        with self._contenders(step) as contenders:
-            for case, generator in loads.items():
-                for contender in contenders:
+        for case, generator in loads.items():
+            for name in self._names:
+                with self._contender(step, name) as contender:
                     figures = _type_beside(contender, generator, pod, seconds, unit)
                     if figures[unit] < least:
-                        raise Truncated(f"too little load on {contender.name}: {case}: {figures}")
-                    row.details[contender.name][case] = figures
+                        raise Truncated(f"too little load on {name}: {case}: {figures}")
+                    row.details[name][case] = figures
         for name, cases in row.details.items():
             row.samples[name].append(max(figures["ms p99"] for figures in cases.values()))
         return row
 
     @contextmanager
-    def _contenders(self, step):
-        with ExitStack() as servers:
-            contenders = []
-            for name in self._builds:
-                server = servers.enter_context(self._server(step, name))
+    def _contender(self, step, name):
+        if name == KUBELET:
+            yield (kubelet := Contender(self._kubelet))
+            kubelet.settle()
+        else:
+            with self._server(step, name) as server:
                 target = replace(self._kubelet, port=server.port, tls=server.endpoint.tls)
-                contenders.append(Contender(name, target, server.pid))
-            yield [*contenders, Contender(KUBELET, self._kubelet)]
+                yield Contender(target, server.pid)
 
     @contextmanager
     def _server(self, step, name, *flags):
@@ -220,7 +220,6 @@ def _type_beside(contender, generator, pod, seconds, unit):
                 delays = _type_steadily(session, seconds)
             spent = machine.increase(before, machine.cpu_seconds(pids))
         session.sock.sendall(session.end_of(Stream.STDIN))
-        contender.settle()
     return {
         "ms p99": statistics.quantiles(delays, n=100, method="inclusive")[-1],
         "ms at most": max(delays),
