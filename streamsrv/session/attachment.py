@@ -14,6 +14,7 @@ from ..protocols.errors import ProtocolError
 from ..protocols.remotecommand import ResizeDecoder, Stream, TerminalSize
 from ..protocols.status import Failed
 from ..settings import Settings
+from ..statemachine import StateMachine
 from ..tasks import STREAM_GONE
 from ..transport.budget import Account
 from ..transport.channel import Channel
@@ -23,7 +24,7 @@ from .buffers import JobBuffers
 from .job import Job, WriteNowait
 from .outcomes import Disconnected, Outcome
 from .sessions import Session
-from .states import ATTACHMENT, AttachmentEvent, StateMachine
+from .states import ATTACHMENT, AttachmentEvent
 
 # 250 ms in all. On a busy node the size may be waiting unread when the first timeout expires.
 _FIRST_SIZE_TIMEOUTS = 0.23, 0.02

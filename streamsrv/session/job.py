@@ -16,12 +16,13 @@ from ..protocols.status import Exited, Failed
 from ..request import Request
 from ..runtime.base import Runtime
 from ..settings import Settings
+from ..statemachine import StateMachine
 from ..tasks import STREAM_GONE, background
 from ..unix.drain import OutputDrain
 from ..unix.pipes import PipeWriter
 from .buffers import JobBuffers
 from .outcomes import Completed, Outcome, reporting_errors
-from .states import JOB, JobEvent, StateMachine
+from .states import JOB, JobEvent
 
 _OUTPUT_AFTER_FAILURE_TIMEOUT = 1
 

@@ -16,7 +16,6 @@ the first event moves the state, and the second finds no entry, or a harmless on
 
 from typing import Literal
 
-from ..statemachine import StateMachine as StateMachine
 from ..statemachine import Table
 
 # The names of the final states are the audit log's and the metrics' values for `outcome`.

@@ -127,7 +127,9 @@ class SocketLink(Link, trio.abc.HalfCloseableStream):
         try:
             if self._read_error:
                 raise self._read_error
-            while size < room:
+            for _ in range(8 + room // 4096):  # bounded, as a peer may put one byte in each record
+                if size == room:
+                    break
                 free = buffer[size:]
                 if not (count := tls.read(room - size, free) if tls else sock.recv_into(free)):
                     break

@@ -17,7 +17,13 @@ from tests.support.server import PODS
 from tests.support.waiting import wait_until
 
 
-async def test_the_back_off_doubles_up_to_five_minutes(tmp_path, nursery, autojump_clock):
+async def test_the_back_off_doubles_up_to_five_minutes(
+    tmp_path, nursery, autojump_clock, monkeypatch
+):
+    async def without_a_thread(function, *arguments):  # which the mock clock would not wait for
+        return function(*arguments)
+
+    monkeypatch.setattr("streamsrv.runtime.local.container.on_log_disk", without_a_thread)
     containers = [{"name": "main", "command": ["no-such-program"]}]
     manifest = parse_manifest({"metadata": {"name": "a"}, "spec": {"containers": containers}})
     await nursery.start((runtime := ProcessRuntime(tmp_path, [manifest])).run)

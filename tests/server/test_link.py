@@ -37,6 +37,16 @@ async def test_over_tls(certificates):
     await trio.testing.check_two_way_stream(partial(linked, certificates), None)
 
 
+async def test_one_read_takes_only_so_many_tiny_records(certificates):
+    near, far = await linked(certificates)
+    async with near, far:
+        assert all(near.send_nowait(b"x") for _ in range(1000))
+        sizes = []
+        while sum(sizes) < 1000:
+            sizes.append(len(await far.receive_view()))
+        assert max(sizes) < 300
+
+
 async def test_over_tcp():
     await trio.testing.check_half_closeable_stream(linked, None)
 
