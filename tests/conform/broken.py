@@ -1,5 +1,6 @@
 """`streamsrv serve` with one fault put in: `python -m tests.conform.broken FAULT serve ...`"""
 
+import os
 import sys
 from dataclasses import replace
 
@@ -71,7 +72,7 @@ def swaps_width_and_height():
 
 
 def leaves_commands_running():
-    sys.argv.append("--on-disconnect=keep")
+    os.environ["STREAMSRV_ON_DISCONNECT"] = "keep"
 
 
 def attaches_without_stderr():

@@ -188,8 +188,10 @@ async def test_in_a_share_cheap_work_overtakes_and_costly_work_does_not_starve()
     async with trio.open_nursery() as nursery:
         for _ in range(3):
             nursery.start_soon(work, "costly", 4 * PER_TURN, 1)
+        await trio.lowlevel.checkpoint()  # so that the cheap work is the last to arrive
         nursery.start_soon(work, "cheap", PER_TURN, 20)
-    assert order[0] == order[-1] == "cheap"
+    # Work that is admitted in one turn runs in the next, in which trio's order is random.
+    assert "cheap" in order[:2] and order[-1] == "cheap"
 
 
 async def test_a_share_goes_on_when_the_caller_that_counts_its_turns_is_cancelled():
