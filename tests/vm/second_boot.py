@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -158,8 +159,10 @@ def test_containerd_serves_while_no_worker_can_start(no_service_restarts, broken
 
 def test_a_restart_applies_new_flags():
     shell, pid = Shell(), main_pid()
-    sh(RESTART)
-    assert shell.finish() == "Failure"
+    with ThreadPoolExecutor() as pool:
+        status = pool.submit(shell.finish)  # a client answers pings during the grace period
+        sh(RESTART)
+    assert status.result() == "Failure"
     wait_for_restart(pid)
     assert "completed" in audited_outcomes()
 
