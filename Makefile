@@ -30,6 +30,7 @@ bench: .venv/installed-dev
 
 soak: .venv/installed-dev
 	$(BIN)/python -m bench.soak $(ARGS)
+	tests/lab/lab with $(BIN)/python -m bench.chaos $(CHAOS_ARGS)
 
 fuzz: .venv/installed-dev
 	$(BIN)/pip install --quiet atheris
