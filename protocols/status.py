@@ -1,12 +1,21 @@
 """How a command ended, as the server reports it on the error stream."""
 
 import json
+import re
 from dataclasses import dataclass
 
 from .errors import ProtocolError
 from .remotecommand import Version
 
 OPENING = b'{"metadata":{},'  # how every JSON status that `encode` makes begins
+
+# The runtimes say why a program did not start only in words: runc's, crun's and our own.
+_PROGRAM = r'(?:exec: "|cannot start "|executable file|open executable|the path `)'
+_NOT_FOUND = re.compile(_PROGRAM + ".*(?:not found|no such file)", re.IGNORECASE)
+_NOT_EXECUTABLE = re.compile(
+    _PROGRAM + ".*(?:permission denied|not permitted|a directory|regular file|format error)",
+    re.IGNORECASE,
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,16 +40,26 @@ def encode(result: Exited | Failed, version: Version) -> bytes:
         case Exited(code):
             message = f"command terminated with non-zero exit code: exit status {code}"
             # Go clients treat an exit code that does not fit in a byte as a protocol error.
-            cause = {"reason": "ExitCode", "message": str(code if 0 < code < 256 else 255)}
             status = {"status": "Failure", "message": message, "reason": "NonZeroExitCode"}
-            status["details"] = {"causes": [cause]}
+            status["details"] = _details(code if 0 < code < 256 else 255)
         case Failed(why):
             message = f"Internal error occurred: {why}"
             status = {"status": "Failure", "message": message, "reason": "InternalError"}
-            status["code"] = 500
+            # The official Python client reads a code from any failure. kubectl prints the message.
+            status |= {"details": _details(shell_code(why)), "code": 500}
     if not version.status:
         return message.encode(errors="backslashreplace")
     return json.dumps({"metadata": {}, **status}, separators=(",", ":")).encode()
+
+
+def shell_code(failure: str) -> int:
+    """What a shell exits with if it cannot start a program, and otherwise what ssh does."""
+    text = failure[-1000:]  # a long command must not make the search slow
+    return 126 if _NOT_EXECUTABLE.search(text) else 127 if _NOT_FOUND.search(text) else 255
+
+
+def _details(code: int) -> dict[str, object]:
+    return {"causes": [{"reason": "ExitCode", "message": str(code)}]}
 
 
 def decode(data: bytes, version: Version) -> Exited | Failed:

@@ -21,7 +21,8 @@ def api_of(target):
 
 
 def start(target, script, **options):
-    options |= {"command": ["sh", "-c", script], "stdout": True, "_preload_content": False}
+    options.setdefault("command", ["sh", "-c", script])
+    options |= {"stdout": True, "_preload_content": False}
     session = stream(
         api_of(target).connect_get_namespaced_pod_exec, "sleeper", "default", **options
     )
@@ -37,6 +38,25 @@ def test_exec(target):
     session.close_channel(0)
     session.run_forever(30)
     assert (session.read_stderr(), session.returncode) == ("err\n", 3)
+
+
+@on(DIRECT, ONCE)
+@pytest.mark.parametrize(
+    ("program", "code"),
+    [("no-such-program", 127), ("/no/such", 127), ("/etc/passwd", 126), ("/etc", 126)],
+)
+def test_a_program_that_cannot_start_has_a_shells_exit_code(target, program, code):
+    session = start(target, "", command=[program])
+    session.run_forever(30)
+    status = session.peek_channel(3)
+    assert session.returncode == code, status
+
+
+def test_any_other_failure_has_the_exit_code_255(target):
+    target.configure("--idle-timeout=1s")
+    session = start(target, "sleep inf")
+    session.run_forever(30)
+    assert session.returncode == 255
 
 
 @on(DIRECT, ONCE)
