@@ -8,7 +8,7 @@ from dataclasses import replace
 import trio
 
 from .. import limits
-from ..errors import Refused, StreamError
+from ..errors import Refused, StreamError, describe
 from ..observe.ledger import SESSION_VERBS, Ledger
 from ..relay.tokens import PendingRequest
 from ..tasks import STREAM_GONE
@@ -78,7 +78,7 @@ class App:
         except StreamError as error:
             refusal = as_refusal(error, kubelet=kubelet)
         except OSError as error:  # most likely, the server is out of descriptors
-            refusal = Refused(500, str(error))
+            refusal = Refused(500, describe(error))
         except Exception:
             logger.exception("a request from %s hit a bug", exchange.peer.address)
             refusal = Refused(500, "unexpected error; see the server's log")

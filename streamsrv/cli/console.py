@@ -16,7 +16,7 @@ from typing import NoReturn
 
 import trio
 
-from ..errors import NotFound, Refused, StreamError
+from ..errors import NotFound, Refused, StreamError, describe
 from ..protocols.remotecommand import TerminalSize
 from ..tasks import background
 
@@ -55,7 +55,7 @@ def run(work: Callable[[], Awaitable[int | None]], *, until_interrupted: bool = 
     except* BrokenPipeError:
         code = -signal.SIGPIPE
     except* (StreamError, OSError) as errors:
-        raise StreamError(_describe(errors)) from None
+        raise StreamError(_with_advice(errors)) from None
     if code == -signal.SIGINT and until_interrupted:
         code = 0
     if code < 0:
@@ -64,13 +64,11 @@ def run(work: Callable[[], Awaitable[int | None]], *, until_interrupted: bool = 
     sys.exit(code if code >= 0 else 128 - code)
 
 
-def _describe(error: BaseException) -> str:
+def _with_advice(error: BaseException) -> str:
     while isinstance(error, BaseExceptionGroup):
         error = error.exceptions[0]
-    text = str(error)
-    if isinstance(error, OSError) and error.strerror:
-        text = ": ".join(filter(None, [error.filename2 or error.filename, error.strerror]))
-    elif isinstance(error, Refused) and error.status in _ADVICE:
+    text = describe(error)
+    if isinstance(error, Refused) and error.status in _ADVICE:
         text += f"; {_ADVICE[error.status]}"
     elif isinstance(error, NotFound):
         text += "; check the name, -n and --context"

@@ -5,7 +5,6 @@ The command-line client, the library and node mode all reach the Kubernetes API 
 
 import base64
 import json
-import os
 import ssl
 from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
 from contextlib import asynccontextmanager, contextmanager
@@ -15,7 +14,7 @@ from urllib.parse import SplitResult, unquote, urlsplit
 import h11
 import trio
 
-from ..errors import Refused, StreamError, Unavailable
+from ..errors import Refused, StreamError, Unavailable, describe
 from ..settings import join_address
 from ..transport.sockets import SocketLink, take_over
 
@@ -76,12 +75,7 @@ class Endpoint:
         except trio.TooSlowError:
             raise Unavailable(f"{self.authority} did not answer within {timeout} s") from None
         except (OSError, trio.BrokenResourceError, h11.RemoteProtocolError) as error:
-            cause = error.__cause__ or error
-            while isinstance(cause, BaseExceptionGroup):
-                cause = cause.exceptions[0]
-            why = getattr(cause, "strerror", None) or cause
-            if isinstance(cause, ConnectionError) and cause.errno:
-                why = os.strerror(cause.errno)  # trio's text repeats the address
+            why = describe(error.__cause__ or error)
             via = " through the proxy" if self.proxy else ""
             raise Unavailable(f"cannot talk to {self.authority}{via}: {why}") from error
 

@@ -19,7 +19,7 @@ import trio
 from .. import __version__, limits
 from ..client.config import Section, load_kubeconfig
 from ..client.http import Endpoint, HttpError, Response, refusal, send_request
-from ..errors import Refused, StreamError, Unavailable
+from ..errors import Refused, StreamError, Unavailable, describe
 
 logger = logging.getLogger(__name__)
 
@@ -116,7 +116,7 @@ class ApiClient:
                         raise refusal(status, error_body, f"{status} {response.reason}")
                     yield response
         except HttpError as error:
-            raise Unavailable(f"cannot talk to {endpoint.authority}: {error}") from None
+            raise Unavailable(f"cannot talk to {endpoint.authority}: {describe(error)}") from None
 
     async def _current_endpoint(self) -> Endpoint:
         if trio.current_time() - self._read_at > _CREDENTIALS_LIFETIME:

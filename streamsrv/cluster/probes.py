@@ -7,7 +7,7 @@ import h11
 import trio
 
 from ..certs.contexts import client_context
-from ..errors import StreamError
+from ..errors import StreamError, describe
 from ..pods import Container, Pod
 from ..protocols.remotecommand import Stdio
 from ..runtime.base import Runtime
@@ -92,7 +92,7 @@ class Prober:
         except trio.TooSlowError:
             return f"no answer within {probe['timeoutSeconds']} s"
         except (StreamError, OSError, trio.BrokenResourceError, h11.ProtocolError) as error:
-            return str(error) or "the connection broke"
+            return describe(error)
 
     async def _exec(self, command: list[str]) -> str | None:
         silent = Stdio(stdout=False, stderr=False)

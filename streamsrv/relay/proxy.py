@@ -10,7 +10,7 @@ from pathlib import Path
 import h2.errors
 import trio
 
-from ..errors import ConfigError, StreamError
+from ..errors import ConfigError, StreamError, describe
 from ..observe.metrics import Metrics
 from ..protocols import grpc
 from ..protocols.errors import ProtocolError
@@ -103,7 +103,7 @@ class _Relay:
             except StreamError as error:
                 call.finish(grpc.status_headers(status_of(error), str(error)))
             except (ProtocolError, OSError) as error:
-                call.finish(grpc.status_headers(grpc.Code.INTERNAL, str(error)))
+                call.finish(grpc.status_headers(grpc.Code.INTERNAL, describe(error)))
             except STREAM_GONE:
                 raise
             except Exception:  # the kubelet's other calls share this connection, and must go on

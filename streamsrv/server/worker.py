@@ -12,7 +12,7 @@ from ..api.app import App
 from ..api.index import PodIndex
 from ..api.streaming import Streaming
 from ..certs.contexts import Identity
-from ..errors import Refused, Unavailable
+from ..errors import Refused, Unavailable, describe
 from ..http.server import HttpServer
 from ..observe.ledger import Ledger
 from ..relay.tokens import PendingRequest
@@ -86,7 +86,7 @@ class Worker:
             self.sessions.check_available(_DESCRIPTORS_FOR_A_URL)
             await self._targets.find(call)
         except (Refused, OSError) as error:
-            raise Unavailable(str(error)) from None
+            raise Unavailable(describe(error)) from None
 
     async def retire(self) -> None:
         """Leave new connections to another worker. Returns when this one has nothing left."""

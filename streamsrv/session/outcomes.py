@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from ..errors import StreamError
+from ..errors import StreamError, describe
 from ..protocols.status import Exited, Failed
 
 logger = logging.getLogger(__name__)
@@ -32,7 +32,7 @@ def reporting_errors(
     try:
         yield
     except (StreamError, OSError) as error:
-        end(Failed(f"{context}: {error}"))
-    except Exception as error:
+        end(Failed(f"{context}: {describe(error)}"))
+    except Exception:
         logger.exception("session %s hit a bug", request_id)
-        end(Failed(f"{context}: unexpected {type(error).__name__}; see the server's log"))
+        end(Failed(f"{context}: unexpected error; see the server's log"))

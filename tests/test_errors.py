@@ -1,0 +1,56 @@
+"""No message for a user holds one of Python's error numbers, class names or source lines."""
+
+import errno
+import ssl
+
+import pytest
+import trio
+
+from streamsrv.errors import StreamError, describe
+from streamsrv.protocols.status import Failed
+from streamsrv.session.outcomes import reporting_errors
+
+
+def caused_by(error, cause):
+    error.__cause__ = cause
+    return error
+
+
+@pytest.mark.parametrize(
+    ("error", "text"),
+    [
+        (OSError(errno.EMFILE, "Too many open files"), "Too many open files"),
+        (OSError(errno.ENOENT, "No such file", "/a"), "/a: No such file"),
+        (OSError(errno.ECONNREFUSED, "Error connecting to ('::1', 1)"), "Connection refused"),
+        (caused_by(trio.BrokenResourceError("x"), OSError(errno.EPIPE, "x")), "Broken pipe"),
+        (caused_by(StreamError("ours"), OSError(errno.EPIPE, "x")), "ours"),
+        (ExceptionGroup("", [OSError(errno.EIO, "I/O error")]), "I/O error"),
+        (trio.BrokenResourceError(), "the connection broke"),
+    ],
+)
+def test_describe(error, text):
+    assert describe(error) == text
+
+
+def test_a_tls_error_is_described_in_words():
+    tls = ssl.create_default_context().wrap_bio(
+        peer := ssl.MemoryBIO(), ssl.MemoryBIO(), False, "x"
+    )
+    peer.write(b"HTTP/1.1 400 Bad Request\r\n\r\n")
+    with pytest.raises(ssl.SSLError) as raised:
+        tls.do_handshake()
+    assert describe(raised.value).replace(" ", "").isalpha()
+
+
+@pytest.mark.parametrize(
+    ("error", "text"),
+    [
+        (OSError(errno.ENOSPC, "No space left"), "doing it: No space left"),
+        (KeyError("secret"), "doing it: unexpected error; see the server's log"),
+    ],
+)
+def test_a_sessions_failure(error, text):
+    outcomes = []
+    with reporting_errors("doing it", "id", outcomes.append):
+        raise error
+    assert outcomes == [Failed(text)]
