@@ -3,6 +3,8 @@
 from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 
+import trio
+
 from ..request import StreamingCall
 from ..runtime.base import Runtime
 from ..settings import Settings
@@ -14,8 +16,33 @@ from .worker import Worker, open_worker
 
 @asynccontextmanager
 async def open_server(runtime: Runtime, settings: Settings | None = None) -> AsyncIterator[Server]:
-    """Serve `runtime` until the block ends; then shut down as `streamsrv serve` does on SIGTERM."""
-    settings = settings or Settings()
+    """Serve `runtime` until the block ends; then shut down as `streamsrv serve` does on SIGTERM.
+
+    If the block is cancelled or raises, the open sessions fail at once, and are told why.
+    """
+    stop, stopped = trio.Event(), trio.Event()
+
+    async def serve(task_status: trio.TaskStatus[Server]) -> None:
+        with trio.CancelScope() as scope:
+            async with _open_server(runtime, settings or Settings()) as server:
+                scope.shield = True  # only `stop` ends it, so that it always shuts down in order
+                task_status.started(server)
+                await stop.wait()
+        stopped.set()
+
+    async with background() as nursery:
+        server: Server = await nursery.start(serve)
+        try:
+            yield server
+            stop.set()
+            await stopped.wait()
+        finally:
+            server.skip_grace()
+            stop.set()
+
+
+@asynccontextmanager
+async def _open_server(runtime: Runtime, settings: Settings) -> AsyncIterator[Server]:
     with lock_state(settings.state_dir):
         # The blocks end in reverse, so the worker's jobs end before the runtime does.
         async with open_resources(settings) as resources, background() as nursery:
