@@ -17,6 +17,7 @@ class Process(ABC):
     stdin: trio.abc.SendStream | None = None  # closing it is EOF for the command
     stdout: trio.abc.ReceiveStream | None = None
     stderr: trio.abc.ReceiveStream | None = None
+    can_signal = True  # if not, `send_signal` raises `Unsupported`
 
     @abstractmethod
     async def wait(self) -> int:
@@ -26,4 +27,4 @@ class Process(ABC):
         """Set the size of the terminal, if there is one."""
 
     def send_signal(self, signal: int) -> None:  # noqa: B027
-        """Signal the command's process group, if that is possible and it still runs."""
+        """Signal the command's process group, if it still runs."""

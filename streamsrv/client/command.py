@@ -5,7 +5,7 @@ from contextlib import asynccontextmanager
 
 import trio
 
-from ..errors import StreamError
+from ..errors import StreamError, Unsupported
 from ..process import Process
 from ..protocols import remotecommand, status
 from ..protocols.errors import ProtocolError
@@ -27,6 +27,8 @@ class RemoteProcess(Process):
     Read the outputs while waiting: as with pipes, unread output blocks the command. One task at a
     time may call `wait`, and a later call gives the same result.
     """
+
+    can_signal = False
 
     def __init__(
         self,
@@ -50,6 +52,12 @@ class RemoteProcess(Process):
         if self._resize:
             self._resize.write(remotecommand.encode_resize(size))
         await trio.lowlevel.checkpoint()
+
+    def send_signal(self, signal: int) -> None:
+        raise Unsupported(
+            "Kubernetes' protocols cannot send a signal; run kill in the container, "
+            "or on a terminal write Ctrl-C to stdin"
+        )
 
     async def wait(self) -> int:
         try:
@@ -84,7 +92,8 @@ async def open_command(
 ) -> AsyncIterator[RemoteProcess]:
     """Start an exec or attach at `path`, whose query must already ask for the streams of `stdio`.
 
-    Leaving the block closes the connection, whether or not the command has ended.
+    Leaving the block closes the connection, whether or not the command has ended. After an
+    exception no close frame is sent, so that the server does not take the input for whole.
     """
     async with upgrade(endpoint, path, transport, protocols) as (link, protocol):
         connection: SpdyConnection | WebSocketConnection

@@ -203,6 +203,7 @@ class OpenProcess(RuntimeMessage, frozen=True):
     container: Container
     command: Sequence[str] | None
     stdio: Stdio
+    deadline: float = 0  # on the monotonic clock; later, the caller may have reported a failure
 
 
 class OpenedProcess(msgspec.Struct, frozen=True):

@@ -3,6 +3,7 @@
 import math
 import os
 import socket
+import time
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AbstractAsyncContextManager, ExitStack, asynccontextmanager, suppress
 from itertools import count
@@ -20,9 +21,10 @@ from ..transport.sockets import SocketLink
 from ..unix.children import process_stat
 from ..unix.pipes import PipeReader, PipeWriter
 from . import messages
-from .socket import ControlSocket
+from .socket import CALL_TIMEOUT, ControlSocket
 
 _DIAL_TIMEOUT = 30  # longer than the supervisor's own
+_START_TIMEOUT = CALL_TIMEOUT - 2  # so that no command starts after its call has timed out
 
 
 class RemoteRuntime(Runtime):
@@ -63,7 +65,8 @@ class RemoteRuntime(Runtime):
     def exec(
         self, pod: Pod, container: Container, command: Sequence[str], stdio: Stdio
     ) -> AbstractAsyncContextManager[Process]:
-        return self._open(messages.OpenProcess(next(self._handles), pod, container, command, stdio))
+        handle, deadline = next(self._handles), time.monotonic() + _START_TIMEOUT
+        return self._open(messages.OpenProcess(handle, pod, container, command, stdio, deadline))
 
     def attach(
         self, pod: Pod, container: Container, stdio: Stdio
@@ -91,6 +94,8 @@ class RemoteRuntime(Runtime):
                 else:
                     stream = _RemoteOutput(control, handle, kind)
                 setattr(process, kind.name.lower(), stream)
+            if isinstance(process.stdin, PipeWriter) and opened.pid and not call.stdio.tty:
+                process.stdin.guard(opened.pid)
             yield process
 
 

@@ -1,12 +1,13 @@
 """The supervisor's side of a worker's use of the local pods."""
 
+import time
 from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass, field
 from signal import SIGCONT
 
 import trio
 
-from ..errors import StreamError
+from ..errors import StreamError, Unavailable
 from ..process import Process
 from ..protocols.remotecommand import Stream
 from ..runtime.base import Runtime
@@ -59,13 +60,18 @@ class RuntimeHost:
         raise StreamError("the process is no longer open")
 
     async def close_all(self, signal: int | None) -> None:
-        """For when the worker has ended. Its commands get `signal`, unless that is None."""
+        """For when the worker has ended. Its commands get `signal`, unless that is None.
+
+        They always get SIGCONT, since `PipeWriter.guard` may have stopped them.
+        """
         for handle, lent in list(self._lent.items()):
-            for number in (signal, SIGCONT) if signal else ():
+            for number in (signal, SIGCONT) if signal else (SIGCONT,):
                 lent.process.send_signal(number)
             await self._close(handle)
 
     async def _open(self, call: messages.OpenProcess) -> object:
+        if call.deadline and time.monotonic() > call.deadline:
+            raise Unavailable("the server took too long to start the command")
         if call.command is None:
             opening = self._runtime.attach(call.pod, call.container, call.stdio)
         else:

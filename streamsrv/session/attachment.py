@@ -15,7 +15,7 @@ from ..protocols.remotecommand import ResizeDecoder, Stream, TerminalSize
 from ..protocols.status import Failed
 from ..settings import Settings
 from ..statemachine import StateMachine
-from ..tasks import STREAM_GONE
+from ..tasks import STREAM_GONE, background
 from ..transport.budget import Account
 from ..transport.channel import Channel
 from ..transport.link import Buffer
@@ -29,6 +29,7 @@ from .states import ATTACHMENT, AttachmentEvent
 # 250 ms in all. On a busy node the size may be waiting unread when the first timeout expires.
 _FIRST_SIZE_TIMEOUTS = 0.23, 0.02
 _FLUSH_TIMEOUT = 10  # after a clean close; after a lost connection it is `--drain-timeout`
+_RESET_TIMEOUT = 1  # for the rest of a client's close, after it has reset stdin
 _RESIZE_READ = 256  # parsing this takes up to a millisecond
 _RESIZE_BYTES_PER_TURN = 64  # after this many, the task queues with the busy connections
 
@@ -89,7 +90,7 @@ class Attachment:
                         lifetime.handle(await steps[lifetime.state]())
                 finally:
                     if stdin:
-                        stdin.discard_input()  # the job then closes the command's stdin
+                        stdin.discard_input()  # a cut, unless the job has taken all of it
             await self._job.detach()
         finally:
             if recording := self._recording:
@@ -98,15 +99,25 @@ class Attachment:
 
     async def _start(self) -> AttachmentEvent:
         size, settings, request = await self._first_size(), self._settings, self._session.request
-        if self._has_terminal and (folder := settings.record_dir):
+        if (self._has_terminal or self._job.has_terminal) and (folder := settings.record_dir):
             self._recording = Recording(folder, request, with_input=settings.record_input)
             await self._recording.start(size)
-            if isinstance(self._session.outcome, Failed):  # while the disk was slow
-                return "fail"
-        if not await self._job.start(self, size):
+        if isinstance(self._session.outcome, Failed):
             return "fail"
+        async with background() as nursery:
+            nursery.start_soon(self._cancel_late_start)
+            if not await self._job.start(self, size):
+                return "fail"
         self._session.record_start()
         return "start"
+
+    async def _cancel_late_start(self) -> None:
+        """A command must not start after its client was told of a failure, or has long gone."""
+        if isinstance(await self._session.wait(), Disconnected):
+            if self._settings.on_disconnect == "keep":
+                return
+            await trio.sleep(self._flush_timeout())  # a client may send its input and close at once
+        self._job.cancel_start()
 
     async def _stream(self) -> AttachmentEvent:
         outcome = await self._session.wait()
@@ -115,17 +126,22 @@ class Attachment:
     async def _flush_input(self) -> AttachmentEvent:
         """Let the command take what the client sent, for as long as it keeps taking some."""
         self._last_input_at = trio.current_time()
-        while (deadline := self._flush_deadline()) > trio.current_time():
+        while (deadline := self._last_input_at + self._flush_timeout()) > trio.current_time():
             with trio.move_on_at(deadline):
                 await self._job.input_ended.wait()
-                # Only a command that reads a pipe can be expected to exit at the end of its input.
-                will_exit = not (self._has_terminal or self._job.is_shared)
-                return "flush" if will_exit and self._session.bytes_in else "end"
+                return "flush" if self._may_finish() else "end"
         return "timeout"
 
-    def _flush_deadline(self) -> float:
+    def _may_finish(self) -> bool:
+        """Whether the command reads a pipe, and has been sent all that the client meant to send."""
+        assert self._streams.stdin
+        if self._has_terminal or self._job.is_shared or not self._session.bytes_in:
+            return False
+        return not self._streams.stdin.was_cut
+
+    def _flush_timeout(self) -> float:
         timeout = _FLUSH_TIMEOUT if self._streams.closed_cleanly() else 0
-        return self._last_input_at + max(timeout, self._settings.drain_timeout)
+        return max(timeout, self._settings.drain_timeout)
 
     async def _await_exit(self) -> AttachmentEvent:
         with trio.move_on_after(self._settings.drain_timeout):
@@ -157,22 +173,32 @@ class Attachment:
         if self._recording:
             await self._recording.flush()
 
-    async def receive_input(self, write_nowait: WriteNowait | None) -> bytes | bytearray:
-        assert self._streams.stdin
-        fast_path = None
+    async def receive_input(self, write_nowait: WriteNowait | None) -> bytes | bytearray | None:
+        stdin, fast_path = self._streams.stdin, None
+        assert stdin
         if write_nowait and not (self._recording and self._settings.record_input):
             fast_path = partial(self._write_input, write_nowait)
         with suppress(*STREAM_GONE):
-            if data := await self._streams.stdin.receive_remainder(fast_path):
+            if data := await stdin.receive_remainder(fast_path):
                 self._count_input(len(data))
                 if self._recording:
                     with Account(self._session.budget, len(data)):
                         await self._recording.input(data)
                 return data
+        if stdin.was_cut and stdin.was_reset:
+            # Kubernetes takes a reset for EOF. But client-go also resets its streams as it gives up
+            # on a session, so that holds only if the session goes on.
+            with trio.move_on_after(_RESET_TIMEOUT):
+                await self._session.wait()
+            if not self._session.outcome:
+                return b""
         if self._session.outcome:
             # The flush is not over while input is unread, and a closed pipe would hide that.
             await self._job.wait_input_read()
-        return b""
+        return None if stdin.was_cut else b""
+
+    def has_sent_input(self) -> bool:
+        return bool(self._session.bytes_in)
 
     def _write_input(self, write_nowait: WriteNowait, pieces: Sequence[Buffer]) -> int:
         """Runs in the connection's reader, which saves a copy and a task switch."""

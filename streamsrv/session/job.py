@@ -25,6 +25,7 @@ from .outcomes import Completed, Outcome, reporting_errors
 from .states import JOB, JobEvent
 
 _OUTPUT_AFTER_FAILURE_TIMEOUT = 1
+_KILL_TIMEOUT = 8  # after `--drain-timeout`, for a hung-up command whose input was cut
 
 # Writes what it can of these pieces to stdin without waiting, and returns that number of bytes
 WriteNowait = Callable[[Sequence[bytes | bytearray | memoryview]], int]
@@ -42,8 +43,14 @@ class JobClient(Protocol):
     async def end_output(self) -> None:
         """All output has been sent, and the result comes next."""
 
-    async def receive_input(self, write_nowait: WriteNowait | None) -> bytes | bytearray:
-        """The next input that was not given to `write_nowait`. Empty at the end of input."""
+    async def receive_input(self, write_nowait: WriteNowait | None) -> bytes | bytearray | None:
+        """The next input that was not given to `write_nowait`.
+
+        Empty at the end of the input, and None if it was cut before its end.
+        """
+
+    def has_sent_input(self) -> bool:
+        """Whether any input has been passed on."""
 
     async def receive_size(self) -> TerminalSize | None:
         """The terminal's next size, or None when there will be no more."""
@@ -58,6 +65,9 @@ class Job:
     It owns the runtime's `Process`, and copies that process's streams in tasks of its own.
     Those run in `nursery`, which belongs to the worker and so outlives any connection.
     Call `start` once, and `detach` when the client has no more use for the command.
+
+    Only the end of the client's input closes the command's stdin. If the input is cut, stdin stays
+    open while the command is signalled, so that it cannot take a part for the whole.
     """
 
     error_context = "error executing command in container"
@@ -72,7 +82,7 @@ class Job:
         settings: Settings,
         nursery: trio.Nursery,
     ) -> None:
-        self.input_ended = trio.Event()  # stdin has been closed, or the command has exited
+        self.input_ended = trio.Event()  # the input has ended or was cut, or the command exited
         self._request = request
         self._runtime = runtime
         self._pod = pod
@@ -81,7 +91,14 @@ class Job:
         self._nursery = nursery
         self._lifetime = StateMachine(JOB)
         self._stdin: trio.abc.SendStream | None = None
+        self._stdin_is_closed = False
+        self._is_input_partial = False  # the client left a running command a part of its input
+        self._starting = trio.CancelScope()
         self._awaiting_exit = trio.CancelScope()
+
+    @property
+    def has_terminal(self) -> bool:
+        return self._request.stdio.tty
 
     async def start(self, client: JobClient, size: TerminalSize | None) -> bool:
         """Return whether the command has started. If it has not, `client` has been told why."""
@@ -90,13 +107,18 @@ class Job:
         await self._lifetime.wait_while("starting")
         return self._lifetime.state != "released"
 
+    def cancel_start(self) -> None:
+        """Give up on a command that has not started yet, so that it never runs."""
+        if self._lifetime.state == "starting":
+            self._starting.cancel()
+
     async def wait_exited(self) -> None:
         """Only for use between `start` and `detach`."""
         await self._lifetime.wait_while("running")
 
     async def wait_input_read(self) -> None:
         """Wait until the command has read all that was written to it, where a pipe shows that."""
-        if isinstance(self._stdin, PipeWriter) and not self._request.stdio.tty:
+        if isinstance(self._stdin, PipeWriter) and not self.has_terminal:
             await self._stdin.wait_until_empty()
 
     async def detach(self) -> None:
@@ -114,14 +136,28 @@ class Job:
         return "keep" if self._settings.on_disconnect == "keep" else "hang up"
 
     def _apply_policy(self) -> None:
-        if self._lifetime.handle(self._detach_event()) == "hung up":
+        state = self._lifetime.handle(self._detach_event())
+        if state == "hung up":
             kill = self._settings.on_disconnect == "kill"
+            self._signal(signal.SIGKILL if kill else signal.SIGHUP)
+            self._signal(signal.SIGCONT)  # or a stopped one would miss SIGHUP
+        if state in ("hung up", "kept") and self._must_withhold_eof():
+            self._is_input_partial = True
+            if isinstance(self._stdin, PipeWriter):
+                self._stdin.kill_on_close()
+
+    def _must_withhold_eof(self) -> bool:
+        """Withholding it is of no use for a command that cannot be killed in the end."""
+        is_open = self._stdin and not (self._stdin_is_closed or self.has_terminal)
+        return bool(is_open and self._process.can_signal and self._client.has_sent_input())
+
+    def _signal(self, number: int) -> None:
+        if self._process.can_signal:
             with self._reporting_errors():
-                self._process.send_signal(signal.SIGKILL if kill else signal.SIGHUP)
-                self._process.send_signal(signal.SIGCONT)  # or a stopped one would miss SIGHUP
+                self._process.send_signal(number)
 
     async def _run(self, stdio: Stdio) -> None:
-        with self._reporting_errors(), self._client.open_buffers() as self._buffers:
+        with self._starting, self._reporting_errors(), self._client.open_buffers() as self._buffers:
             async with self._open_process(stdio) as self._process, background() as nursery:
                 self._buffers.adopt(self._process, nursery)
                 self._stdin = self._process.stdin
@@ -131,14 +167,46 @@ class Job:
                     nursery.start_soon(self._copy_input)
                 if stdio.tty:
                     nursery.start_soon(self._copy_sizes)
-                try:
-                    await self._lifetime.wait_while("running", "exited", "kept")
-                finally:
-                    self._apply_policy()  # for a job that is cancelled or fails before `detach`
-                # The command's signal handlers may still write, and closed pipes would kill them.
-                with trio.move_on_after(self._settings.drain_timeout):
-                    await self._lifetime.wait_while("hung up")
+                await self._hold_streams()
         self._lifetime.handle("release")
+
+    async def _hold_streams(self) -> None:
+        """Return when the command's streams are to be closed."""
+        try:
+            await self._lifetime.wait_while("running", "exited")
+            if self._lifetime.state == "kept":
+                if not self._is_input_partial:
+                    await self._end_kept_input()
+                await self._lifetime.wait_while("kept")
+            # The command's signal handlers may still write, and closed pipes would kill them.
+            with trio.move_on_after(self._settings.drain_timeout):
+                await self._lifetime.wait_while("hung up")
+            if self._is_input_partial:
+                with trio.move_on_after(_KILL_TIMEOUT):
+                    await self._wait_until_no_reader()
+        finally:
+            self._apply_policy()  # for a job that is cancelled or fails before `detach`
+            if self._is_input_partial and self._has_reader():
+                self._signal(signal.SIGKILL)
+
+    async def _end_kept_input(self) -> None:
+        await self.input_ended.wait()
+        await self._end_input()
+
+    def _has_reader(self) -> bool:
+        """Whether a process could still read EOF. Only a pipe shows the command's children too."""
+        if not self._stdin or self._stdin_is_closed:
+            return False
+        if isinstance(self._stdin, PipeWriter):
+            return self._stdin.has_reader()
+        return self._lifetime.state != "released"
+
+    async def _wait_until_no_reader(self) -> None:
+        if not isinstance(self._stdin, PipeWriter):
+            await self._lifetime.wait_while("hung up")
+        elif self._has_reader():
+            with suppress(*STREAM_GONE):
+                await self._stdin.wait_until_no_reader()
 
     async def _collect_result(self) -> None:
         """Give the client all of the output, and only then the result."""
@@ -184,11 +252,16 @@ class Job:
                     self._stdin = None  # the command has closed its stdin; drop further input
                 self._buffers.add(-len(data))
                 del data
-        await self._end_input()
+            # A container has no signal to wait for, and `stdinOnce` means until the client leaves.
+            if data is not None or self.is_shared:
+                await self._end_input()
         self.input_ended.set()
 
     async def _end_input(self) -> None:
-        if self._stdin:
+        if self._stdin and not self._stdin_is_closed:
+            self._stdin_is_closed = True
+            if isinstance(self._stdin, PipeWriter):
+                self._stdin.unguard()
             with suppress(*STREAM_GONE):
                 await self._stdin.aclose()
 
@@ -207,9 +280,13 @@ class ContainerJob(Job):
     error_context = "error attaching to container"
     is_shared = True
 
+    @property
+    def has_terminal(self) -> bool:
+        """That depends on the container, not on what the client asked for."""
+        return self._container.tty
+
     def _open_process(self, stdio: Stdio) -> AbstractAsyncContextManager[Process]:
-        # Whether there is a terminal depends on the container, not on what the client asked for.
-        tty = self._container.tty
+        tty = self.has_terminal
         stdio = replace(stdio, tty=tty, stderr=stdio.stderr and not tty)
         return self._runtime.attach(self._pod, self._container, stdio)
 

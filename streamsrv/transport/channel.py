@@ -44,6 +44,9 @@ class Channel(trio.abc.HalfCloseableStream):
     close frame. A channel that nobody receives from blocks its whole connection once it is full, so
     call `discard_input` on one that is not wanted.
 
+    EOF alone does not show that the data is whole. `received_fin` is set if the peer has ended this
+    very stream. `was_cut` is set if it was reset or lost before its end, or if input was discarded.
+
     `on_reset` is called when the peer resets the stream.
     """
 
@@ -54,7 +57,9 @@ class Channel(trio.abc.HalfCloseableStream):
         self.headers = headers or {}
         self.sent_eof = False
         self.received_eof = False
+        self.received_fin = False
         self.was_reset = False
+        self.was_cut = False
         self.on_reset: Callable[[], None] | None = None
         self._carrier = carrier
         self._account = carrier.account
@@ -85,6 +90,8 @@ class Channel(trio.abc.HalfCloseableStream):
 
     def discard_input(self) -> None:
         """Drop what has arrived and all that arrives later. A waiting receiver gets EOF."""
+        if self._inbox or self._borrowed or not self.received_eof:
+            self.was_cut = True
         self._discarding = True
         self._borrowed.clear()
         self._take(len(self._inbox))
@@ -218,9 +225,14 @@ class Channel(trio.abc.HalfCloseableStream):
             else:
                 taken -= len(piece)
 
+    def deliver_fin(self) -> None:
+        self.received_fin |= not self.received_eof
+        self.deliver_eof()
+
     def deliver_eof(self, *, link_lost: bool = False) -> None:
         if not self.received_eof:
             self.received_eof, self._link_lost = True, link_lost
+            self.was_cut |= link_lost or self.was_reset
             self._arrived.notify()
 
     def deliver_reset(self) -> None:

@@ -92,7 +92,7 @@ class SpdyConnection(Connection):
                 case spdy.GoAway():
                     return self._receive_close(normal=frame.status == 0)
             if frame.fin and (channel := self.channels.get(frame.stream_id)):
-                channel.deliver_eof()
+                channel.deliver_fin()
                 self._forget_if_done(channel)
 
     def _has_unparsed(self) -> bool:

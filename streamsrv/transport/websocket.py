@@ -86,7 +86,7 @@ class WebSocketConnection(Connection):
             if isinstance(event, channels.ChannelData):
                 self._deliver(channel, event.data)
             else:
-                channel.deliver_eof()
+                channel.deliver_fin()
 
     def _pong(self, payload: bytes = b"") -> None:
         self._sent_since_pong = 0

@@ -3,13 +3,17 @@
 import errno
 import fcntl
 import os
+import select
+import signal
 import termios
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 
 import trio
 
 from .. import limits
 from ..protocols.remotecommand import TerminalSize
+from .tripwire import Tripwire
 
 DEFAULT_CAPACITY = 64 * limits.KiB
 GROWN_CAPACITY = 1 * limits.MiB
@@ -110,6 +114,40 @@ class PipeWriter(Pipe, trio.abc.SendStream):
     """The write end of a pipe, or a terminal's master. Only one task may write at a time."""
 
     _busy_after = 2  # a command that reads nothing fills it once
+    _tripwire: Tripwire | None = None
+
+    def guard(self, pid: int) -> None:
+        """If we die with the pipe open, stop the process group of `pid` before it can read EOF.
+
+        Whoever cleans up after us signals that group, and lets it continue.
+        """
+        with suppress(OSError):  # the command has exited, or no descriptor is free
+            self._tripwire = Tripwire(self.fileno(), os.getpgid(pid), signal.SIGSTOP)
+
+    def kill_on_close(self) -> None:
+        """From now on, the guarded group is killed if the pipe closes while it has a reader."""
+        if self._tripwire:
+            self._tripwire.set_signal(signal.SIGKILL)
+
+    def unguard(self) -> None:
+        if tripwire := self._tripwire:
+            self._tripwire = None
+            tripwire.close(trip=False)
+
+    def close(self) -> None:
+        if tripwire := self._tripwire:
+            self._tripwire = None
+            tripwire.close(trip=tripwire.signal == signal.SIGKILL and self.has_reader())
+        super().close()
+
+    def has_reader(self) -> bool:
+        """Whether any process has the other end open."""
+        (poll := select.poll()).register(self.fileno(), select.POLLERR)
+        return not poll.poll(0)
+
+    async def wait_until_no_reader(self) -> None:
+        """The write end of a pipe counts as readable only once the other end is closed."""
+        await trio.lowlevel.wait_readable(self.fileno())
 
     def send_nowait(self, pieces: Sequence[bytes | bytearray | memoryview]) -> int:
         try:

@@ -3,8 +3,10 @@ import itertools
 import re
 import runpy
 import shlex
+import signal
 import subprocess
 import sys
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import pytest
@@ -12,7 +14,7 @@ import trio
 
 import streamsrv
 import streamsrv.testing
-from streamsrv import Client, NotFound, Result, Stdio, StreamError, TerminalSize
+from streamsrv import Client, NotFound, Result, Stdio, StreamError, TerminalSize, Unsupported
 from streamsrv.testing import Call, FakeCluster
 from tests.support.kubectl import FLAVOURS, Kubectl
 from tests.support.tools import ROOT
@@ -121,6 +123,38 @@ async def test_a_stream_that_is_cut_off_does_not_just_end(fake_cluster):
             assert await process.stdout.receive_some() == b"half"
             with pytest.raises(StreamError, match="without a status"):
                 await process.stdout.receive_some()
+
+
+@pytest.mark.parametrize("transport", TRANSPORTS)
+async def test_an_exception_in_the_block_does_not_end_the_input(server, tmp_path, transport):
+    script = 'cd "$0"; trap "echo hup > ending; exit" HUP; head -c 4; cat && echo eof > ending'
+    client, command = Client(server.kubeconfig, transport=transport), ["sh", "-c", script]
+    with pytest.raises(Unsupported, match="cannot send a signal"):
+        async with client.exec("sleeper", [*command, str(tmp_path)], stdio=Stdio(True)) as process:
+            await process.stdin.send_all(b"half")
+            await process.stdout.receive_some()
+            process.send_signal(signal.SIGTERM)
+    ending = tmp_path / "ending"
+    assert wait_until(lambda: ending.exists() and ending.read_text()) == "hup\n"
+
+
+@pytest.mark.parametrize("flavour", ["websocket", "spdy"])
+@pytest.mark.parametrize("raises", [False, True])
+async def test_an_interrupted_server_tells_its_clients(tmp_path, flavour, raises):
+    sandbox = runpy.run_path(EXAMPLES / "embedded_server.py")["Sandbox"]()
+    settings = streamsrv.Settings(listen="127.0.0.1:0", state_dir=tmp_path, shutdown_grace=1000)
+    with ExitStack() as stack:
+        with trio.CancelScope() as scope, suppress(ZeroDivisionError):
+            async with streamsrv.open_server(sandbox, settings) as server:
+                kubectl = stack.enter_context(Kubectl(server.kubeconfig, flavour))
+                client = kubectl.start("exec", "sandbox", "--", "sh", "-c", "echo; sleep inf")
+                await trio.to_thread.run_sync(client.stdout.readline)
+                if raises:
+                    raise ZeroDivisionError
+                scope.cancel()
+                await trio.sleep_forever()
+        assert b"the server is shutting down" in client.communicate(timeout=60)[1]
+        assert client.returncode == 1
 
 
 @pytest.mark.parametrize("flavour", FLAVOURS)

@@ -95,12 +95,15 @@ class Puppet(Process):
 class PuppetRuntime(Runtime):
     def __init__(self):
         self._new, self.made = trio.open_memory_channel(100)
+        self.start_time = 0
 
     async def pods(self):
         return [Pod("pod", [Container("main", stdin=True)])]
 
     @asynccontextmanager
     async def exec(self, pod, container, command, stdio):
+        if self.start_time:
+            await trio.sleep(self.start_time)
         self._new.send_nowait(puppet := Puppet(stdio))
         try:
             yield puppet

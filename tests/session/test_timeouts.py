@@ -113,7 +113,7 @@ async def test_input_that_the_command_does_not_take_delays_the_hangup(
         await trio.sleep(100)
         await (client.connection.close() if cleanly else client.cut())
         await trio.sleep(60)
-        assert command.signals == hung_up_at(100 + timeout)
+        assert command.signals == [*hung_up_at(100 + timeout), (110 + timeout, SIGKILL)]
 
 
 @pytest.mark.parametrize("tty, time_to_exit", [(False, 2), (True, 0)])
@@ -146,6 +146,34 @@ async def test_a_command_that_exits_at_the_end_of_its_input_is_not_signalled(
         command.exit(0)
         await trio.sleep(60)
         assert (command.signals, command.released_at) == ([], 1.5)
+
+
+@pytest.mark.parametrize("policy", ["hangup", "keep"])
+async def test_input_that_was_cut_never_ends(autojump_clock, node_with, transport, policy):
+    async with node_with(on_disconnect=policy) as node:
+        client, command = await node.start(transport, stdin=True)
+        client.stdin.write(b"half")
+        assert await command.input.receive_some() == b"half"
+        await client.cut()
+        with trio.move_on_after(1000):
+            await command.input.receive_some()
+        if policy == "keep":
+            assert (trio.current_time(), command.signals) == (1000, [])
+        else:  # it ignores SIGHUP, so it is killed before its stdin closes
+            assert (trio.current_time(), command.signals) == (10, [*hung_up_at(0), (10, SIGKILL)])
+
+
+@pytest.mark.parametrize("ending", ["idle", "cut"])
+async def test_a_command_does_not_start_after_its_session_has_ended(
+    autojump_clock, node_with, transport, ending
+):
+    async with node_with(idle_timeout=20) as node:
+        node.runtime.start_time = 25
+        client = await node.call(transport)
+        if ending == "cut":
+            await client.cut()
+        await trio.sleep(100)
+        assert node.runtime.made.statistics().current_buffer_used == 0
 
 
 async def test_an_attached_client_that_reads_nothing_is_dropped_after_5_seconds(

@@ -25,6 +25,16 @@ def _processes(matches):
                 yield folder
 
 
+def pids_with(text):
+    """The shells that have `text` in their command line."""
+
+    def matches(folder):
+        argv = (folder / "cmdline").read_bytes()
+        return argv.startswith(b"sh\0") and text.encode() in argv
+
+    return [int(folder.name) for folder in _processes(matches)]
+
+
 class Sleep:
     """A `sleep` command, told from all others by its duration."""
 

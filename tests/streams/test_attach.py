@@ -121,3 +121,13 @@ def test_a_container_that_is_killed_fails_its_clients(target):
     code, _, errors = host.finish(client)
     assert code == 1
     assert b"the container was killed (exit code 137)" in errors
+
+
+@on(MAIN)
+def test_a_terminal_is_recorded_even_if_the_client_asks_for_none(target, tmp_path):
+    target.configure(f"--record-dir={tmp_path}/casts")
+    pod = target.start_pod("while echo tick; do sleep 0.1; done", stdin=True, tty=True)
+    client = target.kubectl.start("attach", pod)
+    assert host.read(client.stdout, 4096, until=b"tick").endswith(b"tick")
+    (cast,) = tmp_path.glob("casts/*.cast")
+    assert "tick" in cast.read_text()

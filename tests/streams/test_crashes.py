@@ -9,8 +9,9 @@ from tests.server.observing import is_alive, json_lines
 from tests.support.server import ServerProcess
 from tests.support.waiting import wait_until
 
-from . import host
+from . import host, spdy
 from .targets import DIRECT, ONCE, OWN_PROCESSES, on
+from .wire import V4, command_path
 
 CASES = DIRECT & OWN_PROCESSES
 
@@ -113,3 +114,18 @@ def restarted(server):
     server.process.kill()
     server.process.wait()
     return ServerProcess(server.state.parent, *flags, f"--listen=127.0.0.1:{server.port}")
+
+
+@on({"process"}, ONCE)
+def test_a_start_that_timed_out_does_not_run_later(target, tmp_path):
+    """The supervisor starts a local pod's commands. It freezes after it has admitted this one."""
+    target.configure()
+    path = command_path("touch", tmp_path / "ran", streams="stdout")
+    client = spdy.Spdy(spdy.upgrade(target, path, V4))
+    target.server.process.send_signal(signal.SIGSTOP)
+    try:
+        error, _ = map(client.open, ["error", "stdout"])
+        assert b"Failure" in client.read_to_end(error)
+    finally:
+        target.server.process.send_signal(signal.SIGCONT)
+    assert target.kubectl.sh(f"ls {tmp_path}") == "server\n"

@@ -175,6 +175,8 @@ class _AttachedProcess(Process):
     the real exit code. Valid only within the block of `CriRuntime.attach`, which owns the streams.
     """
 
+    can_signal = False
+
     def __init__(self, streams: Process, inventory: Inventory, container_id: str) -> None:
         self.stdin, self.stdout, self.stderr = streams.stdin, streams.stdout, streams.stderr
         self._streams = streams

@@ -161,6 +161,8 @@ class Launcher:
             self._claim(child)
             if console:
                 _receive_terminal(child, console, stdio)
+            elif child.stdin and not child.exited.is_set():
+                child.stdin.guard(child.pid)
 
     async def _warm_up_cgroups(self) -> None:
         while True:

@@ -44,7 +44,9 @@ def make_scratch() -> Path:
 
 
 async def clean_up(scratch: Path, signal: int | None) -> None:
-    """Signal each recorded command's process group, unless `signal` is None, and remove `scratch`.
+    """Signal each recorded command's process group, let it continue, and remove `scratch`.
+
+    If `signal` is None, a group only continues: `PipeWriter.guard` may have stopped it.
 
     Call it once the process that used the folder has ended. A start in progress gets a few seconds
     to finish, and is then killed. The folder may be missing. Errors are logged, not raised.
@@ -130,21 +132,25 @@ def _clean_up(scratch: Path, signal: int | None) -> None:
     if status.st_uid != os.geteuid() or status.st_mode & 0o077:
         raise PermissionError("it is not a private folder of this user")
     try:
+        names: list[str] = []
+        _with_free_descriptor(lambda: names.extend(os.listdir(scratch)))
+        _signal_commands(names, signal or SIGCONT)
         if signal is not None:
-            _signal_all(scratch, signal)
+            _signal_starts(scratch, names, signal)
     finally:
         for _ in range(3):  # a runtime that is still starting may add a file meanwhile
             shutil.rmtree(scratch, ignore_errors=True)
 
 
-def _signal_all(scratch: Path, signal: int) -> None:
-    names: list[str] = []
-    _with_free_descriptor(lambda: names.extend(os.listdir(scratch)))
-    starts = [StartFolder(f"{scratch}/{name}") for name in names if name.startswith("start_")]
+def _signal_commands(names: list[str], signal: int) -> None:
     for name in names:
         if name.startswith("command_"):
             pid, earliest, latest = map(int, name.split("_")[1:])
             _with_free_descriptor(partial(_signal_group, pid, earliest, latest, signal))
+
+
+def _signal_starts(scratch: Path, names: list[str], signal: int) -> None:
+    starts = [StartFolder(f"{scratch}/{name}") for name in names if name.startswith("start_")]
     for start in starts:
         start.forbid()
     deadline = time.monotonic() + _START_WAIT
@@ -160,9 +166,12 @@ def _signal_all(scratch: Path, signal: int) -> None:
 
 
 def _signal_group(pid: int, earliest: int, latest: int, signal: int) -> None:
-    """Signal the group of `pid`, if that process began between the two times and has not exited."""
+    """Signal the group of `pid`, if that process began between the two times and has not exited.
+
+    To `killpg`, the groups 0 and 1 mean our own group and every process.
+    """
     stat = process_stat(pid)
-    if stat and earliest <= stat.start_time <= latest and stat.state != "Z":
+    if stat and earliest <= stat.start_time <= latest and stat.state != "Z" and stat.group > 1:
         for number in signal, SIGCONT:  # a stopped process would miss SIGHUP
             with suppress(ProcessLookupError, PermissionError):
                 os.killpg(stat.group, number)

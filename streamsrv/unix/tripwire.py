@@ -1,0 +1,39 @@
+"""Having the kernel signal a command before our end of its stdin closes, even if we are killed."""
+
+import fcntl
+import os
+import socket
+
+
+class Tripwire:
+    """Holds a copy of `fd`, and lets go of it only after sending a signal to a process group.
+
+    It is a pair of Unix sockets with O_ASYNC, so the kernel sends the signal as soon as one of them
+    closes. The copy waits unread inside the pair, and the kernel drops it only after that. Unlike
+    `killpg`, this cannot hit a group that has reused the id. Its creator must call `close`.
+    """
+
+    def __init__(self, fd: int, group: int, signal: int) -> None:
+        self._ends = socket.socketpair()
+        try:
+            socket.send_fds(self._ends[0], [b"\0"], [fd])
+            self.set_signal(signal)
+            for end in self._ends:
+                fcntl.fcntl(end, fcntl.F_SETOWN, -group)
+                fcntl.fcntl(end, fcntl.F_SETFL, os.O_ASYNC)
+        except OSError:
+            self.close(trip=False)
+            raise
+
+    def set_signal(self, signal: int) -> None:
+        self.signal = signal
+        for end in self._ends:
+            fcntl.fcntl(end, fcntl.F_SETSIG, signal)
+
+    def close(self, *, trip: bool) -> None:
+        """The signal is sent only with `trip`."""
+        if not trip:
+            for end in self._ends:
+                fcntl.fcntl(end, fcntl.F_SETFL, 0)
+        for end in self._ends:
+            end.close()
