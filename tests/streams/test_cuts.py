@@ -46,6 +46,13 @@ def test_a_killed_client_commits_nothing(target):
     assert upload.result() == ["new"]
 
 
+@on({"stream"})
+def test_the_runtime_is_not_told_that_cut_input_has_ended(target):
+    upload = Upload(target)
+    upload.start_half().kill()
+    assert upload.result() == {"current": ["new"], "old": ["committed"]}[os.environ["LAB_STACK"]]
+
+
 @on({"under-kubelet"}, ONCE)
 def test_an_api_server_that_translates_websocket_turns_a_cut_into_an_end(target):
     """The manual states this limit. If the test fails, Kubernetes has mended it."""

@@ -162,10 +162,16 @@ class CriRuntime(Runtime):
         tls = ssl.create_default_context() if url.scheme == "https" else None
         endpoint = Endpoint(f"{url.scheme}://{url.netloc}", tls)
         # A ping that arrives after the runtime closes causes a TCP reset, losing unread output.
-        async with open_command(
-            endpoint, url.path, stdio, "spdy", [remotecommand.V4], ping=False
-        ) as process:
-            yield process
+        with trio.CancelScope() as connection:
+            async with open_command(
+                endpoint, url.path, stdio, "spdy", [remotecommand.V4], ping=False
+            ) as process:
+                yield process
+                # A close frame would end input that was cut. Without one, containerd 2 kills a
+                # command that still runs, as it does when the kubelet loses its client.
+                if method == "Exec":
+                    connection.cancel()
+                    await trio.lowlevel.checkpoint()
 
 
 class _AttachedProcess(Process):
