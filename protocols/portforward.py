@@ -11,18 +11,25 @@ SPDY_VERSION = "portforward.k8s.io"
 TUNNEL = "SPDY/3.1+portforward.k8s.io"
 CHANNEL_VERSIONS = {V4: Framing(), V4_BASE64: Framing(base64=True), "": Framing()}
 MAX_CHANNEL_PORTS = 128  # a port takes two channels, and a channel number is one byte
+_HANDLES_CUTS = "streamsrv-handles-cuts"
 
 
 @dataclass(frozen=True, slots=True)
 class StreamRole:
-    """A SPDY stream's purpose, from its headers. A connection's two streams share an id."""
+    """A SPDY stream's purpose, from its headers. A connection's two streams share an id.
+
+    `handles_cuts` is a header of our own, which other servers ignore. Unlike kubectl, a client that
+    sends it outlives an error on one connection, and aborts a connection only by resetting it.
+    """
 
     kind: str  # "data" or "error"
     port: int
     request_id: str
+    handles_cuts: bool = False
 
     def headers(self) -> dict[str, str]:
-        return {"streamtype": self.kind, "port": str(self.port), "requestid": self.request_id}
+        usual = {"streamtype": self.kind, "port": str(self.port), "requestid": self.request_id}
+        return usual | {_HANDLES_CUTS: "true"} if self.handles_cuts else usual
 
 
 def parse_role(stream_id: int, headers: Mapping[str, str]) -> StreamRole:
@@ -32,7 +39,8 @@ def parse_role(stream_id: int, headers: Mapping[str, str]) -> StreamRole:
     # Old clients send no request id, and open the data stream right after the error stream.
     implied_id = stream_id if kind == "error" else stream_id - 2
     request_id = headers.get("requestid") or str(implied_id)
-    return StreamRole(kind, parse_port(headers.get("port", "")), request_id[:64])
+    port = parse_port(headers.get("port", ""))
+    return StreamRole(kind, port, request_id[:64], headers.get(_HANDLES_CUTS) == "true")
 
 
 def parse_port(text: str) -> int:

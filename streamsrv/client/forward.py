@@ -12,14 +12,16 @@ from ..errors import ConfigError, StreamError
 from ..protocols import portforward
 from ..settings import join_address
 from ..tasks import STREAM_GONE, Notifier, background
-from ..transport.channel import Channel
+from ..transport.forwardedend import ForwardedEnd
 from ..transport.sockets import SocketLink
 from .podclient import PodClient
 from .tunnels import ChannelTunnels, PortChannels, SpdyTunnels
 from .workloads import Workload
 
+_TUNNEL_LOST = "the tunnel was lost"
 _MAX_ERROR = 4096
 _ERROR_TIMEOUT = 1  # how long the server has to report an error after the data has ended
+_LAST_UPLOAD_TIMEOUT = 2  # for what the local program sent before it stopped reading
 _POLL_INTERVAL = 0.1
 _SILENCE_TIMEOUT = 5  # without half-close, how long the pod may be silent after the local EOF
 
@@ -58,8 +60,8 @@ class LocalForwarder:
     """Accepts TCP connections on local listeners, and forwards each to a port of the pod.
 
     The connections and their tunnels run in `nursery`, and end when it is cancelled. The caller
-    owns the listeners, and runs `serve` once for each. A connection that fails is described to
-    `report`, and affects no other.
+    owns the listeners, and runs `serve` once for each. A connection that fails is reset and
+    described to `report`, and affects no other.
     """
 
     def __init__(
@@ -88,83 +90,96 @@ class LocalForwarder:
                 on_connection()
                 self._nursery.start_soon(self._forward, local, port)
 
-    async def _forward(self, local: SocketLink, port: int) -> None:
-        proxy = _SocketProxy(local, can_half_close=self._is_spdy)
-        with closing(local):
+    async def _forward(self, link: SocketLink, port: int) -> None:
+        with closing(link), suppress(_LocalReset):
+            local = ForwardedEnd(link)
             try:
                 async with self.tunnels.connect(port) as channels:
-                    await proxy.run(channels)
+                    await _SocketProxy(local, channels, can_half_close=self._is_spdy).run()
             except (StreamError, trio.TooSlowError, *STREAM_GONE) as error:
-                why = error if isinstance(error, StreamError) else "the tunnel was lost"
+                why = error if isinstance(error, StreamError) else _TUNNEL_LOST
                 self._report(f"a connection to port {port} failed: {why}")
                 self.tunnels.drop_idle()
-                await proxy.reset_if_truncated()
-            except trio.Cancelled:
-                local.abort()
-                raise
+                await local.wait_delivered()
+
+
+class _LocalReset(Exception):
+    """The local program has gone without ending what it was sending."""
 
 
 class _SocketProxy:
     """Copies bytes in both directions between one local socket and its channels to the pod.
 
-    `LocalForwarder` owns the socket. It calls `run` once, and `reset_if_truncated` after a failure.
+    `LocalForwarder` owns the socket and the channels, and calls `run` once. Each side gets EOF only
+    if the other side has sent it; whatever has not got EOF is reset when its owner closes it.
     """
 
-    def __init__(self, local: SocketLink, *, can_half_close: bool) -> None:
+    def __init__(
+        self, local: ForwardedEnd, channels: PortChannels, *, can_half_close: bool
+    ) -> None:
         self._local = local
+        self._data, self._errors = channels
         self._can_half_close = can_half_close
-        self._download_began = False
         self._data_arrived = Notifier()
         self._upload_ended = trio.Event()
+        self._upload_is_whole = False
+        self._uploaded_after_eof = False
 
-    async def run(self, channels: PortChannels) -> None:
-        """Copy until the connection ends. Raises `StreamError` if the server reports an error."""
+    async def run(self) -> None:
+        """Copy until the connection ends. Raises `StreamError` if it is cut at the pod's end."""
         async with background() as nursery:
-            channels.data.on_reset = self._upload_ended.set
-            nursery.start_soon(self._upload, channels.data, nursery.cancel_scope)
-            while data := await channels.data.receive_some():
-                self._download_began = True
+            self._data.on_reset = self._upload_ended.set
+            nursery.start_soon(self._upload, nursery.cancel_scope)
+            while data := await self._data.receive_some():
                 self._data_arrived.notify()
                 try:
                     await self._local.send_all(data)
                 except STREAM_GONE:
-                    return
-            with trio.move_on_after(_ERROR_TIMEOUT):
-                if why := await channels.errors.receive_some(_MAX_ERROR):
-                    raise StreamError(why.decode(errors="replace"))
-            with suppress(*STREAM_GONE):
-                await self._local.send_eof()
-            if self._can_half_close:
-                await self._upload_ended.wait()
+                    self._data.discard_input()
+                    with trio.move_on_after(_LAST_UPLOAD_TIMEOUT):
+                        await self._upload_ended.wait()
+                    break
+            else:
+                await self._pass_on_eof()
+        if not (self._upload_is_whole or self._data.received_eof):
+            raise _LocalReset
 
-    async def reset_if_truncated(self) -> None:
-        """Reset the socket if it got any data, so that a partial response cannot look complete.
+    async def _pass_on_eof(self) -> None:
+        with trio.move_on_after(_ERROR_TIMEOUT):
+            if why := await self._errors.receive_some(_MAX_ERROR):
+                raise StreamError(why.decode(errors="replace"))
+        if self._can_half_close and not self._data.received_fin:
+            # An API server closes its WebSocket normally even when it has lost the node.
+            raise StreamError("the server reset it" if self._data.was_reset else _TUNNEL_LOST)
+        await self._local.send_eof()
+        if self._can_half_close:
+            await self._upload_ended.wait()
+            if self._uploaded_after_eof and not self._upload_is_whole:
+                raise StreamError("the pod did not get all that was sent to it")
 
-        A reset discards the socket's send queue, so give that a moment to drain. This polls,
-        because the socket does not become readable or writable when its last byte is acknowledged.
-        """
-        if self._download_began:
-            with trio.move_on_after(_ERROR_TIMEOUT):
-                while self._local.has_undelivered():
-                    await trio.sleep(_POLL_INTERVAL)
-            self._local.abort()
-
-    async def _upload(self, data: Channel, both_directions: trio.CancelScope) -> None:
+    async def _upload(self, both_directions: trio.CancelScope) -> None:
         """Copy from the local socket to the pod, and pass on its EOF.
 
         Without half-close the pod never sees that EOF, and might hold the connection for ever.
-        The connection then ends once the pod falls silent and the local peer has all its data.
+        The connection is then cut once the pod falls silent and the local peer has all its data.
         """
+        link = self._local.stream
+        assert isinstance(link, SocketLink)
         try:
-            while piece := await self._local.receive_some():
-                with suppress(*STREAM_GONE):  # `run` reports the failure
-                    await data.send_all(piece)
+            while piece := await link.receive_some():
+                self._uploaded_after_eof |= self._data.received_eof
+                try:
+                    await self._data.send_all(piece)
+                except STREAM_GONE:  # go on reading, or the peer might never read its answer
+                    self._upload_ended.set()
+            self._local.check_eof()
         except STREAM_GONE:
             return both_directions.cancel()
-        await data.send_eof()
+        self._upload_is_whole = not self._upload_ended.is_set()
+        self._data.write_eof()
         self._upload_ended.set()
         while not self._can_half_close:
             with trio.move_on_after(_SILENCE_TIMEOUT) as silence:
                 await self._data_arrived.wait()
-            if silence.cancelled_caught and not self._local.has_undelivered():
+            if silence.cancelled_caught and not link.has_undelivered():
                 return both_directions.cancel()

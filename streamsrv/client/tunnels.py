@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, suppress
+from functools import partial
 from typing import NamedTuple
 
 import trio
@@ -97,8 +98,9 @@ class SpdyTunnels:
         for _ in range(2):  # retry once: the tunnel may have died without our noticing
             tunnel, request_id = await self._ensure_open(slot), str(next(self._request_ids))
             with trio.move_on_after(TIMEOUT), suppress(trio.BrokenResourceError):
+                role = partial(portforward.StreamRole, port=port, request_id=request_id)
                 errors, data = (
-                    tunnel.start_stream(portforward.StreamRole(kind, port, request_id).headers())
+                    tunnel.start_stream(role(kind, handles_cuts=True).headers())
                     for kind in ("error", "data")
                 )
                 await tunnel.wait_accepted(errors)
@@ -133,7 +135,8 @@ class SpdyTunnels:
 class ChannelTunnels:
     """The older `channel.k8s.io` port-forward, with the same methods as `SpdyTunnels`.
 
-    Each `connect` block owns a WebSocket of its own. The protocol cannot half-close.
+    Each `connect` block owns a WebSocket of its own. The protocol cannot half-close: its only EOF
+    is the close frame, which is not sent if the block raises.
     """
 
     def __init__(self, client: PodClient, workload: Workload) -> None:

@@ -2,17 +2,19 @@
 
 import logging
 from collections.abc import Awaitable
+from contextlib import suppress
 
 import trio
 
 from .. import limits
-from ..errors import StreamError
+from ..errors import StreamError, describe
 from ..pods import Pod
 from ..runtime.base import Runtime
 from ..settings import Settings
 from ..tasks import STREAM_GONE, Notifier, background
 from ..transport.budget import Account
 from ..transport.channel import Channel
+from ..transport.forwardedend import ForwardedEnd
 from ..transport.link import Buffer
 from ..transport.sockets import BULK_READ_SIZE, READ_SIZE, SocketLink
 from .sessions import Session
@@ -30,7 +32,10 @@ class ForwardedConnection:
     """One TCP connection to a pod's port. The session's `Forwarder` owns it.
 
     The forwarder runs `forward` once, and gives it both channels with `add`. It may call
-    `report`, `reset`, `cancel` and `cancel_soon` while `forward` runs.
+    `report`, `reset`, `cut` and `cancel_soon` while `forward` runs.
+
+    Each side gets EOF only if the other side has sent it. Any other ending resets the data channel
+    and the pod's socket.
     """
 
     def __init__(
@@ -39,6 +44,7 @@ class ForwardedConnection:
         self.channels: dict[str, Channel] = {}
         self.quiet = False  # if set, a failure of this connection alone is only logged
         self.can_half_close = True
+        self.client_handles_cuts = False  # see `portforward.StreamRole`
         self._complete = trio.Event()
         self._session = session
         self._runtime = runtime
@@ -62,7 +68,9 @@ class ForwardedConnection:
         if len(self.channels) == 2:
             self._complete.set()
 
-    def cancel(self) -> None:
+    def cut(self) -> None:
+        if data := self.channels.get("data"):
+            data.reset()
         self._scope.cancel()
 
     def cancel_soon(self) -> None:
@@ -71,8 +79,7 @@ class ForwardedConnection:
 
     def reset(self, why: str) -> None:
         self._log_failure(why)
-        self.channels["data"].reset()
-        self.cancel()
+        self.cut()
 
     def report(self, why: str) -> None:
         """Write to the error channel. That makes kubectl drop all its connections, and exit."""
@@ -87,6 +94,7 @@ class ForwardedConnection:
             self.report(why)
 
     async def forward(self) -> None:
+        is_whole = False
         with self._scope, self._session.failing_on_error("error forwarding a port"):
             try:
                 with trio.move_on_after(self._settings.stream_creation_timeout):
@@ -94,27 +102,29 @@ class ForwardedConnection:
                 if not self._complete.is_set():
                     raise StreamError("timed out waiting for streams")
                 async with self._runtime.dial(self._pod, self._port) as socket:
-                    await self._copy(self.channels["data"], socket)
+                    is_whole = await self._copy(self.channels["data"], ForwardedEnd(socket))
             except (OSError, *STREAM_GONE) as error:
-                self._log_failure(str(error))
+                self._log_failure(describe(error))
             except StreamError as error:
                 self._log_failure(str(error), whole_pod=True)
+        if not is_whole:
+            self.cut()
         for channel in self.channels.values():
             channel.discard_input()
 
-    async def _copy(self, data: Channel, socket: trio.abc.HalfCloseableStream) -> None:
-        try:
-            async with background() as nursery:
-                nursery.start_soon(self._upload, data, socket)
-                await self._download(data, socket)
-                if self.can_half_close or self._session.outcome:
-                    for channel in self.channels.values():
-                        channel.write_eof()
-                    await self._finish_upload()
-        except BaseException:
-            if isinstance(socket, SocketLink) and not self._uploaded.is_set():
-                socket.abort()
-            raise
+    async def _copy(self, data: Channel, pod: ForwardedEnd) -> bool:
+        """Returns whether both directions have come to their end."""
+        async with background() as nursery:
+            nursery.start_soon(self._upload, data, pod)
+            await self._download(data, pod.stream)
+            pod.check_eof()
+            if self.can_half_close or self._session.outcome:
+                for channel in self.channels.values():
+                    channel.write_eof()
+                await self._finish_upload()
+        if not pod.sent_eof:
+            await pod.wait_delivered()
+        return pod.sent_eof
 
     async def _finish_upload(self) -> None:
         """The pod may have only half-closed, so go on uploading for as long as it takes data."""
@@ -154,22 +164,28 @@ class ForwardedConnection:
             is_fast_bulk = length > READ_SIZE // 2 and took < _FAST_LINK
             size = BULK_READ_SIZE if is_fast_bulk else READ_SIZE
 
-    async def _upload(self, data: Channel, socket: trio.abc.HalfCloseableStream) -> None:
-        try:
+    async def _upload(self, data: Channel, pod: ForwardedEnd) -> None:
+        with suppress(*STREAM_GONE):
             while piece := await data.receive_some(_UPLOAD_PIECE):
                 self._session.bytes_in += len(piece)
                 self._upload_size += len(piece)
                 self._reply_size = 0
                 with Account(self._session.budget, len(piece)):
-                    await socket.send_all(piece)
+                    await pod.send_all(piece)
                 del piece
-            await socket.send_eof()
-        except STREAM_GONE:
-            data.discard_input()  # the pod's answer may still be there to read
+            # Over WebSocket channels, a normal close frame is the client's only way to say EOF.
+            if data.received_fin or not (self.can_half_close or data.was_reset):
+                await pod.send_eof()
+        data.discard_input()
         self._uploaded.set()
-        if data.was_reset:
-            self.cancel()
-        elif self._reply_size > _MIN_DOWNLOAD:
+        if pod.send_failed:
+            return  # the pod's answer may still be there to read
+        if not pod.sent_eof:
+            await pod.wait_delivered()
+            self.cut()
+        elif data.was_reset:
+            self.cut()
+        elif self._reply_size > _MIN_DOWNLOAD and not self.client_handles_cuts:
             await self._reset_if_aborted()
 
     async def _reset_if_aborted(self) -> None:

@@ -83,7 +83,8 @@ class Forwarder:
             if len(self._forwarded) >= limits.SPDY_STREAMS // 2:
                 return False
             forwarded = self._add(role.request_id, role.port)
-            forwarded.quiet = self._settings.forward_errors == "quiet"
+            forwarded.client_handles_cuts = role.handles_cuts
+            forwarded.quiet = self._settings.forward_errors == "quiet" and not role.handles_cuts
             nursery.start_soon(forward, role.request_id)
         if role.kind in forwarded.channels:
             if errors := forwarded.channels.get("error"):
@@ -115,7 +116,7 @@ class Forwarder:
         for forwarded in self._forwarded.values():
             if isinstance(outcome, Failed):
                 forwarded.report(outcome.message)
-                forwarded.cancel()
+                forwarded.cut()
             forwarded.cancel_soon()
         await self._session.close(connection)
 

@@ -2,6 +2,7 @@
 
 import re
 import socket
+import struct
 from contextlib import suppress
 
 from . import host
@@ -38,6 +39,11 @@ class Forward:
             pod.sendall(b"page")
             pod.close()
             assert receive(client) == b"page"
+
+
+def abort(sock):
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+    sock.close()
 
 
 def accept(target, listener):

@@ -3,7 +3,6 @@
 import random
 import select
 import socket
-import struct
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -14,14 +13,9 @@ from tests.support.waiting import wait_until
 
 from . import host
 from .targets import EVERY_KUBECTL, MAIN, STALL_TIMEOUT, WITH_PODS, on, scaled
-from .tcp import Forward, fill, receive
+from .tcp import Forward, abort, fill, receive
 
 MiB = 2**20
-
-
-def abort(sock):
-    sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
-    sock.close()
 
 
 @on(WITH_PODS, EVERY_KUBECTL)
@@ -153,12 +147,12 @@ def test_a_half_close_is_not_taken_for_an_abort(target):
 
 
 @on(WITH_PODS)
-def test_killing_kubectl_closes_the_sockets_in_the_pod(target):
+def test_killing_kubectl_resets_the_sockets_in_the_pod(target):
     forward = Forward(target)
     _, pod = forward.connect()
     forward.kubectl.kill()
-    with suppress(ConnectionResetError):
-        assert receive(pod) == b""
+    with pytest.raises(ConnectionResetError):
+        receive(pod)
 
 
 @on(MAIN)
