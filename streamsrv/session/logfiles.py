@@ -3,6 +3,7 @@
 import glob
 import gzip
 import os
+import zlib
 from collections import deque
 from contextlib import suppress
 from io import BufferedIOBase
@@ -20,6 +21,7 @@ from ..unix.logdisk import on_log_disk
 _TAIL_CHUNK = 64 * limits.KiB
 _MAX_HELD = 64  # rotated files kept open for a follower that is behind
 _PREFIX_SIZE = 256
+_FELL_BEHIND = "the reader fell behind, and part of the log was deleted"
 
 
 def cost_of(records: bytes) -> float:
@@ -40,8 +42,10 @@ class LogFiles:
         self.position = 0  # in the file being read
         self._files: deque[BufferedIOBase] = deque([self.path.open("rb")])
         self._newest = os.fstat(self._files[0].fileno())
-        self.size = self._newest.st_size  # of the first file, when it was opened
+        self.size = self._newest.st_size  # of the first file when it was opened, and later 0
+        self._prefix = os.pread(self._files[0].fileno(), _PREFIX_SIZE, 0) if self.size else b""
         self._missed_a_file = False
+        self._was_full = False  # so there may be newer files than those that we hold
         self._looking_ahead = trio.Lock()
 
     @classmethod
@@ -59,8 +63,23 @@ class LogFiles:
                 await on_log_disk(self._files.pop().close)
 
     async def read(self, size: int) -> bytes:
-        data = await on_log_disk(self._read_at, self.position, size)
+        """Raises `StreamError` if the file was truncated, as logrotate's copytruncate does."""
+        data = await on_log_disk(self._read_next, size)
         self.position += len(data)
+        return data
+
+    def _read_next(self, size: int) -> bytes:
+        try:
+            data = self._read_at(self.position, size)
+        except (EOFError, zlib.error, gzip.BadGzipFile):
+            raise StreamError("a rotated file of the log is damaged") from None
+        if not isinstance(file := self._files[0], gzip.GzipFile):
+            # A file that has grown back since then begins with another timestamp.
+            prefix = os.pread(file.fileno(), _PREFIX_SIZE, 0)
+            is_shorter = os.fstat(file.fileno()).st_size < max(self.position, self.size)
+            if is_shorter or not prefix.startswith(self._prefix):
+                raise StreamError("the log file was truncated while it was being read")
+            self._prefix = prefix
         return data
 
     def _read_at(self, position: int, size: int) -> bytes:
@@ -104,7 +123,7 @@ class LogFiles:
     def has_more(self, now: os.stat_result | None) -> bool:
         """Whether there is something to read or to advance to, given the state of `path`."""
         if now and not self.has_next and os.path.samestat(now, self._newest):
-            return now.st_size > self.position
+            return now.st_size != self.position
         return self.has_next
 
     def should_look_ahead(self, now: os.stat_result | None) -> bool:
@@ -114,10 +133,15 @@ class LogFiles:
 
     async def advance(self) -> None:
         if len(self._files) == 1:
-            raise StreamError("the reader fell behind, and rotation deleted part of the log")
+            raise StreamError(_FELL_BEHIND)
         await on_log_disk(self._files[0].close)
         self._files.popleft()
-        self.position = 0
+        self.position, self.size, self._prefix = 0, 0, b""
+
+    def check_complete(self) -> None:
+        """Call it after the last file. A deleted pod takes with it the files that we never held."""
+        if self._was_full:
+            raise StreamError(_FELL_BEHIND)
 
     async def look_ahead(self) -> None:
         """Open the files that have come after the newest one that we hold."""
@@ -128,6 +152,7 @@ class LogFiles:
         with suppress(FileNotFoundError):  # a rotation is under way; the next call sees its result
             if self.should_look_ahead(self.path.stat()):
                 self._hold_successors(self._files[-1])
+            self._was_full = len(self._files) >= _MAX_HELD
 
     def _hold_successors(self, newest: BufferedIOBase) -> None:
         # Compression gives a file a new inode, so it is recognized by its first timestamp.

@@ -97,7 +97,7 @@ class LogSender:
                     await files.advance()
                     settled = False
                 elif settled and has_exited:
-                    return
+                    return files.check_complete()
                 elif settled := was_rotated or has_exited:
                     # A runtime may still write to the file just after a rotation or an exit.
                     await trio.sleep(INTERVAL / 4 if was_rotated else INTERVAL)

@@ -1,12 +1,15 @@
 """kubectl logs, and the log routes."""
 
 import base64
+import os
 import re
+import signal
 from datetime import UTC, datetime
 from pathlib import Path
 
 import grpc
 
+from tests.client.support import Cli
 from tests.support.tools import CONTAINERD
 from tests.support.waiting import wait_until
 
@@ -206,3 +209,23 @@ def test_a_follower_hears_that_the_server_stopped(target):
     assert host.read_line(follower.stdout) == b"hi\n"
     target.server.stop()
     assert follower.wait(host.TIMEOUT) == 1
+
+
+@on({"process"}, ONCE)
+def test_a_follower_hears_that_the_file_was_truncated(target):
+    follower = target.kubectl.start("logs", "-f", target.start_pod("echo first; sleep inf"))
+    assert host.read_line(follower.stdout) == b"first\n"
+    for log in target.server.state.glob("logs/**/*.log"):
+        log.write_bytes(b"")
+    assert host.finish(follower)[0] == 1
+
+
+@on({"node"}, ONCE)
+def test_our_client_notices_a_cut_that_an_api_server_hides(target):
+    target.configure()
+    pod = target.start_pod("echo first; sleep inf")
+    follower = target.enter_context(Cli(target.kubeconfig)).start("logs", "-f", pod)
+    assert host.read_line(follower.stdout) == b"first\n"
+    os.kill(target.server.worker, signal.SIGKILL)
+    code, _, errors = host.finish(follower)
+    assert (code, b"cut short" in errors) == (1, True)
