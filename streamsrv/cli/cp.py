@@ -7,13 +7,16 @@ from typing import NamedTuple
 
 import click
 
-from ..client.copy import Copier, size_of
+from ..client.copy import Copier
+from ..client.packing import size_of
 from ..client.podclient import PodClient
 from . import console
 from .target import choose_container, client_command, client_options, container_option
 
 _REDRAW_INTERVAL = 0.1
 _CLEAR_LINE = "\r\x1b[K"
+_STDIN = ("-", "/dev/stdin", "/dev/fd/0", "/proc/self/fd/0")
+_STDOUT = ("-", "/dev/stdout", "/dev/fd/1", "/proc/self/fd/1")
 
 
 class _RemotePath(NamedTuple):
@@ -39,9 +42,9 @@ class _Progress:
     success, and `clear` in any case.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, *, wanted: bool) -> None:
         self.total = 0
-        self.shown = os.isatty(2)
+        self.shown = wanted and os.isatty(2)
         self._done = 0
         self._began = time.monotonic()
         self._drawn_at = 0.0
@@ -77,20 +80,30 @@ class _Progress:
     "cp",
     "streamsrv cp notes.txt demo:/tmp/",
     "streamsrv cp ./site shop/web:/srv -c nginx",
-    "streamsrv cp demo:/var/log ./logs",
+    "streamsrv cp --keep-going demo:/var/log ./logs",
+    "streamsrv cp demo:/proc/meminfo - | grep Free",
 )
 @click.argument("source", type=click.Path(readable=False))
 @click.argument("target", type=click.Path(readable=False))
 @container_option
 @click.option("--no-preserve", is_flag=True, help="Do not keep owners and modes in the container.")
+@click.option(
+    "--keep-going", is_flag=True, help="Copy what can be read, list the rest, and exit with 1."
+)
 @client_options
 def command(
-    client: PodClient, source: str, target: str, container: str | None, no_preserve: bool
+    client: PodClient,
+    source: str,
+    target: str,
+    container: str | None,
+    no_preserve: bool,
+    keep_going: bool,
 ) -> None:
     """Copy a file or folder to or from a container.
 
-    One of SOURCE and TARGET is [NAMESPACE/]POD:PATH. The container needs tar; an upload also
-    needs sh, mkdir, mv and rm. The target is not changed until the whole copy has arrived.
+    One of SOURCE and TARGET is [NAMESPACE/]POD:PATH. The other may be - for stdin or stdout.
+    The container needs tar, sh and the usual file tools. The target is not changed until the
+    whole copy has arrived.
     """
     remotes = [remote for remote in map(_parse_remote, (source, target)) if remote]
     if len(remotes) != 1:
@@ -102,14 +115,19 @@ def command(
     if not (path and target if downloading else source):
         raise click.UsageError("a path is empty; write . for the current folder")
     client.namespace = namespace or client.namespace
+    is_stream = target in _STDOUT if downloading else source in _STDIN
 
     async def work() -> None:
         _, spec = await choose_container(client, pod, container)
-        progress = _Progress()
-        copier = Copier(client, pod, spec["name"], progress.add, progress.warn)
+        progress = _Progress(wanted=not (is_stream and os.isatty(1 if downloading else 0)))
+        copier = Copier(client, pod, spec["name"], progress.add, progress.warn, keep_going)
         try:
-            if downloading:
+            if downloading and is_stream:
+                await copier.download_stream(path, console.write_stdout)
+            elif downloading:
                 await copier.download(path, target)
+            elif is_stream:
+                await copier.upload_stream(console.read_stdin, path)
             else:
                 progress.total = size_of(source) if progress.shown else 0
                 await copier.upload(source, path, preserve=not no_preserve)

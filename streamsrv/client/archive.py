@@ -1,21 +1,55 @@
 """Unpacking an untrusted tar archive from a pod. Everything here does blocking file I/O."""
 
+import io
 import os
 import shutil
 import stat
 import tarfile
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
-from typing import IO, Self
+from typing import IO, Any, NamedTuple, Self
+
+import trio
 
 from ..errors import StreamError
 
 BLOCK = 256 * 1024
 _MAX_HEADER = 1024 * 1024
 
+Name = PurePosixPath  # of an entry, relative to the root of the copy
+
+
+class Stated(NamedTuple):
+    """What a file's inode says of it. The time is in whole seconds, as in a tar header."""
+
+    size: int
+    mtime: int
+
 
 class IncompleteArchive(StreamError):
     """The data is a truncated or damaged tar archive, or not an archive at all."""
+
+
+class BlockingFile(io.RawIOBase):
+    """A file interface to a trio stream, for `tarfile`.
+
+    Use it only in a thread of `trio.to_thread.run_sync`. The caller still owns the stream.
+    """
+
+    def __init__(self, stream: Any, on_progress: Callable[[int], None]) -> None:
+        self._stream = stream
+        self._on_progress = on_progress
+
+    def read(self, size: int = -1) -> bytes:
+        data: bytes = trio.from_thread.run(self._stream.receive_some, size)
+        self._on_progress(len(data))
+        return data
+
+    def write(self, data: Any) -> int:
+        trio.from_thread.run(self._stream.send_all, data)
+        self._on_progress(len(data))
+        return len(data)
 
 
 class _Member(tarfile.TarInfo):
@@ -37,16 +71,18 @@ class Unpacker:
 
     `staged` must be inside a private folder, which the caller owns and removes. Call `unpack`
     once, then check `root_link`. Symbolic links are created last, so that no file is ever
-    written through one.
+    written through one. The other methods are for correcting the unpacked `files` afterwards.
     """
 
     def __init__(self, root: str, staged: Path, warn: Callable[[str], None]) -> None:
         self.root_link: str | None = None  # the target of `root`, if it is a symbolic link
+        self.files: dict[Name, Stated] = {}
+        self.unfinished: tarfile.TarInfo | None = None  # the file in which the archive ended
         self._root = PurePosixPath(root)
         self._staged = staged
         self._warn = warn
-        self._files: set[PurePosixPath] = set()
-        self._links: dict[PurePosixPath, str] = {}
+        self._links: dict[Name, str] = {}
+        self._hard_links: dict[Name, Name] = {}  # each to a key of `files`
 
     def unpack(self, source: IO[bytes]) -> None:
         try:
@@ -66,6 +102,49 @@ class Unpacker:
         if not (self.root_link or self._staged.exists()):
             raise IncompleteArchive("the archive holds no file or folder")
 
+    def source_of(self, name: Name) -> str:
+        """The entry's path in the container, from the folder that tar ran in."""
+        return f"./{self._root / name}"
+
+    def name_of(self, source: str) -> Name | None:
+        """The key of `files` for a path in the container, if there is one."""
+        with suppress(ValueError):
+            name = PurePosixPath(source).relative_to(self._root)
+            if (name := self._hard_links.get(name, name)) in self.files:
+                return name
+        return None
+
+    def length(self, name: Name) -> int:
+        return (self._staged / name).stat().st_size
+
+    @contextmanager
+    def open(self, name: Name, mode: str) -> Iterator[Any]:
+        """Open one of `files`, even if its permissions forbid that."""
+        permissions = (path := self._staged / name).stat().st_mode
+        path.chmod(stat.S_IRUSR | stat.S_IWUSR)
+        with path.open(mode) as file:
+            path.chmod(permissions)
+            yield file
+
+    def remove(self, name: Name) -> list[Name]:
+        """Remove one of `files` and its hard links, and return all those names."""
+        names = [name, *(link for link, first in self._hard_links.items() if first == name)]
+        for each in names:
+            (self._staged / each).unlink()
+        return names
+
+    def add_empty(self, entry: tarfile.TarInfo) -> Name:
+        """Create the file of an entry, for contents that are to come some other way."""
+        name = self._inside(entry.name)
+        (self._staged / name).parent.mkdir(parents=True, exist_ok=True)
+        self._create(name, entry).close()
+        return name
+
+    def _create(self, name: Name, entry: tarfile.TarInfo) -> IO[bytes]:
+        (path := self._staged / name).unlink(missing_ok=True)
+        self.files[name] = Stated(entry.size, int(entry.mtime))
+        return open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, entry.mode & 0o777), "wb")
+
     def _add(self, archive: tarfile.TarFile, entry: tarfile.TarInfo) -> None:
         name = self._inside(entry.name)
         path = self._staged / name
@@ -77,23 +156,24 @@ class Unpacker:
         elif entry.islnk():
             self._add_hard_link(name, self._inside(entry.linkname))
         elif entry.isreg() and (content := archive.extractfile(entry)):
-            path.unlink(missing_ok=True)
-            flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
-            with open(os.open(path, flags, entry.mode & 0o777), "wb") as file:
+            self.unfinished = entry
+            with self._create(name, entry) as file:
                 shutil.copyfileobj(content, file, BLOCK)
-            self._files.add(name)
+            self.unfinished = None
         else:
             self._warn(f"skipped {self._root / name}: not a file, folder or link")
 
-    def _add_hard_link(self, name: PurePosixPath, original: PurePosixPath) -> None:
+    def _add_hard_link(self, name: Name, original: Name) -> None:
+        original = self._hard_links.get(original, original)
         if original in self._links:
             self._links[name] = self._links[original]
-        elif original in self._files:
+        elif original in self.files:
             (self._staged / name).hardlink_to(self._staged / original)
+            self._hard_links[name] = original
         else:
             raise StreamError(f"refused the archive: {str(name)!r} links to a file not in it")
 
-    def _inside(self, text: str) -> PurePosixPath:
+    def _inside(self, text: str) -> Name:
         """Return an entry's path relative to `root`. Raises if the entry could land elsewhere."""
         path = PurePosixPath(text)
         if not path.is_absolute() and ".." not in path.parts and path.is_relative_to(self._root):
@@ -133,7 +213,20 @@ def move_into_place(staged: Path, target: Path) -> None:
     Each rename is atomic. A conflict between a file and a folder raises before anything is moved.
     """
     for source, destination in list(_moves(staged, target)):
+        folder = destination.parent.stat()
+        if folder.st_mode & stat.S_ISGID and folder.st_gid != source.lstat().st_gid:
+            with suppress(PermissionError):  # only a member of the group may
+                _adopt(source, folder.st_gid)
         source.replace(destination)
+
+
+def _adopt(path: Path, group: int) -> None:
+    """Make `path` as if it had been created in a set-gid folder of `group`."""
+    os.chown(path, -1, group, follow_symlinks=False)
+    if stat.S_ISDIR(mode := path.lstat().st_mode):
+        path.chmod(mode | stat.S_ISGID)
+        for child in path.iterdir():
+            _adopt(child, group)
 
 
 def _moves(staged: Path, target: Path) -> Iterator[tuple[Path, Path]]:

@@ -1,111 +1,53 @@
-"""Copying files to and from a container, through its `tar`.
+"""Copying files to and from a container, through its `tar` and its shell.
 
-In both directions the files are extracted into a hidden staging folder, and renamed to the target
-only after all of them have arrived.
+In both directions the files are put into a hidden staging folder, and renamed to the target only
+after all of them have arrived.
 """
 
-import io
 import os
 import posixpath
 import secrets
 import stat
-import tarfile
 import tempfile
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import trio
 
 from ..errors import StreamError
 from ..protocols.remotecommand import Stdio
-from ..tasks import STREAM_GONE, background
-from .archive import BLOCK, IncompleteArchive, Unpacker, move_into_place
-from .conversation import CheckedOutput, converse, copy_output
+from ..tasks import STREAM_GONE
+from . import uploadscripts
+from .archive import BlockingFile, move_into_place
+from .conversation import Feeder, Sink, converse
+from .download import Download
+from .findings import Findings
+from .packing import Packer
 from .podclient import PodClient
+from .podfiles import OutputHead, PodFiles, explaining_missing
+from .recheck import stream_file
 
 _STAGE_PREFIX = ".streamsrv-cp-"
 _MAX_LINKS = 8
-_MAX_OUTPUT_HEAD = 2048
-
-# Runs in the container. tar accepts an archive that was truncated between two entries, so `_pack`
-# ends ours with an empty file named `whole`, and the script checks that it arrived.
-_UPLOAD_SCRIPT = r"""
-target=$1 name=$2 stage=$3; shift 3
-fail() { printf '%s\n' "$1" >&2; exit 1; }
-place() {
-    if [ -d "$1" ] && [ ! -L "$1" ]; then
-        if [ -d "$2" ]; then
-            for child in "$1"/* "$1"/.[!.]* "$1"/..?*; do
-                if [ -e "$child" ] || [ -L "$child" ]; then place "$child" "$2/${child##*/}"; fi
-            done
-            return
-        fi
-        if [ -e "$2" ] || [ -L "$2" ]; then fail "$2 exists and is not a folder"; fi
-    elif [ -L "$2" ]; then
-        if [ -d "$2" ]; then rm "$2" || exit; fi
-    elif [ -e "$2" ] && [ ! -f "$2" ]; then
-        fail "$2 exists and is not a file"
-    fi
-    mv -f "$1" "$2" || exit
-}
-command -v tar >/dev/null || fail "the container has no tar, which cp needs"
-if [ -d "$target" ]; then target=${target%/}/$name; fi
-if [ -d "$target" ]; then folder=$target; else folder=${target%/*}/; fi
-[ -d "$folder" ] || fail "there is no folder $folder"
-stage=${folder%/}/$stage
-trap 'rm -rf "$stage"' EXIT
-trap 'exit 1' HUP INT TERM PIPE
-mkdir -m 700 "$stage" && tar -xmf - -C "$stage" "$@" || exit
-[ -e "$stage/whole" ] || fail "the archive was cut short"
-place "$stage/copy" "$target"
-echo placed
-"""
-
-
-class _OutputHead(bytearray):
-    """The first bytes of a command's stdout or stderr. The rest is read and discarded."""
-
-    async def add(self, data: bytes | bytearray) -> None:
-        self.extend(data[: _MAX_OUTPUT_HEAD - len(self)])
-
-    def failure(self, code: int) -> StreamError:
-        lines = "; ".join(self.decode(errors="replace").strip().splitlines())
-        return StreamError(lines or f"tar exited with code {code} in the container")
-
-
-class _BlockingFile(io.RawIOBase):
-    """A file interface to a trio stream, for `tarfile`.
-
-    Use it only in a thread of `trio.to_thread.run_sync`. The caller still owns the stream.
-    """
-
-    def __init__(self, stream: Any, on_progress: Callable[[int], None]) -> None:
-        self._stream = stream
-        self._on_progress = on_progress
-
-    def read(self, size: int = -1) -> bytes:
-        data: bytes = trio.from_thread.run(self._stream.receive_some, size)
-        self._on_progress(len(data))
-        return data
-
-    def write(self, data: Any) -> int:
-        trio.from_thread.run(self._stream.send_all, data)
-        self._on_progress(len(data))
-        return len(data)
+_CLEANUP_TIMEOUT = 10
 
 
 @dataclass(frozen=True)
 class Copier:
-    """Copies files to and from one container. Each copy execs its own command there."""
+    """Copies files to and from one container. Each copy execs its own commands there.
+
+    With `keep_going`, what cannot be read is left out and named to `warn`, and the copy raises
+    only after the rest is in place.
+    """
 
     client: PodClient
     pod: str
     container: str | None
-    on_progress: Callable[[int], None]  # called in another thread with each chunk's size
-    warn: Callable[[str], None]
+    on_progress: Callable[[int], None]  # called, also in another thread, with each chunk's size
+    warn: Callable[[str], None]  # likewise
+    keep_going: bool = False
 
     async def upload(self, source: str, target: str, *, preserve: bool) -> None:
         """Copy the local `source` to `target`, or into `target` if that is an existing folder.
@@ -118,28 +60,58 @@ class Copier:
         name = os.path.basename(source.rstrip("/"))
         if stat.S_ISDIR(mode):
             target = target.rstrip("/") or target
-        stage = _STAGE_PREFIX + secrets.token_hex(6)
-        argv = ["sh", "-c", _UPLOAD_SCRIPT, "sh"]
-        argv += [_prefixed(target), "." if name == ".." else name, stage]
-        argv += [] if preserve else ["--no-same-permissions", "--no-same-owner"]
+        findings = Findings(self.warn, keep_going=self.keep_going)
+
+        async def pack(stdin: trio.abc.SendStream) -> None:
+            packer = Packer(BlockingFile(stdin, self.on_progress), findings)
+            await trio.to_thread.run_sync(packer.pack, source)
+
+        flags = [] if preserve else ["--no-same-permissions", "--no-same-owner"]
+        name = "." if name == ".." else name
+        await self._send(uploadscripts.FROM_ARCHIVE, target, name, flags, pack)
+        findings.check_complete()
+
+    async def upload_stream(self, read: Callable[[], Awaitable[bytes]], target: str) -> None:
+        """Make the file `target` of what `read` returns, up to its first empty result."""
+        marker = secrets.token_hex(16)
 
         async def feed(stdin: trio.abc.SendStream) -> None:
+            while data := await read():
+                await stdin.send_all(data)
+                self.on_progress(len(data))
+            await stdin.send_all(marker.encode())
+
+        await self._send(uploadscripts.FROM_STREAM, target, "", [marker], feed)
+
+    async def _send(
+        self, script: str, target: str, name: str, arguments: list[str], write: Feeder
+    ) -> None:
+        stage = _STAGE_PREFIX + secrets.token_hex(6)
+        argv = ["sh", "-c", script, "sh", _prefixed(target), name, stage, *arguments]
+        stdout, stderr, session, local_error = OutputHead(), OutputHead(), trio.CancelScope(), None
+
+        async def feed(stdin: trio.abc.SendStream) -> None:
+            nonlocal local_error
             with suppress(*STREAM_GONE):  # the command's stderr and status give the reason
-                await trio.to_thread.run_sync(_pack, source, _BlockingFile(stdin, self.on_progress))
+                try:
+                    await write(stdin)
+                except StreamError as error:  # the script finds its input cut short, and cleans up
+                    local_error, session.relative_deadline = error, _CLEANUP_TIMEOUT
                 await stdin.aclose()
 
-        stdout, stderr = _OutputHead(), _OutputHead()
         async with self.client.command(self.pod, self.container, argv, Stdio(True)) as process:
             if not process.can_end_input:
                 raise StreamError(f"cp cannot upload over {process.protocol}; use v5")
-            try:
+            with session, explaining_missing("sh"):
                 code = await converse(process, feed, stdout.add, stderr.add)
-            except StreamError as error:
-                raise _explain_missing(error, "sh") from None
+        if local_error:
+            raise local_error
         if code:
-            raise stderr.failure(code)
+            raise stderr.failure("the upload's script", code)
         if not stdout.endswith(b"placed\n"):
             raise StreamError("the session ended before the container confirmed the copy")
+        for line in dict.fromkeys(stderr.lines):
+            self.warn(line)
 
     async def download(self, source: str, target: str) -> None:
         """Copy the container's `source` to the local `target`.
@@ -150,83 +122,39 @@ class Copier:
         if place.exists() and not (place.is_dir() or place.is_file()):
             raise StreamError(f"{target} exists and is not a file or folder")
         folder = next(path for path in (place, *place.parents) if path.is_dir())
+        findings = Findings(self.warn, keep_going=self.keep_going)
         with tempfile.TemporaryDirectory(prefix=_STAGE_PREFIX, dir=folder) as stage:
-            await self._fetch(source, staged := Path(stage, "copy"))
+            await self._fetch(source, staged := Path(stage, "copy"), findings)
             if staged.is_file() and (place.is_dir() or target.endswith("/")):
                 place /= posixpath.basename(source.rstrip("/"))
             place.parent.mkdir(parents=True, exist_ok=True)
             move_into_place(staged, place)
+        findings.check_complete()
 
-    async def _fetch(self, source: str, staged: Path) -> None:
+    async def download_stream(self, source: str, sink: Sink) -> None:
+        """Pass the container's file `source` to `sink`, which gets a part even if this raises."""
+
+        async def send(data: bytes | bytearray) -> None:
+            await sink(data)
+            self.on_progress(len(data))
+
+        files = PodFiles(self.client, self.pod, self.container, ".")
+        await stream_file(files, _prefixed(source), send, Findings(self.warn, keep_going=False))
+
+    async def _fetch(self, source: str, staged: Path, findings: Findings) -> None:
         """Download `source`, following it if it is a symbolic link, as a ConfigMap's files are."""
         for _ in range(_MAX_LINKS):
             folder, name = posixpath.split(_prefixed(source.rstrip("/") or source))
             if name in ("", ".."):
                 folder, name = posixpath.join(folder, name), "."
-            unpacker = Unpacker(name, staged, self.warn)
-            await self._unpack(["tar", "cf", "-", "-C", folder, f"./{name}"], unpacker)
-            if not unpacker.root_link:
+            files = PodFiles(self.client, self.pod, self.container, folder)
+            download = Download(files, name, staged, findings, self.on_progress)
+            if not (link := await download.run()):
                 return
-            source = posixpath.join(folder, unpacker.root_link)
+            source = posixpath.join(folder, link)
         raise StreamError("too many levels of symbolic links")
-
-    async def _unpack(self, argv: list[str], unpacker: Unpacker) -> None:
-        stderr, stderr_ended = _OutputHead(), trio.Event()
-        incomplete = None
-        async with (
-            self.client.command(self.pod, self.container, argv, Stdio()) as process,
-            background() as nursery,
-        ):
-            assert process.stdout
-            nursery.start_soon(copy_output, process.stderr, stderr.add, stderr_ended)
-            archive: Any = _BlockingFile(CheckedOutput(process.stdout, process), self.on_progress)
-            try:
-                await trio.to_thread.run_sync(unpacker.unpack, archive)
-            except IncompleteArchive as error:
-                incomplete = error  # raised only if tar itself reports no error
-                await process.stdout.aclose()
-            try:
-                code = await process.wait()
-            except StreamError as error:
-                raise _explain_missing(error, "tar") from None
-            await stderr_ended.wait()
-        if code:
-            raise stderr.failure(code)
-        if incomplete:
-            raise incomplete
-
-
-def size_of(source: str) -> int:
-    """Estimate how many bytes an upload of `source` will send."""
-    if not os.path.isdir(source):
-        return os.stat(source).st_size
-    return sum(
-        os.lstat(os.path.join(folder, name)).st_size + tarfile.BLOCKSIZE
-        for folder, _, names in os.walk(source)
-        for name in names
-    )
-
-
-def _pack(source: str, sink: Any) -> None:
-    def movable(entry: tarfile.TarInfo) -> tarfile.TarInfo:
-        if entry.isdir():
-            entry.mode |= stat.S_IRWXU  # the script must be able to move or remove the folder
-        return entry
-
-    with tarfile.open(fileobj=sink, mode="w|", bufsize=BLOCK, format=tarfile.GNU_FORMAT) as archive:
-        archive.copybufsize = BLOCK  # type: ignore[attr-defined]
-        archive.add(os.path.realpath(source), "copy", filter=movable)
-        archive.addfile(tarfile.TarInfo("whole"))
 
 
 def _prefixed(path: str) -> str:
     """Put `./` before a relative path, so that it has a folder and cannot look like an option."""
     return posixpath.join(".", path)
-
-
-def _explain_missing(error: StreamError, program: str) -> StreamError:
-    """If `error` says that `program` was not found, add that cp needs it in the container."""
-    text = str(error).lower()
-    if program in text and ("not found" in text or "no such file" in text):
-        return StreamError(f"the container has no {program}, which cp needs: {error}")
-    return error

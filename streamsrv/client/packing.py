@@ -1,0 +1,151 @@
+"""Packing local files into the tar archive of an upload. Everything here does blocking file I/O."""
+
+import os
+import stat
+import tarfile
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from io import BytesIO
+from typing import IO, Any
+
+from .archive import BLOCK
+from .findings import CHANGED, MAX_UNSTATED, TOO_LONG, Findings
+
+_SMALL_FILE = BLOCK  # read whole before its header is written, whatever size it states
+
+
+class _LocalFile:
+    """An open file, read once for the archive, that can tell afterwards how it has changed.
+
+    Creating it reads a small file to its end, because in /proc and /sys the stated size is not the
+    length. That raises `OSError`. The caller owns `file`.
+    """
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file = self._content = file
+        self._before = os.fstat(file.fileno())
+        self._checksum = 0
+        self._fault = ""
+        self.size = self._before.st_size
+        if self.size <= _SMALL_FILE:
+            self._content = BytesIO()
+            while self._content.tell() <= MAX_UNSTATED and (data := file.read(BLOCK)):
+                self._content.write(data)
+            self.size = self._content.tell()
+            self._content.seek(0)
+
+    def read(self, size: int = 0, /) -> bytes:
+        """The header has promised the bytes, so after a fault this fills up with zeros."""
+        data = b""
+        try:
+            data = b"" if self._fault else self._content.read(size)
+        except OSError as error:
+            self._fault = str(error.strerror)
+        if len(data) < size:
+            self._fault = self._fault or CHANGED
+        self._checksum = zlib.crc32(data, self._checksum)
+        return data.ljust(size, b"\0")
+
+    def has_grown(self) -> bool:
+        """Call it last. Raises `OSError` unless what was read is all or the start of the file."""
+        if self._fault:
+            raise OSError(None, self._fault)
+        before, now = self._before, os.fstat(self._file.fileno())
+        if (now.st_size, now.st_mtime_ns) == (before.st_size, before.st_mtime_ns):
+            if self.size > max(MAX_UNSTATED, now.st_size):
+                raise OSError(None, TOO_LONG)
+            return False
+        self._file.seek(0)
+        checksum, left = 0, self.size
+        while left and (data := self._file.read(min(left, BLOCK))):
+            checksum, left = zlib.crc32(data, checksum), left - len(data)
+        if left or checksum != self._checksum or now.st_size < before.st_size:
+            raise OSError(None, CHANGED)
+        return now.st_size > self.size
+
+
+class Packer:
+    """Writes the archive of one upload. Call `pack` once, in a thread.
+
+    | Entry | Is |
+    |---|---|
+    | `copy` | The source |
+    | `spoilt-N` | The name of an entry that changed while it was sent, and is to be removed |
+    | `whole` | Empty, and last. tar itself accepts an archive that is cut between two entries |
+    """
+
+    def __init__(self, sink: Any, findings: Findings) -> None:
+        self._archive = tarfile.open(  # noqa: SIM115
+            fileobj=sink, mode="w|", bufsize=BLOCK, format=tarfile.GNU_FORMAT
+        )
+        self._archive.copybufsize = BLOCK  # type: ignore[attr-defined]
+        self._findings = findings
+        self._first_names: dict[tuple[int, int], str] = {}  # of sent files that have hard links
+        self._spoilt: list[str] = []
+
+    def pack(self, source: str) -> None:
+        with self._archive as archive:
+            pending = [(os.path.realpath(source) if os.path.islink(source) else source, "copy")]
+            while pending:
+                path, name = pending.pop()
+                with self._leaving_out_on_error(path, name):
+                    children = sorted(self._add(path, name), reverse=True)
+                    pending += [(os.path.join(path, c), f"{name}/{c}") for c in children]
+            for number, name in enumerate(self._spoilt):
+                note = tarfile.TarInfo(f"spoilt-{number}")
+                note.size = len(text := os.fsencode(name))
+                archive.addfile(note, BytesIO(text))
+            archive.addfile(tarfile.TarInfo("whole"))
+
+    @contextmanager
+    def _leaving_out_on_error(self, path: str, name: str) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            self._findings.leave_out(f"{path}: {error.strerror}", is_everything=name == "copy")
+
+    def _add(self, path: str, name: str) -> list[str]:
+        """Add one entry. Returns the names in it, if it is a folder."""
+        self._archive.inodes.clear()  # type: ignore[attr-defined]  # it would link to files left out
+        children = []
+        if not (entry := self._archive.gettarinfo(path, name)):
+            self._findings.warn(f"skipped {path}: a socket")
+        elif entry.isreg():
+            self._add_file(path, entry)
+        else:
+            if entry.isdir():
+                children = os.listdir(path)
+                entry.mode |= stat.S_IRWXU  # the script must be able to move or remove the folder
+            self._archive.addfile(entry)
+        return children
+
+    def _add_file(self, path: str, entry: tarfile.TarInfo) -> None:
+        with open(path, "rb") as file:
+            status = os.fstat(file.fileno())
+            if first := self._first_names.get(inode := (status.st_dev, status.st_ino)):
+                entry.type, entry.linkname, entry.size = tarfile.LNKTYPE, first, 0
+                return self._archive.addfile(entry)
+            content = _LocalFile(file)
+            entry.size = content.size
+            self._archive.addfile(entry, content)
+            try:
+                if content.has_grown():
+                    self._findings.grew(path, content.size)
+            except OSError:
+                self._spoilt.append(entry.name)
+                raise
+        if status.st_nlink > 1:
+            self._first_names[inode] = entry.name
+
+
+def size_of(source: str) -> int:
+    """Estimate how many bytes an upload of `source` will send."""
+    if not os.path.isdir(source):
+        return os.stat(source).st_size
+    size = 0
+    for folder, _, names in os.walk(source):
+        for name in names:
+            with suppress(OSError):  # the upload reports it
+                size += os.lstat(os.path.join(folder, name)).st_size + tarfile.BLOCKSIZE
+    return size
