@@ -7,6 +7,15 @@ from typing import Literal
 
 
 @dataclass(frozen=True, slots=True)
+class Port:
+    """A port that a container declares. `kubectl port-forward` takes its name for its number."""
+
+    number: int
+    name: str = ""
+    protocol: str = "TCP"
+
+
+@dataclass(frozen=True, slots=True)
 class Container:
     """A snapshot of a container: its current run, or its last one if it is not running."""
 
@@ -25,6 +34,13 @@ class Container:
     stdin: bool = False
     stdin_once: bool = False
     tty: bool = False
+    sidecar: bool = False  # an init container that runs beside the others; set `init` too
+    ephemeral: bool = False  # added to the running pod, as by `kubectl debug`
+    ports: Sequence[Port] = ()
+    ready: bool | None = True  # whether its probes pass while it runs; None if that is not known
+    # The terminated run that `logs --previous` means: while waiting to restart, the one that has
+    # just ended, and otherwise the one before this. It has no `last_run` of its own.
+    last_run: "Container | None" = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,8 +57,14 @@ class Pod:
     annotations: Mapping[str, str] = field(default_factory=dict)
     created: datetime | None = None
     phase: Literal["Pending", "Running", "Succeeded", "Failed"] = "Running"
-    restart_policy: str = "Always"
+    restart_policy: str = "Always"  # empty if it is not known
     ip: str = ""
+    host_network: bool = False
+    runtime_name: str = ""  # such as `containerd`, which clients then see in `containerd://ID`
+    deleted: datetime | None = None  # its deletionTimestamp, while it is terminating
+    # The pod in an API server's JSON. Clients are shown the `metadata`, `spec` and `status` that
+    # it has, in place of those that the other fields would give.
+    api_object: str = ""
 
     def container(self, name: str) -> Container | None:
         return next((container for container in self.containers if container.name == name), None)

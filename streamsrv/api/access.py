@@ -4,6 +4,7 @@ import base64
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Protocol
 from urllib.parse import urlsplit
 
@@ -11,6 +12,7 @@ from ..certs.contexts import Identity
 from ..errors import Refused, StreamError
 from ..protocols.websocket import TOKEN_PREFIX
 from ..settings import Settings
+from .actions import Action
 from .exchange import Exchange
 from .refusals import DetailedRefusal
 
@@ -25,18 +27,6 @@ class User:
     groups: tuple[str, ...] = ()
     uid: str = ""
     extra: Mapping[str, Sequence[str]] = field(default_factory=dict)
-
-
-@dataclass(frozen=True)
-class Action:
-    """What a SubjectAccessReview asks about: a resource, or else a bare `path`."""
-
-    verb: str
-    resource: str = ""
-    subresources: tuple[str, ...] = ("",)  # permission for any one of them is enough
-    namespace: str = ""
-    name: str = ""
-    path: str = ""
 
 
 class Reviewer(Protocol):
@@ -66,7 +56,8 @@ class Access:
         """Raises `Refused` unless the request may go ahead."""
         user = await self._authenticate(exchange)
         exchange.describe(user=user.name, groups=user.groups)
-        if not (self._is_allowed_here(exchange.peer.identity) or await self._review(user, action)):
+        exchange.may = partial(self._allows, exchange.peer.identity, user)
+        if not await exchange.may(action):
             raise _forbidden(user, action)
         exchange.peer.on_authorized()
         self._check_origin(exchange)
@@ -81,6 +72,9 @@ class Access:
         except StreamError as error:
             logger.error("cannot review a token: %s", error)
         raise Refused(401, "Unauthorized")
+
+    async def _allows(self, identity: Identity | None, user: User, action: Action) -> bool:
+        return self._is_allowed_here(identity) or await self._review(user, action)
 
     def _is_allowed_here(self, identity: Identity | None) -> bool:
         return identity is not None and (
@@ -153,8 +147,9 @@ def _forbidden(user: User, action: Action) -> Refused:
     cannot = f'User "{user.name}" cannot {action.verb}'
     if not action.resource:
         return Refused(403, f'forbidden: {cannot} path "{action.path}"')
-    subject = f'pods "{action.name}"' if action.name else "pods"
+    subject = f'{action.resource} "{action.name}"' if action.name else action.resource
     resource = "/".join(filter(None, [action.resource, action.subresources[0]]))
     scope = f'in the namespace "{action.namespace}"' if action.namespace else "at the cluster scope"
-    message = f'{subject} is forbidden: {cannot} resource "{resource}" in API group "" {scope}'
-    return DetailedRefusal(403, message, details={"name": action.name, "kind": "pods"})
+    what = f'resource "{resource}" in API group "{action.group}"'
+    details = {"name": action.name, "kind": action.resource}
+    return DetailedRefusal(403, f"{subject} is forbidden: {cannot} {what} {scope}", details=details)

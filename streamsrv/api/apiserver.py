@@ -1,53 +1,26 @@
 """The API server's routes, as far as pods and their streams need them. Errors are Status JSON."""
 
-import os
 from dataclasses import dataclass
 from functools import partial
 
-from .. import __version__
 from ..errors import Refused
 from ..pods import Container, Pod
-from .access import Action
+from .actions import Action
+from .discovery import discover
 from .exchange import Exchange
 from .index import PodIndex
 from .logoptions import is_true, parse_log_options
+from .namespaces import NamespaceViews
+from .objects import ordinary_containers
 from .podviews import PodViews, pod_not_found
 from .route import UPGRADE_METHODS, Route, describe_target, is_running, running_container
+from .selectors import selected_name
+from .selfreview import GROUP, SELF_REVIEW, review_own_access
 from .streaming import Streaming, check_stdio, query_ports
 
 PREFIXES = ("api", "apis", "version", "openapi")
 _STREAMS = ("exec", "attach", "portforward")
-KUBERNETES_VERSION = f"v1.34.0+streamsrv-{__version__}"  # the release whose API this imitates
-
-
-def _resource(name: str, kind: str, *verbs: str) -> dict[str, object]:
-    return {"name": name, "singularName": "", "namespaced": True, "kind": kind, "verbs": verbs}
-
-
-_DISCOVERY: dict[str, object] = {
-    "/api": {"kind": "APIVersions", "versions": ["v1"], "serverAddressByClientCIDRs": []},
-    "/apis": {"kind": "APIGroupList", "apiVersion": "v1", "groups": []},
-    "/api/v1": {
-        "kind": "APIResourceList",
-        "groupVersion": "v1",
-        "resources": [
-            _resource("pods", "Pod", "get", "list", "watch")
-            | {"singularName": "pod", "shortNames": ["po"], "categories": ["all"]},
-            _resource("pods/attach", "PodAttachOptions", "create", "get"),
-            _resource("pods/exec", "PodExecOptions", "create", "get"),
-            _resource("pods/log", "Pod", "get"),
-            _resource("pods/portforward", "PodPortForwardOptions", "create", "get"),
-        ],
-    },
-    "/version": {
-        "major": "1",
-        "minor": "34",
-        "gitVersion": KUBERNETES_VERSION,
-        "platform": f"linux/{os.uname().machine}",
-        # Generated clients, such as the Python one, require these fields.
-        **dict.fromkeys(["gitCommit", "gitTreeState", "buildDate", "goVersion", "compiler"], ""),
-    },
-}
+_WRITES = {"POST": "create", "PUT": "update", "PATCH": "patch"}
 
 
 @dataclass(frozen=True)
@@ -59,13 +32,20 @@ class ApiServerRoutes:
     node: str
 
     def route(self, exchange: Exchange) -> Route:
-        match exchange.segments:
+        segments, is_watch = exchange.segments, False
+        if segments[:3] == ["api", "v1", "watch"] and len(segments) in range(4, 8):
+            segments, is_watch = [*segments[:2], *segments[3:]], True  # a watch's older spelling
+        match segments:
             case ["api", "v1", "pods"]:
-                return self._view(exchange, "", "")
-            case ["api", "v1", "namespaces", namespace, "pods"]:
-                return self._view(exchange, namespace, "")
-            case ["api", "v1", "namespaces", namespace, "pods", name]:
-                return self._view(exchange, namespace, name)
+                return self._pods(exchange, "", "", is_watch)
+            case ["api", "v1", "namespaces", namespace, "pods", *names] if len(names) < 2:
+                return self._pods(exchange, namespace, "".join(names), is_watch)
+            case ["api", "v1", "namespaces", namespace, "pods", name, "status"]:
+                describe_target(exchange, "get", namespace, name)
+                action = Action("get", "pods", ("status",), namespace, name)
+                return Route(action, partial(self._view_pods, exchange, "get"))
+            case ["api", "v1", "namespaces", namespace, "pods", name, "ephemeralcontainers"]:
+                return _no_changes(exchange, namespace, name, "ephemeralcontainers")
             case ["api", "v1", "namespaces", namespace, "pods", name, "log"]:
                 describe_target(
                     exchange, "logs", namespace, name, exchange.parameter("container") or ""
@@ -80,20 +60,29 @@ class ApiServerRoutes:
                 # A WebSocket upgrade is a GET, but permission to read must not allow it.
                 action = Action("create", "pods", (verb,), namespace, name)
                 return Route(action, partial(handler, exchange), UPGRADE_METHODS)
-            case ["api", "v1", "namespaces", namespace]:
-                # kubectl gets the namespace to tell a missing pod from a missing namespace.
-                found = {"kind": "Namespace", "apiVersion": "v1", "metadata": {"name": namespace}}
-                action = Action("get", "namespaces", namespace=namespace, name=namespace)
-                return Route(action, partial(exchange.respond_json, found))
+            case ["api", "v1", "namespaces", *names] if len(names) < 2:
+                verb, name = _reading(exchange, "".join(names), is_watch)
+                # An API server takes a namespace to be in itself.
+                action = Action(verb, "namespaces", namespace="".join(names), name=name)
+                return Route(action, partial(self._view_namespaces, exchange, verb, name))
+            case ["apis", group, "v1", SELF_REVIEW.resource] if group == GROUP:
+                return Route(SELF_REVIEW, partial(review_own_access, exchange), ("POST",))
         path = "/" + "/".join(exchange.segments)
-        return Route(Action("get", path=path[:1024]), partial(_discover, exchange, path))
+        return Route(Action("get", path=path[:1024]), partial(discover, exchange, path))
 
-    def _view(self, exchange: Exchange, namespace: str, name: str) -> Route:
-        verb = "watch" if is_true(exchange.parameter("watch")) else "get" if name else "list"
+    def _pods(self, exchange: Exchange, namespace: str, name: str, is_watch: bool) -> Route:
+        if exchange.method in _WRITES:
+            return _no_changes(exchange, namespace, name)
+        verb, name = _reading(exchange, name, is_watch)
         describe_target(exchange, verb, namespace, name)
-        views = PodViews(exchange, self.index, self.node)
-        handler = {"get": views.get, "list": views.list, "watch": views.watch}[verb]
-        return Route(Action(verb, "pods", namespace=namespace, name=name), handler)
+        action = Action(verb, "pods", namespace=namespace, name=name)
+        return Route(action, partial(self._view_pods, exchange, verb))
+
+    async def _view_pods(self, exchange: Exchange, verb: str) -> None:
+        await PodViews(exchange, self.index, self.node).serve(verb)
+
+    async def _view_namespaces(self, exchange: Exchange, verb: str, name: str) -> None:
+        await NamespaceViews(exchange, self.index, name).serve(verb)
 
     async def _command(self, exchange: Exchange) -> None:
         flags = ("stdin", "stdout", "stderr", "tty")
@@ -121,9 +110,28 @@ class ApiServerRoutes:
         await self.streaming.logs(exchange, pod, container, options)
 
 
+def _reading(exchange: Exchange, name: str, is_watch: bool) -> tuple[str, str]:
+    """The verb of a request that reads, and the name of the one object that it is about, if any."""
+    if is_watch or is_true(exchange.parameter("watch")):
+        return "watch", name or selected_name(exchange)
+    return ("get", name) if name else ("list", selected_name(exchange))
+
+
+def _no_changes(exchange: Exchange, namespace: str, name: str, subresource: str = "") -> Route:
+    """The refusal is not a 404, which `kubectl debug` would take for a feature that is off."""
+
+    async def refuse() -> None:
+        what = "add a debug container to a pod" if subresource else "create or change pods"
+        raise Refused(405, f"streamsrv cannot {what}; that takes a cluster's API server")
+
+    verb = _WRITES.get(exchange.method, "get")
+    describe_target(exchange, verb, namespace, name)
+    return Route(Action(verb, "pods", (subresource,), namespace, name), refuse, tuple(_WRITES))
+
+
 def _chosen(pod: Pod, name: str) -> Container | None:
     """The named container. With no name, the only ordinary container, if there is just one."""
-    main = [container for container in pod.containers if not container.init]
+    main = ordinary_containers(pod)
     return main[0] if not name and len(main) == 1 else pod.container(name)
 
 
@@ -136,13 +144,7 @@ def _resolve(exchange: Exchange, pod: Pod | None) -> tuple[Pod, Container]:
         return pod, container
     if request.container:
         raise Refused(400, f"container {request.container} is not valid for pod {pod.name}")
-    names = " ".join(container.name for container in pod.containers if not container.init)
+    names = " ".join(container.name for container in ordinary_containers(pod))
     raise Refused(
         400, f"a container name must be specified for pod {pod.name}, choose one of: [{names}]"
     )
-
-
-async def _discover(exchange: Exchange, path: str) -> None:
-    if path not in _DISCOVERY:
-        raise Refused(404, "the server could not find the requested resource")
-    await exchange.respond_json(_DISCOVERY[path])

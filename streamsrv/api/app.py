@@ -49,6 +49,8 @@ class App:
         async with self._answering_errors(exchange, kubelet=kubelet):
             route = (self._kubelet if kubelet else self._apiserver).route(exchange)
             await self._access.check(exchange, route.action)
+            if not kubelet and exchange.header("impersonate-user"):
+                raise Refused(403, "this server cannot act as another user; leave out --as")
             if exchange.method not in route.methods:
                 raise Refused(
                     405, "the server does not allow this method on the requested resource"

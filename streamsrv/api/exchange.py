@@ -3,7 +3,7 @@
 import json
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Literal
@@ -13,6 +13,7 @@ from ..certs.contexts import Identity
 from ..errors import Refused
 from ..request import Request
 from ..transport.link import Link
+from .actions import Action
 
 Headers = Sequence[tuple[str, str]]
 TEXT = "text/plain; charset=utf-8"
@@ -36,6 +37,8 @@ class Exchange(ABC):
 
     The handler responds once. Sending raises `trio.BrokenResourceError` if the client has gone.
     """
+
+    may: Callable[[Action], Awaitable[bool]]  # asks about its user; the access check sets it
 
     def __init__(
         self,

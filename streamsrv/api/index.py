@@ -19,6 +19,7 @@ from ..tasks import Notifier
 logger = logging.getLogger(__name__)
 
 _POLL_INTERVAL = 1
+_MAX_HISTORY_SIZE = 16 * limits.MiB  # a tenant chooses how large its pods' objects are
 _MAX_CACHE_AGE = 3  # with an older cache, `find` asks the runtime again
 
 
@@ -29,6 +30,11 @@ class Change:
     version: int
     before: Pod | None
     after: Pod | None
+
+    @property
+    def size(self) -> int:
+        """Roughly how much memory is freed when the change is forgotten."""
+        return len(self.before.api_object) if self.before else 0
 
 
 class PodIndex:
@@ -44,7 +50,8 @@ class PodIndex:
         self._pods: dict[tuple[str, str], Change] = {}  # the last change of each present pod
         self.changed = Notifier()
         self._runtime = runtime
-        self._history: deque[Change] = deque(maxlen=limits.WATCH_HISTORY)
+        self._history: deque[Change] = deque()
+        self._history_size = 0
         self._asked_at = self._cached_at = -float("inf")
 
     def get(self, namespace: str, name: str) -> Pod | None:
@@ -119,6 +126,9 @@ class PodIndex:
     def _record(self, key: tuple[str, str], pod: Pod | None) -> None:
         self.version += 1
         self._history.append(change := Change(self.version, self.get(*key), pod))
+        self._history_size += change.size
+        while len(self._history) > limits.WATCH_HISTORY or self._history_size > _MAX_HISTORY_SIZE:
+            self._history_size -= self._history.popleft().size
         if pod:
             self._pods[key] = change
         else:

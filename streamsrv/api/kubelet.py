@@ -8,7 +8,7 @@ from ..errors import Refused
 from ..observe.ledger import METRICS_CONTENT_TYPE
 from ..pods import Container, Pod
 from . import objects
-from .access import Action
+from .actions import Action
 from .exchange import Exchange, parse_query
 from .index import PodIndex
 from .logoptions import parse_log_options
@@ -60,9 +60,9 @@ class KubeletRoutes:
         pod = await self.index.find(
             request.namespace,
             request.pod,
-            lambda pod: uid in ([], [pod.uid]) and is_running(pod.container(request.container)),
+            lambda pod: _has_uid(pod, uid) and is_running(pod.container(request.container)),
         )
-        if not pod or uid not in ([], [pod.uid]):
+        if not pod or not _has_uid(pod, uid):
             raise Refused(404, "pod does not exist")
         return pod, running_container(pod, request.container, request.verb)
 
@@ -81,12 +81,10 @@ class KubeletRoutes:
 
     async def _port_forward(self, exchange: Exchange, uid: list[str]) -> None:
         ports, request = query_ports(exchange, "port"), exchange.request
-        pod = await self.index.find(
-            request.namespace, request.pod, lambda pod: uid in ([], [pod.uid])
-        )
+        pod = await self.index.find(request.namespace, request.pod, lambda pod: _has_uid(pod, uid))
         if not pod:
             raise Refused(404, "pod does not exist")
-        if uid not in ([], [pod.uid]):
+        if not _has_uid(pod, uid):
             raise Refused(404, "pod not found")
         await self.streaming.port_forward(exchange, pod, ports)
 
@@ -112,10 +110,15 @@ class KubeletRoutes:
         if exchange.segments == ["runningpods"]:
             pods = [pod for pod in pods if any(map(is_running, pod.containers))]
         items = [objects.pod_object(pod, self.index.version_of(pod), self.node) for pod in pods]
-        await exchange.respond_json(objects.pod_list(items, self.index.version))
+        await exchange.respond_json(objects.object_list("Pod", items, self.index.version))
 
     async def _metrics(self, exchange: Exchange) -> None:
         await exchange.respond(200, await self.render_metrics(), METRICS_CONTENT_TYPE)
+
+
+def _has_uid(pod: Pod, uid: list[str]) -> bool:
+    """A static pod has two: the runtime's, and that of its mirror in the cluster."""
+    return uid in ([], [pod.uid]) or uid == [objects.pod_object(pod, 0, "")["metadata"].get("uid")]
 
 
 async def _no_such_page() -> None:

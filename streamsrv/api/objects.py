@@ -1,5 +1,6 @@
-"""Pods as the Kubernetes API shows them: objects, lists and Tables."""
+"""Pods as the Kubernetes API shows them."""
 
+import json
 from collections.abc import Sequence
 from datetime import UTC, datetime
 from typing import Any
@@ -8,8 +9,10 @@ from ..pods import Container, Pod
 
 Json = dict[str, Any]
 
-_COLUMNS = ("Name", "Ready", "Status", "Restarts", "Age")
-_WIDE_COLUMNS = ("IP", "Node", "Nominated Node", "Readiness Gates")
+_READINESS_UNKNOWN = {
+    "reason": "ProbesNotVisible",
+    "message": "the container runtime does not know whether the pod's probes pass",
+}
 
 
 def timestamp(moment: datetime | None) -> str | None:
@@ -21,121 +24,134 @@ def _set_only(**fields: Any) -> Json:
 
 
 def pod_object(pod: Pod, version: int, node: str) -> Json:
-    def specs(init: bool) -> list[Json]:
-        return [
-            {"name": c.name, "image": c.image}
-            | _set_only(stdin=c.stdin, stdinOnce=c.stdin_once, tty=c.tty)
-            for c in pod.containers
-            if c.init == init
-        ]
+    given = json.loads(pod.api_object or "{}")
+    return {
+        "kind": "Pod",
+        "apiVersion": "v1",
+        "metadata": (given.get("metadata") or _metadata(pod)) | {"resourceVersion": str(version)},
+        "spec": given.get("spec") or _spec(pod, node),
+        "status": given.get("status") or pod_status(pod),
+    }
 
-    metadata = _set_only(
+
+def object_list(kind: str, items: Sequence[Json], version: int) -> Json:
+    metadata = {"resourceVersion": str(version)}
+    return {"kind": f"{kind}List", "apiVersion": "v1", "metadata": metadata, "items": items}
+
+
+def _metadata(pod: Pod) -> Json:
+    return _set_only(
         name=pod.name,
         namespace=pod.namespace,
         uid=pod.uid,
-        resourceVersion=str(version),
         creationTimestamp=timestamp(pod.created),
+        deletionTimestamp=timestamp(pod.deleted),
         labels=dict(pod.labels),
         annotations=dict(pod.annotations),
     )
-    spec = {"containers": specs(False), "nodeName": node, "restartPolicy": pod.restart_policy}
-    spec |= _set_only(initContainers=specs(True))
-    status = pod_status(pod)
-    return {"kind": "Pod", "apiVersion": "v1", "metadata": metadata, "spec": spec, "status": status}
 
 
-def pod_status(pod: Pod) -> Json:
-    main = [container for container in pod.containers if not container.init]
-    ready = pod.phase == "Running" and all(container.state == "running" for container in main)
-    conditions = {
-        "PodScheduled": True,
-        "Initialized": not any(c.reason == "PodInitializing" for c in main),
-        "ContainersReady": ready,
-        "Ready": ready,
-    }
-    return _set_only(
-        phase=pod.phase,
-        conditions=[{"type": kind, "status": str(holds)} for kind, holds in conditions.items()],
-        podIP=pod.ip,
-        podIPs=pod.ip and [{"ip": pod.ip}],
-        startTime=timestamp(pod.created),
-        initContainerStatuses=[_container_status(c) for c in pod.containers if c.init],
-        containerStatuses=[_container_status(c) for c in main],
+def _spec(pod: Pod, node: str) -> Json:
+    return {
+        "containers": [_container_spec(c) for c in ordinary_containers(pod)],
+        "nodeName": node,
+        "securityContext": {},  # an API server always adds it, and `kubectl debug` relies on that
+    } | _set_only(
+        initContainers=[_container_spec(c) for c in pod.containers if c.init],
+        ephemeralContainers=[_container_spec(c) for c in pod.containers if c.ephemeral],
+        restartPolicy=pod.restart_policy,
+        hostNetwork=pod.host_network,
     )
 
 
-def _container_status(container: Container) -> Json:
-    why = _set_only(reason=container.reason, message=container.message)
-    started = _set_only(startedAt=timestamp(container.started))
-    ended = {"exitCode": container.exit_code or 0} | started
-    ended |= _set_only(finishedAt=timestamp(container.finished))
-    details = {"waiting": why, "running": started, "terminated": ended | why}[container.state]
-    ran_before = container.state == "waiting" and container.exit_code is not None
+def ordinary_containers(pod: Pod) -> list[Container]:
+    return [c for c in pod.containers if not (c.init or c.ephemeral)]
+
+
+def _container_spec(container: Container) -> Json:
+    return {"name": container.name, "image": container.image} | _set_only(
+        ports=[
+            _set_only(name=port.name, containerPort=port.number, protocol=port.protocol)
+            for port in container.ports
+        ],
+        restartPolicy=container.sidecar and "Always",
+        stdin=container.stdin,
+        stdinOnce=container.stdin_once,
+        tty=container.tty,
+    )
+
+
+def pod_status(pod: Pod) -> Json:
+    def statuses(containers: Sequence[Container]) -> list[Json]:
+        return [_container_status(container, pod.runtime_name) for container in containers]
+
+    return _set_only(
+        phase=pod.phase,
+        conditions=_conditions(pod),
+        podIP=pod.ip,
+        podIPs=pod.ip and [{"ip": pod.ip}],
+        startTime=timestamp(pod.created),
+        initContainerStatuses=statuses([c for c in pod.containers if c.init]),
+        containerStatuses=statuses(ordinary_containers(pod)),
+        ephemeralContainerStatuses=statuses([c for c in pod.containers if c.ephemeral]),
+    )
+
+
+def _conditions(pod: Pod) -> list[Json]:
+    ordinary = ordinary_containers(pod)
+    initialized = any(c.state != "waiting" or c.started for c in ordinary) or all(
+        c.state == "running" if c.sidecar else c.exit_code == 0 for c in pod.containers if c.init
+    )
+    readiness = {_is_ready(c) for c in pod.containers if c.sidecar or c in ordinary}
+    if pod.phase != "Running" or False in readiness:
+        ready = {"status": "False"}
+    else:
+        ready = {"status": "Unknown", **_READINESS_UNKNOWN} if None in readiness else {}
+    return [
+        {"type": "PodScheduled", "status": "True"},
+        {"type": "Initialized", "status": str(initialized)},
+        {"type": "ContainersReady", "status": "True", **ready},
+        {"type": "Ready", "status": "True", **ready},
+    ]
+
+
+def _is_ready(container: Container) -> bool | None:
+    if container.ephemeral:
+        return False
+    if container.init and not container.sidecar:
+        return container.state == "terminated" and container.exit_code == 0
+    return container.state == "running" and container.ready
+
+
+def _container_status(container: Container, runtime_name: str) -> Json:
+    def run_id(run: Container) -> Json:
+        scheme = f"{runtime_name}://" if runtime_name else ""
+        return _set_only(containerID=run.id and scheme + run.id)
+
+    def why(run: Container) -> Json:
+        return _set_only(reason=run.reason, message=run.message)
+
+    def ending(run: Container) -> Json:
+        times = _set_only(startedAt=timestamp(run.started), finishedAt=timestamp(run.finished))
+        return {"exitCode": run.exit_code or 0} | times | run_id(run)
+
+    details = {
+        "waiting": why(container),
+        "running": _set_only(startedAt=timestamp(container.started)),
+        "terminated": ending(container) | why(container),
+    }
+    last_state = {}
+    if last_run := container.last_run:
+        last_state = {"terminated": ending(last_run) | why(last_run)}
+    elif container.state == "waiting" and container.exit_code is not None:
+        last_state = {"terminated": ending(container)}
     return {
         "name": container.name,
-        "state": {container.state: details},
-        "lastState": {"terminated": ended} if ran_before else {},
-        "ready": container.state == "running" or (container.init and container.exit_code == 0),
+        "state": {container.state: details[container.state]},
+        "lastState": last_state,
+        "ready": bool(_is_ready(container)),
         "started": container.state == "running",
         "restartCount": container.restart_count,
         "image": container.image,
         "imageID": "",
-    } | _set_only(containerID=container.id)
-
-
-def pod_list(objects: Sequence[Json], version: int) -> Json:
-    metadata = {"resourceVersion": str(version)}
-    return {"kind": "PodList", "apiVersion": "v1", "metadata": metadata, "items": objects}
-
-
-def table(rows: Sequence[tuple[Pod, Json]], version: int, *, whole_objects: bool) -> Json:
-    def attached(obj: Json) -> Json:
-        partial = {"kind": "PartialObjectMetadata", "apiVersion": "meta.k8s.io/v1"}
-        return obj if whole_objects else {**partial, "metadata": obj["metadata"]}
-
-    columns = [
-        {
-            "name": name,
-            "type": "string",
-            "format": "name" if name == "Name" else "",
-            "description": "",
-            "priority": int(name in _WIDE_COLUMNS),
-        }
-        for name in _COLUMNS + _WIDE_COLUMNS
-    ]
-    return {
-        "kind": "Table",
-        "apiVersion": "meta.k8s.io/v1",
-        "metadata": {"resourceVersion": str(version)},
-        "columnDefinitions": columns,
-        "rows": [{"cells": _cells(pod, obj), "object": attached(obj)} for pod, obj in rows],
-    }
-
-
-def _cells(pod: Pod, obj: Json) -> list[str]:
-    main = [container for container in pod.containers if not container.init]
-    running = sum(container.state == "running" for container in main)
-    restarts = sum(container.restart_count for container in pod.containers)
-    cells = [pod.name, f"{running}/{len(main)}", _summary(pod), str(restarts), _age(pod.created)]
-    return [*cells, pod.ip or "<none>", obj["spec"]["nodeName"], "<none>", "<none>"]
-
-
-def _summary(pod: Pod) -> str:
-    init = [container for container in pod.containers if container.init]
-    main = [container for container in pod.containers if not container.init]
-    if init and not any(container.started for container in main):
-        if failed := next((container for container in init if container.exit_code), None):
-            return f"Init:{failed.reason}"
-        return f"Init:{sum(container.exit_code == 0 for container in init)}/{len(init)}"
-    reasons = [c.reason for c in main if c.state != "running" and c.reason]
-    if any(container.state == "running" for container in main):
-        reasons = [reason for reason in reasons if reason != "Completed"]
-    return reasons[0] if reasons else pod.phase
-
-
-def _age(created: datetime | None) -> str:
-    seconds = max(0, int((datetime.now(UTC) - created).total_seconds())) if created else 0
-    for unit, size, up_to in (("s", 1, 120), ("m", 60, 180), ("h", 3600, 48)):
-        if seconds // size < up_to:
-            return f"{seconds // size}{unit}"
-    return f"{seconds // 86400}d"
+    } | run_id(container)

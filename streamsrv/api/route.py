@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from ..errors import Refused
 from ..pods import Container, Pod
-from .access import Action
+from .actions import Action
 from .exchange import Exchange
 
 _MAX_NAME = 253

@@ -5,6 +5,7 @@ import os
 import signal
 import socket
 import stat
+from typing import TYPE_CHECKING
 
 import click
 import trio
@@ -20,6 +21,9 @@ from ..runtime.oci.scratch import clean_up
 from ..server.supervised import SupervisedWorker
 from ..tasks import background
 from ..unix.parent import continue_when_parent_dies
+
+if TYPE_CHECKING:
+    from ..cluster.api import ApiClient
 
 _STDIN, _STDOUT, _STDERR = range(3)
 
@@ -53,7 +57,8 @@ async def _serve(sock: socket.socket) -> None:
         config, descriptors = await control.call_for_descriptors(hello, messages.WorkerConfig)
         log = configure_logging(config.options.log_format, config.options.log_level, _STDOUT)
         worker = SupervisedWorker(control, config, log)
-        runtime, reviewer = _make_runtime(config, control), _make_reviewer(config.options)
+        cluster = _make_cluster_client(config.options)
+        runtime, reviewer = _make_runtime(config, control, cluster), _make_reviewer(cluster)
         await worker.run(runtime, reviewer, descriptors, on_ready)
         with trio.move_on_after(1):
             await control.drain()
@@ -63,7 +68,9 @@ async def _serve(sock: socket.socket) -> None:
                 await clean_up(config.scratch, None)
 
 
-def _make_runtime(config: messages.WorkerConfig, control: ControlSocket) -> Runtime:
+def _make_runtime(
+    config: messages.WorkerConfig, control: ControlSocket, cluster: "ApiClient | None"
+) -> Runtime:
     choice = config.options.runtime
     if choice.kind == "process":
         return RemoteRuntime(control)
@@ -72,21 +79,30 @@ def _make_runtime(config: messages.WorkerConfig, control: ControlSocket) -> Runt
 
         assert choice.root
         return OciRuntime(choice.root, choice.binary or "runc", scratch=config.scratch)
+    arguments = choice.endpoint, choice.exec_via, choice.root, choice.binary
+    if cluster:
+        from ..cluster.podobjects import ClusterCriRuntime
+
+        node = config.settings.node_name
+        return ClusterCriRuntime(cluster, node, *arguments, scratch=config.scratch)
     from ..runtime.cri.runtime import CriRuntime
 
-    return CriRuntime(
-        choice.endpoint, choice.exec_via, choice.root, choice.binary, scratch=config.scratch
-    )
+    return CriRuntime(*arguments, scratch=config.scratch)
 
 
-def _make_reviewer(options: messages.WorkerOptions) -> Reviewer | None:
+def _make_cluster_client(options: messages.WorkerOptions) -> "ApiClient | None":
     if not options.cluster_kubeconfig:
         return None
     from ..cluster.api import ApiClient
-    from ..cluster.reviews import ClusterReviewer
 
     if options.node_certificate:
-        return ClusterReviewer(
-            ApiClient.as_node(options.cluster_kubeconfig, options.node_certificate)
-        )
-    return ClusterReviewer(ApiClient.from_kubeconfig(options.cluster_kubeconfig))
+        return ApiClient.as_node(options.cluster_kubeconfig, options.node_certificate)
+    return ApiClient.from_kubeconfig(options.cluster_kubeconfig)
+
+
+def _make_reviewer(cluster: "ApiClient | None") -> Reviewer | None:
+    if not cluster:
+        return None
+    from ..cluster.reviews import ClusterReviewer
+
+    return ClusterReviewer(cluster)

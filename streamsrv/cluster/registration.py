@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 import trio
 
 from .. import __version__
-from ..api.apiserver import KUBERNETES_VERSION
+from ..api.discovery import KUBERNETES_VERSION
 from ..api.objects import timestamp
 from ..errors import ConfigError, Refused, Unavailable
 from .api import ApiClient, Json, unless

@@ -5,7 +5,8 @@ import json
 
 import trio
 
-from ..api.access import Action, User
+from ..api.access import User
+from ..api.actions import Action
 from ..errors import Refused, Unavailable
 from .api import TIMEOUT, ApiClient, Json
 from .cache import LruCache
@@ -109,4 +110,4 @@ def _attributes(action: Action, subresource: str) -> Json:
         return {"nonResourceAttributes": {"verb": action.verb, "path": action.path}}
     what = {"version": "v1", "resource": action.resource, "subresource": subresource}
     where = {"namespace": action.namespace, "name": action.name}
-    return {"resourceAttributes": {"verb": action.verb, **what, **where}}
+    return {"resourceAttributes": {"verb": action.verb, "group": action.group, **what, **where}}

@@ -4,6 +4,9 @@ import json
 import re
 import secrets
 
+import pytest
+import websockets.sync.client
+
 from tests.support.lab import remove_sandboxes
 from tests.support.waiting import wait_until
 
@@ -37,7 +40,7 @@ def test_get_pods(target):
 def test_version_discovery_describe_and_wait(target):
     get = target.kubectl.output
     assert "Server Version: v1.34" in get("version")
-    assert get("api-resources", "-o", "name") == "pods\n"
+    assert get("api-resources", "-o", "name") == "namespaces\npods\n"
     assert re.search(r"Status: +Running", get("describe", "pod", "sleeper"))
     assert "condition met" in get("wait", "--for=condition=Ready", "pod/sleeper")
 
@@ -111,3 +114,55 @@ def test_a_version_that_is_too_old(target):
     (event,) = events(target, "resourceVersion=1")
     status = event["object"]
     assert (event["type"], status["code"], status["reason"]) == ("ERROR", 410, "Expired")
+
+
+def test_the_status_subresource(target):
+    pod, status = (target.server.request(f"{PODS}/sleeper{end}").body for end in ("", "/status"))
+    assert json.loads(status) == json.loads(pod)
+
+
+@pytest.mark.parametrize(
+    "path",
+    [
+        "/api/v1/watch/namespaces/default/pods/sleeper?timeoutSeconds=1",
+        "/api/v1/watch/pods?timeoutSeconds=1&fieldSelector=metadata.name=sleeper",
+        f"{PODS}?watch=1&timeoutSeconds=1&resourceVersion=&fieldSelector=metadata.name=sleeper",
+        f"{PODS}?watch=True&timeoutSeconds=1&fieldSelector=metadata.name=sleeper",
+    ],
+)
+def test_each_spelling_of_a_watch(target, path):
+    (event,) = map(json.loads, target.server.request(path).body.splitlines())
+    assert (event["type"], event["object"]["metadata"]["name"]) == ("ADDED", "sleeper")
+
+
+def test_a_watch_over_websocket(target):
+    url = f"wss://127.0.0.1:{target.server.port}{PODS}?watch=true&timeoutSeconds=1"
+    with websockets.sync.client.connect(url, ssl=target.tls(), proxy=None) as watch:
+        names = [json.loads(message)["object"]["metadata"]["name"] for message in watch]
+    assert names == ["shell", "sleeper"]
+
+
+def test_a_streamed_list_ends_with_a_bookmark(target):
+    query = "sendInitialEvents=true&allowWatchBookmarks=true&resourceVersionMatch=NotOlderThan"
+    *added, bookmark = events(target, query)
+    assert [event["type"] for event in (*added, bookmark)] == ["ADDED", "ADDED", "BOOKMARK"]
+    assert bookmark["object"]["metadata"]["annotations"] == {"k8s.io/initial-events-end": "true"}
+
+
+@on(MAIN, ["websocket", "newest"])
+@pytest.mark.parametrize("flags", [[], ["--profile=general"], ["--copy-to=copy"]])
+def test_kubectl_debug_is_refused_in_words(target, flags):
+    done = target.kubectl.run("debug", "sleeper", "--image=busybox", *flags)
+    assert (done.returncode, b"streamsrv cannot" in done.stderr) == (1, True), done.stderr
+
+
+@on({"process"}, ["websocket", "old"])
+def test_namespaces_and_what_the_user_may_do(target):
+    assert target.kubectl.output("get", "ns", "-oname") == "namespace/default\n"
+    for question, answer in ("list pods", b"yes\n"), ("delete pods", b"no"):
+        assert target.kubectl.run("auth", "can-i", *question.split()).stdout.startswith(answer)
+
+
+def test_impersonation_is_not_silently_ignored(target):
+    done = target.kubectl.run("exec", "--as=nobody", "sleeper", "--", "true")
+    assert (done.returncode, b"cannot act as another user" in done.stderr) == (1, True)

@@ -1,11 +1,11 @@
 """Building pods from the sandboxes and containers that a CRI runtime lists."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, Literal
 
 import msgspec
@@ -15,22 +15,35 @@ from ...errors import NotFound, StreamError
 from ...pods import Container, Pod
 from ..oci.container import Spec
 from . import api_pb2 as api
-from .rpc import call
+from .podresources import PodResources
+from .podspecs import Outline, Sighting, applied_outline, declared_ports, deduce_outline
+from .podstates import container_states, pod_phase
+from .rpc import RpcError, call
 from .statuses import StatusCall, StatusFetcher
 
 _NO_STATUS = "its status has not been asked for"
+_SOURCE = "kubernetes.io/config.source"  # the kubelet gives every sandbox this annotation
+_ADDED_ANNOTATIONS = (_SOURCE, "kubernetes.io/config.seen")
+_ADDED_LABELS = ("io.kubernetes.pod.name", "io.kubernetes.pod.namespace", "io.kubernetes.pod.uid")
 _STATES: dict[int, Literal["running", "terminated"]] = {
     api.CONTAINER_RUNNING: "running",
     api.CONTAINER_EXITED: "terminated",
 }
 
 
-class _StdioConfig(msgspec.Struct, frozen=True):
-    """A container's `stdin`, `stdinOnce` and `tty` settings."""
+class _PortMapping(msgspec.Struct, frozen=True):
+    """A port of a sandbox, whether or not it is mapped to one of the node's."""
+
+    container_port: int = 0
+
+
+class _CreationConfig(msgspec.Struct, frozen=True):
+    """What a container was created with, or for `port_mappings`, a sandbox."""
 
     stdin: bool = False
     stdin_once: bool = False
     tty: bool = False
+    port_mappings: tuple[_PortMapping, ...] = ()
 
 
 class VerboseInfo(msgspec.Struct, rename="camel"):
@@ -40,7 +53,7 @@ class VerboseInfo(msgspec.Struct, rename="camel"):
     runtime_type: str = ""
     runtime_options: dict[str, Any] | None = None
     runtime_spec: Spec | None = None
-    config: _StdioConfig | None = None
+    config: _CreationConfig | None = None
 
 
 @dataclass(frozen=True)
@@ -52,6 +65,10 @@ class ContainerRun:
     sandbox_id: str
     error: str = ""  # why `info`, and perhaps a part of `status`, is missing
 
+    @cached_property
+    def container(self) -> Container:
+        return _container(self)
+
 
 @dataclass(frozen=True)
 class Sandbox:
@@ -62,6 +79,7 @@ class Sandbox:
     info: VerboseInfo
     handler: str | None  # the RuntimeClass's handler, which is empty for the default
     error: str = ""  # why `info`, and perhaps `ip` and `handler`, are missing
+    host_network: bool = False
 
 
 class Inventory:
@@ -77,7 +95,11 @@ class Inventory:
         self.runs: dict[str, ContainerRun] = {}  # by container id
         self.sandboxes: dict[str, Sandbox] = {}  # by sandbox id
         self.pods: dict[str, Pod] = {}  # by uid, oldest first
-        self._histories: dict[str, dict[str, list[ContainerRun]]] = {}  # by pod uid and name
+        self.outlines: dict[str, Outline] = {}  # by uid: those whose real spec the owner has
+        self._applied: dict[str, Outline | None] = {}  # by uid
+        self._sightings: dict[str, dict[str, Sighting]] = {}  # by uid and name, oldest first
+        self._pod_resources = PodResources()
+        self._runtime_name: str | None = None
         self._path = path
         self._statuses = StatusFetcher()
         self._refreshing = trio.Lock()
@@ -101,8 +123,11 @@ class Inventory:
                 raise self._failure.with_traceback(None)
 
     def history(self, pod: Pod, name: str) -> Sequence[ContainerRun]:
-        """The runs of the pod's container `name`, oldest first."""
-        return self._histories.get(pod.uid, {}).get(name, [])
+        """The run that `logs --previous` means, if the runtime has it, and then the latest."""
+        if not (container := pod.container(name)) or container.id not in self.runs:
+            return []
+        ids = [container.last_run.id if container.last_run else "", container.id]
+        return [self.runs[run_id] for run_id in ids if run_id in self.runs]
 
     def run(self, container: Container) -> ContainerRun:
         if container.id not in self.runs:
@@ -162,8 +187,25 @@ class Inventory:
                 sandboxes[item_id] = replace(sandboxes[item_id], error=error)
             else:
                 runs[item_id] = replace(runs[item_id], error=error)
+        # Of a pod's sandboxes, the one that is ready counts, or else the newest.
+        ranked = sorted(pod_list.items, key=lambda s: (s.state == api.SANDBOX_READY, s.created_at))
+        ranked = [sandbox for sandbox in ranked if sandbox.id in sandboxes]
+        await self._ask_about_pods(ranked)
         self.sandboxes, self.runs = sandboxes, runs
-        self._assemble([s for s in pod_list.items if s.id in sandboxes], listed.containers)
+        self._assemble(ranked, listed.containers)
+
+    async def _ask_about_pods(self, sandboxes: Sequence[api.Sandbox]) -> None:
+        of_kubelet = [sandbox for sandbox in sandboxes if _SOURCE in sandbox.annotations]
+        if of_kubelet and self._runtime_name is None:
+            with suppress(RpcError):
+                version = await call(self._path, "Version", api.Empty(), api.VersionResponse)
+                self._runtime_name = version.runtime_name
+        running = {
+            s.metadata.uid: (s.metadata.namespace, s.metadata.name)
+            for s in of_kubelet
+            if s.state == api.SANDBOX_READY and s.metadata.uid not in self.outlines
+        }
+        await self._pod_resources.learn(running, [s.metadata.uid for s in of_kubelet])
 
     def _known_sandbox(self, item: api.Sandbox) -> Sandbox:
         if (known := self.sandboxes.get(item.id)) and known.state == item.state:
@@ -177,6 +219,7 @@ class Inventory:
             return known
         status = api.ContainerStatus(id=item.id, metadata=item.metadata, image=item.image)
         status.created_at, status.state = item.created_at, item.state
+        status.annotations.update(item.annotations)
         if item.state == api.CONTAINER_RUNNING:
             status.started_at = item.created_at
         elif item.state == api.CONTAINER_EXITED:  # its exit code is not known
@@ -188,29 +231,86 @@ class Inventory:
     ) -> Sandbox:
         answer = await self.sandbox_status(sandbox_id, verbose)
         handler = answer.status.runtime_handler or handler or ""
-        return Sandbox(state, answer.status.network.ip, _info(answer.info.get("info")), handler)
+        info, ip = _info(answer.info.get("info")), answer.status.network.ip
+        on_host = answer.status.linux.namespaces.options.network == api.NODE
+        return Sandbox(state, ip, info, handler, host_network=on_host)
 
     async def _fetch_run(self, container_id: str, sandbox_id: str, verbose: bool) -> ContainerRun:
         answer = await self.container_status(container_id, verbose)
         return ContainerRun(answer.status, _info(answer.info.get("info")), sandbox_id)
 
-    def _assemble(self, listed: Sequence[api.Sandbox], items: Iterable[api.Container]) -> None:
-        uids = {sandbox.id: sandbox.metadata.uid for sandbox in listed}
+    def _assemble(self, ranked: Sequence[api.Sandbox], items: Iterable[api.Container]) -> None:
+        uids = {sandbox.id: sandbox.metadata.uid for sandbox in ranked}
         histories: dict[str, dict[str, list[ContainerRun]]] = defaultdict(dict)
-        for uid, earlier in self._histories.items():
-            # The first container is kubectl's default, so a restart must not change the order.
-            histories[uid] = {name: [] for name in earlier}
         for item in sorted(items, key=lambda item: item.created_at):
             if item.pod_sandbox_id in uids and (run := self.runs.get(item.id)):
                 by_name = histories[uids[item.pod_sandbox_id]]
                 by_name.setdefault(run.status.metadata.name, []).append(run)
-        self._histories = {uid: histories[uid] for uid in uids.values()}
-        self.pods = {}
-        for sandbox in sorted(listed, key=lambda s: (s.state == api.SANDBOX_READY, s.created_at)):
-            uid = sandbox.metadata.uid
-            newest = [runs[-1] for runs in histories[uid].values() if runs]
-            self.pods.pop(uid, None)
-            self.pods[uid] = _pod(sandbox, self.sandboxes[sandbox.id].ip, newest)
+        current = {sandbox.metadata.uid: sandbox for sandbox in ranked}
+        self._applied = {uid: self._applied[uid] for uid in self._applied.keys() & current}
+        self._sightings = {
+            uid: _sightings(histories[uid], self._sightings.get(uid, {})) for uid in current
+        }
+        self.pods = {
+            uid: self._pod(sandbox)
+            for sandbox in ranked
+            if current[uid := sandbox.metadata.uid] is sandbox
+            # An empty, stopped sandbox is what a deleted pod leaves until garbage collection.
+            and (sandbox.state == api.SANDBOX_READY or histories[uid])
+        }
+
+    def _pod(self, item: api.Sandbox) -> Pod:
+        sandbox, is_up = self.sandboxes[item.id], item.state == api.SANDBOX_READY
+        sightings = self._sightings[uid := item.metadata.uid]
+        outline = self.outlines.get(uid) or self._deduce_outline(item, sightings)
+        latest = {name: sighting.container for name, sighting in sightings.items()}
+        containers = container_states(outline, latest, is_up=is_up)
+        added = _ADDED_ANNOTATIONS if item.annotations.get(_SOURCE) == "api" else ()
+        return Pod(
+            item.metadata.name,
+            containers,
+            namespace=item.metadata.namespace,
+            uid=uid,
+            id=item.id,
+            labels={k: v for k, v in item.labels.items() if k not in _ADDED_LABELS},
+            annotations={k: v for k, v in item.annotations.items() if k not in added},
+            created=_datetime(item.created_at),
+            phase=pod_phase(containers, is_up=is_up),
+            restart_policy=outline.restart_policy,
+            ip=sandbox.ip,
+            host_network=sandbox.host_network,
+            runtime_name=self._runtime_name or "",
+        )
+
+    def _deduce_outline(self, item: api.Sandbox, sightings: Mapping[str, Sighting]) -> Outline:
+        if _SOURCE not in item.annotations:  # no kubelet made it, so it has no spec and no probes
+            return Outline([Container(name) for name in sightings], "Never")
+        if (uid := item.metadata.uid) not in self._applied:
+            self._applied[uid] = applied_outline(item.metadata.name, item.annotations)
+        config = self.sandboxes[item.id].info.config
+        ports = {mapping.container_port for mapping in config.port_mappings} if config else None
+        lasting = self._pod_resources.names.get(uid, [])
+        return deduce_outline(sightings, self._applied[uid], lasting, ports)
+
+
+def _sightings(
+    histories: Mapping[str, Sequence[ContainerRun]], earlier: Mapping[str, Sighting]
+) -> dict[str, Sighting]:
+    """The kubelet removes old runs, so the order and the first times are kept from `earlier`."""
+    sightings = {}
+    for name in dict.fromkeys([*earlier, *histories]):
+        if not (runs := histories.get(name)):
+            continue
+        container, sandbox_id = runs[-1].container, runs[-1].sandbox_id
+        if len(runs) > 1 and runs[-2].container.state == "terminated":
+            container = replace(container, last_run=runs[-2].container)
+        times = [run.status.created_at / 1e9 for run in runs if run.sandbox_id == sandbox_id]
+        if (known := earlier.get(name)) and known.sandbox_id == sandbox_id:
+            times.append(known.first_created)
+            if not container.last_run and known.container.id == container.id:
+                container = replace(container, last_run=known.container.last_run)
+        sightings[name] = Sighting(container, sandbox_id, min(times))
+    return sightings
 
 
 def _info(text: str | None) -> VerboseInfo:
@@ -220,39 +320,13 @@ def _info(text: str | None) -> VerboseInfo:
         return VerboseInfo()  # an unknown format; exec still works through the streaming URL
 
 
-def _pod(sandbox: api.Sandbox, ip: str, runs: Sequence[ContainerRun]) -> Pod:
-    first_runs = [run.status.created_at for run in runs if not run.status.metadata.attempt]
-    containers = [_container(run, max(first_runs, default=0)) for run in runs]
-    phase: Literal["Pending", "Running", "Succeeded", "Failed"]
-    if sandbox.state == api.SANDBOX_READY:
-        phase = "Running" if any(c.started and not c.init for c in containers) else "Pending"
-    else:
-        phase = "Succeeded" if {c.exit_code for c in containers} == {0} else "Failed"
-    return Pod(
-        sandbox.metadata.name,
-        tuple(containers),
-        namespace=sandbox.metadata.namespace,
-        uid=sandbox.metadata.uid,
-        id=sandbox.id,
-        labels={k: v for k, v in sandbox.labels.items() if not k.startswith("io.kubernetes.")},
-        annotations=dict(sandbox.annotations),
-        created=_datetime(sandbox.created_at),
-        phase=phase,
-        ip=ip,
-    )
-
-
-def _container(run: ContainerRun, last_created: int) -> Container:
-    """Convert a run. `last_created` is when the last of the pod's containers was first created.
-
-    CRI does not mark init containers, so one that succeeded before that time is taken for one.
-    """
+def _container(run: ContainerRun) -> Container:
     status, state = run.status, _STATES.get(run.status.state)
     config = run.info.config or _crio_config(run.info.runtime_spec or Spec())
     return Container(
         status.metadata.name,
         id=status.id,
-        image=status.image.image,
+        image=status.image.user_specified_image or status.image.image,
         state=state or "waiting",
         reason=status.reason or ("" if state else "ContainerCreating"),
         message=status.message,
@@ -260,16 +334,17 @@ def _container(run: ContainerRun, last_created: int) -> Container:
         restart_count=status.metadata.attempt,
         started=_datetime(status.started_at),
         finished=_datetime(status.finished_at),
-        init=state == "terminated" and status.exit_code == 0 and status.finished_at < last_created,
         stdin=config.stdin,
         stdin_once=config.stdin_once,
         tty=config.tty,
+        ports=declared_ports(status.annotations),
     )
 
 
-def _crio_config(spec: Spec) -> _StdioConfig:
+def _crio_config(spec: Spec) -> _CreationConfig:
     keys = (f"io.kubernetes.cri-o.{name}" for name in ("Stdin", "StdinOnce", "TTY"))
-    return _StdioConfig(*(spec.annotations.get(key) == "true" for key in keys))
+    stdin, stdin_once, tty = (spec.annotations.get(key) == "true" for key in keys)
+    return _CreationConfig(stdin, stdin_once, tty)
 
 
 def _datetime(nanoseconds: int) -> datetime | None:

@@ -56,11 +56,13 @@ async def receive_message(stream: Http2Stream) -> bytes | None:
     return message
 
 
-async def call(path: str, method: str, request: Message, answer: type[M]) -> M:
-    """Make a unary call to the RuntimeService, and parse the response as `answer`."""
+async def call(
+    path: str, method: str, request: Message, answer: type[M], service: str = SERVICE
+) -> M:
+    """Make a unary call, and parse the response as `answer`."""
     try:
         with trio.fail_after(TIMEOUT):
-            async with open_call(path, grpc.request_headers(SERVICE + method, TIMEOUT)) as stream:
+            async with open_call(path, grpc.request_headers(service + method, TIMEOUT)) as stream:
                 await stream.send_all(grpc.encode_message(request.SerializeToString()))
                 await stream.send_eof()
                 message = await receive_message(stream)
