@@ -13,7 +13,7 @@ from tests.support.tools import ROOT
 LAYERS = [
     "protocols certs",
     "errors tasks pods",
-    "limits process settings statemachine",
+    "documents limits process settings statemachine",
     "request transport",
     "client unix observe",
     "runtime",

@@ -1,13 +1,18 @@
 """`--pods`: what a file may look like, what is honoured, and what an error says."""
 
 import json
+import os
 import re
+import socket
 
 import pytest
 import yaml
 
 from streamsrv.errors import ConfigError
-from streamsrv.runtime.local.manifests import load_manifests
+from streamsrv.protocols.remotecommand import Stdio
+from streamsrv.runtime.local.manifests import parse_manifest
+from streamsrv.runtime.local.podfile import load_manifests
+from streamsrv.runtime.local.runtime import ProcessRuntime
 from tests.support.kubectl import Kubectl
 from tests.support.waiting import wait_until
 
@@ -18,6 +23,14 @@ def pod(name="a", spec=None, **container):
     return {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": name}, "spec": spec}
 
 
+def workload(kind, template=None, **spec):
+    spec["template"] = {"metadata": {"labels": {"app": "w"}}, "spec": (template or pod())["spec"]}
+    if kind == "CronJob":
+        spec = {"schedule": "@daily", "jobTemplate": {"spec": spec}}
+    return {"apiVersion": "apps/v1", "kind": kind, "metadata": {"name": "w"}, "spec": spec}
+
+
+SECCOMP = {"seccompProfile": {"type": "RuntimeDefault"}}
 TWO = [pod("a", args=["é 😀"]), pod("b")]
 YAML = yaml.safe_dump_all(TWO, allow_unicode=True)
 LIST = {"apiVersion": "v1", "kind": "List", "items": TWO}
@@ -54,10 +67,75 @@ def test_every_form_gives_the_same_pods(load, name):
     assert first.spec.containers[0].args == ["é 😀"]
 
 
-def test_what_kubectl_prints_is_accepted(load):
+def test_what_kubectl_prints_is_accepted(load, caplog):
     printed = pod(image="nginx", resources={}, env=None, spec={"nodeName": "elsewhere"})
     printed["metadata"]["creationTimestamp"] = None
     assert len(load(yaml.safe_dump(printed | {"status": {"phase": "Running"}}))) == 1
+    assert caplog.messages == []
+
+
+@pytest.mark.parametrize("kind", ["Deployment", "StatefulSet", "DaemonSet", "Job", "CronJob"])
+def test_a_workload_runs_as_one_pod_and_other_kinds_are_skipped(load, caplog, kind):
+    service = {"apiVersion": "v1", "kind": "Service", "metadata": {"name": "w"}}
+    foreign = workload("Job") | {"apiVersion": "batch.example/v1"}
+    (manifest,) = load(yaml.safe_dump_all([service, workload(kind, parallelism=3), foreign]))
+    assert (manifest.key, manifest.metadata.labels) == (("default", "w"), {"app": "w"})
+    skipped, ignored, also_skipped = caplog.messages
+    assert "skipped Service 'w'" in skipped and "skipped Job 'w'" in also_skipped
+    assert ignored.endswith("spec.parallelism") and ("spec.schedule" in ignored) == (
+        kind == "CronJob"
+    )
+
+
+@pytest.mark.parametrize("spec", [{"replicas": 0}, {"suspend": True}])
+def test_a_workload_that_asks_for_no_pod_gets_none(load, caplog, spec):
+    assert load(yaml.safe_dump(workload("Job", **spec))) == []
+    assert f"spec.{next(iter(spec))}" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("manifest", "field"),
+    [
+        (pod(livenessProbe={"exec": {}}), "spec.containers[0].livenessProbe"),
+        (pod(workdir="/"), "spec.containers[0].workdir"),
+        (pod(resources={"limits": {"cpu": 1}}), "spec.containers[0].resources"),
+        (pod(restartPolicy="Never"), "spec.containers[0].restartPolicy"),
+        (pod(volumeMounts=[{"name": "v"}]), "spec.containers[0].volumeMounts"),
+        (pod(env=[{"name": "A", "valeu": "b"}]), "spec.containers[0].env[0].valeu"),
+        (pod(ports=[{"containerPort": 1, "hostPort": 2}]), "spec.containers[0].ports[0].hostPort"),
+        (pod(spec={"activeDeadlineSeconds": 5}), "spec.activeDeadlineSeconds"),
+        (pod() | {"labels": {"a": "b"}}, "labels"),
+    ],
+)
+def test_a_field_that_is_not_honoured_is_named(load, caplog, manifest, field):
+    load(yaml.safe_dump(manifest))
+    (warning,) = caplog.messages
+    assert warning.endswith(f"pod 'a': ignored, as unknown or not supported: {field}")
+
+
+@pytest.mark.lab  # for its root
+@pytest.mark.parametrize("tty", [False, True])
+def test_a_security_context_binds_the_pod_and_its_execs(serve, tmp_path, tty):
+    show = "grep -E '^(Uid|Gid|Groups|CapEff|CapBnd|NoNewPrivs)' /proc/self/status > /dev/stdout"
+    own = {"runAsUser": 4321, "allowPrivilegeEscalation": False}
+    own["capabilities"] = {"drop": ["ALL"], "add": ["NET_BIND_SERVICE"]}
+    shared = {"securityContext": {"runAsUser": 1, "runAsGroup": 30, "fsGroup": 40}}
+    bound = pod(
+        "a", shared, command=["sh", "-c", f"{show}; sleep inf"], securityContext=own, tty=tty
+    )
+    (path := tmp_path / "pods.yaml").write_text(yaml.safe_dump(bound))
+    kubectl = Kubectl(serve(f"--pods={path}").kubeconfig)
+    expected = f"Uid: {'4321 ' * 4}Gid: {'30 ' * 4}Groups: 30 40 CapEff: {0:016x} "
+    expected += f"CapBnd: {1 << 10:016x} NoNewPrivs: 1"
+    assert kubectl.sh(show, "a").split() == expected.split()
+    assert wait_until(lambda: kubectl.output("logs", "a")).split() == expected.split()
+
+
+def test_a_server_that_is_not_root_refuses_another_user(load, monkeypatch):
+    monkeypatch.setattr(os, "geteuid", lambda: 1000)
+    assert load(yaml.safe_dump(pod(securityContext={"runAsUser": 1000, "runAsNonRoot": True})))
+    with pytest.raises(ConfigError, match="runAsUser: only a server that is root"):
+        load(yaml.safe_dump(pod(securityContext={"runAsUser": 1001})))
 
 
 def test_a_date_is_text_as_it_is_to_kubectl(load):
@@ -86,8 +164,19 @@ TWINS = {"initContainers": pod()["spec"]["containers"]}
         (pod("../a"), "pod '../a': metadata.name: not a valid name"),
         (pod(None), "pod number 2: metadata: Object missing required field `name`"),
         (pod("first"), "pod default/first is defined twice"),
-        ({"kind": "Deployment"}, "document 2: kind is 'Deployment', but only a Pod can be run"),
-        ("text", "document 2 is not a Pod manifest"),
+        ({"kind": "Deployment"}, "Deployment number 2: spec: required"),
+        (workload("Job", pod(args=[5])), f"Job 'w': spec.template.{MAIN}.args[0]: Expected `str`"),
+        ("text", "document 2 is not a Kubernetes object"),
+        (pod(securityContext={"readOnlyRootFilesystem": True}), "readOnlyRootFilesystem: a local"),
+        (pod(securityContext={"runAsUsr": 5}), f"{MAIN}.securityContext: Object contains unknown"),
+        (pod(securityContext={"runAsUser": "5"}), f"{MAIN}.securityContext.runAsUser: Expected"),
+        (pod(securityContext={"runAsUser": 0, "runAsNonRoot": True}), "securityContext.runAs"),
+        (pod(securitycontext={"runAsUser": 5}), f"{MAIN}.securitycontext: securitycontext is"),
+        (pod(runAsUser=5), f"{MAIN}.runAsUser: runAsUser is misspelt, or does not belong here"),
+        (pod(spec={"securityContext": {"capabilities": {}}}), "spec.securityContext: Object"),
+        (pod(spec={"securityContext": SECCOMP}), "spec.securityContext.seccompProfile: a local"),
+        (pod(spec={"hostUsers": False}), "spec.hostUsers: a local process cannot be confined"),
+        (pod(spec={"runtimeClassName": "gvisor"}), "spec.runtimeClassName: a local process"),
     ],
 )
 def test_an_error_names_the_file_the_pod_and_the_field(load, broken, message):
@@ -156,3 +245,20 @@ def test_the_fields_are_honoured(serve, tmp_path):
     }
     logs = Kubectl(server.kubeconfig).output("logs", "fields")
     assert logs == f"hello fields|fields|$(NAME)|{tmp_path}\n"
+
+
+async def test_a_pod_has_its_hostname_and_its_unix_sessions_are_known(tmp_path, nursery):
+    index = {"fieldRef": {"fieldPath": "metadata.labels['index']"}}
+    named = pod(spec={"hostname": "web-0", "subdomain": "web"}, command=["sleep", "999"])
+    named["spec"]["containers"][0]["env"] = [{"name": "INDEX", "valueFrom": index}]
+    named["metadata"]["labels"] = {"index": "0"}
+    machine = socket.gethostname()
+    await nursery.start((runtime := ProcessRuntime(tmp_path, [parse_manifest(named)])).run)
+    running = runtime.pod("default", "a")
+    [main] = running.containers
+    assert runtime.unix_sessions(running) == {int(main.id.removeprefix("process://"))}
+    command = ["sh", "-c", 'echo "$HOSTNAME $(uname -n) $INDEX"']
+    async with runtime.exec(running, main, command, Stdio()) as process:
+        line = await process.stdout.receive_some()
+    assert line.decode().split() == ["web-0", machine if os.geteuid() else "web-0", "0"]
+    assert socket.gethostname() == machine

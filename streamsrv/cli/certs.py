@@ -5,7 +5,7 @@ from pathlib import Path
 
 import click
 
-from ..errors import ConfigError
+from ..errors import ConfigError, describe
 from ..settings import default_state_dir
 from .params import DURATION, FOLDER
 
@@ -39,12 +39,11 @@ def command(
     """
     from urllib.parse import quote
 
-    import yaml
-
     from ..certs import kubeconfig
     from ..certs.authority import Authority
     from ..certs.contexts import CertificateError
     from ..certs.files import write_atomically
+    from ..documents import load_documents
     from ..server.tls import OWN_NAME
 
     if not (state_dir / "kubeconfig").exists():
@@ -57,7 +56,8 @@ def command(
     if taken := [path for path in paths if path.exists()]:
         raise ConfigError(f"{taken[0]} exists; remove it, or choose another --out")
     try:
-        cluster = yaml.safe_load((state_dir / "kubeconfig").read_bytes())["clusters"][0]["cluster"]
+        own = load_documents((state_dir / "kubeconfig").read_bytes())[0]
+        cluster = own["clusters"][0]["cluster"]
         lifetime = timedelta(seconds=valid_for)
         certificate, key = Authority(state_dir).issue_client(user, groups, lifetime)
         ca = (state_dir / "ca.crt").read_bytes()
@@ -70,4 +70,4 @@ def command(
             write_atomically(path, content)
             click.echo(path)
     except (CertificateError, OSError) as error:
-        raise ConfigError(str(error)) from None
+        raise ConfigError(describe(error)) from None

@@ -19,7 +19,8 @@ from ..control.messages import RuntimeChoice, WorkerOptions
 from ..errors import ConfigError
 from ..observe.logqueue import LogQueue, configure_logging
 from ..runtime.local.logwriter import Rotation
-from ..runtime.local.manifests import Manifest, load_manifests
+from ..runtime.local.manifests import Manifest
+from ..runtime.local.podfile import load_manifests
 from ..runtime.local.runtime import ProcessRuntime
 from ..server.lifecycle import Server
 from ..server.state import lock_state

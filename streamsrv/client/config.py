@@ -11,17 +11,14 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
-from urllib.parse import urlsplit
-
-import yaml
+from urllib.parse import quote, urlsplit
 
 from ..certs.contexts import CertificateError, client_context
-from ..errors import ConfigError
+from ..documents import load_documents
+from ..errors import ConfigError, describe
 from ..settings import default_state_dir
+from .configtypes import check_types
 from .http import Endpoint
-
-# Ignoring one of these user fields would send requests under a different identity.
-_UNSUPPORTED = ("auth-provider", "username", "as", "as-groups", "as-uid")
 
 
 @dataclass(frozen=True)
@@ -50,38 +47,68 @@ class Kubeconfig:
     def endpoint(self) -> Endpoint:
         """Read the credentials afresh. This blocks, and may run the user's exec plugin."""
         cluster, user = self.cluster, self.user
-        for name in _UNSUPPORTED:
-            if user.fields.get(name):
-                raise ConfigError(
-                    f"{user.source}: the user's {name!r} is not supported; "
-                    "use a certificate, a token or an exec plugin"
-                )
         try:
-            url = cluster.fields["server"].strip()
-            url = url if "://" in url else f"https://{url}"
-            _check_url(url, ("https", "http"))
-            token = user.fields.get("token")
-            if path := user.fields.get("tokenFile"):
-                token = (user.source.parent / path).read_text().strip()
+            ca = cluster.pem("certificate-authority")
+            verify = cluster.fields.get("insecure-skip-tls-verify") is not True
+            authorization = _authorization(user)
             certificate, key = user.pem("client-certificate"), user.pem("client-key")
-            if user.fields.get("exec") and not (token or certificate):
+            if user.fields.get("exec") and not (authorization or certificate):
                 granted = _run_plugin(user, cluster)
-                token = granted.get("token")
+                authorization = granted.get("token") and f"Bearer {granted['token']}"
                 certificate = granted.get("clientCertificateData", "").encode()
                 key = granted.get("clientKeyData", "").encode()
+            if "://" not in (url := _required(cluster.fields, "server").strip()):
+                url = (
+                    "https://" if ca or certificate or authorization or not verify else "http://"
+                ) + url
+            _check_url("server", url, ("https", "http"))
             tls: ssl.SSLContext | None = None
             if not url.startswith("http://"):
-                verify = cluster.fields.get("insecure-skip-tls-verify") is not True
-                ca = cluster.pem("certificate-authority")
                 tls = client_context(ca, certificate, key, verify=verify)
             if proxy := cluster.fields.get("proxy-url") or _proxy_from_environment(url):
-                _check_url(proxy, ("http",))
-        except KeyError as error:
-            raise ConfigError(f"{cluster.source}: {error} is missing") from None
-        except (OSError, ValueError, TypeError, AttributeError, CertificateError) as error:
-            raise ConfigError(f"{cluster.source}: {error}") from None
-        headers = {"Authorization": f"Bearer {token}".strip()} if token and tls else {}
+                _check_url("proxy-url", proxy, ("http", "socks5"))
+            headers = [("Authorization", authorization.strip())] if authorization and tls else []
+            headers += _impersonation(user.fields)
+        except (OSError, ValueError, CertificateError) as error:
+            raise ConfigError(f"{cluster.source}: {describe(error)}") from None
         return Endpoint(url, tls, headers, cluster.fields.get("tls-server-name"), proxy)
+
+
+def _authorization(user: Section) -> str | None:
+    fields = user.fields
+    token = fields.get("token")
+    if path := fields.get("tokenFile"):
+        try:
+            token = (user.source.parent / path).read_text().strip()
+        except OSError:
+            if not token:
+                raise
+    if provider := fields.get("auth-provider"):
+        if provider.get("name") != "oidc":  # kubectl has no other, either
+            raise ValueError("auth-provider: only oidc is supported; use an exec plugin")
+        token = token or _required(provider.get("config") or {}, "id-token")
+    if token:
+        return f"Bearer {token}"
+    if name := fields.get("username"):
+        return (
+            "Basic " + base64.b64encode(f"{name}:{fields.get('password') or ''}".encode()).decode()
+        )
+    return None
+
+
+def _required(fields: dict[str, Any], name: str) -> str:
+    if not fields.get(name):
+        raise ValueError(f"{name!r} is missing")
+    return str(fields[name])
+
+
+def _impersonation(user: dict[str, Any]) -> list[tuple[str, str]]:
+    values = {"User": [user.get("as")], "Uid": [user.get("as-uid")], "Group": user.get("as-groups")}
+    values |= {f"Extra-{quote(k, '')}": v for k, v in (user.get("as-user-extra") or {}).items()}
+    headers = [(f"Impersonate-{name}", v) for name in values for v in values[name] or [] if v]
+    if headers and not user.get("as"):
+        raise ValueError("as-groups, as-uid and as-user-extra need a user in `as`")
+    return headers
 
 
 def load_kubeconfig(
@@ -95,21 +122,12 @@ def load_kubeconfig(
     paths = [Path(path)] if path else _default_paths()
     sections: dict[tuple[str, str], Section] = {}
     for source in paths:  # as in kubectl, the first file to define a name wins
-        try:
-            documents = yaml.load_all(source.read_bytes(), yaml.CSafeLoader)
-            config, *more = [*filter(None, documents)] or [{}]
-            if more:
-                raise ValueError("it has several YAML documents; list the files in $KUBECONFIG")
-            context = context or config.get("current-context")
-            for kind in ("cluster", "user", "context"):
-                for item in config.get(f"{kind}s") or []:
-                    section = Section(dict(item.get(kind) or {}), source.absolute())
-                    sections.setdefault((kind, str(item["name"])), section)
-        except OSError as error:
-            raise ConfigError(f"cannot read the kubeconfig {source}: {error.strerror}") from None
-        except (yaml.YAMLError, AttributeError, KeyError, TypeError, ValueError) as error:
-            why = " ".join(str(error).split())
-            raise ConfigError(f"{source} is not a kubeconfig: {why}") from None
+        config = _read(source)
+        context = context or config.get("current-context")
+        for kind in ("cluster", "user", "context"):
+            for item in filter(None, config.get(f"{kind}s") or []):
+                section = Section(item.get(kind) or {}, source.absolute())
+                sections.setdefault((kind, str(item.get("name") or "")), section)
 
     def find(kind: str, name: object) -> Section:
         if section := sections.get((kind, str(name))):
@@ -119,9 +137,21 @@ def load_kubeconfig(
     if not context:
         raise ConfigError(f"{paths[0]} has no current context; name one with --context")
     chosen = find("context", context).fields
-    user = find("user", chosen["user"]) if chosen.get("user") else Section({}, paths[0])
+    user = sections.get(("user", str(chosen.get("user") or ""))) or Section({}, paths[0])
     namespace = str(chosen.get("namespace") or "default")
     return Kubeconfig(find("cluster", chosen.get("cluster")), user, namespace)
+
+
+def _read(source: Path) -> dict[str, Any]:
+    """The first document of a file, which is all that kubectl reads, with its types checked."""
+    try:
+        config: dict[str, Any] = next(iter(load_documents(source.read_bytes())), {})
+        check_types(config)
+    except OSError as error:
+        raise ConfigError(f"cannot read the kubeconfig {source}: {error.strerror}") from None
+    except ConfigError as error:
+        raise ConfigError(f"{source} is not a kubeconfig: {error}") from None
+    return config
 
 
 def _default_paths() -> Sequence[Path]:
@@ -134,11 +164,11 @@ def _default_paths() -> Sequence[Path]:
     raise ConfigError("found no kubeconfig; pass --kubeconfig, or start `streamsrv serve`")
 
 
-def _check_url(url: str, schemes: Sequence[str]) -> None:
+def _check_url(field: str, url: str, schemes: Sequence[str]) -> None:
     parts = urlsplit(url)
     if parts.scheme not in schemes or not parts.hostname or parts.port == 0:
         shown = url.replace(parts.netloc, parts.netloc.rpartition("@")[2])
-        raise ValueError(f"{shown!r} is not a URL of the form {schemes[0]}://HOST[:PORT]")
+        raise ValueError(f"{field}: {shown!r} is not of the form {'|'.join(schemes)}://HOST[:PORT]")
 
 
 def _proxy_from_environment(url: str) -> str | None:
@@ -166,12 +196,12 @@ def _proxy_from_environment(url: str) -> str | None:
 def _run_plugin(user: Section, cluster: Section) -> dict[str, Any]:
     """Run the user's exec credential plugin, and return the `status` of its ExecCredential."""
     plugin = user.fields["exec"]
-    program = plugin["command"]
+    program = _required(plugin, "command")
     if "/" in program:
         program = str(user.source.parent / program)
     interactive = plugin.get("interactiveMode") != "Never" and os.isatty(0)
     info = {"apiVersion": plugin.get("apiVersion"), "kind": "ExecCredential"}
-    env = {item["name"]: item["value"] for item in plugin.get("env") or []}
+    env = {item["name"]: item.get("value") or "" for item in plugin.get("env") or []}
     spec: dict[str, object] = {"interactive": interactive}
     if plugin.get("provideClusterInfo"):
         spec["cluster"] = _cluster_info(cluster)
@@ -185,14 +215,15 @@ def _run_plugin(user: Section, cluster: Section) -> dict[str, Any]:
             timeout=None if interactive else 60,
             check=True,
         )
-        return dict(json.loads(done.stdout)["status"])
+        status = load_documents(done.stdout)[0]["status"]
+        return {name: value for name, value in status.items() if isinstance(value, str)}
     except OSError as error:
         why = f"{error.strerror}. {plugin.get('installHint', '')}"
     except subprocess.CalledProcessError as error:
         why = f"it exited with code {error.returncode}"
     except subprocess.TimeoutExpired:
         why = "it did not finish within 60 s"
-    except (ValueError, KeyError, TypeError):
+    except (ConfigError, LookupError, TypeError, AttributeError):
         why = "it printed no ExecCredential"
     raise ConfigError(f"the credential plugin {program} failed: {' '.join(why.split())}")
 
@@ -204,5 +235,5 @@ def _cluster_info(cluster: Section) -> dict[str, Any]:
         info["certificate-authority-data"] = base64.b64encode(ca).decode()
     for item in cluster.fields.get("extensions") or []:
         if item["name"] == "client.authentication.k8s.io/exec":
-            info["config"] = item["extension"]
+            info["config"] = item.get("extension")
     return info

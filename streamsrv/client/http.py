@@ -6,7 +6,7 @@ The command-line client, the library and node mode all reach the Kubernetes API 
 import base64
 import json
 import ssl
-from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
+from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass, field
 from urllib.parse import SplitResult, unquote, urlsplit
@@ -17,6 +17,7 @@ import trio
 from ..errors import Refused, StreamError, Unavailable, describe
 from ..settings import join_address
 from ..transport.sockets import SocketLink, take_over
+from .socks import open_socks_tunnel
 
 TIMEOUT = 30  # seconds to connect, and again for the response's headers to arrive
 _MAX_REFUSAL = 64 * 1024
@@ -35,9 +36,10 @@ class Endpoint:
 
     url: str
     tls: ssl.SSLContext | None = None
-    headers: Mapping[str, str] = field(default_factory=dict, repr=False)
+    headers: Sequence[tuple[str, str]] = field(default=(), repr=False)
     server_name: str | None = None
-    proxy: str | None = field(default=None, repr=False)  # an http:// proxy that supports CONNECT
+    proxy: str | None = field(default=None, repr=False)  # a URL with http:// or socks5://
+    user_agent: str = "streamsrv"
 
     @property
     def authority(self) -> str:
@@ -52,11 +54,15 @@ class Endpoint:
         host, port = url.hostname or "", url.port or (443 if self.tls else 80)
         with self.waiting(timeout):
             proxy = urlsplit(self.proxy or "")
-            first_hop = (proxy.hostname, proxy.port or 80) if proxy.hostname else (host, port)
+            is_socks = proxy.scheme == "socks5"
+            proxy_port = proxy.port or (1080 if is_socks else 80)
+            first_hop = (proxy.hostname, proxy_port) if proxy.hostname else (host, port)
             async with await trio.open_tcp_stream(*first_hop) as stream:
                 link = take_over(stream.socket)
             try:
-                if proxy.hostname:
+                if is_socks:
+                    await open_socks_tunnel(link, proxy, host, port)
+                elif proxy.hostname:
                     await _open_proxy_tunnel(link, proxy, join_address(host, port))
                 if self.tls:
                     self.tls.set_alpn_protocols([alpn])
@@ -150,7 +156,7 @@ async def send_request(
     link: SocketLink, to: Endpoint, method: str, path: str, headers: Headers, body: bytes = b""
 ) -> Response:
     """Send a request on a new link and wait for the response's headers. Call within `waiting`."""
-    fields = [*{"Host": to.authority, "User-Agent": "streamsrv", **to.headers}.items(), *headers]
+    fields = [("Host", to.authority), ("User-Agent", to.user_agent), *to.headers, *headers]
     if body or method == "POST":
         fields.append(("Content-Length", str(len(body))))
     parser = h11.Connection(h11.CLIENT)

@@ -82,7 +82,7 @@ async def _websocket_over_h2(
 
     headers = [(":method", "CONNECT"), (":protocol", "websocket"), (":scheme", "https")]
     headers += [(":authority", endpoint.authority), (":path", endpoint.target(path))]
-    headers += [*endpoint.headers.items(), *_websocket_headers(protocols)]
+    headers += [*endpoint.headers, *_websocket_headers(protocols)]
     unsupported = Unsupported(f"{endpoint.authority} does not offer WebSocket over HTTP/2")
     async with await endpoint.connect("h2") as link:
         if link.alpn != "h2":

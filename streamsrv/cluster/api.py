@@ -127,8 +127,7 @@ class ApiClient:
                 )
             except StreamError as error:
                 logger.error("keeping the old credentials for the cluster: %s", error)
-        headers = {"User-Agent": f"streamsrv/{__version__}", **self._endpoint.headers}
-        return replace(self._endpoint, headers=headers, proxy=None)
+        return replace(self._endpoint, user_agent=f"streamsrv/{__version__}", proxy=None)
 
 
 def _parse(data: bytes) -> Json:

@@ -106,10 +106,13 @@ async def test_a_plugin_with_a_certificate_on_a_real_cluster(tmp_path):
         ({}, {"exec": plugin("exit(3)")}, "exited with code 3"),
         ({}, {"exec": plugin("print('hi')")}, "printed no ExecCredential"),
         ({}, {"exec": {"command": "absent", "installHint": "Install it."}}, "Install it."),
-        ({}, {"as": "someone"}, "'as' is not supported"),
+        ({}, {"as-groups": ["some"]}, "need a user in `as`"),
+        ({}, {"auth-provider": {"name": "gcp"}}, "auth-provider: only oidc"),
+        ({}, {"exec": plugin("", env=[{"name": "A", "value": 1}])}, r"exec.env\[0\].value: Exp"),
+        ({"server": None}, {}, "'server' is missing"),
         ({}, {"client-certificate": "absent.crt"}, "absent.crt"),
         ({"server": "https://127.0.0.1:port"}, {}, "port"),
-        ({"proxy-url": "socks5://me:secret@127.0.0.1"}, {}, "'socks5://127.0.0.1' is not"),
+        ({"proxy-url": "https://me:secret@127.0.0.1"}, {}, "proxy-url: 'https://127.0.0.1' is not"),
     ],
 )
 async def test_a_bad_kubeconfig_is_explained(gateway, cluster, user, why):

@@ -5,7 +5,7 @@ from contextlib import asynccontextmanager
 import pytest
 
 from streamsrv.runtime.cri.runtime import CriRuntime
-from streamsrv.runtime.local.manifests import load_manifests
+from streamsrv.runtime.local.podfile import load_manifests
 from streamsrv.runtime.local.runtime import ProcessRuntime
 from streamsrv.runtime.oci.runtime import OciRuntime
 from streamsrv.testing.contract import check_runtime

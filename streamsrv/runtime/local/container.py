@@ -6,7 +6,7 @@ import os
 import shutil
 import signal
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, closing, contextmanager, suppress
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from pathlib import Path
@@ -16,12 +16,13 @@ import trio
 
 from ... import limits
 from ...errors import StreamError
-from ...pods import Container
+from ...pods import Container, Port
 from ...process import Process
 from ...protocols.remotecommand import Stdio
 from ...unix import orphans
 from ...unix.children import ChildProcess, start_process
 from ...unix.drain import OutputDrain
+from ...unix.hostname import with_hostname
 from ...unix.logdisk import on_log_disk
 from ...unix.pipes import set_terminal_size
 from .console import Console
@@ -73,6 +74,8 @@ class LocalContainer:
             state="waiting",
             reason="PodInitializing" if manifest.spec.init_containers else "ContainerCreating",
             init=spec in manifest.spec.init_containers,
+            sidecar=spec in manifest.spec.init_containers and spec.restart_policy == "Always",
+            ports=tuple(Port(p.container_port, p.name, p.protocol) for p in spec.ports),
             stdin=spec.stdin,
             stdin_once=spec.stdin_once,
             tty=spec.tty,
@@ -88,7 +91,11 @@ class LocalContainer:
         env = environment(manifest, spec, context.ip)
         self._command = [expand(word, env) for word in spec.command + spec.args]
         inherited = {name: os.environ[name] for name in _INHERITED_VARIABLES if name in os.environ}
-        self._env = {"PATH": os.defpath, **inherited, "HOSTNAME": manifest.metadata.name, **env}
+        self._rights = manifest.rights(spec)
+        if self._rights.home:
+            inherited["HOME"] = self._rights.home
+        self._env = {"PATH": os.defpath, **inherited, "HOSTNAME": manifest.hostname, **env}
+        self._hostname = manifest.spec.hostname
         self._cwd = os.path.abspath(spec.working_dir)
         self._console: Console | None = None  # set exactly while the main process is alive
         self._execs: set[ChildProcess] = set()
@@ -121,6 +128,13 @@ class LocalContainer:
     def attach(self, stdio: Stdio) -> AbstractContextManager[Process]:
         return self._require_console().attach(stdio)
 
+    def unix_sessions(self) -> set[int]:
+        """The Unix sessions of the main process, of the execs, and of what those left running."""
+        if not self._console:
+            return set()
+        leaders = {child.pid for child in (self._console.child, *self._execs)}
+        return leaders | self._orphans.session_ids()
+
     def stop(self, signal: int) -> None:
         """Signal the current run, and start no other."""
         self._stop_requested.set()
@@ -143,10 +157,11 @@ class LocalContainer:
                 break
             if trio.current_time() - began > _BACKOFF_RESET:
                 backoff = _FIRST_BACKOFF
-            self._update(state="waiting", reason="CrashLoopBackOff")
+            ended, before = replace(self.status, last_run=None), self.status.last_run
+            self._update(state="waiting", reason="CrashLoopBackOff", last_run=ended)
             with trio.move_on_after(backoff):
                 await self._stop_requested.wait()
-                self._update(state="terminated", reason=reason)
+                self._update(state="terminated", reason=reason, last_run=before)
             backoff, runs = min(2 * backoff, _MAX_BACKOFF), runs + 1
         self.start_attempted.set()
 
@@ -215,18 +230,22 @@ class LocalContainer:
             await orphans.kill_unix_sessions(session_ids | self._orphans.session_ids())
 
     def _start(self, command: Sequence[str], stdio: Stdio) -> ChildProcess:
-        child = ChildProcess()
+        child, program = ChildProcess(), command[0]
         try:
-            self._check_startable(command[0])
-            if stdio.tty:
-                child.pid = self._start_on_terminal(child, command, stdio)
-            else:
-                with child.open_pipes(stdio) as fds:
-                    child.pid = start_process(command, fds, env=self._env, cwd=self._cwd)
+            self._check_startable(program)
+            if options := self._rights.setpriv_options:
+                command = [_util_linux("setpriv"), *options, "--", *command]
+            with with_hostname(self._hostname) if self._hostname else nullcontext():
+                if stdio.tty:
+                    child.pid = self._start_on_terminal(child, command, stdio)
+                else:
+                    with child.open_pipes(stdio) as fds:
+                        self._hand_over(fds)
+                        child.pid = start_process(command, fds, env=self._env, cwd=self._cwd)
         except (OSError, ValueError) as error:
             child.close()
             why = getattr(error, "strerror", None) or error
-            raise StreamError(f'cannot start "{command[0]}": {why}') from None
+            raise StreamError(f'cannot start "{program}": {why}') from None
         return child
 
     def _check_startable(self, program: str) -> None:
@@ -243,20 +262,26 @@ class LocalContainer:
 
     def _start_on_terminal(self, child: ChildProcess, command: Sequence[str], stdio: Stdio) -> int:
         # `setsid -c` sets the controlling terminal. A `preexec_fn` forces a fork, 5 times slower.
-        if not (setsid := shutil.which("setsid") or shutil.which("setsid", path=os.defpath)):
-            raise OSError(errno.ENOENT, "terminals need the setsid program of util-linux")
+        setsid = _util_linux("setsid")
         try:
             master, slave = os.openpty()
         except OSError as error:
             raise OSError(error.errno, f"cannot open a terminal: {error.strerror}") from None
         try:
             child.take_terminal(master, stdio)
+            self._hand_over([slave])
             if stdio.size:
                 set_terminal_size(master, stdio.size)
             argv, env = [setsid, "-c", "--", *command], {"TERM": "xterm", **self._env}
             return start_process(argv, [slave] * 3, env=env, cwd=self._cwd, new_session=False)
         finally:
             os.close(slave)
+
+    def _hand_over(self, fds: Sequence[int]) -> None:
+        """Let a process of another user open its own streams again, as /dev/stdout."""
+        for fd in fds:
+            if self._rights.owner and fd >= 0:
+                os.fchown(fd, *self._rights.owner)
 
     def _require_console(self) -> Console:
         if not self._console:
@@ -266,6 +291,12 @@ class LocalContainer:
     def _update(self, **changes: Any) -> None:
         self.status = replace(self.status, **changes)
         self._context.on_change()
+
+
+def _util_linux(program: str) -> str:
+    if not (path := shutil.which(program) or shutil.which(program, path=os.defpath)):
+        raise OSError(errno.ENOENT, f"this needs the {program} program of util-linux")
+    return path
 
 
 async def _copy_output(

@@ -1,21 +1,21 @@
-"""Loading and checking Pod manifests. Only the fields that apply to local processes are read."""
+"""Pod manifests, as far as they apply to local processes, and their checks."""
 
-import json
 import re
-from collections.abc import Iterable, Iterator, Mapping
-from pathlib import Path
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
 import msgspec
-import yaml
 
 from ...errors import ConfigError
+from .rights import Rights, check_pod_context, rights_of
 
 # Names become parts of file paths, so these patterns also prevent path traversal.
 _Label = Annotated[str, msgspec.Meta(pattern=r"^[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?\Z")]
 _Subdomain = Annotated[str, msgspec.Meta(pattern=r"^[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?\Z")]
 _Text = Annotated[str, msgspec.Meta(pattern=r"^[^\x00]*\Z")]
 _Object = dict[str, Any]
+_EMPTY_MEANS_UNSET = ("namespace", "restartPolicy", "hostname", "subdomain", "protocol")
+_KEY = re.compile(r"metadata\.(labels|annotations)\['.+'\]")  # empty if the pod lacks that key
 
 
 class _ManifestStruct(msgspec.Struct, rename="camel", frozen=True, kw_only=True):
@@ -28,6 +28,14 @@ class EnvVar(_ManifestStruct, frozen=True):
     name: Annotated[str, msgspec.Meta(pattern=r"^[^=\x00]+\Z")]
     value: _Text = ""
     value_from: _Object = {}
+
+
+class ContainerPort(_ManifestStruct, frozen=True):
+    """An entry of a container's `ports`."""
+
+    container_port: Annotated[int, msgspec.Meta(ge=1, le=65535)]
+    name: str = ""
+    protocol: Literal["TCP", "UDP", "SCTP"] = "TCP"
 
 
 class ContainerSpec(_ManifestStruct, frozen=True):
@@ -44,7 +52,8 @@ class ContainerSpec(_ManifestStruct, frozen=True):
     stdin_once: bool = False
     tty: bool = False
     restart_policy: str = ""  # "Always" makes an init container a sidecar
-    volume_mounts: list[_Object] = []
+    ports: list[ContainerPort] = []
+    security_context: _Object = {}
 
 
 class PodSpec(_ManifestStruct, frozen=True):
@@ -54,7 +63,11 @@ class PodSpec(_ManifestStruct, frozen=True):
     init_containers: list[ContainerSpec] = []
     restart_policy: Literal["Always", "OnFailure", "Never"] = "Always"
     termination_grace_period_seconds: Annotated[int, msgspec.Meta(ge=0)] = 30
+    security_context: _Object = {}
     node_name: str = ""
+    service_account_name: _Text = "default"
+    hostname: _Label | None = None
+    subdomain: _Label | None = None  # only the cluster's DNS acts on it
 
 
 class Metadata(_ManifestStruct, frozen=True):
@@ -78,76 +91,21 @@ class Manifest(_ManifestStruct, frozen=True):
         return self.metadata.namespace, self.metadata.name
 
     @property
+    def hostname(self) -> str:
+        return self.spec.hostname or self.metadata.name[:63].rstrip("-.")
+
+    @property
     def all_containers(self) -> list[ContainerSpec]:
         return self.spec.init_containers + self.spec.containers
 
-
-class _Loader(yaml.CSafeLoader):
-    """A safe YAML loader that notices a missing `---`, and leaves dates as strings."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        # Without a `---` between two manifests, the second would silently replace the first.
-        specs = [key for key, _ in node.value if key.value == "spec"]
-        if len(specs) > 1:
-            line = specs[1].start_mark.line + 1
-            raise ConfigError(f"line {line}: a second spec; is a --- missing before this pod?")
-        return super().construct_mapping(node, deep)
-
-
-# kubectl reads an unquoted date as a string.
-_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
-
-
-def _json_values(data: bytes) -> Iterator[Any]:
-    text, position = data.decode(json.detect_encoding(data)), 0
-    while rest := text[position:].lstrip():
-        value, position = json.JSONDecoder().raw_decode(text, len(text) - len(rest))
-        yield value
-
-
-def load_manifests(path: Path) -> list[Manifest]:
-    try:
-        data = path.read_bytes()
-        documents = _json_values(data) if path.suffix == ".json" else yaml.load_all(data, _Loader)
-        manifests: dict[tuple[str, str], Manifest] = {}
-        for number, document in enumerate(_flatten(documents), 1):
-            manifest = _parse_document(document, number)
-            if manifests.setdefault(manifest.key, manifest) is not manifest:
-                raise ConfigError(f"pod {'/'.join(manifest.key)} is defined twice")
-    except OSError as error:
-        raise ConfigError(f"{path}: {error.strerror}") from None
-    except (yaml.YAMLError, ValueError, RecursionError, ConfigError) as error:
-        why = " ".join(str(error).replace('in "<byte string>",', "at").split())
-        raise ConfigError(f"{path}: {why}") from None
-    return list(manifests.values())
-
-
-def _flatten(documents: Iterable[Any]) -> Iterator[Any]:
-    for document in documents:
-        if isinstance(document, dict) and document.get("kind") in ("List", "PodList"):
-            yield from _flatten([document.get("items")])
-        elif isinstance(document, list):
-            yield from _flatten(document)
-        elif document is not None:
-            yield document
-
-
-def _parse_document(document: Any, number: int) -> Manifest:
-    if not isinstance(document, dict):
-        raise ConfigError(f"document {number} is not a Pod manifest")
-    if (kind := document.get("kind", "Pod")) != "Pod":
-        raise ConfigError(f"document {number}: kind is {kind!r}, but only a Pod can be run")
-    try:
-        return parse_manifest(document)
-    except ConfigError as error:
-        name = metadata.get("name") if isinstance(metadata := document.get("metadata"), dict) else 0
-        raise ConfigError(f"pod {repr(name) if name else f'number {number}'}: {error}") from None
+    def rights(self, container: ContainerSpec) -> Rights:
+        return rights_of(self.spec.security_context, container.security_context)
 
 
 def parse_manifest(document: Mapping[str, Any]) -> Manifest:
     """Check and convert one Pod object. Raises `ConfigError`, which names the bad field."""
     try:
-        manifest = msgspec.convert(_without_nulls(document), Manifest)
+        manifest = msgspec.convert(without_unset(document), Manifest)
     except msgspec.ValidationError as error:
         why, _, where = str(error).partition(" - at ")
         field = where.rpartition("$.")[2].strip("`")
@@ -158,6 +116,7 @@ def parse_manifest(document: Mapping[str, Any]) -> Manifest:
         elif why.startswith("Expected `str`, got") and not why.endswith(("object`", "array`")):
             why += "; put it in quotes"
         raise ConfigError(f"{field}: {why}" if field else why) from None
+    check_pod_context(manifest.spec.security_context)
     names: set[str] = set()
     for group, containers in (
         ("initContainers", manifest.spec.init_containers),
@@ -180,13 +139,22 @@ def _check(manifest: Manifest, container: ContainerSpec, other_names: set[str]) 
     if container.env_from:
         raise ConfigError("envFrom: there are no ConfigMaps or Secrets here; use env")
     environment(manifest, container, ip="")
+    manifest.rights(container)
 
 
-def _without_nulls(value: Any) -> Any:
-    """Kubernetes reads a null as a field left out."""
-    if isinstance(value, dict):
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
-    return [_without_nulls(item) for item in value] if isinstance(value, list) else value
+def without_unset(value: Any, key: str = "") -> Any:
+    """Kubernetes reads a null as a field left out, and in a map of texts as an empty text."""
+    if isinstance(value, list):
+        return [without_unset(item) for item in value]
+    if not isinstance(value, dict):
+        return value
+    if key in ("labels", "annotations"):
+        return {name: "" if text is None else text for name, text in value.items()}
+    return {
+        name: without_unset(item, name)
+        for name, item in value.items()
+        if item is not None and not (item == "" and name in _EMPTY_MEANS_UNSET)
+    }
 
 
 def environment(manifest: Manifest, container: ContainerSpec, ip: str) -> dict[str, str]:
@@ -197,15 +165,15 @@ def environment(manifest: Manifest, container: ContainerSpec, ip: str) -> dict[s
         "metadata.namespace": metadata.namespace,
         "metadata.uid": metadata.uid,
         "spec.nodeName": manifest.spec.node_name,
-        "status.podIP": ip,
-        "status.hostIP": ip,
+        "spec.serviceAccountName": manifest.spec.service_account_name,
+        **dict.fromkeys(("status.podIP", "status.podIPs", "status.hostIP", "status.hostIPs"), ip),
         **{f"metadata.labels['{key}']": value for key, value in metadata.labels.items()},
         **{f"metadata.annotations['{key}']": value for key, value in metadata.annotations.items()},
     }
     variables: dict[str, str] = {}
     for index, variable in enumerate(container.env):
         match variable.value_from:
-            case {"fieldRef": {"fieldPath": str(path)}} if path in fields or path.endswith("']"):
+            case {"fieldRef": {"fieldPath": str(path)}} if path in fields or _KEY.fullmatch(path):
                 variables[variable.name] = fields.get(path, "")
             case source if source:
                 raise ConfigError(

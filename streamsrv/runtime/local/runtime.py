@@ -193,6 +193,11 @@ class ProcessRuntime(Runtime):
                 while is_running():
                     await self._changed.wait()
 
+    def unix_sessions(self, pod: Pod) -> set[int]:
+        """The ids of the Unix sessions that hold the processes of the pod's running containers."""
+        containers = self._find(pod).containers.values()
+        return {session for container in containers for session in container.unix_sessions()}
+
     def remove_pod(self, namespace: str, name: str) -> None:
         """Forget a stopped pod."""
         if self._pods.pop((namespace, name), None):

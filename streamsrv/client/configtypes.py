@@ -1,0 +1,93 @@
+"""The types of a kubeconfig's fields. As in kubectl, any may be null, and unknown ones are fine."""
+
+from typing import Any
+
+import msgspec
+
+from ..errors import ConfigError
+
+_Text = str | None
+
+
+class _Entry(msgspec.Struct, rename="kebab"):
+    """The base of the records below, whose keys have hyphens."""
+
+
+class _Named(_Entry):
+    """An entry of a plugin's `env`."""
+
+    name: str
+    value: _Text = None
+
+
+class _Extension(_Entry):
+    """An entry of a cluster's `extensions`."""
+
+    name: str
+
+
+class _Cluster(_Entry):
+    """A `cluster`."""
+
+    server: _Text = None
+    tls_server_name: _Text = None
+    insecure_skip_tls_verify: bool | None = None
+    certificate_authority: _Text = None
+    certificate_authority_data: _Text = None
+    proxy_url: _Text = None
+    extensions: list[_Extension] | None = None
+
+
+class _Plugin(_Entry):
+    """A user's `exec`."""
+
+    command: _Text = None
+    args: list[str] | None = None
+    env: list[_Named] | None = None
+
+
+class _AuthProvider(_Entry):
+    """A user's `auth-provider`."""
+
+    config: dict[str, _Text] | None = None
+
+
+class _User(_Entry):
+    """A `user`."""
+
+    client_certificate: _Text = None
+    client_certificate_data: _Text = None
+    client_key: _Text = None
+    client_key_data: _Text = None
+    token_file: _Text = msgspec.field(default=None, name="tokenFile")
+    as_: _Text = msgspec.field(default=None, name="as")
+    as_uid: _Text = None
+    as_groups: list[str] | None = None
+    as_user_extra: dict[str, list[str] | None] | None = None
+    auth_provider: _AuthProvider | None = None
+    exec: _Plugin | None = None
+
+
+class _Section(_Entry):
+    """An entry of `clusters`, `users` or `contexts`."""
+
+    cluster: _Cluster | None = None
+    user: _User | None = None
+    context: dict[str, Any] | None = None
+
+
+class _Config(_Entry):
+    """The whole file."""
+
+    clusters: list[_Section | None] | None = None
+    users: list[_Section | None] | None = None
+    contexts: list[_Section | None] | None = None
+
+
+def check_types(config: object) -> None:
+    """Raises `ConfigError`, which names the field and never quotes its value."""
+    try:
+        msgspec.convert(config, _Config)
+    except msgspec.ValidationError as error:
+        why, _, field = str(error).partition(" - at `$.")
+        raise ConfigError(f"{field.rstrip('`')}: {why}" if field else why) from None
