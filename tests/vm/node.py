@@ -61,15 +61,16 @@ def unit_of(pid):
     return Path(f"/proc/{pid}/cgroup").read_text().strip().rpartition("/")[2]
 
 
-def metric(name):
-    """Return the sum of a metric of streamsrv over its labels."""
+def metric(name, label=""):
+    """Return the sum of a metric of streamsrv, over the samples that have `label`."""
     context = ssl.create_default_context(cafile=STATE / "ca.crt")
     context.load_cert_chain(STATE / "client.crt", STATE / "client.key")
     url = "https://127.0.0.1:10350/metrics"
     with urllib.request.urlopen(url, context=context, timeout=TIMEOUT) as response:
         text = response.read().decode()
     assert f"# TYPE {name} " in text
-    return sum(map(float, re.findall(rf"^{name}(?:{{.*}})? (.*)", text, re.M)))
+    samples = re.findall(rf"^{name}({{.*}})? (.*)", text, re.M)
+    return sum(float(value) for labels, value in samples if label in labels)
 
 
 def containers():

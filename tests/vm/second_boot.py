@@ -180,6 +180,8 @@ def test_a_killed_main_process_is_restarted():
 
 def test_the_watchdog_ends_a_frozen_main_process():
     assert "Watchdog timeout" not in journal()
+    # Or the kubelet would count this outage and the one before as one.
+    wait_until(lambda: metric("streamsrv_cri_calls_total", '"Status"'))
     shell, pid = start_sleep(), main_pid()
     os.kill(pid, signal.SIGSTOP)
     assert shell.finish() != "Success"
