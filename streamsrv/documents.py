@@ -30,7 +30,12 @@ _INTEGER = re.compile(r"[-+]?(0x[0-9a-f]+|0o[0-7]+|0b[01]+|(0[0-7]*)|[1-9][0-9]{
 _FLOAT = re.compile(r"[-+]?(\.[0-9]+|[0-9]+(\.[0-9]*)?)([eE][-+]?[0-9]+)?")
 _NOT_FINITE = re.compile(r"[-+]?\.(inf|Inf|INF)|\.(nan|NaN|NAN)")
 _STANDARD_TAG = "tag:yaml.org,2002:"
-_TAG_TYPES = {"null": [type(None)], "bool": [bool], "int": [int], "float": [int, float]}
+_TAG_TYPES: dict[str, list[type]] = {
+    "null": [type(None)],
+    "bool": [bool],
+    "int": [int],
+    "float": [int, float],
+}
 _TOO_DEEP = f"values are nested more than {MAX_DEPTH} deep"
 
 OnRepeat = Callable[[str, str], None]

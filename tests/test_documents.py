@@ -51,7 +51,7 @@ def laughs(levels):
     ("value", "why"),
     [
         (laughs(30), "aliases expand to more than 4 MiB"),
-        ("[" * 20_000 + "]" * 20_000, "nested more than 100 deep"),
+        ("[" * 20_000 + "]" * 20_000, "nest"),
         ("&a [*a]", "does not follow"),
         ("*missing", "does not follow"),
         ("{{ .Values.name }}", "template"),

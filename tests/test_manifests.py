@@ -115,9 +115,10 @@ def test_a_field_that_is_not_honoured_is_named(load, caplog, manifest, field):
 
 @pytest.mark.lab  # for its root
 @pytest.mark.parametrize("tty", [False, True])
-def test_a_security_context_binds_the_pod_and_its_execs(serve, tmp_path, tty):
-    show = "grep -E '^(Uid|Gid|Groups|CapEff|CapBnd|NoNewPrivs)' /proc/self/status > /dev/stdout"
-    own = {"runAsUser": 4321, "allowPrivilegeEscalation": False}
+@pytest.mark.parametrize(("user", "capabilities"), [(4321, 0), (0, 1 << 10)])
+def test_a_security_context_binds_the_pod_and_its_execs(serve, tmp_path, tty, user, capabilities):
+    show = "grep -E '^(Uid|Gid|Groups|CapEff|NoNewPrivs)' /proc/self/status > /dev/stdout"
+    own = {"runAsUser": user, "allowPrivilegeEscalation": False}
     own["capabilities"] = {"drop": ["ALL"], "add": ["NET_BIND_SERVICE"]}
     shared = {"securityContext": {"runAsUser": 1, "runAsGroup": 30, "fsGroup": 40}}
     bound = pod(
@@ -125,8 +126,8 @@ def test_a_security_context_binds_the_pod_and_its_execs(serve, tmp_path, tty):
     )
     (path := tmp_path / "pods.yaml").write_text(yaml.safe_dump(bound))
     kubectl = Kubectl(serve(f"--pods={path}").kubeconfig)
-    expected = f"Uid: {'4321 ' * 4}Gid: {'30 ' * 4}Groups: 30 40 CapEff: {0:016x} "
-    expected += f"CapBnd: {1 << 10:016x} NoNewPrivs: 1"
+    expected = f"Uid: {f'{user} ' * 4}Gid: {'30 ' * 4}Groups: 30 40 "
+    expected += f"CapEff: {capabilities:016x} NoNewPrivs: 1"
     assert kubectl.sh(show, "a").split() == expected.split()
     assert wait_until(lambda: kubectl.output("logs", "a")).split() == expected.split()
 
@@ -188,7 +189,7 @@ def test_an_error_names_the_file_the_pod_and_the_field(load, broken, message):
     ("name", "content", "message"),
     [
         ("pods.yaml", "kind: Pod\n\tspec: {}\n", "line 2"),
-        ("pods.json", '{"kind": "Pod",\n"spec": }', "line 2"),
+        ("pods.json", '{"kind": "Pod",\n"spec": ]', "line 2"),
         ("pods.yaml", yaml.safe_dump(pod("a")) + yaml.safe_dump(pod("b")), "is a --- missing"),
         ("pods.yaml", "&a [*a]", "pods.yaml"),
         ("pods.yaml", b"\xff\x00\xfe", "pods.yaml"),

@@ -19,7 +19,6 @@ from ..control.messages import RuntimeChoice, WorkerOptions
 from ..errors import ConfigError
 from ..observe.logqueue import LogQueue, configure_logging
 from ..runtime.local.logwriter import Rotation
-from ..runtime.local.manifests import Manifest
 from ..runtime.local.podfile import load_manifests
 from ..runtime.local.runtime import ProcessRuntime
 from ..server.lifecycle import Server
@@ -185,14 +184,7 @@ def _make_local_runtime(settings: Settings, options: Options) -> ProcessRuntime:
     manifests = load_manifests(options.pods or _DEMO)
     if not manifests:
         logger.warning("%s holds no pods", options.pods)
-    _warn_of_volumes(manifests)
     return ProcessRuntime(settings.state_dir, manifests, rotation=options.rotation)
-
-
-def _warn_of_volumes(manifests: list[Manifest]) -> None:
-    for manifest in manifests:
-        if any(container.volume_mounts for container in manifest.all_containers):
-            logger.warning("pod %s: volumes are ignored", "/".join(manifest.key))
 
 
 def _print_welcome(server: Server, options: Options) -> None:

@@ -26,7 +26,7 @@ class _Extension(_Entry):
     name: str
 
 
-class _Cluster(_Entry):
+class _ClusterFields(_Entry):
     """A `cluster`."""
 
     server: _Text = None
@@ -52,7 +52,7 @@ class _AuthProvider(_Entry):
     config: dict[str, _Text] | None = None
 
 
-class _User(_Entry):
+class _UserFields(_Entry):
     """A `user`."""
 
     client_certificate: _Text = None
@@ -68,20 +68,20 @@ class _User(_Entry):
     exec: _Plugin | None = None
 
 
-class _Section(_Entry):
+class _SectionFields(_Entry):
     """An entry of `clusters`, `users` or `contexts`."""
 
-    cluster: _Cluster | None = None
-    user: _User | None = None
+    cluster: _ClusterFields | None = None
+    user: _UserFields | None = None
     context: dict[str, Any] | None = None
 
 
 class _Config(_Entry):
     """The whole file."""
 
-    clusters: list[_Section | None] | None = None
-    users: list[_Section | None] | None = None
-    contexts: list[_Section | None] | None = None
+    clusters: list[_SectionFields | None] | None = None
+    users: list[_SectionFields | None] | None = None
+    contexts: list[_SectionFields | None] | None = None
 
 
 def check_types(config: object) -> None:

@@ -9,6 +9,7 @@ from ..pods import Container, Pod
 from ..runtime.local.runtime import ProcessRuntime
 from .api import Json
 from .events import EventRecorder, PodEvent
+from .ownership import PodSockets
 from .probes import Prober
 
 
@@ -38,6 +39,8 @@ class ContainerMonitor:
         self._specs = {c["name"]: c for c in spec.get("initContainers", []) + spec["containers"]}
         self._seen: dict[str, Container] = {}
         self._probe_scopes: dict[str, trio.CancelScope] = {}
+        self._key = pod["metadata"]["namespace"], pod["metadata"]["name"]
+        self._sockets = PodSockets(pod["metadata"]["uid"], self._session_ids)
         self._stopping = False
 
     def observe(self, pod: Pod) -> None:
@@ -65,6 +68,9 @@ class ContainerMonitor:
             if container.state == "running":
                 self._record(container, "Killing", f"Stopping container {container.name}")
 
+    def _session_ids(self) -> set[int]:
+        return self._runtime.unix_sessions(self._runtime.pod(*self._key))
+
     def _record_exit(self, container: Container) -> None:
         name, code = container.name, container.exit_code
         if container.message:
@@ -81,7 +87,9 @@ class ContainerMonitor:
         if container.init and "restartPolicy" not in spec:
             return
         on_failure = partial(self._record, container, "Unhealthy")
-        prober = Prober(self._runtime, pod, container, spec, on_failure, self._on_change)
+        prober = Prober(
+            self._runtime, pod, container, spec, self._sockets, on_failure, self._on_change
+        )
         self.probers[container.name] = prober
         self._probe_scopes[container.name] = scope = trio.CancelScope()
 

@@ -1,5 +1,6 @@
 """`streamsrv serve --register-node`: a server that is a node of a cluster."""
 
+import logging
 import re
 from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
@@ -13,6 +14,7 @@ from ..runtime.local.runtime import ProcessRuntime
 from ..server.lifecycle import Server
 from ..settings import Settings
 from ..tasks import background
+from ..unix.listeners import can_find_listeners
 from .api import ApiClient
 from .certificates import NodeCertificate
 from .events import EventRecorder
@@ -20,6 +22,8 @@ from .pods import PodWorkers
 from .podworker import NodeServices
 from .registration import NodeRegistration
 from .watch import PodWatch
+
+logger = logging.getLogger(__name__)
 
 # A certificate's CN holds 64 characters, and "system:node:" takes 12.
 _NODE_NAME = re.compile(r"(?=.{1,52}$)[a-z0-9]+((\.|-+)[a-z0-9]+)*")
@@ -48,6 +52,8 @@ async def serving_as_node(
         raise ConfigError(
             f"--node-name {name!r} must be a lower-case DNS name of at most 52 characters"
         )
+    if not can_find_listeners():
+        logger.warning("httpGet and tcpSocket probes will fail: they need the kernel's tcp_diag")
     folder.mkdir(mode=0o700, exist_ok=True)
     async with background() as rotation:
         if credentials := NodeCertificate(folder, name) if bootstrap else None:

@@ -12,16 +12,26 @@ from ..errors import ConfigError, Refused, StreamError
 from ..pods import Pod
 from ..runtime.local.runtime import ProcessRuntime
 from ..tasks import Notifier, background
-from .admission import admit
+from .admission import admit, unenforced_limits
 from .api import ApiClient, Json
 from .backoff import Backoff
 from .containers import ContainerMonitor
 from .events import EventRecorder, PodEvent
-from .status import FINAL_PHASES, abandoned_status, is_deleted, live_status, runs_so_far
+from .ownership import kill_daemons
+from .status import (
+    FINAL_PHASES,
+    UNSUPPORTED,
+    abandoned_status,
+    is_deleted,
+    live_status,
+    runs_so_far,
+    waiting_status,
+)
 
 logger = logging.getLogger(__name__)
 
 _MIN_GRACE = 1
+_NEVER_STARTED = {"reason": "Deleted", "message": "deleted before it could start"}
 
 
 @dataclass(frozen=True)
@@ -39,6 +49,7 @@ class PodWorker:
     `PodWorkers` owns it and calls `run` once; it may call `update` and `remove` at any time.
     `run` takes the pod through its life in order: start it, wait for a reason to stop, stop it,
     wait for its object to be removed. The object can also be removed earlier, by a forced deletion.
+    A pod that is not admitted waits in the same way, but with nothing started.
     Reporting is a task of its own, so a slow API server never delays the pod.
     """
 
@@ -51,6 +62,7 @@ class PodWorker:
         self._monitor: ContainerMonitor | None = None
         self._snapshot: Pod | None = None  # the runtime's latest view; `_pod` is the API server's
         self._failure: Json = {}  # the reason and message, if this node fails the pod
+        self._obstacle = ""  # why the pod is not admitted, if it is not
         self._has_stopped = self._is_removed = False
         self._needs_report = False
         self._changed = Notifier()
@@ -75,6 +87,10 @@ class PodWorker:
                 await self._wait_for_reason_to_stop()
                 self._monitor.begin_stop()
                 await self._stop()
+            elif self._obstacle:
+                self._note_change()
+                await self._wait_for_reason_to_stop()
+                self._failure = self._failure or _NEVER_STARTED
             self._has_stopped = True
             self._note_change()
             await self._until(lambda: self._is_removed)
@@ -85,15 +101,19 @@ class PodWorker:
         if self._is_removed or self._pod["status"].get("phase") in FINAL_PHASES:
             return False
         if is_deleted(self._pod):
-            self._failure = {"reason": "Deleted", "message": "deleted before it could start"}
+            self._failure = _NEVER_STARTED
         elif self._would_repeat_work():
             self._fail("NodeRestarted", "streamsrv restarted, and this pod must not run twice")
         else:
             try:
                 self._node.runtime.start_pod(admit(self._pod))
             except ConfigError as error:
-                self._fail("Unsupported", str(error))
-        return not self._failure
+                self._obstacle = str(error)
+                self._warn(UNSUPPORTED, f"the pod waits: {error}")
+            else:
+                if limits := unenforced_limits(self._pod):
+                    self._warn("LimitsNotEnforced", limits)
+        return not (self._failure or self._obstacle)
 
     def _would_repeat_work(self) -> bool:
         """Whether it ran before this server started, and `restartPolicy` forbids another run."""
@@ -105,8 +125,11 @@ class PodWorker:
         return policy == "OnFailure" and 0 in codes
 
     def _fail(self, reason: str, message: str) -> None:
-        logger.warning("pod %s failed: %s", "/".join(self.key), message)
         self._failure = {"reason": reason, "message": message}
+        self._warn(reason, message)
+
+    def _warn(self, reason: str, message: str) -> None:
+        logger.warning("pod %s: %s", "/".join(self.key), message)
         self._node.events.record(PodEvent.about(self._pod, reason, message))
 
     async def _keep_observing(self) -> None:
@@ -154,6 +177,10 @@ class PodWorker:
             await self._node.runtime.stop_pod(*self.key, math.inf)
         await self._node.runtime.stop_pod(*self.key, 0)
         self._observe()
+        try:
+            await kill_daemons(self.uid)
+        except (StreamError, OSError) as error:  # no thread or no descriptor is free
+            logger.warning("cannot look for daemons of pod %s: %s", "/".join(self.key), error)
 
     async def _keep_reported(self) -> None:
         """Report after every change.
@@ -195,7 +222,9 @@ class PodWorker:
         if self._is_removed or self._pod["status"].get("phase") in FINAL_PHASES:
             return None
         if not (self._snapshot and self._monitor):
-            return abandoned_status(self._pod) | self._failure if self._failure else None
+            if self._failure:
+                return abandoned_status(self._pod, self._failure["message"]) | self._failure
+            return waiting_status(self._pod, self._obstacle) if self._obstacle else None
         status = live_status(self._pod, self._snapshot, self._monitor.probers, self._earlier_runs)
         if self._failure and self._snapshot.phase in FINAL_PHASES:
             status |= {"phase": "Failed", **self._failure}

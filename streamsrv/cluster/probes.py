@@ -2,6 +2,8 @@
 
 import signal
 from collections.abc import Callable
+from string import punctuation
+from urllib.parse import quote
 
 import h11
 import trio
@@ -11,7 +13,13 @@ from ..errors import StreamError, describe
 from ..pods import Container, Pod
 from ..protocols.remotecommand import Stdio
 from ..runtime.base import Runtime
+from ..runtime.local.manifests import expand
+from ..transport.sockets import connect
 from .api import Json
+from .ownership import PodSockets
+
+# The values of a probe's `host` that are admitted, and the addresses that each stands for
+LOOPBACK_HOSTS = {"localhost": ["127.0.0.1", "::1"], "127.0.0.1": ["127.0.0.1"], "::1": ["::1"]}
 
 
 class Prober:
@@ -28,6 +36,7 @@ class Prober:
         pod: Pod,
         container: Container,
         spec: Json,
+        sockets: PodSockets,
         on_failure: Callable[[str], None],
         on_change: Callable[[], None],
     ) -> None:
@@ -37,6 +46,7 @@ class Prober:
         self._pod = pod
         self._container = container
         self._spec = spec
+        self._sockets = sockets
         self._on_failure = on_failure
         self._on_change = on_change
         self._began = trio.current_time()
@@ -83,25 +93,34 @@ class Prober:
     async def _probe_once(self, probe: Json) -> str | None:
         """Run the probe once. Returns why it failed, or None if it passed."""
         try:
-            with trio.fail_after(probe["timeoutSeconds"]):
-                if "exec" in probe:
-                    return await self._exec(probe["exec"].get("command") or [""])
-                target = probe.get("httpGet") or probe["tcpSocket"]
-                async with self._runtime.dial(self._pod, self._port(target["port"])) as stream:
-                    return await _http_get(stream, target) if "httpGet" in probe else None
+            return await (self._exec(probe) if "exec" in probe else self._connect(probe))
         except trio.TooSlowError:
             return f"no answer within {probe['timeoutSeconds']} s"
         except (StreamError, OSError, trio.BrokenResourceError, h11.ProtocolError) as error:
             return describe(error)
 
-    async def _exec(self, command: list[str]) -> str | None:
+    async def _exec(self, probe: Json) -> str | None:
+        # As in the kubelet, only variables with a literal value are expanded.
+        variables = {entry["name"]: entry.get("value", "") for entry in self._spec.get("env", [])}
+        command = [expand(word, variables) for word in probe["exec"].get("command") or [""]]
         silent = Stdio(stdout=False, stderr=False)
-        async with self._runtime.exec(self._pod, self._container, command, silent) as process:
-            try:
-                code = await process.wait()
-            finally:
-                process.send_signal(signal.SIGKILL)
+        with trio.fail_after(probe["timeoutSeconds"]):
+            async with self._runtime.exec(self._pod, self._container, command, silent) as process:
+                try:
+                    code = await process.wait()
+                finally:
+                    process.send_signal(signal.SIGKILL)
         return f"{command[0]} exited with code {code}" if code else None
+
+    async def _connect(self, probe: Json) -> str | None:
+        target = probe.get("httpGet") or probe["tcpSocket"]
+        port, ips = self._port(target["port"]), LOOPBACK_HOSTS[target.get("host", "localhost")]
+        if "host" not in target and self._pod.ip not in ips:
+            ips = [*ips, self._pod.ip]
+        client = await self._sockets.bind_client(ips, port)  # our time, so outside the timeout
+        with trio.fail_after(probe["timeoutSeconds"]):
+            async with await connect(client, (client.getsockname()[0], port)) as stream:
+                return await _http_get(stream, target) if "httpGet" in probe else None
 
     def _port(self, port: int | str) -> int:
         named = {entry.get("name"): entry["containerPort"] for entry in self._spec.get("ports", [])}
@@ -116,11 +135,12 @@ async def _http_get(stream: trio.abc.Stream, target: Json) -> str | None:
         context = client_context(verify=False)  # as the kubelet does
         stream = trio.SSLStream(stream, context, https_compatible=True)
     headers = {"host": "localhost", "user-agent": "kube-probe/streamsrv", "connection": "close"}
+    headers["accept"] = "*/*"
     headers |= {header["name"].lower(): header["value"] for header in target.get("httpHeaders", [])}
     http = h11.Connection(h11.CLIENT)
     request = h11.Request(
         method="GET",
-        target=("/" + target["path"].removeprefix("/")).encode(),
+        target=quote("/" + target["path"].removeprefix("/"), safe=punctuation),
         headers=[(name.encode(), value.encode()) for name, value in headers.items()],
     )
     await stream.send_all(http.send(request))

@@ -39,6 +39,12 @@ class NodeRegistration:
         self._ip = ip
         self._port = port
         self._path = f"/api/v1/nodes/{name}"
+        self._labels = {
+            "kubernetes.io/hostname": name,
+            "kubernetes.io/os": "linux",
+            "kubernetes.io/arch": _architecture(),
+            TAINT["key"]: TAINT["value"],  # so that a pod that tolerates every taint can keep away
+        }
         self._reported_at = -float("inf")
 
     async def keep_ready(
@@ -67,11 +73,7 @@ class NodeRegistration:
 
     async def _find_or_create(self) -> Json:
         if not (node := await unless(404, self._api.get(self._path))):
-            labels = {"hostname": self._name, "os": "linux", "arch": _architecture()}
-            metadata = {
-                "name": self._name,
-                "labels": {f"kubernetes.io/{key}": value for key, value in labels.items()},
-            }
+            metadata = {"name": self._name, "labels": self._labels}
             node = {"metadata": metadata, "spec": {"taints": [TAINT]}, "status": self._status()}
             return await self._api.create("/api/v1/nodes", node)
         runtime = node["status"]["nodeInfo"]["containerRuntimeVersion"]
@@ -89,6 +91,10 @@ class NodeRegistration:
                     f"the node {self._name} lacks the taint {TAINT['key']}, and may not add it "
                     "itself; add it, or delete that node"
                 )
+        # The Node may have been made by the operator, or by a release that set fewer labels.
+        present = node["metadata"].get("labels", {})
+        if missing := {key: value for key, value in self._labels.items() if key not in present}:
+            await unless(403, self._api.patch(self._path, {"metadata": {"labels": missing}}))
         return node
 
     async def _renew_lease(self, node_uid: str) -> None:

@@ -9,7 +9,9 @@ from .api import Json
 from .probes import Prober
 
 FINAL_PHASES = ("Succeeded", "Failed")
-_GROUPS = ("initContainerStatuses", "containerStatuses")
+UNSUPPORTED = "Unsupported"
+# The lists of containers in a status, and those in the spec that they describe
+_GROUPS = {"initContainerStatuses": "initContainers", "containerStatuses": "containers"}
 
 
 def container_statuses(status: Json) -> list[Json]:
@@ -54,22 +56,46 @@ def live_status(
         "hostIP": now.ip,
         "hostIPs": addresses if "hostIPs" in pod["status"] else addresses[:1],
         "podIPs": addresses if "podIPs" in pod["status"] else addresses[:1],
-        "ephemeralContainerStatuses": [
-            _terminated(container, 128, "Unsupported", "this node runs no ephemeral containers")
-            for container in pod["spec"].get("ephemeralContainers", [])
-        ],
+        "ephemeralContainerStatuses": _ephemeral_statuses(pod),
+        **_no_longer_waiting(pod),
     }
 
 
-def abandoned_status(pod: Json) -> Json:
+def waiting_status(pod: Json, message: str) -> Json:
+    """The status patch for a pod that this node cannot run as it is written.
+
+    It stays Pending, as under a kubelet that cannot find its ConfigMap. If it failed, a controller
+    would at once replace it with an equal pod, over and over.
+    """
+    why = {"reason": UNSUPPORTED, "message": message}
+    before = {container["name"]: container for container in container_statuses(pod["status"])}
+
+    def waiting(spec: Json) -> Json:
+        container: Json = before.get(spec["name"], spec)
+        if "terminated" in (state := container.get("state", {})):
+            return container
+        last = _lost(container)["state"] if "running" in state else container.get("lastState", {})
+        return _in_state(container, {"waiting": why}) | {"lastState": last}
+
+    conditions = {"ContainersReady": False, "Ready": False}
+    conditions["Initialized"] = "initContainers" not in pod["spec"]
+    return {
+        "phase": "Pending",
+        **why,
+        "conditions": _conditions(pod, conditions),
+        "startTime": pod["status"].get("startTime") or timestamp(datetime.now(UTC)),
+        "ephemeralContainerStatuses": _ephemeral_statuses(pod),
+        **{group: list(map(waiting, pod["spec"].get(key, []))) for group, key in _GROUPS.items()},
+    }
+
+
+def abandoned_status(pod: Json, message: str) -> Json:
     """The status patch for a pod that this server will not start."""
     status: Json = {"phase": "Failed"}
     status["conditions"] = _conditions(pod, {"ContainersReady": False, "Ready": False})
     for group in _GROUPS:
         status[group] = [
-            container
-            if "terminated" in container["state"]
-            else _terminated(container, 137, "ContainerStatusUnknown", "streamsrv was stopped")
+            container if "terminated" in container["state"] else _lost(container, message)
             for container in pod["status"].get(group, [])
         ]
     return status
@@ -79,12 +105,33 @@ def is_deleted(pod: Json) -> bool:
     return "deletionTimestamp" in pod["metadata"]
 
 
+def _no_longer_waiting(pod: Json) -> Json:
+    """Removes what `waiting_status` wrote under an earlier server, which could do less."""
+    return {"reason": None, "message": None} if pod["status"].get("reason") == UNSUPPORTED else {}
+
+
+def _ephemeral_statuses(pod: Json) -> list[Json]:
+    return [
+        _terminated(container, 128, UNSUPPORTED, "this node runs no ephemeral containers")
+        for container in pod["spec"].get("ephemeralContainers", [])
+    ]
+
+
+def _lost(container: Json, message: str = "streamsrv was stopped") -> Json:
+    return _terminated(container, 137, "ContainerStatusUnknown", message)
+
+
 def _terminated(container: Json, code: int, reason: str, message: str) -> Json:
+    ended = {"exitCode": code, "reason": reason, "message": message}
+    return _in_state(container, {"terminated": ended})
+
+
+def _in_state(container: Json, state: Json) -> Json:
     return {
         "name": container["name"],
         "image": container["image"],
         "restartCount": container.get("restartCount", 0),
-        "state": {"terminated": {"exitCode": code, "reason": reason, "message": message}},
+        "state": state,
     }
 
 

@@ -124,6 +124,14 @@ class ChildProcess(Process):
                 stream.close()
 
 
+class UnixUser(NamedTuple):
+    """Whom a process runs as."""
+
+    uid: int
+    gid: int
+    groups: Sequence[int]
+
+
 def start_process(
     argv: Sequence[str],
     fds: Sequence[int],
@@ -133,6 +141,7 @@ def start_process(
     new_session: bool = True,
     umask: int = -1,
     inherit_oom_score: bool = False,
+    user: UnixUser | None = None,
 ) -> int:
     """Start a process with no descriptors but those given. The caller must reap it.
 
@@ -148,6 +157,9 @@ def start_process(
             cwd=cwd,
             start_new_session=new_session,
             umask=umask,
+            user=user and user.uid,
+            group=user and user.gid,
+            extra_groups=user and user.groups,
         )
     process.returncode = 0  # otherwise `subprocess` would reap it, and take the exit code
     return process.pid

@@ -58,7 +58,7 @@ async def check_same_user(config, folder, tail=""):
     (folder / "plugin").write_text(f"#!/bin/sh\ntest -z \"$A\" && echo '{printed}'")
     (folder / "plugin").chmod(0o755)
     (path := folder / "config").write_text(yaml.safe_dump(config).replace("TOKEN", token) + tail)
-    ask = partial(Kubectl(path).output, "create", f"--raw={REVIEW}", "-f-", input=BODY)
+    ask = partial(Kubectl(path).output, "auth", "whoami", "-ojson")
     theirs = json.loads(await trio.to_thread.run_sync(ask))
     endpoint = load_kubeconfig(path).endpoint()
     async with await endpoint.connect() as link:
@@ -77,7 +77,7 @@ async def test_an_untidy_file(config, tmp_path):
     cluster = config["clusters"][0]["cluster"]
     ca = base64.b64encode((LAB / "ca.crt").read_bytes()).decode()
     config["clusters"][0]["cluster"] = {
-        "server": cluster["server"].removeprefix("https://") + "/",
+        "server": cluster["server"] + "/",
         "certificate-authority-data": "\n".join(textwrap.wrap(ca, 60)),
     }
     config["users"].append({"name": "other", "user": None})

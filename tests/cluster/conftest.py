@@ -1,3 +1,4 @@
+import socket
 import sys
 from contextlib import ExitStack
 from pathlib import Path
@@ -31,6 +32,15 @@ def new_node(tmp_path):
     program = [sys.executable, Path(__file__).with_name("quick_retries.py")]
     with LabNode(tmp_path / "node", program) as node:
         yield node
+
+
+@pytest.fixture
+def port():
+    """A number that stays this test's, while a pod may listen on it with SO_REUSEADDR."""
+    with socket.socket() as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("127.0.0.1", 0))
+        yield holder.getsockname()[1]
 
 
 @pytest.fixture

@@ -13,6 +13,7 @@ DEPLOY = ROOT / "deploy"
 RBAC = "/apis/rbac.authorization.k8s.io/v1"
 # A shell runs a trap only between commands, and is ready for the signal once it has said so.
 FOREVER = "echo ready; while true; do sleep 0.1; done"
+QUICK = {"periodSeconds": 1, "failureThreshold": 1, "timeoutSeconds": 20}  # for a probe
 
 
 def container(script="sleep inf", name="main", **fields):

@@ -14,7 +14,6 @@ PROBE = {"tcpSocket": {"port": 80}}
 @pytest.mark.parametrize(
     "fields",
     [
-        {"securityContext": {"runAsNonRoot": True}},
         {"hostUsers": False},
         {"hostAliases": [{"ip": "127.0.0.1", "hostnames": ["a"]}]},
         {"runtimeClassName": "sandboxed"},
@@ -36,7 +35,7 @@ def test_a_pods_unmet_need_is_named(fields):
         {"command": []},
         {"env": [SECRET]},
         {"envFrom": [{"configMapRef": {"name": "c"}}]},
-        {"securityContext": {"allowPrivilegeEscalation": False}},
+        {"securityContext": {"readOnlyRootFilesystem": True}},
         {"resources": {"limits": {"memory": "1Gi"}}},
         {"lifecycle": {"preStop": {"sleep": {"seconds": 1}}}},
         {"ports": [{"containerPort": 80, "hostPort": 8080}]},

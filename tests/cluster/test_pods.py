@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from tests.support.node import NODE_IP, api, condition
+from tests.support.node import NODE_IP, api, condition, unique
 from tests.support.waiting import wait_until
 
 from .support import (
@@ -131,14 +131,44 @@ def test_active_deadline(node):
     assert not is_alive(pid(pod))
 
 
-def test_an_unsupported_pod_fails_with_a_reason_and_never_runs(node, tmp_path):
+def test_an_unsupported_pod_waits_with_a_reason_until_it_is_deleted(node, kubectl, tmp_path):
     main = container(f"touch {tmp_path}/ran", volumeMounts=[{"name": "data", "mountPath": "/data"}])
     name = start(node, main, volumes=[{"name": "data", "emptyDir": {}}])
-    status = node.wait_for_pod(name, in_phase("Failed"))["status"]
-    assert status["reason"] == "Unsupported"
+    status = node.wait_for_pod(name, lambda pod: "reason" in pod["status"])["status"]
+    assert (status["phase"], status["reason"]) == ("Pending", "Unsupported")
     assert "spec.volumes, spec.containers[0].volumeMounts" in status["message"]
     assert wait_for_event(node, name, "Unsupported")["type"] == "Warning"
+    assert kubectl.output("get", "pod", name, "--no-headers").split()[1:3] == ["0/1", "Unsupported"]
+    kubectl.output("delete", "pod", name)
     assert not (tmp_path / "ran").exists()
+
+
+def test_a_waiting_pod_has_its_active_deadline(node):
+    name = start(node, container(command=[]), activeDeadlineSeconds=1)
+    assert node.wait_for_pod(name, in_phase("Failed"))["status"]["reason"] == "DeadlineExceeded"
+
+
+def test_limits_from_a_limitrange_do_not_stop_a_pod(node, create):
+    namespace = create("/api/v1/namespaces", {"metadata": {"name": unique("limited")}})
+    path = f"/api/v1/namespaces/{namespace['metadata']['name']}"
+    limits = [{"type": "Container", "default": {"cpu": "1", "memory": "1Gi"}}]
+    create(f"{path}/limitranges", {"metadata": {"name": "usual"}, "spec": {"limits": limits}})
+
+    def pod(**fields):
+        first = container("true", "first")
+        body = manifest(container(**fields), initContainers=[first], nodeName=node.name)
+        return f"{path}/pods/{create(f'{path}/pods', body)['metadata']['name']}"
+
+    wait_until(
+        lambda: "annotations" in api("POST", f"{path}/pods", manifest(), dryRun="All")["metadata"]
+    )
+    plain, asking = pod(), pod(resources={"limits": {"memory": "1Gi"}})
+    wait_until(lambda: condition(api("GET", plain), "Ready") == "True")
+    message = wait_until(lambda: api("GET", asking)["status"].get("message"))
+    assert message.endswith("cannot provide spec.containers[0].resources")
+    warnings = "reason=LimitsNotEnforced"
+    [event] = wait_until(lambda: api("GET", f"{path}/events", fieldSelector=warnings)["items"])
+    assert event["message"].endswith("cpu, memory")
 
 
 def test_the_injected_token_volume_is_ignored(node):

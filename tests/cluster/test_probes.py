@@ -1,15 +1,16 @@
+import select
 import socket
 import sys
 
 import pytest
 
+from streamsrv.unix.listeners import find_listener
 from tests.support.node import api, condition
+from tests.support.waiting import wait_until
 
-from .support import container, main_status, start, wait_for_event
+from .support import QUICK, container, events, main_status, start, wait_for_event
 
 pytestmark = pytest.mark.lab
-
-QUICK = {"periodSeconds": 1, "failureThreshold": 1, "timeoutSeconds": 20}
 
 
 def exists(path, **fields):
@@ -21,7 +22,8 @@ def unready(pod):
 
 
 def test_readiness_follows_a_command(node, tmp_path):
-    name = start(node, container(readinessProbe=exists(flag := tmp_path / "flag")))
+    env = [{"name": "FLAG", "value": str(flag := tmp_path / "flag")}]
+    name = start(node, container(readinessProbe=exists("$(FLAG)"), env=env))
     assert "test exited with code 1" in wait_for_event(node, name, "Unhealthy")["message"]
     node.wait_for_pod(name, unready)
     flag.touch()
@@ -30,22 +32,51 @@ def test_readiness_follows_a_command(node, tmp_path):
     assert main_status(node.wait_for_pod(name, unready))["restartCount"] == 0
 
 
-def test_http_and_tcp_probes(node, tmp_path):
-    with socket.socket() as holder:  # keeps the number ours, while letting the pod listen on it
-        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        holder.bind(("127.0.0.1", 0))
-        port = holder.getsockname()[1]
-        web = container(
-            command=[sys.executable, "-m", "http.server", "-b", "127.0.0.1", str(port)],
-            workingDir=str(tmp_path),
-            ports=[{"name": "web", "containerPort": port}],
-            startupProbe={"tcpSocket": {"port": port}, **QUICK, "failureThreshold": 60},
-            readinessProbe={"httpGet": {"port": "web", "path": "/flag"}, **QUICK},
-        )
-        name = start(node, web)
-        assert unready(node.wait_for_pod(name, lambda pod: main_status(pod).get("started")))
-        (tmp_path / "flag").touch()
-        node.wait_for_pod(name)
+def test_http_and_tcp_probes(node, port, tmp_path):
+    web = container(
+        command=[sys.executable, "-m", "http.server", "-b", "127.0.0.1", str(port)],
+        workingDir=str(tmp_path),
+        ports=[{"name": "web", "containerPort": port}],
+        startupProbe={"tcpSocket": {"port": port}, **QUICK, "failureThreshold": 60},
+        readinessProbe={"httpGet": {"port": "web", "path": "/é flag?a=%20", "host": "localhost"}},
+    )
+    web["readinessProbe"] |= QUICK
+    name = start(node, web)
+    assert unready(node.wait_for_pod(name, lambda pod: main_status(pod).get("started")))
+    (tmp_path / "é flag").touch()
+    node.wait_for_pod(name)
+    api("DELETE", f"{node.pods}/{name}")
+
+
+def test_no_probe_passes_by_a_socket_that_is_not_the_pods(node, port):
+    containers = [
+        container(name=f"{kind}-{how.lower()}", **{f"{kind}Probe": {how: {"port": port}, **QUICK}})
+        for kind in ("startup", "readiness", "liveness")
+        for how in ("tcpSocket", "httpGet")
+    ]
+    with socket.create_server(("127.0.0.1", port)) as other:
+        name = start(node, *containers, restartPolicy="Never")
+
+        def has_failed(pod):
+            states = [c["state"] for c in pod["status"].get("containerStatuses", [])]
+            return sum("terminated" in state for state in states) == 4
+
+        def refusals():
+            return [e for e in events(node, name) if "not by a process of this" in e["message"]]
+
+        wait_until(lambda: len(refusals()) == len(containers))
+        statuses = node.wait_for_pod(name, has_failed)["status"]["containerStatuses"]
+        assert not any(status["ready"] for status in statuses)
+        assert not select.select([other], [], [], 0)[0]  # it was not even connected to
+    api("DELETE", f"{node.pods}/{name}")
+
+
+def test_a_daemon_of_another_container_passes_a_probe_and_ends_with_the_pod(node, port):
+    daemon = container(f"busybox httpd -p 127.0.0.1:{port}; sleep inf", "daemon")
+    main = container(readinessProbe={"tcpSocket": {"port": port}, **QUICK})
+    node.wait_for_pod(name := start(node, main, daemon))
+    api("DELETE", f"{node.pods}/{name}")
+    wait_until(lambda: node.pod(name) is None and find_listener("127.0.0.1", port) is None)
 
 
 @pytest.mark.parametrize("kind", ["liveness", "startup"])

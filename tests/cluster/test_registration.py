@@ -54,11 +54,13 @@ def test_is_not_ready_after_it_stops_and_ready_again_when_it_returns(new_node):
         assert kubectl.sh("echo back", pod) == "back\n"
 
 
-def test_taints_a_node_that_was_made_for_it(new_node):
+def test_taints_and_labels_a_node_that_was_made_for_it(new_node):
     api("POST", "/api/v1/nodes", {"metadata": {"name": new_node.name}})
     new_node.launch(f"--cluster-kubeconfig={LAB / 'admin.kubeconfig'}")
     new_node.wait_ready()
     assert TAINT in new_node.get()["spec"]["taints"]
+    labels = new_node.get()["metadata"]["labels"]
+    assert (labels[TAINT["key"]], labels["kubernetes.io/hostname"]) == ("true", new_node.name)
 
 
 def test_leaves_a_kubelets_node_alone(new_node):

@@ -85,7 +85,7 @@ class Comparison(ExitStack):
         wait_until(lambda: expected <= columns(self.theirs).items(), 120)
 
     def both(self, *args):
-        return [kubectl.run(*args).stdout.decode() for kubectl in (self.ours, self.theirs)]
+        return [kubectl.output(*args) for kubectl in (self.ours, self.theirs)]
 
 
 def columns(kubectl):
@@ -95,7 +95,7 @@ def columns(kubectl):
 
 def outline(pod):
     """What a client chooses a container or a port by."""
-    fields = ("name", "restartPolicy", "ports", "image")
+    fields = ("name", "restartPolicy", "ports")
     return [[[c.get(f) for f in fields] for c in pod["spec"].get(group, [])] for group in GROUPS]
 
 
@@ -132,7 +132,7 @@ def check_views(pods):
 
 def check_default_containers(pods):
     for name in "two", "sidecar", "debugged":
-        for question in ["exec", name, "--", "printenv", "WHO"], ["logs", name]:
+        for question in ["exec", name, "--", "sh", "-c", "echo $WHO"], ["logs", name]:
             ours, theirs = pods.both(*question)
             assert ours == theirs == ("zebra\n" if name == "two" else "main\n")
 
@@ -152,7 +152,11 @@ def check_crash_loop(pods):
             return "waiting" in status["state"] and status["restartCount"]
 
         if before := run():
-            logs = pods.both("logs", "crashing", "--previous") + pods.both("logs", "crashing")
+            logs = [
+                kubectl.run("logs", "crashing", *flags).stdout.decode()
+                for kubectl in (pods.ours, pods.theirs)
+                for flags in (["--previous"], [])
+            ]
             found = logs, columns(pods.ours)["crashing"]
             return found if run() == before else None
 

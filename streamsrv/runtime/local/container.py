@@ -5,6 +5,7 @@ import logging
 import os
 import shutil
 import signal
+import subprocess
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
@@ -240,8 +241,7 @@ class LocalContainer:
                     child.pid = self._start_on_terminal(child, command, stdio)
                 else:
                     with child.open_pipes(stdio) as fds:
-                        self._hand_over(fds)
-                        child.pid = start_process(command, fds, env=self._env, cwd=self._cwd)
+                        child.pid = self._spawn(command, fds, self._env, new_session=True)
         except (OSError, ValueError) as error:
             child.close()
             why = getattr(error, "strerror", None) or error
@@ -269,19 +269,20 @@ class LocalContainer:
             raise OSError(error.errno, f"cannot open a terminal: {error.strerror}") from None
         try:
             child.take_terminal(master, stdio)
-            self._hand_over([slave])
             if stdio.size:
                 set_terminal_size(master, stdio.size)
             argv, env = [setsid, "-c", "--", *command], {"TERM": "xterm", **self._env}
-            return start_process(argv, [slave] * 3, env=env, cwd=self._cwd, new_session=False)
+            return self._spawn(argv, [slave] * 3, env, new_session=False)
         finally:
             os.close(slave)
 
-    def _hand_over(self, fds: Sequence[int]) -> None:
-        """Let a process of another user open its own streams again, as /dev/stdout."""
-        for fd in fds:
-            if self._rights.owner and fd >= 0:
-                os.fchown(fd, *self._rights.owner)
+    def _spawn(
+        self, argv: Sequence[str], fds: Sequence[int], env: dict[str, str], *, new_session: bool
+    ) -> int:
+        if user := self._rights.user:  # or it could not open its own streams again, as /dev/stdout
+            for fd in {*fds} - {subprocess.DEVNULL}:
+                os.fchown(fd, user.uid, user.gid)
+        return start_process(argv, fds, env=env, cwd=self._cwd, new_session=new_session, user=user)
 
     def _require_console(self) -> Console:
         if not self._console:

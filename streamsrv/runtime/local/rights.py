@@ -13,6 +13,7 @@ from typing import Annotated, Any, TypeVar
 import msgspec
 
 from ...errors import ConfigError
+from ...unix.children import UnixUser
 
 _Id = Annotated[int, msgspec.Meta(ge=0, le=2**31 - 1)]
 _Capability = Annotated[str, msgspec.Meta(pattern=r"^[A-Za-z_]+\Z")]
@@ -67,7 +68,7 @@ class Rights:
     """What a container's processes give up. By default they have the server's own rights."""
 
     setpriv_options: Sequence[str] = ()  # for setpriv(1), which then runs the command
-    owner: tuple[int, int] | None = None  # their user and group, if the user is not the server's
+    user: UnixUser | None = None
     home: str = ""
 
 
@@ -87,23 +88,22 @@ def rights_of(pod_fields: Mapping[str, Any], container_fields: Mapping[str, Any]
     user = _first(own.run_as_user, pod.run_as_user, os.geteuid())
     if _first(own.run_as_non_root, pod.run_as_non_root, False) and user == 0:
         raise ConfigError("securityContext.runAsNonRoot: it would run as root; set runAsUser")
-    default_group, home = (os.getegid(), "") if user == os.geteuid() else _account(user)
+    default_group, home = (os.getegid(), "") if user == os.geteuid() else _group_and_home(user)
     group = _first(own.run_as_group, pod.run_as_group, default_group)
     groups = [*pod.supplemental_groups, *([] if pod.fs_group is None else [pod.fs_group])]
-    options = ["--no-new-privs"] * (not own.allow_privilege_escalation)
-    if os.geteuid():
-        _check_is_own(user, group, groups)
-        # Such a server has no capabilities, and only a set-uid program could regain some.
-        return Rights(options or ["--no-new-privs"] * bool(own.capabilities.drop))
-    if own.capabilities.drop:
+    # Without root there are no capabilities to drop, but a set-uid program could regain some.
+    may_gain = own.allow_privilege_escalation and not (user and own.capabilities.drop)
+    options = [] if may_gain else ["--no-new-privs"]
+    if own.capabilities.drop and not user:
         changes = [f"-{_plain(name)}" for name in own.capabilities.drop]
         if "-all" in changes:
             changes = ["-all", *(f"+{_plain(name)}" for name in own.capabilities.add)]
         options += [f"--bounding-set={','.join(changes)}", "--inh-caps=-all"]
-    if user or group != os.getegid() or groups:
-        members = ",".join(map(str, [group, *groups]))
-        options += [f"--reuid={user}", f"--regid={group}", f"--groups={members}"]
-    return Rights(options, (user, group) if user else None, home)
+    if os.geteuid():
+        _check_is_own(user, group, groups)
+    elif user or group != os.getegid() or groups:
+        return Rights(options, UnixUser(user, group, [group, *groups]), home)
+    return Rights(options)
 
 
 def _parse(fields: Mapping[str, Any], kind: type[Context], where: str) -> Context:
@@ -128,8 +128,8 @@ def _check_is_own(user: int, group: int, groups: Sequence[int]) -> None:
             raise ConfigError(f"securityContext.{field}: only a server that is root can change it")
 
 
-def _account(user: int) -> tuple[int, str]:
-    """The user's group and home. For an unknown user, those that a container runtime gives."""
+def _group_and_home(user: int) -> tuple[int, str]:
+    """For an unknown user, those that a container runtime gives."""
     with suppress(KeyError):
         entry = pwd.getpwuid(user)
         return entry.pw_gid, entry.pw_dir
