@@ -31,6 +31,7 @@ class Request:
     protocol: str = ""
     stdio: Stdio = field(default_factory=Stdio)
     is_from_go: bool = False  # whether the User-Agent is that of kubectl or another Go program
+    is_translated: bool = False  # whether it is that of an API server's WebSocket-to-SPDY proxy
 
 
 @dataclass(frozen=True, slots=True)

@@ -45,7 +45,7 @@ class App:
 
     async def handle(self, exchange: Exchange) -> None:
         kubelet = exchange.segments[0] not in apiserver.PREFIXES
-        exchange.describe(is_from_go=_is_from_go(exchange))
+        _describe_agent(exchange)
         async with self._answering_errors(exchange, kubelet=kubelet):
             route = (self._kubelet if kubelet else self._apiserver).route(exchange)
             await self._access.check(exchange, route.action)
@@ -63,7 +63,7 @@ class App:
             pending, seen = await redeem(exchange.segments), exchange.request
             exchange.peer.on_authorized()
             exchange.request = replace(pending.request, peer=seen.peer, transport=seen.transport)
-            exchange.describe(is_from_go=_is_from_go(exchange))
+            _describe_agent(exchange)
             if pending.container:
                 await self._streaming.exec_or_attach(exchange, pending.pod, pending.container)
             else:
@@ -96,7 +96,14 @@ class App:
             await refuse(exchange, refusal, kubelet=kubelet)
 
 
-def _is_from_go(exchange: Exchange) -> bool:
-    """client-go ends its User-Agent with a commit of Kubernetes. Go's own default is the other."""
+def _describe_agent(exchange: Exchange) -> None:
+    """client-go ends its User-Agent with a commit of Kubernetes.
+
+    An API server passes that on, except where it translates. Then it sends Go's own default.
+    """
     agent = exchange.header("user-agent") or ""
-    return " kubernetes/" in agent or agent.startswith("Go-http-client/")
+    is_default = agent.startswith("Go-http-client/")
+    exchange.describe(
+        is_from_go=is_default or " kubernetes/" in agent,
+        is_translated=is_default and exchange.upgrade == "spdy",
+    )

@@ -29,7 +29,8 @@ from .states import ATTACHMENT, AttachmentEvent
 # 250 ms in all. On a busy node the size may be waiting unread when the first timeout expires.
 _FIRST_SIZE_TIMEOUTS = 0.23, 0.02
 _FLUSH_TIMEOUT = 10  # after a clean close; after a lost connection it is `--drain-timeout`
-_RESET_TIMEOUT = 1  # for the rest of a client's close, after it has reset stdin
+_DOUBT_AFTER_RESET = 1
+_DOUBT_IF_TRANSLATED = 0.05  # an API server that has lost its client closes about 1 ms later
 _RESIZE_READ = 256  # parsing this takes up to a millisecond
 _RESIZE_BYTES_PER_TURN = 64  # after this many, the task queues with the busy connections
 
@@ -133,11 +134,11 @@ class Attachment:
         return "timeout"
 
     def _may_finish(self) -> bool:
-        """Whether the command reads a pipe, and has been sent all that the client meant to send."""
+        """Whether the command reads a pipe, and may have all that the client meant to send."""
         assert self._streams.stdin
         if self._has_terminal or self._job.is_shared or not self._session.bytes_in:
             return False
-        return not self._streams.stdin.was_cut
+        return self._streams.closed_cleanly() or not self._streams.stdin.was_cut
 
     def _flush_timeout(self) -> float:
         timeout = _FLUSH_TIMEOUT if self._streams.closed_cleanly() else 0
@@ -185,17 +186,27 @@ class Attachment:
                     with Account(self._session.budget, len(data)):
                         await self._recording.input(data)
                 return data
-        if stdin.was_cut and stdin.was_reset:
-            # Kubernetes takes a reset for EOF. But client-go also resets its streams as it gives up
-            # on a session, so that holds only if the session goes on.
-            with trio.move_on_after(_RESET_TIMEOUT):
-                await self._session.wait()
-            if not self._session.outcome:
-                return b""
+        is_whole = await self._is_whole(stdin)
         if self._session.outcome:
             # The flush is not over while input is unread, and a closed pipe would hide that.
             await self._job.wait_input_read()
-        return None if stdin.was_cut else b""
+        return b"" if is_whole and not stdin.was_cut else None
+
+    async def _is_whole(self, stdin: Channel) -> bool:
+        """Two ends of stdin are in doubt, and count only if the session goes on after them.
+
+        Kubernetes takes a reset for EOF, but client-go also resets its streams as it gives up. And
+        an API server that translates WebSocket may end stdin because it has lost its client.
+        """
+        if stdin.was_reset and not stdin.received_fin:
+            certain_at = stdin.eof_at + _DOUBT_AFTER_RESET
+        elif self._session.request.is_translated:
+            certain_at = stdin.eof_at + _DOUBT_IF_TRANSLATED
+        else:
+            return True
+        with trio.move_on_at(certain_at):
+            await self._session.wait()
+        return self._session.ended_at >= certain_at
 
     def has_sent_input(self) -> bool:
         return bool(self._session.bytes_in)

@@ -42,6 +42,7 @@ class Session:
         self.budget = budget
         self.held = Account(budget)  # for a buffer that lasts as long as the session does
         self.outcome: Outcome | None = None
+        self.ended_at = math.inf
         self.bytes_in = 0
         self.bytes_out = 0
         self.ports = list(request.ports)  # over SPDY, a port-forward names its ports as it goes
@@ -55,7 +56,7 @@ class Session:
 
     def end(self, outcome: Outcome) -> None:
         if state := self._lifetime.handle(_EVENTS.get(type(outcome), "complete")):
-            self.outcome = outcome
+            self.outcome, self.ended_at = outcome, trio.current_time()
             for scope in self._scopes:
                 scope.cancel()
             self.report_bytes()

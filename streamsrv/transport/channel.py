@@ -45,7 +45,7 @@ class Channel(trio.abc.HalfCloseableStream):
     call `discard_input` on one that is not wanted.
 
     EOF alone does not show that the data is whole. `received_fin` is set if the peer has ended this
-    very stream. `was_cut` is set if it was reset or lost before its end, or if input was discarded.
+    very stream. `was_cut` is set if the link was lost before its end, or if input was discarded.
 
     `on_reset` is called when the peer resets the stream.
     """
@@ -58,6 +58,7 @@ class Channel(trio.abc.HalfCloseableStream):
         self.sent_eof = False
         self.received_eof = False
         self.received_fin = False
+        self.eof_at = 0.0
         self.was_reset = False
         self.was_cut = False
         self.on_reset: Callable[[], None] | None = None
@@ -232,7 +233,8 @@ class Channel(trio.abc.HalfCloseableStream):
     def deliver_eof(self, *, link_lost: bool = False) -> None:
         if not self.received_eof:
             self.received_eof, self._link_lost = True, link_lost
-            self.was_cut |= link_lost or self.was_reset
+            self.was_cut |= link_lost
+            self.eof_at = trio.current_time()
             self._arrived.notify()
 
     def deliver_reset(self) -> None:

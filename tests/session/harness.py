@@ -46,10 +46,13 @@ class MemoryLink(Link):
 
 
 class MemoryUpgrade(UpgradeExchange):
+    user_agent = "test"
+
     def __init__(self, path, transport, protocol, link):
         headers = {
             "sec-websocket-version": "13",
             "sec-websocket-key": "key",
+            "user-agent": self.user_agent,
             "sec-websocket-protocol"
             if transport == "websocket"
             else "x-stream-protocol-version": protocol,

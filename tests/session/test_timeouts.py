@@ -10,7 +10,7 @@ from streamsrv.protocols import portforward
 from streamsrv.protocols.remotecommand import V5, Stream, encode_resize
 from streamsrv.tasks import STREAM_GONE, background
 
-from .harness import open_stream, read_to_end
+from .harness import MemoryUpgrade, open_stream, read_to_end
 
 
 def hung_up_at(time):
@@ -161,6 +161,27 @@ async def test_input_that_was_cut_never_ends(autojump_clock, node_with, transpor
             assert (trio.current_time(), command.signals) == (1000, [])
         else:  # it ignores SIGHUP, so it is killed before its stdin closes
             assert (trio.current_time(), command.signals) == (10, [*hung_up_at(0), (10, SIGKILL)])
+
+
+@pytest.mark.parametrize(("closes_after", "eof_at"), [(0.049, None), (0.051, 0.05)])
+async def test_a_translators_end_of_input_counts_only_if_it_stays(
+    autojump_clock, node_with, monkeypatch, closes_after, eof_at
+):
+    async def close():
+        await trio.sleep(closes_after)
+        await client.connection.close()
+
+    monkeypatch.setattr(MemoryUpgrade, "user_agent", "Go-http-client/1.1")
+    async with node_with() as node, background() as nursery:
+        client, command = await node.start("spdy", stdin=True)
+        client.stdin.write(b"half")
+        client.stdin.write_eof()
+        nursery.start_soon(close)
+        assert await read_to_end(command.input) == b"half"
+        if eof_at:
+            assert (trio.current_time(), command.signals) == (eof_at, [])
+        else:
+            assert [signal for _, signal in command.signals] == [SIGHUP, SIGCONT, SIGKILL]
 
 
 @pytest.mark.parametrize("ending", ["idle", "cut"])

@@ -39,6 +39,7 @@ class Upload:
         return client
 
 
+# How soon an API server's translator closes depends on the load, so `tests/session` has that case.
 @on(OWN_PROCESSES, without=[("under-kubelet", "websocket"), ("node", "websocket")])
 def test_a_killed_client_commits_nothing(target):
     upload = Upload(target)
@@ -51,14 +52,6 @@ def test_the_runtime_is_not_told_that_cut_input_has_ended(target):
     upload = Upload(target)
     upload.start_half().kill()
     assert upload.result() == {"current": ["new"], "old": ["committed"]}[os.environ["LAB_STACK"]]
-
-
-@on({"under-kubelet"}, ONCE)
-def test_an_api_server_that_translates_websocket_turns_a_cut_into_an_end(target):
-    """The manual states this limit. If the test fails, Kubernetes has mended it."""
-    upload = Upload(target)
-    upload.start_half().kill()
-    assert upload.result() == ["committed"]
 
 
 @on({"process", "cri"})
