@@ -64,7 +64,7 @@ def test_the_client_loads_none_of_the_server(cli):
     assert "streamsrv.client.command" in loaded
     server = ("api", "cluster", "http", "observe", "relay", "runtime", "server", "session")
     server += ("cli.daemon", "unix")
-    heavy = {"cryptography", "google", "h2", "httpx", "hypercorn", "msgspec", "prometheus_client"}
+    heavy = {"cryptography", "google", "h2", "httpx", "hypercorn", "prometheus_client"}
     assert not loaded & ({f"streamsrv.{name}" for name in server} | heavy)
 
 

@@ -63,5 +63,6 @@ async def test_without_half_close_a_connection_ends_after_5_s_of_silence(mock_cl
                     assert await pod_sends(b"data starts the 5 s again")
                 local.setsockopt(socket.IPPROTO_TCP, socket.TCP_QUICKACK, 1)  # no ACK is delayed
                 await after(5)
-                assert await trio.to_thread.run_sync(local.recv, 100) == b""
+                with pytest.raises(ConnectionResetError):  # the pod has sent no EOF
+                    await trio.to_thread.run_sync(local.recv, 100)
     assert failures == []

@@ -136,7 +136,7 @@ async def test_an_unusable_answer_means_unavailable(server, monkeypatch, call, r
 
 
 async def test_a_token_that_http_forbids_is_not_quoted(server):
-    endpoint = replace(server.endpoint, headers={"Authorization": "Bearer sec\nret"})
+    endpoint = replace(server.endpoint, headers=[("Authorization", "Bearer sec\nret")])
     with pytest.raises(Unavailable, match=r"characters that HTTP forbids$"):
         await get(ApiClient(lambda: endpoint))
 
@@ -194,7 +194,7 @@ async def test_credentials_are_read_again_each_minute_and_after_a_401(server, mo
     def credentials():
         if not tokens:
             raise ConfigError("the token file is gone")
-        return replace(server.endpoint, headers={"Authorization": tokens.pop(0)})
+        return replace(server.endpoint, headers=[("Authorization", tokens.pop(0))])
 
     async def token_after(seconds):
         mock_clock.jump(seconds)

@@ -16,7 +16,7 @@ from .support import DEPLOY, deployed
 def test_the_manifests_pass_a_server_side_dry_run():
     flags = "--dry-run=server", "--validate=strict", "--warnings-as-errors", "--output=name"
     made = Kubectl(LAB / "admin.kubeconfig").output("apply", "-Rf", DEPLOY, *flags).split()
-    assert "daemonset.apps/streamsrv" in made and len(made) == 8
+    assert "daemonset.apps/streamsrv" in made and len(made) == 10
 
 
 def test_the_roles_hold_only_the_calls_that_are_made():

@@ -94,7 +94,7 @@ def test_a_review_that_fails_never_allows(delegating, account):
     server, user = delegating(rules=[]), account(rule("get", "nodes/pods"))
     assert status(server, "/pods", user.bearer) == 401
     assert status(server, "/pods", pem=lab_certificate("admin", ["system:masters"])) == 500
-    assert 'cannot create resource "subjectaccessreviews"' in server.log
+    server.wait_for_log('cannot create resource "subjectaccessreviews"')
 
 
 class Answering:

@@ -27,6 +27,8 @@ def output_of(*argv, **options):
 
 def differences(released, today, where=""):
     """One line for each thing that is gone or changed. An object may have gained keys."""
+    if where.endswith("/resources"):  # discovery may list more of them
+        released, today = ({each["name"]: each for each in listed} for listed in (released, today))
     if isinstance(released, dict) and isinstance(today, dict):
         gone = [f"{where}/{key} is gone" for key in released if key not in today]
         pairs = [(key, released[key], today[key]) for key in released if key in today]

@@ -77,7 +77,7 @@ def test_as_under_the_kubelet(serve, connect, admin, start_pod, binary, restrict
         assert seen.splitlines() == expected.splitlines()
         facts = ["uid=1234", ",5678", "NoNewPrivs:\t1", "Seccomp:\t2", "CapBnd:\t0000000000000400"]
         assert [fact in seen for fact in facts] == [restricted] * len(facts), seen
-    assert f"/{binary} --root " in server.log
+    server.wait_for_log(f"/{binary} --root ")
 
 
 def test_the_server_stays_in_its_own_cgroups(serve, connect):

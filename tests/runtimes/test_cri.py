@@ -97,8 +97,8 @@ def test_auto_goes_direct_only_when_certain(serve, connect, tmp_path):
         session = started(connect(server), "sleeper", "exec cat")
         assert bool(server.children) == is_parent
         assert session.communicate(b"hi", 30)[0] == b"hi"
-    assert "default/sleeper/main goes direct" in certain.log
-    assert f"default/sleeper/main goes via stream: cannot read {tmp_path}" in doubtful.log
+    certain.wait_for_log("default/sleeper/main goes direct")
+    doubtful.wait_for_log(f"default/sleeper/main goes via stream: cannot read {tmp_path}")
 
 
 @pytest.mark.lab
@@ -106,7 +106,7 @@ def test_auto_runs_the_shims_runc_and_not_the_one_on_our_path(serve, connect, tm
     (tmp_path / "runc").symlink_to("/bin/false")
     server = serve("--runtime=cri", env=os.environ | {"PATH": f"{tmp_path}:{os.environ['PATH']}"})
     assert connect(server).sh("echo hi") == "hi\n"
-    assert f"goes direct: {shutil.which('runc')} " in server.log  # containerd has the lab's PATH
+    server.wait_for_log(f"goes direct: {shutil.which('runc')} ")  # containerd has the lab's PATH
 
 
 @pytest.mark.lab

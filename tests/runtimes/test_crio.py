@@ -71,4 +71,5 @@ def test_auto_uses_the_runtime_that_crio_names(serve, connect, tmp_path, binary,
                 done = connect(server, flavour).run("exec", "sleeper", "--", "cat", "/proc/1/comm")
                 assert done.stdout == (b"sleep\n" if choice == "direct" else b""), done.stderr
     assert server.log.count(f"default/sleeper/main goes {choice}") == 1
+    server.wait_for_log(" goes ")
     assert (f"/{binary} --root {tmp_path}/root" in server.log) == (choice == "direct")

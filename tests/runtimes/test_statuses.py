@@ -37,19 +37,19 @@ def test_other_pods_are_served(serve, connect, admin, tmp_path, fault, flavour):
         server = serve("--runtime=cri", f"--runtime-endpoint={cri.endpoint}")
         kubectl = connect(server, flavour)
         assert kubectl.sh("echo hi") == "hi\n"
-        assert "default/sleeper/main goes direct" in server.log
+        server.wait_for_log("default/sleeper/main goes direct")
         [status] = json.loads(kubectl.output("get", "pod/web", "-ojson"))["status"][
             "containerStatuses"
         ]
         assert (status["name"], list(status["state"])) == ("main", ["running"])
         if fault != "hang":
             assert kubectl.sh("hostname", "web") == "web\n"
-            assert "default/web/main goes via stream" in server.log
+            server.wait_for_log("default/web/main goes via stream")
             assert kubectl.run("logs", "web").returncode == 0
         wait_until(lambda: f"cannot get the status of {min(broken)}" in server.log)
         broken.clear()
         assert kubectl.sh("hostname", "web") == "web\n"
-        assert "default/web/main goes direct" in server.log
+        server.wait_for_log("default/web/main goes direct")
 
 
 class Node:

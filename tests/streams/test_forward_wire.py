@@ -66,13 +66,15 @@ def test_old_clients_send_no_version_and_no_request_id(target):
     assert receive(accept(target, listener)) == b"hi"
 
 
-def test_a_reset_closes_the_socket_in_the_pod(target):
+def test_a_reset_reaches_the_socket_in_the_pod(target):
     client, (listener, port) = start_spdy(target), listen(target)
     error, data = open_pair(client, port=port, requestid=0)
     pod = accept(target, listener)
     client.write(data, b"last words")
     client.reset(data)
-    assert receive(pod) == b"last words"
+    assert receive(pod, 10) == b"last words"
+    with pytest.raises(ConnectionResetError):
+        receive(pod)
     assert client.read_to_end(error) == b""
 
 

@@ -139,7 +139,7 @@ def test_a_follower_that_loses_part_of_the_log_is_failed(target):
 
     wait_until(lambda: rotations() > 100, host.TIMEOUT)  # more than the server holds open
     assert host.finish(follower)[0] == 1
-    assert "fell behind" in target.server.log
+    target.server.wait_for_log("fell behind")
 
 
 @on(LOGGING, ONCE)
@@ -213,7 +213,8 @@ def test_a_follower_hears_that_the_server_stopped(target):
 
 @on({"process"}, ONCE)
 def test_a_follower_hears_that_the_file_was_truncated(target):
-    follower = target.kubectl.start("logs", "-f", target.start_pod("echo first; sleep inf"))
+    pod = target.start_pod("echo first; sleep inf")
+    follower = target.kubectl.start("logs", "-f", pod)
     assert host.read_line(follower.stdout) == b"first\n"
     for log in target.server.state.glob("logs/**/*.log"):
         log.write_bytes(b"")
