@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
+    from .client.jobs import JobInfo
     from .client.library import Client, Result
     from .errors import ConfigError, NotFound, Refused, StreamError, Unavailable, Unsupported
     from .pods import Container, Pod
@@ -23,6 +24,7 @@ __all__ = [
     "Client",
     "ConfigError",
     "Container",
+    "JobInfo",
     "NotFound",
     "Pod",
     "Process",
@@ -41,6 +43,7 @@ __all__ = [
 
 # Each name is imported on first use, so that a client does not load the server's modules.
 _MODULES = {
+    "client.jobs": ("JobInfo",),
     "client.library": ("Client", "Result"),
     "errors": ("ConfigError", "NotFound", "Refused", "StreamError", "Unavailable", "Unsupported"),
     "pods": ("Container", "Pod"),

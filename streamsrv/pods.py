@@ -1,5 +1,6 @@
 """Pods and containers as a runtime reports them."""
 
+import uuid
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from datetime import datetime
@@ -68,3 +69,13 @@ class Pod:
 
     def container(self, name: str) -> Container | None:
         return next((container for container in self.containers if container.name == name), None)
+
+
+def uid_of(pod: Pod) -> str:
+    """The pod's UID, or for a runtime that gives none, one that every process and server agree on.
+
+    A pod's jobs are found by it, so with another one they would be run again.
+    """
+    created = pod.created and pod.created.timestamp()
+    text = f"{pod.namespace}/{pod.name}/{pod.id}/{created}"
+    return pod.uid or str(uuid.uuid5(uuid.NAMESPACE_URL, text))

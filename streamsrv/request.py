@@ -1,5 +1,6 @@
 """What a client asked of the server, whichever dialect and transport brought it."""
 
+import re
 import uuid
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -7,6 +8,8 @@ from dataclasses import dataclass, field
 from . import limits
 from .errors import Refused
 from .protocols.remotecommand import Stdio
+
+BUILTIN_PREFIX = "streamsrv:"  # of the first word of a command that the server answers itself
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,6 +35,7 @@ class Request:
     stdio: Stdio = field(default_factory=Stdio)
     is_from_go: bool = False  # whether the User-Agent is that of kubectl or another Go program
     is_translated: bool = False  # whether it is that of an API server's WebSocket-to-SPDY proxy
+    job: str = ""  # the name of the job that a built-in command is about
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,6 +44,19 @@ class StreamingCall:
 
     request: Request
     target_id: str  # the runtime's id for the container, or for a port-forward the sandbox
+
+
+def is_builtin(command: Sequence[str]) -> bool:
+    return bool(command) and command[0].startswith(BUILTIN_PREFIX)
+
+
+def job_name(text: str) -> str:
+    """Returns `text`, or raises `ValueError` if a job cannot have that name."""
+    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9._-]{0,127}", text):
+        raise ValueError(
+            "use up to 128 letters, digits, '.', '_' and '-', with a letter or digit first"
+        )
+    return text
 
 
 def check_command(command: Sequence[str]) -> None:

@@ -42,6 +42,14 @@ class Settings:
     buffer_budget: int = 64 * 2**20
     shutdown_grace: float = 10
 
+    no_builtins: bool = False
+    max_jobs: int = 10_000
+    max_jobs_per_pod: int = 1000
+    job_spool_size: int = 64 * 2**20
+    job_spool_per_pod: int = 512 * 2**20
+    job_spool_total: int = 2 * 2**30
+    job_retention: float = 24 * 3600
+
     audit_log: Path | None = None
     record_dir: Path | None = None
     record_input: bool = False

@@ -28,6 +28,10 @@ class StateMachine(Generic[S, E]):
             self._changed.notify()
         return state
 
+    async def wait_until(self, state: S) -> None:
+        while self.state != state:
+            await self._changed.wait()
+
     async def wait_while(self, *states: S) -> None:
         while self.state in states:
             await self._changed.wait()

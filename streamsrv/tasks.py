@@ -1,9 +1,11 @@
 """Small helpers on top of trio."""
 
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
 
 import trio
+
+from .errors import StreamError
 
 STREAM_GONE = (trio.BrokenResourceError, trio.ClosedResourceError)
 
@@ -27,6 +29,20 @@ async def background() -> AsyncIterator[trio.Nursery]:
         raise error  # outside the handler, or the group would replace the error's own context
     finally:
         del error  # or the traceback and its exception would form a reference cycle
+
+
+@contextmanager
+def first_error() -> Iterator[None]:
+    """Raise one of a group of `StreamError`s. Often one cause fails several tasks at once."""
+    try:
+        yield
+    except ExceptionGroup as group:
+        if group.split((StreamError, OSError))[1]:
+            raise
+        error: Exception = group
+        while isinstance(error, ExceptionGroup):
+            error = error.exceptions[0]
+        raise error from None
 
 
 class Notifier:

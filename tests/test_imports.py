@@ -12,12 +12,14 @@ from tests.support.tools import ROOT
 # A part imports only from the lines above its own.
 LAYERS = [
     "protocols certs",
-    "errors tasks pods",
-    "documents limits process settings statemachine",
+    "errors pods",
+    "documents tasks limits process settings statemachine",
     "request transport",
     "client unix observe",
     "runtime",
-    "session relay control",
+    "session relay",
+    "jobs",
+    "builtins control",
     "api",
     "http",
     "server",

@@ -2,7 +2,6 @@
 
 import logging
 import time
-import uuid
 from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
@@ -12,7 +11,7 @@ import trio
 
 from .. import limits
 from ..errors import Refused, StreamError
-from ..pods import Pod
+from ..pods import Pod, uid_of
 from ..runtime.base import Runtime
 from ..tasks import Notifier
 
@@ -113,13 +112,13 @@ class PodIndex:
             self._record(key, None)
         for key, pod in present.items():
             known = self.get(*key)
-            if known and pod.uid not in ("", known.uid):
+            if known and uid_of(pod) != known.uid:
                 self._record(key, None)
                 known = None
             if not (pod.uid and pod.created):
                 # Clients need a UID and a creation time, which a runtime may leave out.
-                uid, created = (known.uid, known.created) if known else _new_identity()
-                pod = replace(pod, uid=pod.uid or uid, created=pod.created or created)
+                created = pod.created or (known.created if known else datetime.now(UTC))
+                pod = replace(pod, uid=uid_of(pod), created=created)
             if pod != known:
                 self._record(key, pod)
 
@@ -134,7 +133,3 @@ class PodIndex:
         else:
             del self._pods[key]
         self.changed.notify()
-
-
-def _new_identity() -> tuple[str, datetime]:
-    return str(uuid.uuid4()), datetime.now(UTC)

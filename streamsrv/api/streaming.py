@@ -2,12 +2,16 @@
 
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import aclosing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
 import trio
 
+from ..builtins import verbs
+from ..builtins.serving import attachment_for
+from ..builtins.target import JobTarget
 from ..errors import Refused, StreamError
+from ..jobs.calls import Jobs
 from ..pods import Container, Pod
 from ..protocols import portforward, remotecommand, websocket
 from ..protocols.channels import Framing
@@ -65,14 +69,14 @@ class Streaming:
     index: PodIndex
     sessions: Sessions
     jobs: trio.Nursery
+    named_jobs: Jobs
 
     @cached_property
     def _log_readers(self) -> LogReaders:
         return LogReaders(self.jobs)
 
     async def exec_or_attach(self, exchange: Exchange, pod: Pod, container: Container) -> None:
-        if exchange.request.verb == "exec":
-            check_command(exchange.request.command)
+        verb = self._check_command(exchange) if exchange.request.verb == "exec" else None
         exchange = as_upgrade(exchange)
         if exchange.upgrade == "spdy":
             name = negotiate_spdy(exchange, remotecommand.SPDY_VERSIONS, remotecommand.V1)
@@ -82,25 +86,44 @@ class Streaming:
             version = remotecommand.WEBSOCKET_VERSIONS[name]
         async with self.sessions.open(exchange.request) as session:
             link = await exchange.switch(name)
-            start_job = partial(self._start_job, session, pod, container)
+            start_job = partial(self._start_job, session, pod, container, verb)
             if exchange.upgrade == "spdy":
                 timeout = self.settings.stream_creation_timeout
                 await commands.serve_spdy(session, link, version, start_job, timeout)
             else:
                 await commands.serve_websocket(session, link, version, start_job)
 
+    def _check_command(self, exchange: Exchange) -> verbs.Verb | None:
+        """Returns the built-in command that it is, if any."""
+        check_command(command := exchange.request.command)
+        if verb := None if self.settings.no_builtins else verbs.parse(command):
+            exchange.describe(job=verb.job)
+        return verb
+
     def _start_job(
-        self, session: Session, pod: Pod, container: Container, streams: ClientStreams
+        self,
+        session: Session,
+        pod: Pod,
+        container: Container,
+        verb: verbs.Verb | None,
+        streams: ClientStreams,
     ) -> None:
-        kind = ContainerJob if session.request.verb == "attach" else Job
-        job = kind(session.request, self.runtime, pod, container, self.settings, self.jobs)
-        attachment = Attachment(session, streams, job, self.settings)
-        self.jobs.start_soon(self.sessions.finish_before_shutdown, attachment.run)
+        request = session.request
+        if isinstance(verb, verbs.RunVerb) and not verb.job:  # that is a plain exec
+            request, verb = replace(request, command=verb.command), None
+        if verb:
+            target = JobTarget(self.named_jobs, session, pod, container, self.settings)
+            serve = attachment_for(verb, target, streams, self.jobs)
+        else:
+            kind = ContainerJob if request.verb == "attach" else Job
+            job = kind(request, self.runtime, pod, container, self.settings, self.jobs)
+            serve = Attachment(session, streams, job, self.settings).run
+        self.jobs.start_soon(self.sessions.finish_before_shutdown, serve)
 
     async def run(self, exchange: Exchange, pod: Pod, container: Container) -> None:
-        check_command(argv := exchange.request.command)
+        verb, argv = self._check_command(exchange), exchange.request.command
         async with self.sessions.open(exchange.request) as session:
-            start_job = partial(self._start_job, session, pod, container)
+            start_job = partial(self._start_job, session, pod, container, verb)
             match await commands.run_to_end(session, start_job):
                 case Exited(0), output:
                     await exchange.respond(200, output, JSON)

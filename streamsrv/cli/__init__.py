@@ -7,31 +7,36 @@ import click
 
 from .. import __version__
 from ..errors import StreamError
+from .params import KubectlGroup
 
-_NAMES = ("serve", "exec", "attach", "cp", "logs", "port-forward", "conform", "certs", "completion")
-_GLOBAL_FLAGS = ("-n", "--namespace", "--kubeconfig", "--context", "--transport", "--protocol")
+_NAMES = (
+    "serve",
+    "exec",
+    "attach",
+    "cp",
+    "logs",
+    "port-forward",
+    "job",
+    "conform",
+    "certs",
+    "completion",
+)
 
 
-class _Subcommands(click.Group):
+class _Subcommands(KubectlGroup):
     """Dispatches to the subcommands, and prints their errors as one line.
 
     A subcommand's module is imported only when it is used, so a client loads no server code.
     """
 
-    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        """Accept global flags before the subcommand, as kubectl does, by moving them after it."""
-        at = 0
-        while at < len(args) and args[at].partition("=")[0] in _GLOBAL_FLAGS:
-            at += 1 if "=" in args[at] else 2
-        return super().parse_args(ctx, [*args[at : at + 1], *args[:at], *args[at + 1 :]])
-
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(_NAMES)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        if cmd_name not in (*_NAMES, "worker"):
+        if cmd_name not in (*_NAMES, "worker", "holder"):
             return None
-        command: click.Command = import_module(f".{cmd_name.replace('-', '')}", __name__).command
+        module = "worker" if cmd_name == "holder" else cmd_name.replace("-", "")
+        command: click.Command = import_module(f".{module}", __name__).command
         return command
 
     def invoke(self, ctx: click.Context) -> Any:

@@ -82,9 +82,10 @@ def _one_line(text: str) -> str:
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in " ".join(text.split()))
 
 
-def note(text: str, fd: int = 2) -> None:
+def note(text: str, fd: int = 2, *, is_raw: bool = False) -> None:
+    """With `is_raw`, the terminal is in raw mode, and its cursor may be anywhere on a line."""
     with suppress(OSError):
-        _write(fd, f"{_one_line(text)}\n".encode())
+        _write(fd, (f"\r\n{_one_line(text)}\r\n" if is_raw else f"{_one_line(text)}\n").encode())
 
 
 async def read_stdin() -> bytes:

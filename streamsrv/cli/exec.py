@@ -1,10 +1,17 @@
 """`streamsrv exec`"""
 
+from contextlib import AbstractAsyncContextManager
+from functools import partial
+
 import click
 
+from ..client.jobs import ContainerJobs, run_words
 from ..client.podclient import PodClient
+from ..client.reconnecting import check_reconnect, despite_cuts, open_resuming
+from ..process import Process
 from . import console
 from .interactive import choose_stdio, interact, stream_options
+from .params import DURATION
 from .target import choose_container, client_command, client_options, container_option, pod_argument
 
 
@@ -13,11 +20,16 @@ from .target import choose_container, client_command, client_options, container_
     "streamsrv exec demo -- date",
     "streamsrv exec -it pod/demo -c main -- sh",
     "streamsrv exec -i -n shop db -- psql < schema.sql",
+    "streamsrv exec -i --reconnect 1m db -- pg_restore -d shop < shop.dump",
+    "streamsrv exec --job migrate-42 db -- ./migrate up",
 )
 @pod_argument
 @click.argument("argv", nargs=-1, metavar="-- COMMAND [ARG]...")
 @container_option
 @stream_options
+@click.option("--job", metavar="NAME", help="Run it as this job, or join the job if it exists.")
+@click.option("--detach", is_flag=True, help="Return once the job has started.")
+@click.option("--reconnect", type=DURATION, help="Ride out each cut for up to this long.")
 @client_options
 def command(
     client: PodClient,
@@ -27,19 +39,40 @@ def command(
     stdin: bool,
     tty: bool,
     quiet: bool,
+    job: str | None,
+    detach: bool,
+    reconnect: float | None,
 ) -> None:
     """Run a command in a container.
 
-    Exits with the command's exit code, or with 1 if the session ends without one.
+    Exits with the command's exit code, or with 1 if the session ends without one. --job,
+    --detach and --reconnect need streamsrv on the pod's node.
     """
     # Without `--`, the -c of `sh -c` would be parsed as --container.
     if not argv or list(argv) != click.get_current_context().meta["after_dashes"]:
         raise click.UsageError("put the command after --, as in: streamsrv exec POD -- ls -l")
+    if reconnect is not None:
+        check_reconnect(reconnect)
+        if detach:
+            raise click.UsageError("--reconnect cannot go with --detach")
+
+    def notice(text: str, is_raw: bool = False) -> None:
+        console.note(f"streamsrv: {text}", is_raw=is_raw)
 
     async def work() -> int | None:
-        pod, spec = await choose_container(client, target, container, quiet=quiet)
+        choose = partial(choose_container, client, target, container, quiet=quiet)
+        pod, spec = await (despite_cuts(choose, reconnect, notice) if reconnect else choose())
         stdio = choose_stdio(stdin=stdin, tty=tty, quiet=quiet)
-        async with client.command(pod, spec["name"], argv, stdio) as process:
+        jobs = ContainerJobs(client, pod, spec["name"])
+        opening: AbstractAsyncContextManager[Process]
+        if reconnect:
+            tell = partial(notice, is_raw=stdio.tty)
+            opening = open_resuming(jobs, argv, stdio, job, reconnect, tell)
+        elif job is not None or detach:
+            opening = jobs.open("run", run_words(job, argv, detach=detach), stdio)
+        else:
+            opening = client.command(pod, spec["name"], argv, stdio)
+        async with opening as process:
             code = await interact(process, stdio)
         if code and not quiet:
             console.note(f"command terminated with exit code {code}")

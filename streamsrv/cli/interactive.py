@@ -11,6 +11,7 @@ import trio
 
 from ..client.command import RemoteProcess
 from ..client.conversation import converse
+from ..process import Process
 from ..protocols.remotecommand import Stdio
 from ..tasks import STREAM_GONE, background
 from . import console
@@ -60,9 +61,10 @@ class DetachKeys:
         return typed.removesuffix(self._held)
 
 
-async def interact(process: RemoteProcess, stdio: Stdio, detach_keys: bytes = b"") -> int | None:
+async def interact(process: Process, stdio: Stdio, detach_keys: bytes = b"") -> int | None:
     """Connect the local streams to `process`. Return its exit code, or None on a detach."""
-    if stdio.stdin and not stdio.tty and not process.can_end_input:
+    needs_eof = stdio.stdin and not stdio.tty
+    if needs_eof and isinstance(process, RemoteProcess) and not process.can_end_input:
         console.note(f"warning: {process.protocol} cannot tell the command that its input ended")
     with ExitStack() as stack:
         async with background() as nursery:
@@ -85,9 +87,7 @@ async def _feed(keys: DetachKeys, session: trio.CancelScope, stdin: trio.abc.Sen
                 return await stdin.aclose()
 
 
-async def _follow_size(
-    process: RemoteProcess, stdio: Stdio, task_status: trio.TaskStatus[None]
-) -> None:
+async def _follow_size(process: Process, stdio: Stdio, task_status: trio.TaskStatus[None]) -> None:
     """Send the local terminal's size whenever it differs from the size last sent."""
     with trio.open_signal_receiver(signal.SIGWINCH) as changes:
         task_status.started()

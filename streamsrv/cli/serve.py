@@ -42,6 +42,12 @@ def duration_flag(name: str, help: str) -> Callable[[Any], Any]:
     return flag(name, help, type=DURATION, default=default)
 
 
+def count_flag(name: str, help: str, least: int = 1) -> Callable[[Any], Any]:
+    """Like `duration_flag`, for a number of things or of bytes."""
+    default = getattr(Settings, name.removeprefix("--").replace("-", "_"))
+    return flag(name, help, type=click.IntRange(least), default=default)
+
+
 _NAMES: dict[str, Any] = {"type": _CommaSeparated(), "multiple": True}
 
 
@@ -57,7 +63,7 @@ Examples:
 @flag("--listen", "The address to listen on.", default=Settings.listen, metavar="HOST:PORT")
 @flag(
     "--state-dir",
-    "The folder for certificates, the kubeconfig and container logs.",
+    "The folder for certificates, the kubeconfig, container logs and jobs.",
     type=FOLDER,
     default=default_state_dir,
     show_default="~/.local/state/streamsrv",
@@ -132,18 +138,17 @@ Examples:
     "Whether to tell the client that a pod refused a connection. kubectl exits when told.",
     **choice("quiet", "report"),
 )
-@flag(
-    "--max-sessions",
-    "Refuse new sessions while this many are open.",
-    type=click.IntRange(1),
-    default=Settings.max_sessions,
+@count_flag("--max-sessions", "Refuse new sessions while this many are open.")
+@count_flag(
+    "--buffer-budget", "The most bytes that all sessions together may hold in buffers.", 2**20
 )
-@flag(
-    "--buffer-budget",
-    "The most bytes that all sessions together may hold in buffers.",
-    type=click.IntRange(2**20),
-    default=Settings.buffer_budget,
-)
+@flag("--no-builtins", "Turn off jobs, and every other streamsrv:VERB command.", is_flag=True)
+@count_flag("--max-jobs", "Refuse new jobs while this many are kept, finished ones included.")
+@count_flag("--max-jobs-per-pod", "The same for each pod.")
+@count_flag("--job-spool-size", "The most bytes of one job's output that are kept.", 2**16)
+@count_flag("--job-spool-per-pod", "The same for all jobs of one pod.", 2**16)
+@count_flag("--job-spool-total", "The same for all jobs.", 2**16)
+@duration_flag("--job-retention", "How long a finished job is kept, and so cannot run again.")
 @duration_flag("--shutdown-grace", "How long sessions may continue after SIGTERM.")
 @flag("--audit-log", "Append a JSON line here for each session start, end and refusal.", type=FILE)
 @flag("--record-dir", "Record terminal sessions here as asciicast files.", type=FOLDER)

@@ -1,4 +1,4 @@
-"""`streamsrv worker`: the child process that `streamsrv serve` starts. It is not for users."""
+"""`streamsrv worker` and `streamsrv holder`: the children of `streamsrv serve`. Not for users."""
 
 import gc
 import os
@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING
 import click
 import trio
 
-from ..api.access import Reviewer
 from ..control import messages
 from ..control.runtime import RemoteRuntime
 from ..control.socket import ControlSocket
@@ -18,19 +17,20 @@ from ..errors import ConfigError
 from ..observe.logqueue import configure_logging
 from ..runtime.base import Runtime
 from ..runtime.oci.scratch import clean_up
-from ..server.supervised import SupervisedWorker
 from ..tasks import background
 from ..unix.parent import continue_when_parent_dies
 
 if TYPE_CHECKING:
+    from ..api.access import Reviewer
     from ..cluster.api import ApiClient
 
 _STDIN, _STDOUT, _STDERR = range(3)
 
 
-@click.command("worker", hidden=True)
-def command() -> None:
-    """Serve connections for the `streamsrv serve` that started this process."""
+@click.command(hidden=True)
+@click.pass_context
+def command(context: click.Context) -> None:
+    """Serve connections, or hold the jobs, for the `streamsrv serve` that started this process."""
     if not stat.S_ISSOCK(os.fstat(_STDIN).st_mode):
         raise ConfigError("a worker is started by streamsrv serve, not by hand")
     for number in signal.SIGHUP, signal.SIGINT, signal.SIGTERM:
@@ -39,10 +39,10 @@ def command() -> None:
     with socket.socket(fileno=os.dup(_STDIN)) as sock:
         with open(os.devnull) as null:
             os.dup2(null.fileno(), _STDIN)  # so that no child inherits the socket
-        trio.run(_serve, sock)
+        trio.run(_serve, sock, context.info_name == "holder")
 
 
-async def _serve(sock: socket.socket) -> None:
+async def _serve(sock: socket.socket, is_holder: bool) -> None:
     async def ignore(message: messages.Message) -> None:
         pass
 
@@ -56,14 +56,22 @@ async def _serve(sock: socket.socket) -> None:
         hello = messages.Hello([messages.VERSION])
         config, descriptors = await control.call_for_descriptors(hello, messages.WorkerConfig)
         log = configure_logging(config.options.log_format, config.options.log_level, _STDOUT)
-        worker = SupervisedWorker(control, config, log)
-        cluster = _make_cluster_client(config.options)
-        runtime, reviewer = _make_runtime(config, control, cluster), _make_reviewer(cluster)
-        await worker.run(runtime, reviewer, descriptors, on_ready)
+        if is_holder:  # each role imports only its own half of the server, to save memory
+            from ..server.holder import JobHolder
+
+            ledger = (holder := JobHolder(control, config, log)).ledger
+            await holder.run(_make_runtime(config, control, None), on_ready)
+        else:
+            from ..server.supervised import SupervisedWorker
+
+            ledger = (worker := SupervisedWorker(control, config, log)).ledger
+            cluster = _make_cluster_client(config.options)
+            runtime, reviewer = _make_runtime(config, control, cluster), _make_reviewer(cluster)
+            await worker.run(runtime, reviewer, descriptors, on_ready)
         with trio.move_on_after(1):
             await control.drain()
         if control.closed.is_set():
-            worker.ledger.audit_unreported()
+            ledger.audit_unreported()
             if config.scratch:
                 await clean_up(config.scratch, None)
 
@@ -100,7 +108,7 @@ def _make_cluster_client(options: messages.WorkerOptions) -> "ApiClient | None":
     return ApiClient.from_kubeconfig(options.cluster_kubeconfig)
 
 
-def _make_reviewer(cluster: "ApiClient | None") -> Reviewer | None:
+def _make_reviewer(cluster: "ApiClient | None") -> "Reviewer | None":
     if not cluster:
         return None
     from ..cluster.reviews import ClusterReviewer

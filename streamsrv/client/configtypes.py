@@ -9,24 +9,24 @@ from ..errors import ConfigError
 _Text = str | None
 
 
-class _Entry(msgspec.Struct, rename="kebab"):
+class _Fields(msgspec.Struct, rename="kebab"):
     """The base of the records below, whose keys have hyphens."""
 
 
-class _Named(_Entry):
+class _Named(_Fields):
     """An entry of a plugin's `env`."""
 
     name: str
     value: _Text = None
 
 
-class _Extension(_Entry):
+class _Extension(_Fields):
     """An entry of a cluster's `extensions`."""
 
     name: str
 
 
-class _ClusterFields(_Entry):
+class _ClusterFields(_Fields):
     """A `cluster`."""
 
     server: _Text = None
@@ -38,7 +38,7 @@ class _ClusterFields(_Entry):
     extensions: list[_Extension] | None = None
 
 
-class _Plugin(_Entry):
+class _Plugin(_Fields):
     """A user's `exec`."""
 
     command: _Text = None
@@ -46,13 +46,13 @@ class _Plugin(_Entry):
     env: list[_Named] | None = None
 
 
-class _AuthProvider(_Entry):
+class _AuthProvider(_Fields):
     """A user's `auth-provider`."""
 
     config: dict[str, _Text] | None = None
 
 
-class _UserFields(_Entry):
+class _UserFields(_Fields):
     """A `user`."""
 
     client_certificate: _Text = None
@@ -68,7 +68,7 @@ class _UserFields(_Entry):
     exec: _Plugin | None = None
 
 
-class _SectionFields(_Entry):
+class _SectionFields(_Fields):
     """An entry of `clusters`, `users` or `contexts`."""
 
     cluster: _ClusterFields | None = None
@@ -76,7 +76,7 @@ class _SectionFields(_Entry):
     context: dict[str, Any] | None = None
 
 
-class _Config(_Entry):
+class _Config(_Fields):
     """The whole file."""
 
     clusters: list[_SectionFields | None] | None = None

@@ -14,6 +14,7 @@ from typing import Literal
 import msgspec
 
 from ..certs.contexts import Identity
+from ..jobs.calls import AnyCall
 from ..observe.ledger import Ending, Usage
 from ..pods import Container, Pod
 from ..protocols.remotecommand import Stdio, Stream, TerminalSize
@@ -163,6 +164,19 @@ class RedeemToken(Message, frozen=True):
     """A worker's call, with the segments of a URL's path. Reply: `StreamingCall`."""
 
     segments: list[str]
+
+
+# Named jobs. To the supervisor, the job holder is one more worker, which has no listening sockets.
+
+
+class ConnectToHolder(Message, frozen=True):
+    """A worker's call, which the supervisor passes on. Reply: None, with a socket to the holder."""
+
+
+class CallJobTable(Message, frozen=True):
+    """A worker's call on that socket. Reply: that of `call`."""
+
+    call: AnyCall
 
 
 # A worker's use of the supervisor's local pods. The worker chooses each `handle`.

@@ -16,7 +16,7 @@ logger = logging.getLogger(__name__)
 
 MAX_MESSAGE = 1024  # characters
 
-# Every line has all of these fields and those of `_NO_DETAILS`, in this order.
+# Every line has all of these fields and those of `_NO_DETAILS` and `job`, in this order.
 _REQUEST_FIELDS = (
     *("peer", "id", "user", "groups", "verb", "namespace", "pod", "container"),
     *("command", "ports", "transport", "protocol"),
@@ -42,7 +42,7 @@ def audit_line(request: Request, outcome: str, message: str = "", **details: obj
     fields = {name: getattr(request, name) for name in _REQUEST_FIELDS}
     time = datetime.now(UTC).isoformat(timespec="microseconds").replace("+00:00", "Z")
     line = {"time": time, **fields, "outcome": outcome, **_NO_DETAILS, **details}
-    line["message"] = message[:MAX_MESSAGE]
+    line |= {"message": message[:MAX_MESSAGE], "job": request.job}
     return AuditLine(json.dumps(line).encode() + b"\n", f"the {outcome} line of {request.id}")
 
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from ..request import Request
 
 SESSION_VERBS = ("exec", "attach", "run", "portforward", "logs")
+JOB_VERB = "job"  # a named job is admitted and audited as a session is, but has limits of its own
 METRICS_CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
 
@@ -29,6 +30,7 @@ class Usage:
 
     tasks: int = 0
     buffer_bytes: int = 0
+    spool_bytes: int = 0
 
 
 class Ledger(ABC):

@@ -61,6 +61,10 @@ class Metrics(Collector):
         self.buffer_budget = gauge("buffer_budget_bytes", "The value of --buffer-budget.")
         self.dropped_log_lines = counter("dropped_log_lines", "Lines that stderr did not take.")
 
+        self.jobs = counter("jobs", "Named jobs that have ended.", "outcome")
+        self.running_jobs = gauge("running_jobs", "Named jobs that are running.")
+        self.spool_bytes = gauge("job_spool_bytes", "The output that is kept for all jobs.")
+
         self.workers = gauge("workers", "Worker processes, old ones included.")
         self.worker_restarts = counter("worker_restarts", "Workers that were lost.", "cause")
         self.reloads = counter("reloads", "Reloads that have ended.", "outcome")
@@ -82,6 +86,7 @@ class Metrics(Collector):
         for metric, values in (
             (self.refusals, _REFUSAL_REASONS),
             (self.worker_restarts, ("died", "frozen")),
+            (self.jobs, ("completed", "failed")),
             (self.reloads, ("completed", "failed")),
             (self.cri_fallbacks, ("Exec", "Attach", "PortForward")),
         ):

@@ -56,12 +56,12 @@ class RefusalAudit:
         self._omitted.clear()
 
 
-def cut(request: Request) -> Request:
+def cut(request: Request, most: int = _MAX_COMMAND) -> Request:
     """Shorten a long command, and add a word that says so. Cutting again changes nothing."""
-    if (size := _size(request.command)) <= _MAX_COMMAND:
+    if (size := _size(request.command)) <= most:
         return request
     mark = f"[cut: the command had {size} characters]"
-    kept, room = [], _MAX_COMMAND - _size([mark])
+    kept, room = [], most - _size([mark])
     for word in request.command:
         if room <= 1:
             break

@@ -14,7 +14,7 @@ from ..settings import Settings
 from ..tasks import background
 from .audit import audit_line, ending_line
 from .auditqueue import AuditQueue, open_audit_queue
-from .ledger import SESSION_VERBS, Ending, Ledger, Usage
+from .ledger import JOB_VERB, SESSION_VERBS, Ending, Ledger, Usage
 from .metrics import Metrics
 from .refusals import RefusalAudit
 
@@ -46,13 +46,16 @@ class ServerLedger(Ledger):
         self._audit = audit
         self._refusals = refusals
         self._sessions: dict[str, _OpenSession] = {}
+        self._job_ids: set[str] = set()  # those of `_sessions` that are named jobs
 
     async def admit(self, request: Request) -> None:
-        if len(self._sessions) >= self._max_sessions:
+        if request.verb == JOB_VERB:
+            self._job_ids.add(request.id)
+        elif len(self._sessions) - len(self._job_ids) >= self._max_sessions:
             raise Refused(429, f"too many sessions: the limit is {self._max_sessions}")
         self._sessions[request.id] = _OpenSession(request, trio.current_time())
         if self._audit and (why := await self._audit.write(audit_line(request, "started"))):
-            self._sessions.pop(request.id, None)
+            self.release(request.id)
             raise Refused(503, f"the audit log cannot be written: {why}")
 
     def record_start(self, session_id: str, seconds: float) -> None:
@@ -70,8 +73,11 @@ class ServerLedger(Ledger):
         if not (session := self._sessions.get(session_id)) or session.has_ended:
             return
         request, session.has_ended = session.request, True
-        labels = request.verb, request.transport, request.protocol, ending.outcome
-        self.metrics.sessions.labels(*labels).inc()
+        if request.verb == JOB_VERB:
+            self.metrics.jobs.labels(ending.outcome).inc()
+        else:
+            labels = request.verb, request.transport, request.protocol, ending.outcome
+            self.metrics.sessions.labels(*labels).inc()
         if self._audit:
             self._audit.add(ending_line(request, ending))
         logger.log(
@@ -83,6 +89,7 @@ class ServerLedger(Ledger):
 
     def release(self, session_id: str) -> None:
         self._sessions.pop(session_id, None)
+        self._job_ids.discard(session_id)
 
     def abandon(self, session_id: str, why: str) -> None:
         """Fail and release a session whose worker has died, with the bytes that it had reported."""
@@ -114,6 +121,8 @@ class ServerLedger(Ledger):
         active = Counter(s.request.verb for s in self._sessions.values() if not s.has_ended)
         for verb in SESSION_VERBS:
             self.metrics.active.labels(verb).set(active[verb])
+        self.metrics.running_jobs.set(active[JOB_VERB])
+        self.metrics.spool_bytes.set(usage.spool_bytes)
         self.metrics.tasks.set(usage.tasks)
         self.metrics.buffer_bytes.set(usage.buffer_bytes)
         return await self.metrics.render()

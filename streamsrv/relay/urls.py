@@ -10,7 +10,7 @@ from ..errors import NotFound, Refused, StreamError, Unavailable
 from ..observe.serverledger import ServerLedger
 from ..protocols.grpc import Code
 from ..protocols.remotecommand import Stdio
-from ..request import Request, StreamingCall, check_command
+from ..request import Request, StreamingCall, check_command, is_builtin
 from ..runtime.cri import api_pb2 as api
 from ..runtime.cri.rpc import M
 from ..settings import Settings
@@ -38,6 +38,7 @@ class StreamingUrls:
         self._may_fall_back = settings.cri_fallback == "allow" or (
             settings.cri_fallback == "auto" and not is_observed
         )
+        self._has_builtins = not settings.no_builtins
         self._base = base
         self._tokens = tokens
         self._ledger = ledger
@@ -46,7 +47,9 @@ class StreamingUrls:
     async def answer(self, method: str, message: bytes) -> bytes | None:
         """The encoded response to one of `METHODS`, or None if the runtime is to give it."""
         call = _parse_call(method, message)
-        timeout = FALLBACK_AFTER if self._may_fall_back else REFUSAL_AFTER
+        needs_worker = self._has_builtins and is_builtin(call.request.command)
+        may_fall_back = self._may_fall_back and not needs_worker
+        timeout = FALLBACK_AFTER if may_fall_back else REFUSAL_AFTER
         why = f"no worker answered within {timeout} s"
         with trio.move_on_after(timeout):
             try:
@@ -56,8 +59,9 @@ class StreamingUrls:
             else:
                 url = self._base + self._tokens.issue(call)
                 return api.UrlResponse(url=url).SerializeToString()
-        if not self._may_fall_back:
-            why += ", and streamsrv lets no session bypass it (--cri-fallback)"
+        if not may_fall_back:
+            if not needs_worker:
+                why += ", and streamsrv lets no session bypass it (--cri-fallback)"
             self._ledger.record_refusal(call.request, "unavailable", why)
             raise Unavailable(why)
         self._ledger.metrics.cri_fallbacks.labels(method).inc()

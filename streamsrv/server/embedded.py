@@ -1,14 +1,16 @@
 """`open_server`: a whole server in the caller's process, with one worker and no helpers."""
 
 from collections.abc import AsyncIterator
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from contextlib import asynccontextmanager
 
 import trio
 
+from ..jobs.table import open_job_table
 from ..request import StreamingCall
 from ..runtime.base import Runtime
 from ..settings import Settings
 from ..tasks import background
+from ..transport.budget import Budget
 from .lifecycle import Resources, Server, open_resources, serving
 from .state import lock_state
 from .worker import Worker, open_worker
@@ -53,10 +55,17 @@ async def _open_server(runtime: Runtime, settings: Settings) -> AsyncIterator[Se
                     yield server
 
 
-def open_own_worker(resources: Resources, runtime: Runtime) -> AbstractAsyncContextManager[Worker]:
-    """A worker that uses `resources` directly, with no control socket between them."""
+@asynccontextmanager
+async def open_own_worker(resources: Resources, runtime: Runtime) -> AsyncIterator[Worker]:
+    """A worker that uses `resources` and a job table directly, with no control socket between."""
 
     async def redeem(segments: list[str]) -> StreamingCall:
         return resources.tokens.redeem(segments)
 
-    return open_worker(resources.settings, runtime, resources.ledger, resources.trust.owner, redeem)
+    settings, ledger, owner = resources.settings, resources.ledger, resources.trust.owner
+    budget = Budget(settings.buffer_budget)
+    async with open_job_table(settings, runtime, ledger, budget) as table:
+        ledger.metrics.spool_bytes.set_function(lambda: table.spool_bytes)
+        async with open_worker(settings, runtime, ledger, owner, redeem, budget, table) as worker:
+            yield worker
+        await table.fail_all("the server has shut down")

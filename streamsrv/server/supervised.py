@@ -10,15 +10,18 @@ import trio
 
 from ..api.access import Reviewer
 from ..control import messages
+from ..control.heartbeat import keep_beating
+from ..control.jobs import RemoteJobs
 from ..control.ledger import RemoteLedger
 from ..control.runtime import RemoteRuntime
 from ..control.socket import ControlSocket
-from ..errors import StreamError
+from ..observe.ledger import Usage
 from ..observe.logqueue import LogQueue
 from ..request import StreamingCall
 from ..runtime.base import Runtime
 from ..tasks import background
-from .worker import Worker, open_worker
+from ..transport.budget import Budget
+from .worker import open_worker
 
 logger = logging.getLogger(__name__)
 
@@ -50,10 +53,13 @@ class SupervisedWorker:
         self._lock: int | None = descriptors[0]
         async with background() as services:
             await services.start(runtime.run)
-            opening = open_worker(settings, runtime, self.ledger, owner, self._redeem, reviewer)
+            budget, jobs = Budget(settings.buffer_budget), RemoteJobs(self._control, services)
+            opening = open_worker(
+                settings, runtime, self.ledger, owner, self._redeem, budget, jobs, reviewer
+            )
             async with opening as self._worker, background() as self._orders:
                 self._worker.accept([socket.socket(fileno=fd) for fd in descriptors[1:]])
-                self._orders.start_soon(self._keep_beating, self._worker)
+                self._orders.start_soon(keep_beating, self._control, self._usage, budget, self._log)
                 self._control.on_message = self._handle
                 on_ready()
                 self._control.notify(messages.Ready())
@@ -62,6 +68,9 @@ class SupervisedWorker:
                 self._worker.sessions.stop_admitting()
                 await self._stop_listening()
                 await self._worker.sessions.fail_all(_KILLED)
+
+    def _usage(self) -> Usage:
+        return self._worker.sessions.usage
 
     async def _handle(self, message: messages.Message) -> None:
         match message:
@@ -98,12 +107,3 @@ class SupervisedWorker:
             messages.RedeemToken(segments), StreamingCall
         )
         return call
-
-    async def _keep_beating(self, worker: Worker) -> None:
-        while True:
-            with suppress(StreamError):
-                beat = messages.Heartbeat(worker.sessions.usage, self._log.dropped)
-                used_by_others = await self._control.call(beat, int)
-                budget = self._config.settings.buffer_budget
-                worker.sessions.budget.limit = max(0, budget - used_by_others)
-            await trio.sleep(messages.HEARTBEAT_INTERVAL)

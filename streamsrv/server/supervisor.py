@@ -17,6 +17,7 @@ from ..runtime.base import Runtime
 from ..settings import Settings
 from ..tasks import Notifier, background
 from ..unix.children import as_subreaper, own_children
+from .holderkeeper import HolderKeeper
 from .lifecycle import Server, open_resources, serving
 from .scratch import open_scratch_root
 from .systemd import ServiceManager
@@ -44,6 +45,7 @@ class Supervisor:
         self._service_manager = service_manager
         self._workers: set[WorkerProcess] = set()
         self._current: WorkerProcess | None = None
+        self._holder = HolderKeeper()
         self._reload_wanted = False
         self._replacing = trio.CancelScope()
         self._changed = Notifier()
@@ -73,8 +75,10 @@ class Supervisor:
                 resources, self.state_lock, options, self._log, runtime, scratch
             )
             self._metrics: Metrics = resources.ledger.metrics
-            self._metrics.worker_pids = lambda: [worker.pid for worker in self._workers.copy()]
+            self._metrics.worker_pids = self._child_pids
             self._nursery = await stack.enter_async_context(background())
+            self._drain_timeout = settings.drain_timeout
+            self._nursery.start_soon(self._holder.run, self._host, settings.state_dir)
             try:
                 self._current = await self._start_worker()
             except StreamError as error:
@@ -106,10 +110,13 @@ class Supervisor:
             worker.dismiss(messages.StopAdmitting())
         with grace:
             await self._wait_until_no_workers()
+            await self._holder.wait_until_idle()
         for worker in self._workers:
             worker.control.notify(messages.FailSessions())
-        with trio.move_on_after(_EXIT_TIMEOUT):
-            await self._wait_until_no_workers()
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(self._holder.shut_down, self._drain_timeout)
+            with trio.move_on_after(_EXIT_TIMEOUT):
+                await self._wait_until_no_workers()
 
     async def _keep_replacing(self) -> None:
         pause = _FIRST_RETRY
@@ -137,6 +144,7 @@ class Supervisor:
             if len(self._workers) >= MAX_WORKERS and self._current:
                 raise StreamError(f"{MAX_WORKERS} workers still have sessions, which is the limit")
             self._make_current(await self._start_worker())
+            self._holder.reload()
             level, outcome, status = logging.INFO, "completed", "reloaded"
         except StreamError as error:
             level, outcome, status = logging.ERROR, "failed", f"cannot reload: {error}"
@@ -152,7 +160,7 @@ class Supervisor:
 
     async def _start_worker(self) -> WorkerProcess:
         try:
-            worker = WorkerProcess(self._host.handle)
+            worker = WorkerProcess(self._handle)
         except OSError as error:
             raise StreamError(f"the worker could not start: {error.strerror}") from None
         self._workers.add(worker)
@@ -163,6 +171,14 @@ class Supervisor:
             raise StreamError(f"the worker {worker.failure}")
         logger.info("worker %d is ready", worker.pid)
         return worker
+
+    async def _handle(self, worker: WorkerProcess, message: messages.Message) -> object:
+        if isinstance(message, messages.ConnectToHolder):
+            return await self._holder.connect()
+        return await self._host.handle(worker, message)
+
+    def _child_pids(self) -> set[int]:
+        return {child.pid for child in (*self._workers.copy(), self._holder.process) if child}
 
     async def _run_worker(self, worker: WorkerProcess) -> None:
         try:
@@ -201,5 +217,5 @@ class Supervisor:
             task_status.started()
             async for _ in exits:
                 with suppress(OSError):
-                    for pid in own_children() - {worker.pid for worker in self._workers}:
+                    for pid in own_children() - self._child_pids():
                         os.waitpid(pid, os.WNOHANG)

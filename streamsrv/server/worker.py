@@ -14,6 +14,7 @@ from ..api.streaming import Streaming
 from ..certs.contexts import Identity
 from ..errors import Refused, Unavailable, describe
 from ..http.server import HttpServer
+from ..jobs.calls import Jobs
 from ..observe.ledger import Ledger
 from ..relay.tokens import PendingRequest
 from ..request import StreamingCall
@@ -114,13 +115,15 @@ async def open_worker(
     ledger: Ledger,
     owner: Identity,
     redeem: RedeemToken,
+    budget: Budget,
+    named_jobs: Jobs,
     reviewer: Reviewer | None = None,
 ) -> AsyncIterator[Worker]:
     """Leaving the block cuts the connections that are left, and then hangs up their jobs."""
     async with background() as jobs, background() as connections:
         index = PodIndex(runtime)
-        sessions = Sessions(ledger, Budget(settings.buffer_budget), settings.idle_timeout)
-        streaming = Streaming(settings, runtime, index, sessions, jobs)
+        sessions = Sessions(ledger, budget, settings.idle_timeout)
+        streaming = Streaming(settings, runtime, index, sessions, jobs, named_jobs)
         worker = Worker(streaming, Access(settings, owner, reviewer), ledger, redeem, connections)
         connections.start_soon(index.keep_current)
         connections.start_soon(sessions.keep_sweeping)

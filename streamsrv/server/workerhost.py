@@ -84,8 +84,10 @@ class WorkerHost:
         if not (loan := self._loans.pop(worker, None)):
             return
         for session_id in loan.ledger.session_ids:
-            self._ledger.abandon(session_id, f"the worker {worker.failure or 'has exited'}")
+            self._ledger.abandon(session_id, f"{worker.title} {worker.failure or 'has exited'}")
         policy = DISCONNECT_SIGNALS[self._resources.settings.on_disconnect]
+        if worker.role == "holder":  # its jobs will be reported as failed, so they must not go on
+            policy = signal.SIGKILL
         if loan.runtime:
             await loan.runtime.close_all(policy)
         if loan.scratch:
@@ -101,7 +103,7 @@ class WorkerHost:
         config = messages.WorkerConfig(
             resources.settings, self._options, resources.trust.owner, scratch
         )
-        listeners = (listener.fileno() for listener in resources.listeners)
+        listeners = [each.fileno() for each in resources.listeners if worker.role == "worker"]
         return WithDescriptors.copying(config, [self._lock, *listeners])
 
     def _total_usage(self) -> Usage:
@@ -109,4 +111,5 @@ class WorkerHost:
         return Usage(
             trio.lowlevel.current_statistics().tasks_living + sum(u.tasks for u in usages),
             sum(usage.buffer_bytes for usage in usages),
+            sum(usage.spool_bytes for usage in usages),
         )

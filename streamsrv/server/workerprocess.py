@@ -29,7 +29,7 @@ _MAX_START_OUTPUT = 4096
 
 # `-P` keeps the current folder off the module path, unless this very package was found there.
 _IN_CURRENT_FOLDER = sys.path[:1] == [str(Path(__file__).parents[2])]
-COMMAND = [sys.executable, *([] if _IN_CURRENT_FOLDER else ["-P"]), "-m", "streamsrv", "worker"]
+COMMAND = [sys.executable, *([] if _IN_CURRENT_FOLDER else ["-P"]), "-m", "streamsrv"]
 
 WorkerState = Literal["starting", "serving", "leaving", "ended"]
 WorkerEvent = Literal["ready", "dismiss", "exit"]
@@ -51,8 +51,12 @@ class WorkerProcess:
     """
 
     def __init__(
-        self, on_message: Callable[["WorkerProcess", messages.Message], Awaitable[object]]
+        self,
+        on_message: Callable[["WorkerProcess", messages.Message], Awaitable[object]],
+        role: Literal["worker", "holder"] = "worker",
     ):
+        self.role = role
+        self.title = "the job holder" if role == "holder" else "the worker"
         self.lifetime = StateMachine(WORKER)
         self.failure = ""  # once it has ended, what went wrong, if anything did
         self.was_ready = False
@@ -64,7 +68,7 @@ class WorkerProcess:
         with theirs:
             try:
                 self._child = subprocess.Popen(
-                    COMMAND,
+                    [*COMMAND, role],
                     stdin=theirs.fileno(),
                     stdout=sys.stderr.fileno(),
                     stderr=subprocess.PIPE,
@@ -74,7 +78,7 @@ class WorkerProcess:
                 ours.close()
                 raise
         self.pid = self._child.pid
-        self.control = ControlSocket(ours, "the worker", self._handle)
+        self.control = ControlSocket(ours, self.title, self._handle)
 
     def dismiss(self, order: messages.Retire | messages.StopAdmitting) -> None:
         self.lifetime.handle("dismiss")

@@ -4,6 +4,7 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from typing import Protocol
 
 import trio
 
@@ -21,7 +22,7 @@ from ..transport.channel import Channel
 from ..transport.link import Buffer
 from ..transport.turns import wait_for_turn
 from .buffers import JobBuffers
-from .job import Job, WriteNowait
+from .job import JobClient, WriteNowait
 from .outcomes import Disconnected, Outcome
 from .sessions import Session
 from .states import ATTACHMENT, AttachmentEvent
@@ -48,6 +49,27 @@ class ClientStreams:
     closed_cleanly: Callable[[], bool] = lambda: False
 
 
+class Attachable(Protocol):
+    """What an attachment needs of a job, or of a built-in command. `Job` describes each member."""
+
+    error_context: str
+    is_shared: bool
+    input_ended: trio.Event
+
+    @property
+    def has_terminal(self) -> bool: ...
+
+    async def start(self, client: JobClient, size: TerminalSize | None) -> bool: ...
+
+    def cancel_start(self) -> None: ...
+
+    async def wait_exited(self) -> None: ...
+
+    async def wait_input_read(self) -> None: ...
+
+    async def detach(self) -> None: ...
+
+
 class Attachment:
     """One client's part in a job. `states.ATTACHMENT` is its lifetime.
 
@@ -56,7 +78,7 @@ class Attachment:
     """
 
     def __init__(
-        self, session: Session, streams: ClientStreams, job: Job, settings: Settings
+        self, session: Session, streams: ClientStreams, job: Attachable, settings: Settings
     ) -> None:
         self._session = session
         self._streams = streams
@@ -99,10 +121,9 @@ class Attachment:
                 await recording.aclose()
 
     async def _start(self) -> AttachmentEvent:
-        size, settings, request = await self._first_size(), self._settings, self._session.request
-        if (self._has_terminal or self._job.has_terminal) and (folder := settings.record_dir):
-            self._recording = Recording(folder, request, with_input=settings.record_input)
-            await self._recording.start(size)
+        size = await self._first_size()
+        if self._has_terminal or self._job.has_terminal:
+            await self.start_recording(size)
         if isinstance(self._session.outcome, Failed):
             return "fail"
         async with background() as nursery:
@@ -155,6 +176,13 @@ class Attachment:
 
     def open_buffers(self) -> JobBuffers:
         return JobBuffers(self._session.budget)
+
+    async def start_recording(self, size: TerminalSize | None) -> None:
+        settings, request = self._settings, self._session.request
+        if settings.record_dir and not self._recording:
+            folder, with_input = settings.record_dir, settings.record_input
+            self._recording = Recording(folder, request, with_input=with_input)
+            await self._recording.start(size)
 
     async def send_output(self, stream: Stream, data: bytes | bytearray) -> int | None:
         """Once the session has ended, output is dropped, so that the command never blocks on it."""

@@ -22,10 +22,14 @@ class JobBuffers(Account):
         for stream in process.stdin, process.stdout, process.stderr:
             if isinstance(stream, Channel):  # the command is behind the runtime's streaming URL
                 stream.charge_connection_to(budget)
-            if isinstance(stream, PipeReader):
-                stream.read_size = budget.read_size
             if isinstance(stream, Pipe):
-                stream.on_busy = partial(self._grow, stream, budget, nursery)
+                self.adopt_pipe(stream, nursery)
+
+    def adopt_pipe(self, pipe: Pipe, nursery: trio.Nursery) -> None:
+        if budget := self.budget:
+            pipe.on_busy = partial(self._grow, pipe, budget, nursery)
+            if isinstance(pipe, PipeReader):
+                pipe.read_size = budget.read_size
 
     def _grow(self, pipe: Pipe, budget: Budget, nursery: trio.Nursery) -> None:
         """A large pipe only adds speed, so it must leave half of the budget free."""

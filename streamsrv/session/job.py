@@ -37,6 +37,9 @@ class JobClient(Protocol):
     def open_buffers(self) -> JobBuffers:
         """An account on the buffer budget, which the job closes."""
 
+    async def start_recording(self, size: TerminalSize | None) -> None:
+        """The output is a terminal's, so record it if the server records those."""
+
     async def send_output(self, stream: Stream, data: bytes | bytearray) -> int | None:
         """The job reads no more of `stream` until this returns, and then at most the result."""
 

@@ -40,8 +40,8 @@ def clients(server):
 def test_the_public_names():
     """Adding one is a promise for every later release."""
     assert " ".join(streamsrv.__all__) == (
-        "Client ConfigError Container NotFound Pod Process Refused Result Runtime Server Settings "
-        "Stdio StreamError TerminalSize Unavailable Unsupported open_server"
+        "Client ConfigError Container JobInfo NotFound Pod Process Refused Result Runtime Server "
+        "Settings Stdio StreamError TerminalSize Unavailable Unsupported open_server"
     )
     assert streamsrv.testing.__all__ == ["Call", "FakeCluster", "check_runtime"]
     manual = (ROOT / "docs/library.md").read_text()
@@ -49,7 +49,8 @@ def test_the_public_names():
         for name in module.__all__:
             assert inspect.getdoc(getattr(module, name))
             assert re.search(rf"`(await )?{name}\b", manual)
-    for kind, names in ((Client, "exec run"), (FakeCluster, "add_pod calls script")):
+    methods = "attach_job exec kill_job list_jobs remove_job run start_job wait_job"
+    for kind, names in ((Client, methods), (FakeCluster, "add_pod calls script")):
         assert [name for name in dir(kind) if name[0] != "_"] == names.split()
 
 

@@ -59,7 +59,15 @@ class ServerView:
     @property
     def workers(self):
         """The pids of the worker processes, oldest first."""
-        return [pid for pid in _children(self.pid) if _read(pid, "cmdline").endswith("\0worker\0")]
+        return self._in_role("worker")
+
+    @property
+    def holder(self):
+        """The pid of the job holder, if one runs."""
+        return next(iter(self._in_role("holder")), None)
+
+    def _in_role(self, role):
+        return [pid for pid in _children(self.pid) if _read(pid, "cmdline").endswith(f"\0{role}\0")]
 
     @property
     def worker(self):
@@ -69,7 +77,7 @@ class ServerView:
 
     @property
     def pids(self):
-        return [self.pid, *self.workers]
+        return [self.pid, *self.workers, *self._in_role("holder")]
 
     @property
     def memory(self):

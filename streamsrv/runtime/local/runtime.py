@@ -3,7 +3,6 @@
 import logging
 import shutil
 import signal
-import uuid
 from collections.abc import AsyncIterator, Collection, Iterable, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from datetime import UTC, datetime
@@ -14,7 +13,7 @@ import msgspec
 import trio
 
 from ...errors import NotFound
-from ...pods import Container, Pod
+from ...pods import Container, Pod, uid_of
 from ...process import Process
 from ...protocols.remotecommand import Stdio
 from ...tasks import Notifier, background
@@ -167,7 +166,8 @@ class ProcessRuntime(Runtime):
         if manifest.metadata.uid:  # so that a later pod of the same name does not inherit the logs
             logs = logs.with_name(f"{logs.name[:180]}_{manifest.metadata.uid}")
         else:
-            metadata = msgspec.structs.replace(manifest.metadata, uid=str(uuid.uuid4()))
+            uid = uid_of(Pod(manifest.metadata.name, (), namespace=manifest.metadata.namespace))
+            metadata = msgspec.structs.replace(manifest.metadata, uid=uid)
             manifest = msgspec.structs.replace(manifest, metadata=metadata)
         pod = _LocalPod(self._context, manifest, logs)
         self._pods[manifest.key] = pod

@@ -1,0 +1,1 @@
+"""Built-in commands: an exec whose first word is `streamsrv:VERB` is answered by the server."""

@@ -1,0 +1,184 @@
+"""A worker's ends of a named job's streams: reading its spool, and writing to its input."""
+
+import zlib
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from contextlib import asynccontextmanager, closing
+from dataclasses import dataclass
+from pathlib import Path
+
+import trio
+
+from .. import limits
+from ..errors import StreamError
+from ..jobs import calls
+from ..jobs.calls import InputState, Jobs, JobStatus, Reader
+from ..jobs.store import JobFolder
+from ..protocols.remotecommand import Stream
+from ..session.buffers import JobBuffers
+from ..tasks import STREAM_GONE, background
+from ..transport.budget import Account, Budget
+from ..unix.pipes import PipeWriter
+
+_FIRST_READ = 64 * limits.KiB
+_RECENT = 256 * limits.KiB
+
+# Sends the output at an offset. It may return how much to read next.
+SendOutput = Callable[[Stream, int, bytes | bytearray], Awaitable[int | None]]
+ReportGap = Callable[[Stream, int], Awaitable[None]]
+
+
+@dataclass(frozen=True)
+class JobHandle:
+    """One job, as a session sees it. It holds nothing that must be released."""
+
+    jobs: Jobs
+    status: JobStatus  # as it was when the job was found
+    session_id: str
+    state_dir: Path
+    budget: Budget
+
+    @property
+    def recent_offset(self) -> int:
+        """Where the replay begins for a terminal that joins a terminal job."""
+        return max(0, self.status.stdout_bytes - _RECENT) if self.status.tty else 0
+
+    @property
+    def is_rejoined(self) -> bool:
+        """Whether the job was there before this session asked for it."""
+        return self.status.started_by != self.session_id
+
+    async def exit_code(self) -> int:
+        """Wait for the job's result. Raises `StreamError` if it has failed."""
+        return _code_of(await self._wait_for_end())
+
+    async def _wait_for_end(self) -> JobStatus:
+        while (status := await self.jobs.call(calls.WaitForEnd(self.status.id))).state == "running":
+            pass
+        return status
+
+    async def copy_outputs(
+        self, offsets: Mapping[Stream, int], reader: Reader, send: SendOutput, report_gap: ReportGap
+    ) -> int:
+        """Send these streams to their ends, and then do as `exit_code`.
+
+        The worker reads the spool's files itself.
+        """
+        async with trio.open_nursery() as nursery:
+            for stream, offset in offsets.items():
+                nursery.start_soon(self._copy_output, stream, offset, reader, send, report_gap)
+            status = await self._wait_for_end()
+        return _code_of(status)
+
+    async def _copy_output(
+        self, stream: Stream, offset: int, reader: Reader, send: SendOutput, report_gap: ReportGap
+    ) -> None:
+        folder, room = JobFolder(self.state_dir, self.status.id), _FIRST_READ
+        missing_at = None
+        while True:
+            extent = await self.jobs.call(
+                calls.WaitForOutput(self.status.id, stream, offset, reader)
+            )
+            if extent.start > offset:
+                await report_gap(stream, extent.start - offset)
+                offset = extent.start
+            elif offset == missing_at:  # so the segment was not dropped, but lost
+                raise StreamError(f"the stored output of job {self.status.name} is damaged")
+            while offset < extent.end and offset != missing_at:
+                size = self.budget.read_size(min(room, extent.end - offset))
+                with Account(self.budget, size):
+                    if data := await folder.read(stream, extent.segment, offset, size):
+                        room = await send(stream, offset, data) or room
+                    else:
+                        missing_at = offset
+                offset += len(data)
+                del data  # so that an idle session holds no buffer
+            if extent.is_last and offset == extent.end:
+                return
+
+    @asynccontextmanager
+    async def writing(
+        self, writer: str, offset: int, *, append: bool
+    ) -> AsyncIterator["InputWriter"]:
+        """Take over the job's input, for a client whose own input goes on at `offset`."""
+        call = calls.OpenInput(self.status.id, writer, append)
+        state, pipe = await self.jobs.open_input(call)
+        with closing(pipe), JobBuffers(self.budget) as buffers:
+            async with background() as nursery:
+                buffers.adopt_pipe(pipe, nursery)
+                yield InputWriter(self, state, pipe, offset, append=append)
+
+
+class InputWriter:
+    """One turn at a job's input. It is valid within the block of `JobHandle.writing`.
+
+    The client may send bytes that the job already has, and those are skipped. If it begins again
+    from the first byte, as a retry does, they are checked too: another input must not be spliced
+    onto the half that the job has. After the turn is over, input is dropped.
+    """
+
+    def __init__(
+        self, job: JobHandle, state: InputState, pipe: PipeWriter, offset: int, *, append: bool
+    ) -> None:
+        if offset > state.taken and not state.ended:
+            raise taken_over(job.status)
+        self.state = state
+        self.has_ended = False
+        self._job = job
+        self._opened = state
+        self._pipe = pipe
+        self._offset = offset
+        self._checksum = None if offset or append or state.ended else 0
+
+    @property
+    def is_over(self) -> bool:
+        """As of the last call of `wait_for_change`."""
+        return self.state.ended or self.state.turn != self._opened.turn
+
+    async def send(self, data: bytes | bytearray | memoryview) -> None:
+        view = memoryview(data)
+        if (skip := self._opened.taken - self._offset) > 0:
+            self._check_repeat(view[:skip])
+        self._offset += len(view)
+        try:
+            await self._pipe.send_all(view[max(0, skip) :])
+        except STREAM_GONE:
+            self._pipe.close()
+
+    async def end(self) -> None:
+        """Give the command the end of its input, after all that has been sent."""
+        if self._offset < self._opened.taken and not self._opened.ended:
+            raise self._differs()
+        self.has_ended = True
+        await self._job.jobs.call(calls.EndInput(self._job.status.id, self._opened.turn))
+        self._pipe.close()
+
+    async def wait_for_change(self, *, in_taken: bool) -> None:
+        """Update `state` once the turn is over or, with `in_taken`, the job has taken more."""
+        taken = self.state.taken if in_taken else None
+        call = calls.WaitForInput(self._job.status.id, self._opened.turn, taken)
+        self.state = await self._job.jobs.call(call)
+
+    def _check_repeat(self, repeat: memoryview) -> None:
+        if self._checksum is None:
+            return
+        self._checksum = zlib.crc32(repeat, self._checksum)
+        head = self._opened.head[self._offset :][: len(repeat)]
+        is_last = self._offset + len(repeat) == self._opened.taken
+        if repeat[: len(head)] != head or (is_last and self._checksum != self._opened.checksum):
+            raise self._differs()
+
+    def _differs(self) -> StreamError:
+        return StreamError(
+            f"job {self._job.status.name} has already read {self._opened.taken} bytes of another "
+            "input; send the same input again, or add to it with --append-stdin"
+        )
+
+
+def taken_over(status: JobStatus) -> StreamError:
+    return StreamError(f"another client has taken over the input of job {status.name}")
+
+
+def _code_of(status: JobStatus) -> int:
+    if status.exit_code is None:
+        raise StreamError(f"job {status.name} has failed: {status.message}")
+    return status.exit_code

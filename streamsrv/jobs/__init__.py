@@ -1,0 +1,1 @@
+"""Named jobs: commands that outlive their connections, with their output spooled to disk."""

@@ -1,0 +1,109 @@
+"""A named job's stdin, which one client after another writes to."""
+
+import os
+import zlib
+from contextlib import suppress
+
+import trio
+
+from ..observe.recording import Recording
+from ..session.buffers import JobBuffers
+from ..tasks import STREAM_GONE, Notifier
+from ..unix.pipes import GROWN_CAPACITY, PipeReader
+from .calls import InputState
+
+_HEAD = 256
+
+
+class JobInput:
+    """Counts what the command is given, so that a client can go on after a cut at the exact byte.
+
+    The job owns it, runs `copy_to` while the command runs, and then calls `close`. A byte counts as
+    taken once it is read from the writer's pipe: from then on it reaches the command, whatever
+    happens to the writer. What is still in the pipe at a takeover is dropped, and not counted.
+    """
+
+    def __init__(self, *, is_open: bool) -> None:
+        self.total = 0
+        self.ended = not is_open
+        self.changed = Notifier()
+        self._writer = ""
+        self._turn = 0
+        self._ending_turn = -1
+        self._source: PipeReader | None = None
+        self._writer_start = 0
+        self._checksum = 0
+        self._head = b""
+
+    @property
+    def state(self) -> InputState:
+        taken = self.total - self._writer_start
+        return InputState(self._writer, self._turn, taken, self.ended, self._checksum, self._head)
+
+    def take_over(self, writer: str, *, append: bool) -> int:
+        """Return the write end of a new pipe, which the caller owns."""
+        read_end, write_end = os.pipe()
+        self._close_source()
+        self._source = PipeReader(read_end)
+        self._turn += 1
+        if writer != self._writer:
+            self._writer, self._writer_start = writer, self.total if append else 0
+        if self.ended:
+            self._close_source()
+        self.changed.notify()
+        return write_end
+
+    def end_after(self, turn: int) -> None:
+        if turn == self._turn:
+            self._ending_turn = turn
+
+    async def wait_for_change(self, turn: int, taken: int | None) -> None:
+        while self._turn == turn and not self.ended and taken in (None, self.state.taken):
+            await self.changed.wait()
+
+    async def copy_to(
+        self,
+        stdin: trio.abc.SendStream,
+        recording: Recording | None,
+        buffers: JobBuffers,
+        nursery: trio.Nursery,
+    ) -> None:
+        with suppress(*STREAM_GONE):  # the command has closed its stdin
+            while data := await self._take(buffers, nursery):
+                buffers.add(len(data))
+                try:
+                    if recording:
+                        await recording.input(data)
+                    await stdin.send_all(data)
+                finally:
+                    buffers.add(-len(data))
+                del data  # so that an idle job holds no buffer
+            await stdin.aclose()
+        self.close()
+
+    def close(self) -> None:
+        self.ended = True
+        self._close_source()
+        self.changed.notify()
+
+    async def _take(self, buffers: JobBuffers, nursery: trio.Nursery) -> bytes:
+        """The next bytes of whichever writer has its turn. Empty only after `end_after`."""
+        while True:
+            while not (source := self._source):
+                await self.changed.wait()
+            buffers.adopt_pipe(source, nursery)
+            with suppress(trio.ClosedResourceError):  # another writer has taken over
+                data = await source.receive_some(GROWN_CAPACITY)
+                if data or self._ending_turn == self._turn:
+                    break
+                self._close_source()
+        self.total += len(data)
+        self._checksum = zlib.crc32(data, self._checksum)
+        self._head += data[: _HEAD - len(self._head)]
+        self.changed.notify()
+        return data
+
+    def _close_source(self) -> None:
+        if source := self._source:
+            self._source = None
+            source.close()
