@@ -30,6 +30,7 @@ bench: .venv/installed-dev
 
 soak: .venv/installed-dev
 	$(BIN)/python -m bench.soak $(ARGS)
+	$(BIN)/python -m bench.soakjobs $(JOBS_ARGS)
 	tests/lab/lab with $(BIN)/python -m bench.chaos $(CHAOS_ARGS)
 
 fuzz: .venv/installed-dev

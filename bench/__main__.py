@@ -17,7 +17,7 @@ from tests.support.kubectl import Kubectl
 from tests.support.server import PODS, ServerProcess
 from tests.support.tools import CONTAINERD, LAB, ROOT
 
-from . import extras, machine, workloads
+from . import extras, jobs, machine, workloads
 from .client import Target, Truncated
 from .report import BASELINE, KUBELET, OURS, SERVER, Row, chart, table
 from .shares import FairShares
@@ -155,6 +155,13 @@ class Bench:
             if figures[1000][index] > GROWTH_CEILING * figures[100][index]:
                 self.problems.append(f"{name} does not grow linearly")
 
+    def jobs(self):
+        room = f"--job-spool-per-pod={2**36}", f"--job-spool-total={2**36}", "--shutdown-grace=0"
+        with self._serve("jobs", *room) as server:
+            targets = {transport: self._target(server, transport) for transport in OURS}
+            for row in jobs.measure(server, targets, self._rounds):
+                self._add(row)
+
     def run(self, step):
         if step not in SHARES:
             return getattr(self, step)()
@@ -212,7 +219,7 @@ class Bench:
 
 STEPS = ["memory", "download", "upload", "exec"]
 STEPS += ["runc", "forward", "cp", "proxy"] if LAB else []
-STEPS += ["keystroke", "eight", "fairness", "startup", "growth"]
+STEPS += ["keystroke", "eight", "fairness", "startup", "growth", "jobs"]
 SHARES = ["idle", "stalled", "logs", "frames", "handshakes", "throttled"] if LAB else []
 STEPS += SHARES
 

@@ -229,4 +229,5 @@ def main(together, count, seed):
         check_audit_log(audit)
 
 
-main()
+if __name__ == "__main__":
+    main()

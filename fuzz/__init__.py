@@ -3,4 +3,4 @@
 A target is a module with `SEEDS` and a `check(data)` that raises when an invariant is broken.
 """
 
-TARGETS = ("spdy_frames", "spdy_headers", "channels", "resize", "grpc", "crilog")
+TARGETS = ("spdy_frames", "spdy_headers", "channels", "resize", "grpc", "crilog", "resumable")

@@ -1,0 +1,62 @@
+"""What a job costs, against a plain exec on the same server."""
+
+import itertools
+from dataclasses import dataclass
+
+from . import machine, workloads
+from .client import Target
+from .report import OURS, SERVER, Row
+
+IDLE_JOBS = 100
+_numbers = itertools.count()
+
+
+@dataclass(frozen=True)
+class WithWords(Target):
+    """A target that puts `streamsrv:run` before each command. `{}` in a word is a new number."""
+
+    words: tuple[str, ...] = ()
+
+    def exec(self, *command, tty=False):
+        words = [word.format(next(_numbers)) for word in self.words]
+        return super().exec("streamsrv:run", *words, "--", *command, tty=tty)
+
+
+def against_plain(title, unit, limit, targets, words, workload, rounds):
+    """In ms, how much longer the workload takes with `words`. In %, how much slower it streams."""
+    row = Row(title, unit, limit=limit)
+    for _ in range(rounds):
+        for name in OURS:
+            plain = workload(target := targets[name])
+            other = workload(WithWords(**vars(target), words=words))
+            row.samples[name].append(other - plain if unit == "ms" else 100 * (1 - other / plain))
+    return row
+
+
+def measure(server, targets, rounds):
+    """The server must have room to keep the output of all these jobs."""
+    job = ("--job=bench-{}",)
+    workloads.exec_true(WithWords(**vars(targets["spdy"]), words=job))  # the holder starts
+
+    memory, pids = (
+        Row("Memory per idle job", "KiB", limit=200),
+        machine.server_processes(server.pid),
+    )
+    for _ in range(3):
+        before = machine.memory_kib(pids)
+        for _ in range(IDLE_JOBS):
+            with WithWords(**vars(targets["spdy"]), words=(*job, "--detach")).exec(
+                "sleep", "inf"
+            ) as s:
+                s.finish()
+        memory.samples[SERVER].append(
+            machine.increase(before, machine.memory_kib(pids)) / IDLE_JOBS
+        )
+    yield memory
+    yield against_plain(
+        "A job's start, over an exec's", "ms", 5, targets, job, workloads.exec_true, 2 * rounds
+    )
+    for title, workload in ("download", workloads.download), ("upload", workloads.upload):
+        yield against_plain(
+            f"A job's {title}, under an exec's", "%", 30, targets, job, workload, rounds
+        )
