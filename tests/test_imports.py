@@ -13,7 +13,8 @@ from tests.support.tools import ROOT
 LAYERS = [
     "protocols certs",
     "errors pods",
-    "documents tasks limits process settings statemachine",
+    "tasks",
+    "documents limits process settings statemachine",
     "request transport",
     "client unix observe",
     "runtime",
