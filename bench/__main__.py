@@ -162,6 +162,12 @@ class Bench:
             for row in jobs.measure(server, targets, self._rounds):
                 self._add(row)
 
+    def options(self):
+        with self._serve("options", "--allow-exec-as=non-root", "--toolbox=/bin/busybox") as server:
+            targets = {transport: self._target(server, transport) for transport in OURS}
+            for row in jobs.measure_options(targets, self._rounds):
+                self._add(row)
+
     def run(self, step):
         if step not in SHARES:
             return getattr(self, step)()
@@ -218,7 +224,7 @@ class Bench:
 
 
 STEPS = ["memory", "download", "upload", "exec"]
-STEPS += ["runc", "forward", "cp", "proxy"] if LAB else []
+STEPS += ["runc", "forward", "cp", "proxy", "options"] if LAB else []
 STEPS += ["keystroke", "eight", "fairness", "startup", "growth", "jobs"]
 SHARES = ["idle", "stalled", "logs", "frames", "handshakes", "throttled"] if LAB else []
 STEPS += SHARES

@@ -1,4 +1,4 @@
-"""What a job costs, against a plain exec on the same server."""
+"""What a job or an option costs, against a plain exec on the same server."""
 
 import itertools
 from dataclasses import dataclass
@@ -31,6 +31,13 @@ def against_plain(title, unit, limit, targets, words, workload, rounds):
             other = workload(WithWords(**vars(target), words=words))
             row.samples[name].append(other - plain if unit == "ms" else 100 * (1 - other / plain))
     return row
+
+
+def measure_options(targets, rounds):
+    """The server must have a toolbox, and allow `--user`."""
+    for flag in "--workdir=/tmp", "--env=A=b", "--user=nobody", "--timeout=1h", "--toolbox":
+        title = f"A start with {flag.partition('=')[0]}, over an exec's"
+        yield against_plain(title, "ms", 5, targets, (flag,), workloads.exec_true, rounds)
 
 
 def measure(server, targets, rounds):

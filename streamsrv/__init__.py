@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from .client.jobs import JobInfo
     from .client.library import Client, Result
     from .errors import ConfigError, NotFound, Refused, StreamError, Unavailable, Unsupported
+    from .options import ExecOptions
     from .pods import Container, Pod
     from .process import Process
     from .protocols.remotecommand import Stdio, TerminalSize
@@ -24,6 +25,7 @@ __all__ = [
     "Client",
     "ConfigError",
     "Container",
+    "ExecOptions",
     "JobInfo",
     "NotFound",
     "Pod",
@@ -46,6 +48,7 @@ _MODULES = {
     "client.jobs": ("JobInfo",),
     "client.library": ("Client", "Result"),
     "errors": ("ConfigError", "NotFound", "Refused", "StreamError", "Unavailable", "Unsupported"),
+    "options": ("ExecOptions",),
     "pods": ("Container", "Pod"),
     "process": ("Process",),
     "protocols.remotecommand": ("Stdio", "TerminalSize"),

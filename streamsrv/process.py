@@ -18,6 +18,7 @@ class Process(ABC):
     stdout: trio.abc.ReceiveStream | None = None
     stderr: trio.abc.ReceiveStream | None = None
     can_signal = True  # if not, `send_signal` raises `Unsupported`
+    uses_toolbox = False
 
     @abstractmethod
     async def wait(self) -> int:

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
+import durationpy
+
 from .errors import ConfigError
 
 
@@ -42,6 +44,7 @@ class Settings:
     buffer_budget: int = 64 * 2**20
     shutdown_grace: float = 10
 
+    allow_exec_as: Literal["none", "non-root", "any"] = "none"
     no_builtins: bool = False
     max_jobs: int = 10_000
     max_jobs_per_pod: int = 1000
@@ -66,6 +69,8 @@ class Settings:
             raise ConfigError("--on-disconnect must be hangup, kill or keep")
         if self.cri_fallback not in ("auto", "allow", "refuse"):
             raise ConfigError("--cri-fallback must be auto, allow or refuse")
+        if self.allow_exec_as not in ("none", "non-root", "any"):
+            raise ConfigError("--allow-exec-as must be none, non-root or any")
         if self.stream_creation_timeout <= 0:
             raise ConfigError("--stream-creation-timeout must be more than 0")
 
@@ -87,3 +92,14 @@ def socket_path(endpoint: str) -> str:
     if "://" in path or not path:
         raise ConfigError(f"{endpoint!r} is not an endpoint of the form unix:///path")
     return path
+
+
+def parse_duration(text: str) -> float:
+    """The seconds in a Go-style duration, or in a bare number. Raises `ValueError`."""
+    try:
+        seconds = float(durationpy.from_str(text + "s" * text[-1:].isdigit()).total_seconds())
+    except (ValueError, OverflowError):
+        raise ValueError(f"{text!r} is not a duration such as 500ms, 30s or 1h30m") from None
+    if seconds < 0 or not text:
+        raise ValueError(f"{text!r} is not a duration of 0 or more")
+    return seconds

@@ -16,6 +16,7 @@ LAYERS = [
     "tasks",
     "documents limits process settings statemachine",
     "request transport",
+    "options",
     "client unix observe",
     "runtime",
     "session relay",

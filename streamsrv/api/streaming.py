@@ -12,6 +12,7 @@ from ..builtins.serving import attachment_for
 from ..builtins.target import JobTarget
 from ..errors import Refused, StreamError
 from ..jobs.calls import Jobs
+from ..options import ExecOptions
 from ..pods import Container, Pod
 from ..protocols import portforward, remotecommand, websocket
 from ..protocols.channels import Framing
@@ -108,15 +109,15 @@ class Streaming:
         verb: verbs.Verb | None,
         streams: ClientStreams,
     ) -> None:
-        request = session.request
+        request, options = session.request, ExecOptions()
         if isinstance(verb, verbs.RunVerb) and not verb.job:  # that is a plain exec
-            request, verb = replace(request, command=verb.command), None
+            request, options, verb = replace(request, command=verb.command), verb.options, None
         if verb:
             target = JobTarget(self.named_jobs, session, pod, container, self.settings)
             serve = attachment_for(verb, target, streams, self.jobs)
         else:
             kind = ContainerJob if request.verb == "attach" else Job
-            job = kind(request, self.runtime, pod, container, self.settings, self.jobs)
+            job = kind(request, self.runtime, pod, container, self.settings, self.jobs, options)
             serve = Attachment(session, streams, job, self.settings).run
         self.jobs.start_soon(self.sessions.finish_before_shutdown, serve)
 

@@ -32,7 +32,7 @@ class BuiltinCommand:
     It ends with its session. Any job that it has started or joined goes on.
     """
 
-    is_shared = False
+    is_shared = uses_toolbox = False
     has_terminal = False  # it calls `start_recording` once it knows that its job has one
 
     def __init__(self, target: JobTarget, verb: verbs.Verb, nursery: trio.Nursery) -> None:

@@ -13,9 +13,9 @@ from ..observe.recording import Recording
 from ..protocols import resumable
 from ..protocols.errors import ProtocolError
 from ..protocols.remotecommand import Stdio, Stream, TerminalSize
-from ..protocols.status import Exited, Failed
+from ..protocols.status import Exited
 from ..session.attachment import ClientStreams
-from ..session.outcomes import Disconnected, Outcome
+from ..session.outcomes import Disconnected, Outcome, failure_of
 from ..tasks import STREAM_GONE, Notifier, background, first_error
 from ..transport.budget import Account
 from ..transport.turns import wait_for_turn
@@ -99,7 +99,7 @@ class ResumableAttachment:
         except Unavailable:
             raise
         except StreamError as error:
-            self._result = Failed(str(error))
+            self._result = failure_of(error)
             failure = str(error)[:_MAX_FAILURE].encode(errors="replace").decode()
             result = resumable.Result(failure=failure)
         await self._send(resumable.encode(result))

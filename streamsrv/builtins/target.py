@@ -37,7 +37,9 @@ class JobTarget:
         request = replace(self.session.request, command=verb.command, job=verb.job, stdio=stdio)
         # A temporary job has one reader, who is promised every byte.
         overflow = verb.overflow or ("drop" if stdio.tty and not verb.temporary else "block")
-        call = calls.StartJob(request, self.pod, self.container, overflow, lease, must_exist)
+        call = calls.StartJob(
+            request, self.pod, self.container, overflow, lease, must_exist, verb.options
+        )
         return self._handle(await self.jobs.call(call))
 
     def _handle(self, status: JobStatus) -> JobHandle:

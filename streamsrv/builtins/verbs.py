@@ -1,5 +1,6 @@
 """The grammar of the built-in commands, and their help."""
 
+import re
 import secrets
 import signal
 from collections.abc import Sequence
@@ -9,8 +10,10 @@ from typing import Any
 import click
 
 from ..jobs.calls import Overflow
+from ..options import SWITCHES, ExecOptions, parse_variable
 from ..request import BUILTIN_PREFIX as PREFIX
 from ..request import is_builtin, job_name
+from ..settings import parse_duration
 
 _MAX_ERROR = 200
 _MAX_OPTIONS = 1000  # words before the command
@@ -21,10 +24,15 @@ These commands are answered by streamsrv, and need nothing in the container's im
 streamsrv:run [--job NAME] [--detach] [OPTION]... -- COMMAND [ARG]...
     Run COMMAND. With --job it outlives the connection, and is started only if that job does not
     exist. Either way you get the output that is kept, then the rest, then the exit code.
-      --detach           return once it has started; without --job, print a new job's name
-      --overflow block   when the spool is full of unread output, block the command (the default)
-      --overflow drop    drop the oldest output instead (the default with a terminal)
-      --append-stdin     add this input to the job's; without it, a retry must repeat the input
+      --workdir DIR        start in that folder
+      --env NAME=VALUE     add a variable; repeatable
+      --user USER[:GROUP]  run as that user of the container, if the node allows it
+      --timeout DURATION   end the process group after that long, with exit code 124
+      --toolbox            put the node's busybox last on PATH, if the node has one
+      --detach             return once it has started; without --job, print a new job's name
+      --overflow block     block the command if its spool is full of unread output (the default)
+      --overflow drop      drop the oldest output instead (the default with a terminal)
+      --append-stdin       add this input to the job's; otherwise a retry must repeat the input
 streamsrv:jobs [--json]
     List this container's jobs.
 streamsrv:attach [--stdout-offset BYTES] [--stderr-offset BYTES] NAME
@@ -42,6 +50,7 @@ Examples:
   kubectl exec db -- streamsrv:run --job migrate-42 -- ./migrate up
   kubectl exec -it web -- streamsrv:run --job desk -- sh
   kubectl exec web -- streamsrv:run --job backup --detach -- ./backup
+  kubectl exec web -- streamsrv:run --workdir /srv --env DEBUG=1 --timeout 5m -- make check
   kubectl exec web -- streamsrv:attach backup
   kubectl exec web -- streamsrv:kill --signal INT backup
 """
@@ -59,6 +68,7 @@ class RunVerb(Verb):
     """`streamsrv:run`. The flags from `resumable` to `tty` are for `protocols/resumable.py`."""
 
     command: Sequence[str]
+    options: ExecOptions
     detach: bool
     overflow: Overflow | None
     append_stdin: bool
@@ -124,6 +134,24 @@ def _signal_number(text: str) -> int:
     raise ValueError(f"{text!r} is not a signal such as TERM, KILL or 15")
 
 
+def _not_empty(text: str) -> str:
+    if not text:
+        raise ValueError("it is empty")
+    return text
+
+
+def _user(text: str) -> str:
+    if not re.fullmatch(r"[^:\s]{1,256}(:[^:\s]{1,256})?", text):
+        raise ValueError("write USER or USER:GROUP, each a name or a number")
+    return text
+
+
+def _timeout(text: str) -> float:
+    if not (seconds := parse_duration(text)):
+        raise ValueError("it must be more than 0")
+    return seconds
+
+
 def _flags(*names: str) -> list[click.Parameter]:
     return [click.Option([name], is_flag=True) for name in names]
 
@@ -139,7 +167,11 @@ _PARAMETERS: dict[str, tuple[type[Verb], list[click.Parameter]]] = {
         [
             click.Option(["--job"], type=job_name),
             click.Option(["--overflow"], type=click.Choice(["block", "drop"])),
-            *_flags("--detach", "--append-stdin", "--resumable", "--temporary", "--stdin", "--tty"),
+            click.Option(["--workdir"], type=_not_empty),
+            click.Option(["--env"], type=parse_variable, multiple=True),
+            click.Option(["--user"], type=_user),
+            click.Option(["--timeout"], type=_timeout),
+            *_flags(*SWITCHES),
             click.Argument(["command"], nargs=-1),
         ],
     ),
@@ -177,6 +209,9 @@ def _parse(name: str, words: list[str]) -> Verb:
     # The options of `run` end at the command, so that the command's own are never taken for them.
     context = parser.make_context(name, words, allow_interspersed_args=kind is not RunVerb)
     values: dict[str, Any] = {**context.params, "job": context.params.get("job") or ""}
+    if kind is RunVerb:
+        given = {key: values.pop(key) for key in ("workdir", "user", "timeout", "toolbox")}
+        values["options"] = ExecOptions(env=dict(values.pop("env")), **given)
     verb = kind(**values)
     if isinstance(verb, RunVerb):
         _check_run(verb)

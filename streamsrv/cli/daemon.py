@@ -21,6 +21,7 @@ from ..observe.logqueue import LogQueue, configure_logging
 from ..runtime.local.logwriter import Rotation
 from ..runtime.local.podfile import load_manifests
 from ..runtime.local.runtime import ProcessRuntime
+from ..runtime.toolbox import Toolbox, check_at_start
 from ..server.lifecycle import Server
 from ..server.state import lock_state
 from ..server.supervisor import Supervisor
@@ -59,6 +60,7 @@ class Options:
     exec_via: Literal["auto", "direct", "stream"]
     runtime_root: Path | None
     oci_binary: str | None
+    toolbox: Path | None
     cluster_kubeconfig: Path | None
     register_node: bool
     bootstrap_kubeconfig: Path | None
@@ -70,10 +72,18 @@ class Options:
     def rotation(self) -> Rotation:
         return Rotation(self.log_max_size, self.log_max_files)
 
+    def local_toolbox(self) -> Toolbox | None:
+        return Toolbox.load(self.toolbox) if self.toolbox else None
+
     @property
     def for_workers(self) -> WorkerOptions:
         runtime = RuntimeChoice(
-            self.runtime, self.runtime_endpoint, self.exec_via, self.runtime_root, self.oci_binary
+            self.runtime,
+            self.runtime_endpoint,
+            self.exec_via,
+            self.runtime_root,
+            self.oci_binary,
+            self.toolbox,
         )
         return WorkerOptions(runtime, self.log_format, self.log_level, self.cluster_kubeconfig)
 
@@ -88,7 +98,9 @@ def run(settings: Settings, options: Options) -> None:
     if options.runtime == "oci" and not options.runtime_root:
         raise ConfigError("--runtime oci needs --runtime-root, such as /run/runc")
     log = configure_logging(options.log_format, options.log_level, sys.stderr.fileno())
-    # A session takes up to six descriptors. The workers inherit this limit.
+    if options.toolbox:
+        check_at_start(options.toolbox)
+    # A session takes up to eight descriptors. The workers inherit this limit.
     _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
     with closing(ServiceManager()) as service_manager:
@@ -168,7 +180,9 @@ def _prepare_node(
         settings = replace(settings, listen=join_address(ip, port))
     elif host not in (ip, "0.0.0.0", "::"):
         logger.warning("listening on %s, but the API server will dial %s", host, ip)
-    runtime = ProcessRuntime(settings.state_dir, rotation=options.rotation, ip=ip)
+    runtime = ProcessRuntime(
+        settings.state_dir, rotation=options.rotation, toolbox=options.local_toolbox(), ip=ip
+    )
 
     def serve(settings: Settings, certificate: Path | None) -> AbstractAsyncContextManager[Server]:
         for_workers = msgspec.structs.replace(
@@ -184,7 +198,9 @@ def _make_local_runtime(settings: Settings, options: Options) -> ProcessRuntime:
     manifests = load_manifests(options.pods or _DEMO)
     if not manifests:
         logger.warning("%s holds no pods", options.pods)
-    return ProcessRuntime(settings.state_dir, manifests, rotation=options.rotation)
+    return ProcessRuntime(
+        settings.state_dir, manifests, rotation=options.rotation, toolbox=options.local_toolbox()
+    )
 
 
 def _print_welcome(server: Server, options: Options) -> None:

@@ -2,12 +2,14 @@
 
 from contextlib import AbstractAsyncContextManager
 from functools import partial
+from typing import Any
 
 import click
 
 from ..client.jobs import ContainerJobs, run_words
 from ..client.podclient import PodClient
 from ..client.reconnecting import check_reconnect, despite_cuts, open_resuming
+from ..options import ExecOptions, parse_variable
 from ..process import Process
 from . import console
 from .interactive import choose_stdio, interact, stream_options
@@ -27,6 +29,13 @@ from .target import choose_container, client_command, client_options, container_
 @click.argument("argv", nargs=-1, metavar="-- COMMAND [ARG]...")
 @container_option
 @stream_options
+@click.option("-w", "--workdir", metavar="DIR", help="Start in this folder.")
+@click.option(
+    "-e", "--env", type=parse_variable, multiple=True, metavar="NAME=VALUE", help="Add a variable."
+)
+@click.option("-u", "--user", metavar="USER[:GROUP]", help="Run as this user of the container.")
+@click.option("--timeout", type=DURATION, help="End the command after this long, with code 124.")
+@click.option("--toolbox", is_flag=True, help="Put the node's toolbox last on PATH.")
 @click.option("--job", metavar="NAME", help="Run it as this job, or join the job if it exists.")
 @click.option("--detach", is_flag=True, help="Return once the job has started.")
 @click.option("--reconnect", type=DURATION, help="Ride out each cut for up to this long.")
@@ -42,15 +51,18 @@ def command(
     job: str | None,
     detach: bool,
     reconnect: float | None,
+    env: tuple[tuple[str, str], ...],
+    **other_options: Any,
 ) -> None:
     """Run a command in a container.
 
-    Exits with the command's exit code, or with 1 if the session ends without one. --job,
-    --detach and --reconnect need streamsrv on the pod's node.
+    Exits with the command's exit code, or with 1 if the session ends without one. The flags from
+    --workdir to --reconnect need streamsrv on the pod's node.
     """
     # Without `--`, the -c of `sh -c` would be parsed as --container.
     if not argv or list(argv) != click.get_current_context().meta["after_dashes"]:
         raise click.UsageError("put the command after --, as in: streamsrv exec POD -- ls -l")
+    options = ExecOptions(env=dict(env), **other_options)
     if reconnect is not None:
         check_reconnect(reconnect)
         if detach:
@@ -67,9 +79,9 @@ def command(
         opening: AbstractAsyncContextManager[Process]
         if reconnect:
             tell = partial(notice, is_raw=stdio.tty)
-            opening = open_resuming(jobs, argv, stdio, job, reconnect, tell)
-        elif job is not None or detach:
-            opening = jobs.open("run", run_words(job, argv, detach=detach), stdio)
+            opening = open_resuming(jobs, argv, stdio, job, options, reconnect, tell)
+        elif job is not None or detach or options:
+            opening = jobs.open("run", run_words(job, argv, options, detach=detach), stdio)
         else:
             opening = client.command(pod, spec["name"], argv, stdio)
         async with opening as process:

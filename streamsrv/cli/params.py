@@ -3,7 +3,8 @@
 from pathlib import Path
 
 import click
-import durationpy
+
+from ..settings import parse_duration
 
 FILE = click.Path(dir_okay=False, readable=False, path_type=Path)
 FOLDER = click.Path(file_okay=False, readable=False, path_type=Path)
@@ -30,13 +31,9 @@ class _Duration(click.ParamType[float]):
         self, value: object, param: click.Parameter | None, ctx: click.Context | None
     ) -> float:
         try:
-            text = str(value)
-            duration = durationpy.from_str(text + "s" if text[-1:].isdigit() else text)
-        except (ValueError, OverflowError):
-            self.fail(f"{value!r} is not a duration such as 500ms, 30s or 1h30m", param, ctx)
-        if duration.total_seconds() < 0 or not text:
-            self.fail(f"{value!r} is not a duration of 0 or more", param, ctx)
-        return float(duration.total_seconds())
+            return parse_duration(str(value))
+        except ValueError as error:
+            self.fail(str(error), param, ctx)
 
 
 DURATION = _Duration()  # in seconds

@@ -142,6 +142,12 @@ Examples:
 @count_flag(
     "--buffer-budget", "The most bytes that all sessions together may hold in buffers.", 2**20
 )
+@flag(
+    "--allow-exec-as",
+    "Whom streamsrv:run --user may choose: nobody, any user and group but 0, or any.",
+    **choice("none", "non-root", "any"),
+)
+@flag("--toolbox", "A static busybox, for the programs that an image lacks.", type=FILE)
 @flag("--no-builtins", "Turn off jobs, and every other streamsrv:VERB command.", is_flag=True)
 @count_flag("--max-jobs", "Refuse new jobs while this many are kept, finished ones included.")
 @count_flag("--max-jobs-per-pod", "The same for each pod.")

@@ -5,7 +5,7 @@ import os
 import signal
 import socket
 import stat
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 import trio
@@ -17,6 +17,7 @@ from ..errors import ConfigError
 from ..observe.logqueue import configure_logging
 from ..runtime.base import Runtime
 from ..runtime.oci.scratch import clean_up
+from ..runtime.toolbox import Toolbox
 from ..tasks import background
 from ..unix.parent import continue_when_parent_dies
 
@@ -82,20 +83,22 @@ def _make_runtime(
     choice = config.options.runtime
     if choice.kind == "process":
         return RemoteRuntime(control)
+    shared: dict[str, Any] = {"scratch": config.scratch}
+    shared["toolbox"] = Toolbox.load(choice.toolbox) if choice.toolbox else None
     if choice.kind == "oci":
         from ..runtime.oci.runtime import OciRuntime
 
         assert choice.root
-        return OciRuntime(choice.root, choice.binary or "runc", scratch=config.scratch)
+        return OciRuntime(choice.root, choice.binary or "runc", **shared)
     arguments = choice.endpoint, choice.exec_via, choice.root, choice.binary
     if cluster:
         from ..cluster.podobjects import ClusterCriRuntime
 
         node = config.settings.node_name
-        return ClusterCriRuntime(cluster, node, *arguments, scratch=config.scratch)
+        return ClusterCriRuntime(cluster, node, *arguments, **shared)
     from ..runtime.cri.runtime import CriRuntime
 
-    return CriRuntime(*arguments, scratch=config.scratch)
+    return CriRuntime(*arguments, **shared)
 
 
 def _make_cluster_client(options: messages.WorkerOptions) -> "ApiClient | None":

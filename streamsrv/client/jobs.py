@@ -11,6 +11,7 @@ from typing import Literal
 import msgspec
 
 from ..errors import ConfigError, StreamError, Unsupported
+from ..options import ExecOptions, as_flags
 from ..protocols import status
 from ..protocols.remotecommand import Stdio
 from ..request import job_name
@@ -88,7 +89,9 @@ class ContainerJobs:
             raise StreamError("the list of jobs is cut short, or cannot be read") from None
 
 
-def run_words(job: str | None, command: Sequence[str], *, detach: bool = False) -> list[str]:
+def run_words(
+    job: str | None, command: Sequence[str], options: ExecOptions, *, detach: bool = False
+) -> list[str]:
     """The arguments of `streamsrv:run`."""
     named = [] if job is None else [f"--job={check_job_name(job)}"]
-    return [*named, *["--detach"] * detach, "--", *command]
+    return [*named, *as_flags(options), *["--detach"] * detach, "--", *command]

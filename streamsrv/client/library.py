@@ -12,6 +12,7 @@ from typing import Literal
 import trio
 
 from ..errors import StreamError
+from ..options import ExecOptions
 from ..process import Process
 from ..protocols.remotecommand import Stdio
 from ..tasks import STREAM_GONE
@@ -23,6 +24,8 @@ from .podclient import PodClient, default_container
 from .reconnecting import check_reconnect, despite_cuts, open_resuming
 
 logger = logging.getLogger("streamsrv")
+
+_NO_OPTIONS = ExecOptions()
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,6 +66,7 @@ class Client:
         max_output: int = 64 * 1024 * 1024,
         job: str | None = None,
         reconnect: float | None = None,
+        options: ExecOptions = _NO_OPTIONS,
     ) -> Result:
         """Run a command until it exits, and collect its output.
 
@@ -84,7 +88,13 @@ class Client:
 
         stdio = Stdio(stdin=stdin is not None)
         async with self.exec(
-            pod, command, container=container, stdio=stdio, job=job, reconnect=reconnect
+            pod,
+            command,
+            container=container,
+            stdio=stdio,
+            job=job,
+            reconnect=reconnect,
+            options=options,
         ) as process:
             code = await converse(process, feed, partial(gather, stdout), partial(gather, stderr))
         return Result(code, bytes(stdout), bytes(stderr))
@@ -99,6 +109,7 @@ class Client:
         stdio: Stdio = Stdio(),  # noqa: B008  # it is frozen
         job: str | None = None,
         reconnect: float | None = None,
+        options: ExecOptions = _NO_OPTIONS,
     ) -> AsyncIterator[Process]:
         """Start a command, and disconnect from it when the block ends.
 
@@ -111,9 +122,11 @@ class Client:
         if reconnect is not None:
             check_reconnect(reconnect)
             jobs = await despite_cuts(partial(self._jobs, pod, container), reconnect, _warn)
-            opening = open_resuming(jobs, command, stdio, job, reconnect, _warn)
-        elif job is not None:
-            opening = (await self._jobs(pod, container)).open("run", run_words(job, command), stdio)
+            opening = open_resuming(jobs, command, stdio, job, options, reconnect, _warn)
+        elif job is not None or options:
+            opening = (await self._jobs(pod, container)).open(
+                "run", run_words(job, command, options), stdio
+            )
         else:
             container = (await self._jobs(pod, container)).container
             opening = self._client.command(pod, container, command, stdio)
@@ -121,11 +134,19 @@ class Client:
             yield _with_checked_outputs(process)
 
     async def start_job(
-        self, pod: str, name: str, command: Sequence[str], *, container: str | None = None
+        self,
+        pod: str,
+        name: str,
+        command: Sequence[str],
+        *,
+        container: str | None = None,
+        options: ExecOptions = _NO_OPTIONS,
     ) -> None:
         """Start a job unless it exists, and return once it has started."""
         _check_words(command)
-        await (await self._jobs(pod, container)).ask("run", *run_words(name, command, detach=True))
+        await (await self._jobs(pod, container)).ask(
+            "run", *run_words(name, command, options, detach=True)
+        )
 
     async def list_jobs(self, pod: str, *, container: str | None = None) -> list[JobInfo]:
         """The container's jobs, oldest first."""

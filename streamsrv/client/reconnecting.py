@@ -8,6 +8,7 @@ from typing import TypeVar
 import trio
 
 from ..errors import ConfigError, NotFound, Refused, StreamError, Unavailable, Unsupported
+from ..options import ExecOptions, as_flags
 from ..process import Process
 from ..protocols import resumable
 from ..protocols.remotecommand import Stdio
@@ -50,6 +51,7 @@ async def open_resuming(
     command: Sequence[str],
     stdio: Stdio,
     job: str | None,
+    options: ExecOptions,
     reconnect: float,
     notice: Notice,
 ) -> AsyncIterator[Process]:
@@ -59,7 +61,7 @@ async def open_resuming(
     flags = {"--temporary": not job, "--stdin": stdio.stdin, "--tty": stdio.tty}
     argv = ["streamsrv:run", f"--job={name}", "--resumable", *filter(flags.get, flags)]
     process = ResumingProcess(stdio, reconnect, notice)
-    connector = _Connector(jobs, [*argv, "--", *command], reconnect, notice)
+    connector = _Connector(jobs, [*argv, *as_flags(options), "--", *command], reconnect, notice)
     async with background() as nursery:
         nursery.start_soon(connector.run, process)
         try:
@@ -127,6 +129,8 @@ class _Connector:
         if not process.was_greeted:
             if isinstance(error, NotGreeted) or is_unknown_program(error):
                 raise Unsupported(NO_BUILTINS) from None
+            if "; see streamsrv:help" in str(error):  # a flag is wrong
+                raise error
             if _is_final(error) and not process.starts:
                 raise error
         if isinstance(error, NotFound):  # a kubelet that has just started says so of any pod

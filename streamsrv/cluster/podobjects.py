@@ -141,6 +141,7 @@ class ClusterCriRuntime(CriRuntime):
             namespace=metadata["namespace"],
             uid=uid,
             labels=metadata.get("labels", {}),
+            annotations=annotations,
             created=datetime.fromisoformat(metadata["creationTimestamp"]),
             phase=status.get("phase", "Pending"),
             restart_policy=outline.restart_policy,

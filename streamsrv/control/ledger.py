@@ -34,8 +34,8 @@ class RemoteLedger(Ledger):
         if self._audit_log:
             self._audited[request.id] = request
 
-    def record_start(self, session_id: str, seconds: float) -> None:
-        self._control.notify(messages.RecordStart(session_id, seconds))
+    def record_start(self, session_id: str, seconds: float, toolbox: bool) -> None:
+        self._control.notify(messages.RecordStart(session_id, seconds, toolbox))
 
     def count_bytes(self, session_id: str, bytes_in: int, bytes_out: int) -> None:
         self._control.notify(messages.CountBytes(session_id, bytes_in, bytes_out))
@@ -86,8 +86,8 @@ class LedgerHost:
             case messages.Admit(request):
                 self.session_ids.add(request.id)
                 await self._ledger.admit(request)
-            case messages.RecordStart(session_id, seconds):
-                self._ledger.record_start(session_id, seconds)
+            case messages.RecordStart(session_id, seconds, toolbox):
+                self._ledger.record_start(session_id, seconds, toolbox)
             case messages.CountBytes(session_id, bytes_in, bytes_out):
                 self._ledger.count_bytes(session_id, bytes_in, bytes_out)
             case messages.RecordEnd(session_id, ending):

@@ -16,6 +16,7 @@ import msgspec
 from ..certs.contexts import Identity
 from ..jobs.calls import AnyCall
 from ..observe.ledger import Ending, Usage
+from ..options import ExecOptions
 from ..pods import Container, Pod
 from ..protocols.remotecommand import Stdio, Stream, TerminalSize
 from ..request import Request, StreamingCall
@@ -40,6 +41,7 @@ class RuntimeChoice(msgspec.Struct, frozen=True):
     exec_via: Literal["auto", "direct", "stream"] = "auto"
     root: Path | None = None
     binary: str | None = None
+    toolbox: Path | None = None
 
 
 class WorkerOptions(msgspec.Struct, frozen=True):
@@ -104,6 +106,7 @@ class RecordStart(Message, frozen=True):
 
     session_id: str
     seconds: float
+    toolbox: bool = False
 
 
 class CountBytes(Message, frozen=True):
@@ -218,6 +221,7 @@ class OpenProcess(RuntimeMessage, frozen=True):
     command: Sequence[str] | None
     stdio: Stdio
     deadline: float = 0  # on the monotonic clock; later, the caller may have reported a failure
+    options: ExecOptions = msgspec.field(default_factory=ExecOptions)
 
 
 class OpenedProcess(msgspec.Struct, frozen=True):
@@ -226,6 +230,7 @@ class OpenedProcess(msgspec.Struct, frozen=True):
     streams: list[Stream]
     pid: int = 0
     start_time: int = 0
+    uses_toolbox: bool = False
 
 
 class ProcessMessage(RuntimeMessage, frozen=True):

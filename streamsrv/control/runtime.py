@@ -13,6 +13,7 @@ from signal import SIGKILL
 import trio
 
 from ..errors import Unavailable
+from ..options import ExecOptions
 from ..pods import Container, Pod
 from ..process import Process
 from ..protocols.remotecommand import Stdio, Stream, TerminalSize
@@ -65,8 +66,20 @@ class RemoteRuntime(Runtime):
     def exec(
         self, pod: Pod, container: Container, command: Sequence[str], stdio: Stdio
     ) -> AbstractAsyncContextManager[Process]:
+        return self.exec_with(pod, container, command, stdio, ExecOptions())
+
+    def exec_with(
+        self,
+        pod: Pod,
+        container: Container,
+        command: Sequence[str],
+        stdio: Stdio,
+        options: ExecOptions,
+    ) -> AbstractAsyncContextManager[Process]:
         handle, deadline = next(self._handles), time.monotonic() + _START_TIMEOUT
-        return self._open(messages.OpenProcess(handle, pod, container, command, stdio, deadline))
+        return self._open(
+            messages.OpenProcess(handle, pod, container, command, stdio, deadline, options)
+        )
 
     def attach(
         self, pod: Pod, container: Container, stdio: Stdio
@@ -106,6 +119,7 @@ class _BorrowedProcess(Process):
         self._control = control
         self._handle = handle
         self._opened = opened
+        self.uses_toolbox = opened.uses_toolbox
 
     async def wait(self) -> int:
         try:

@@ -75,7 +75,9 @@ class RuntimeHost:
         if call.command is None:
             opening = self._runtime.attach(call.pod, call.container, call.stdio)
         else:
-            opening = self._runtime.exec(call.pod, call.container, call.command, call.stdio)
+            opening = self._runtime.exec_with(
+                call.pod, call.container, call.command, call.stdio, call.options
+            )
         process = await (stack := AsyncExitStack()).enter_async_context(opening)
         self._lent[call.handle] = _LentProcess(process, stack)
         kinds = Stream.STDIN, Stream.STDOUT, Stream.STDERR
@@ -83,7 +85,9 @@ class RuntimeHost:
         if not isinstance(process, ChildProcess):
             return messages.OpenedProcess(streams)
         stat = process_stat(process.pid)
-        opened = messages.OpenedProcess(streams, process.pid, stat.start_time if stat else 0)
+        opened = messages.OpenedProcess(
+            streams, process.pid, stat.start_time if stat else 0, process.uses_toolbox
+        )
         pipes = [pipe for pipe in (process.stdin, process.stdout, process.stderr) if pipe]
         reply = WithDescriptors.copying(opened, (pipe.fileno() for pipe in pipes))
         for pipe in pipes:

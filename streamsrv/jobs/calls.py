@@ -11,6 +11,7 @@ from typing import Any, ClassVar, Generic, Literal, Protocol, TypeVar
 
 import msgspec
 
+from ..options import ExecOptions
 from ..pods import Container, Pod, uid_of
 from ..protocols.remotecommand import Stream, TerminalSize
 from ..request import Request
@@ -113,6 +114,7 @@ class StartJob(TableCall[JobStatus], frozen=True):
     overflow: Overflow
     lease: float = 0
     must_exist: bool = False
+    options: ExecOptions = msgspec.field(default_factory=ExecOptions)
 
 
 class FindJob(TableCall[JobStatus], frozen=True):

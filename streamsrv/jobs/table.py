@@ -8,10 +8,8 @@ import uuid
 from collections import Counter
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
-from copy import copy
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime, timedelta
-from functools import partial
 from typing import cast
 
 import trio
@@ -20,8 +18,11 @@ from ..errors import NotFound, StreamError, Unavailable, describe
 from ..observe.ledger import JOB_VERB, Ending, Ledger
 from ..observe.recording import Recording
 from ..observe.refusals import cut
+from ..options import as_flags
+from ..process import Process
 from ..runtime.base import Runtime
 from ..session.buffers import JobBuffers
+from ..session.starting import start_command
 from ..settings import Settings
 from ..tasks import Notifier, background, first_error
 from ..transport.budget import Budget
@@ -54,6 +55,7 @@ class _Entry:
     lease: float
     run: Run | None = None  # of the container; None for a job that an earlier process ran
     lease_ends: float = math.inf
+    uses_toolbox: bool = False
     start_error: StreamError | None = None
     deleted: trio.Event = field(default_factory=trio.Event)
 
@@ -168,13 +170,14 @@ class JobTable:
 
     async def _start(self, call: calls.StartJob) -> JobStatus:
         key = scope, name = Scope.of(call.pod, call.container), call.request.job
-        digest = hashlib.sha256(json.dumps(list(call.request.command)).encode()).hexdigest()
+        words = [*call.request.command, *([as_flags(call.options)] if call.options else [])]
+        digest = hashlib.sha256(json.dumps(words).encode()).hexdigest()
         if call.must_exist or key in self._by_name or key in self._tombstones:
             entry = self._find(scope, name)
             if entry.job.status.command_digest != digest:
                 raise StreamError(
-                    f"job {name} exists with another command; choose another name, "
-                    "or remove that job with streamsrv:rm"
+                    f"job {name} exists with another command or other options; "
+                    "choose another name, or remove that job with streamsrv:rm"
                 )
             self._extend_lease(entry)
             return await _once_started(entry)
@@ -259,6 +262,7 @@ class JobTable:
                 bytes_in=status.stdin_bytes,
                 bytes_out=status.stdout_bytes + status.stderr_bytes,
                 duration=round(trio.current_time() - began, 6),
+                toolbox=entry.uses_toolbox,
             )
             self._ledger.record_end(entry.id, ending)
             self._ledger.release(entry.id)
@@ -277,7 +281,15 @@ class JobTable:
         recording = None
         if stdio.tty and settings.record_dir:
             recording = Recording(settings.record_dir, request, with_input=settings.record_input)
-        start = partial(self._runtime.exec, call.pod, call.container, call.request.command, stdio)
+
+        @asynccontextmanager
+        async def start() -> AsyncIterator[Process]:
+            target, began = (self._runtime, settings, call.pod, call.container), trio.current_time()
+            async with start_command(*target, call.request.command, stdio, call.options) as process:
+                entry.uses_toolbox = process.uses_toolbox
+                self._ledger.record_start(entry.id, trio.current_time() - began, entry.uses_toolbox)
+                yield process
+
         with JobBuffers(self._budget) as buffers:
             await job.run(start, stdio.size, recording, buffers, settings.drain_timeout)
 
@@ -386,7 +398,7 @@ async def _store(job: NamedJob) -> None:
 async def _once_started(entry: _Entry) -> JobStatus:
     await entry.job.lifetime.wait_while("starting")
     if entry.start_error:
-        raise copy(entry.start_error)
+        raise entry.start_error.with_traceback(None)
     return entry.job.status
 
 

@@ -9,6 +9,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import NamedTuple
 
+from ..options import redacted
 from ..request import Request
 from .ledger import Ending
 
@@ -28,6 +29,7 @@ _NO_DETAILS = {
     "duration": 0.0,
     "reason": "",
     "message": "",
+    "toolbox": False,
 }
 
 
@@ -40,6 +42,7 @@ class AuditLine(NamedTuple):
 
 def audit_line(request: Request, outcome: str, message: str = "", **details: object) -> AuditLine:
     fields = {name: getattr(request, name) for name in _REQUEST_FIELDS}
+    fields["command"] = redacted(request.command)
     time = datetime.now(UTC).isoformat(timespec="microseconds").replace("+00:00", "Z")
     line = {"time": time, **fields, "outcome": outcome, **_NO_DETAILS, **details}
     line |= {"message": message[:MAX_MESSAGE], "job": request.job}

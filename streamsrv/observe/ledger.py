@@ -22,6 +22,7 @@ class Ending:
     bytes_in: int = 0
     bytes_out: int = 0
     duration: float = 0.0
+    toolbox: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,7 +49,7 @@ class Ledger(ABC):
         """
 
     @abstractmethod
-    def record_start(self, session_id: str, seconds: float) -> None: ...
+    def record_start(self, session_id: str, seconds: float, toolbox: bool) -> None: ...
 
     @abstractmethod
     def count_bytes(self, session_id: str, bytes_in: int, bytes_out: int) -> None:

@@ -16,6 +16,7 @@ import trio
 
 from .. import limits
 from ..errors import StreamError
+from ..options import redacted
 from ..protocols.remotecommand import TerminalSize
 from ..request import Request
 
@@ -92,7 +93,8 @@ class Recording:
         header = {"version": 2, "width": width, "height": height, "timestamp": int(time.time())}
         target = f"{request.namespace}/{request.pod}/{request.container}"
         title = f"{request.user}: {request.verb} {target}"
-        line = json.dumps({**header, "title": title, "command": shlex.join(request.command)})
+        command = shlex.join(redacted(request.command))
+        line = json.dumps({**header, "title": title, "command": command})
         await self._write(_padded(line, 0))
 
     async def output(self, data: bytes | bytearray) -> None:

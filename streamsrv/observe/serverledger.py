@@ -29,6 +29,7 @@ class _OpenSession:
     began: float
     bytes_in: int = 0
     bytes_out: int = 0
+    toolbox: bool = False
     has_ended: bool = False
 
 
@@ -58,8 +59,9 @@ class ServerLedger(Ledger):
             self.release(request.id)
             raise Refused(503, f"the audit log cannot be written: {why}")
 
-    def record_start(self, session_id: str, seconds: float) -> None:
+    def record_start(self, session_id: str, seconds: float, toolbox: bool) -> None:
         if session := self._sessions.get(session_id):
+            session.toolbox = toolbox
             self.metrics.start_latency.labels(session.request.verb).observe(seconds)
 
     def count_bytes(self, session_id: str, bytes_in: int, bytes_out: int) -> None:
@@ -101,6 +103,7 @@ class ServerLedger(Ledger):
                 bytes_in=session.bytes_in,
                 bytes_out=session.bytes_out,
                 duration=round(trio.current_time() - session.began, 6),
+                toolbox=session.toolbox,
             )
             self.record_end(session_id, ending)
             self.release(session_id)

@@ -8,6 +8,7 @@ from pathlib import Path
 import trio
 
 from ..errors import Unsupported
+from ..options import ExecOptions, flag_names
 from ..pods import Container, Pod
 from ..process import Process
 from ..protocols.remotecommand import Stdio
@@ -31,6 +32,17 @@ class Runtime(ABC):
         self, pod: Pod, container: Container, command: Sequence[str], stdio: Stdio
     ) -> AbstractAsyncContextManager[Process]:
         """Start a command. Leaving the block releases its streams, even if it still runs."""
+
+    def exec_with(
+        self,
+        pod: Pod,
+        container: Container,
+        command: Sequence[str],
+        stdio: Stdio,
+        options: ExecOptions,
+    ) -> AbstractAsyncContextManager[Process]:
+        """Like `exec`. Honour every option that is set, or raise `Unsupported` and run nothing."""
+        raise Unsupported(f"this runtime cannot honour {flag_names(options)}")
 
     def attach(
         self, pod: Pod, container: Container, stdio: Stdio

@@ -54,6 +54,7 @@ class Attachable(Protocol):
 
     error_context: str
     is_shared: bool
+    uses_toolbox: bool
     input_ended: trio.Event
 
     @property
@@ -130,6 +131,7 @@ class Attachment:
             nursery.start_soon(self._cancel_late_start)
             if not await self._job.start(self, size):
                 return "fail"
+        self._session.uses_toolbox = self._job.uses_toolbox
         self._session.record_start()
         return "start"
 

@@ -9,6 +9,7 @@ from typing import Protocol
 import trio
 
 from ..errors import StreamError
+from ..options import ExecOptions
 from ..pods import Container, Pod
 from ..process import Process
 from ..protocols.remotecommand import Stdio, Stream, TerminalSize
@@ -22,6 +23,7 @@ from ..unix.drain import OutputDrain
 from ..unix.pipes import PipeWriter
 from .buffers import JobBuffers
 from .outcomes import Completed, Outcome, reporting_errors
+from .starting import start_command
 from .states import JOB, JobEvent
 
 _OUTPUT_AFTER_FAILURE_TIMEOUT = 1
@@ -84,13 +86,16 @@ class Job:
         container: Container,
         settings: Settings,
         nursery: trio.Nursery,
+        options: ExecOptions,
     ) -> None:
+        self.uses_toolbox = False
         self.input_ended = trio.Event()  # the input has ended or was cut, or the command exited
         self._request = request
         self._runtime = runtime
         self._pod = pod
         self._container = container
         self._settings = settings
+        self._options = options
         self._nursery = nursery
         self._lifetime = StateMachine(JOB)
         self._stdin: trio.abc.SendStream | None = None
@@ -130,7 +135,8 @@ class Job:
         await self._lifetime.wait_while("hung up")
 
     def _open_process(self, stdio: Stdio) -> AbstractAsyncContextManager[Process]:
-        return self._runtime.exec(self._pod, self._container, self._request.command, stdio)
+        target = self._runtime, self._settings, self._pod, self._container
+        return start_command(*target, self._request.command, stdio, self._options)
 
     def _result_of(self, code: int) -> Outcome:
         return Exited(code)
@@ -163,7 +169,7 @@ class Job:
         with self._starting, self._reporting_errors(), self._client.open_buffers() as self._buffers:
             async with self._open_process(stdio) as self._process, background() as nursery:
                 self._buffers.adopt(self._process, nursery)
-                self._stdin = self._process.stdin
+                self._stdin, self.uses_toolbox = self._process.stdin, self._process.uses_toolbox
                 self._lifetime.handle("start")
                 nursery.start_soon(self._collect_result)
                 if stdio.stdin:
@@ -187,6 +193,8 @@ class Job:
             if self._is_input_partial:
                 with trio.move_on_after(_KILL_TIMEOUT):
                     await self._wait_until_no_reader()
+            elif self._options.timeout:  # one that ignores SIGHUP has the rest of its time
+                await self._lifetime.wait_while("hung up")
         finally:
             self._apply_policy()  # for a job that is cancelled or fails before `detach`
             if self._is_input_partial and self._has_reader():

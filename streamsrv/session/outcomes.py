@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from ..errors import StreamError, describe
+from ..errors import Refused, StreamError, describe
 from ..protocols.status import Exited, Failed
 
 logger = logging.getLogger(__name__)
@@ -21,7 +21,16 @@ class Disconnected:
     """The client left before the session had another outcome."""
 
 
+class Forbidden(Failed):
+    """A failure that the audit log also gives as a refusal: the command is not allowed."""
+
+
 Outcome = Exited | Completed | Failed | Disconnected
+
+
+def failure_of(error: StreamError | OSError, prefix: str = "") -> Failed:
+    is_forbidden = isinstance(error, Refused) and error.status == 403
+    return (Forbidden if is_forbidden else Failed)(prefix + describe(error))
 
 
 @contextmanager
@@ -32,7 +41,7 @@ def reporting_errors(
     try:
         yield
     except (StreamError, OSError) as error:
-        end(Failed(f"{context}: {describe(error)}"))
+        end(failure_of(error, f"{context}: "))
     except Exception:
         logger.exception("session %s hit a bug", request_id)
         end(Failed(f"{context}: unexpected error; see the server's log"))

@@ -17,7 +17,7 @@ from ..transport.budget import Account, Budget
 from ..transport.connection import Connection
 from ..unix.descriptors import check_spare_descriptors
 from .memory import Reclaimer
-from .outcomes import Disconnected, Outcome, reporting_errors
+from .outcomes import Disconnected, Forbidden, Outcome, reporting_errors
 from .states import SESSION, SessionEvent
 
 _SHUTTING_DOWN = "the server is shutting down"
@@ -25,7 +25,7 @@ _FINAL_STATUS_TIMEOUT = 2  # at shutdown, for clients to receive their failure s
 # A session is refused unless this many descriptors are free, so that it does not run out of them
 # halfway, and so that open sessions, metrics and calls to the runtime still find some.
 _SPARE_DESCRIPTORS = 16
-_EVENTS: dict[type, SessionEvent] = {Failed: "fail", Disconnected: "disconnect"}
+_EVENTS: dict[type, SessionEvent] = {Failed: "fail", Forbidden: "fail", Disconnected: "disconnect"}
 
 
 class Session:
@@ -43,6 +43,7 @@ class Session:
         self.held = Account(budget)  # for a buffer that lasts as long as the session does
         self.outcome: Outcome | None = None
         self.ended_at = math.inf
+        self.uses_toolbox = False
         self.bytes_in = 0
         self.bytes_out = 0
         self.ports = list(request.ports)  # over SPDY, a port-forward names its ports as it goes
@@ -68,7 +69,10 @@ class Session:
                 bytes_in=self.bytes_in,
                 bytes_out=self.bytes_out,
                 duration=round(trio.current_time() - self._began, 6),
+                toolbox=self.uses_toolbox,
             )
+            if isinstance(outcome, Forbidden):
+                self._ledger.record_refusal(self.request, "forbidden", outcome.message)
             self._ledger.record_end(self.request.id, ending)
 
     def fail(self, message: str) -> None:
@@ -111,7 +115,8 @@ class Session:
 
     def record_start(self) -> None:
         """Call it when the session's command is running."""
-        self._ledger.record_start(self.request.id, trio.current_time() - self._began)
+        seconds = trio.current_time() - self._began
+        self._ledger.record_start(self.request.id, seconds, self.uses_toolbox)
 
     def report_bytes(self) -> float:
         """Tell the ledger of the bytes carried so far. Returns the time idle."""

@@ -11,7 +11,8 @@ from dataclasses import dataclass
 
 import trio
 
-from ..errors import StreamError, Unsupported
+from ..errors import Refused, StreamError, Unsupported
+from ..options import ExecOptions
 from ..pods import Container, Pod
 from ..process import Process
 from ..protocols.remotecommand import Stdio, TerminalSize
@@ -28,7 +29,8 @@ async def check_runtime(
 ) -> None:
     """Raise `AssertionError`, naming each rule that `runtime` breaks.
 
-    It calls `runtime.run` itself. The first container of `pod` needs `sh`, `cat` and `stty`.
+    It calls `runtime.run` itself. The first container of `pod` needs `sh`, `cat` and `stty`,
+    and `id` if the runtime honours `ExecOptions.user`.
     `skip` names rules that the runtime does not claim to keep, such as `terminal` or `signals`.
     """
     if unknown := set(skip) - _RULES.keys():
@@ -57,8 +59,21 @@ class _Subject:
     pod: Pod
     container: Container
 
-    def sh(self, script: str, stdio: Stdio) -> AbstractAsyncContextManager[Process]:
-        return self.runtime.exec(self.pod, self.container, ["sh", "-c", script], stdio)
+    def sh(
+        self, script: str, stdio: Stdio, options: ExecOptions | None = None
+    ) -> AbstractAsyncContextManager[Process]:
+        arguments = self.pod, self.container, ["sh", "-c", script], stdio
+        return (
+            self.runtime.exec_with(*arguments, options)
+            if options
+            else self.runtime.exec(*arguments)
+        )
+
+    async def output_with(self, options: ExecOptions, script: str) -> bytes:
+        async with self.sh(script, Stdio(stderr=False), options) as process:
+            await _gather(process.stdout, output := bytearray())
+            await process.wait()
+        return bytes(output)
 
     async def run(self, *command: str, input: bytes | None = None) -> tuple[int, bytes, bytes]:
         stdio, stdout, stderr = Stdio(stdin=input is not None), bytearray(), bytearray()
@@ -173,6 +188,54 @@ async def _signals(subject: _Subject) -> None:
         await _gather(process.stdout, bytearray())  # ends only once `cat` has gone too
 
 
+async def _workdir(subject: _Subject) -> None:
+    """`workdir` is `Unsupported`, or is where the command starts; a missing one is named."""
+    with suppress(Unsupported):
+        _expect(await subject.output_with(ExecOptions(workdir="/dev"), "pwd"), b"/dev\n")
+        try:
+            output = await subject.output_with(ExecOptions(workdir="/no-such-folder"), "pwd")
+        except StreamError as error:
+            return _expect("no-such-folder" in str(error) or str(error), True)
+        raise AssertionError(f"the output {output!r}")
+
+
+async def _env(subject: _Subject) -> None:
+    """`env` is `Unsupported`, or adds plain text to the container's variables."""
+    value = "a=b $(HOME) $HOME\né"
+    with suppress(Unsupported):
+        options, script = ExecOptions(env={"ADDED": value}), 'printf %s "$ADDED" | cat'
+        _expect((await subject.output_with(options, script)).decode(), value)
+
+
+async def _user(subject: _Subject) -> None:
+    """`user` is `Unsupported`, or sets the user and the group; 0 needs `allow_root`."""
+    with suppress(Unsupported):
+        output = await subject.output_with(ExecOptions(user="4321:8765"), "id -u; id -G")
+        _expect(output, b"4321\n8765\n")
+        with suppress(Refused):
+            output = await subject.output_with(ExecOptions(user="4321:0"), "id")
+            raise AssertionError(f"the output {output!r}")
+
+
+async def _timeout(subject: _Subject) -> None:
+    """`timeout` is `Unsupported`, or SIGKILL reaches what is left of the group after SIGTERM."""
+    script = "(trap '' TERM; echo ready; exec cat); true"
+    with suppress(Unsupported):
+        async with subject.sh(script, Stdio(stdin=True), ExecOptions(timeout=_TIMEOUT)) as process:
+            await _read_until(process.stdout, b"ready")
+            process.send_signal(signal.SIGTERM)
+            _expect(await process.wait(), 128 + signal.SIGTERM)
+            process.send_signal(signal.SIGKILL)
+            await _gather(process.stdout, bytearray())  # ends only once `cat` has gone too
+
+
+async def _toolbox(subject: _Subject) -> None:
+    """`toolbox` is `Unsupported`, or has busybox in the last folder on PATH."""
+    with suppress(Unsupported):
+        script = '"${PATH##*:}/busybox" echo found'
+        _expect(await subject.output_with(ExecOptions(toolbox=True), script), b"found\n")
+
+
 async def _attach(subject: _Subject) -> None:
     """Attaching is `Unsupported`, or leaves the container running."""
     stdio = Stdio(stderr=False, tty=subject.container.tty)
@@ -207,6 +270,11 @@ _RULES: dict[str, Callable[[_Subject], Awaitable[None]]] = {
     "missing-program": _missing_program,
     "terminal": _terminal,
     "signals": _signals,
+    "workdir": _workdir,
+    "env": _env,
+    "user": _user,
+    "timeout": _timeout,
+    "toolbox": _toolbox,
     "attach": _attach,
     "dial": _dial,
     "logs": _logs,

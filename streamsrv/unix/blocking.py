@@ -14,12 +14,14 @@ from ..errors import Unavailable
 T = TypeVar("T")
 
 
-async def run_blocking(function: Callable[[], T]) -> T:
+async def run_blocking(function: Callable[[], T], *, abandon_on_cancel: bool = False) -> T:
     """Call `function` in a thread, without queueing behind the calls of other containers.
 
     The caller must bound how many calls it makes at once for one container.
     """
     try:
-        return await trio.to_thread.run_sync(function, limiter=trio.CapacityLimiter(1))
+        return await trio.to_thread.run_sync(
+            function, abandon_on_cancel=abandon_on_cancel, limiter=trio.CapacityLimiter(1)
+        )
     except RuntimeError as error:
         raise Unavailable("the server cannot start another thread") from error

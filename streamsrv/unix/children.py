@@ -7,6 +7,7 @@ import subprocess
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
+from signal import SIGKILL, SIGTERM
 from typing import NamedTuple
 
 import trio
@@ -15,6 +16,8 @@ from ..errors import StreamError
 from ..process import Process
 from ..protocols.remotecommand import Stdio, TerminalSize
 from .pipes import PipeReader, PipeWriter, set_terminal_size
+from .syscalls import syscall
+from .tripwire import Tripwire
 
 _PR_SET_CHILD_SUBREAPER = 36
 _PF_EXITING = 4
@@ -39,10 +42,12 @@ class ChildProcess(Process):
 
     def __init__(self) -> None:
         self.pid = 0
+        self.has_timeout = False
         self.exited = trio.Event()
         self._code = 0
         self._failure: str | None = None
         self._terminal = False
+        self._terminated: dict[int, Tripwire] = {}  # by id, the groups that were sent SIGTERM
 
     @contextmanager
     def open_pipes(self, stdio: Stdio) -> Iterator[list[int]]:
@@ -103,6 +108,9 @@ class ChildProcess(Process):
             set_terminal_size(self.stdout.fileno(), size)
 
     def send_signal(self, signal: int) -> None:
+        """With `has_timeout`, SIGKILL reaches what outlived SIGTERM, also after the exit."""
+        if signal == SIGKILL:
+            self._forget_terminated(kill=True)
         if not self.pid or self.exited.is_set():  # once reaped, the pid may be reused
             return
         groups = {self.pid}
@@ -117,8 +125,15 @@ class ChildProcess(Process):
         for group in groups:
             with suppress(OSError):
                 os.killpg(group, signal)
+                if signal == SIGTERM and self.has_timeout and group not in self._terminated:
+                    self._terminated[group] = Tripwire(None, group, SIGKILL)
+
+    def _forget_terminated(self, *, kill: bool) -> None:
+        while self._terminated:
+            self._terminated.popitem()[1].close(trip=kill)
 
     def close(self) -> None:
+        self._forget_terminated(kill=False)
         for stream in (self.stdin, self.stdout, self.stderr):
             if stream:
                 stream.close()
@@ -142,6 +157,7 @@ def start_process(
     umask: int = -1,
     inherit_oom_score: bool = False,
     user: UnixUser | None = None,
+    pass_fds: Sequence[int] = (),
 ) -> int:
     """Start a process with no descriptors but those given. The caller must reap it.
 
@@ -157,6 +173,7 @@ def start_process(
             cwd=cwd,
             start_new_session=new_session,
             umask=umask,
+            pass_fds=pass_fds,
             user=user and user.uid,
             group=user and user.gid,
             extra_groups=user and user.groups,
@@ -192,7 +209,7 @@ async def wait_for_exit(pid: int) -> None:
     """Return once the process has exited, without reaping it. It need not be our child."""
     while True:
         try:
-            pidfd = _syscall(_SYS_PIDFD_OPEN, pid, 0)
+            pidfd = syscall(_SYS_PIDFD_OPEN, pid, 0)
             break
         except ProcessLookupError:
             return
@@ -247,19 +264,12 @@ def process_ids() -> list[int]:
 def signal_process(process: ProcessStat, signal: int) -> None:
     """Signal a process that is not our child, unless it is gone and its pid may be another's."""
     with suppress(ProcessLookupError, PermissionError):
-        pidfd = _syscall(_SYS_PIDFD_OPEN, process.pid, 0)
+        pidfd = syscall(_SYS_PIDFD_OPEN, process.pid, 0)
         try:
             if (now := process_stat(process.pid)) and now.start_time == process.start_time:
-                _syscall(_SYS_PIDFD_SEND_SIGNAL, pidfd, signal, 0, 0)
+                syscall(_SYS_PIDFD_SEND_SIGNAL, pidfd, signal, 0, 0)
         finally:
             os.close(pidfd)
-
-
-def _syscall(*number_and_arguments: int) -> int:
-    result: int = _libc.syscall(*map(ctypes.c_long, number_and_arguments))
-    if result < 0:
-        raise OSError(code := ctypes.get_errno(), os.strerror(code))
-    return result
 
 
 @contextmanager

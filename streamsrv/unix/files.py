@@ -1,20 +1,15 @@
 """Moving bulk data to and from files with few copies and few changes of thread."""
 
-import ctypes
 import os
 import select
-import struct
 import time
 from io import FileIO
 
-_SYS_OPENAT2 = 437  # the same on every architecture; Linux 5.12 added RESOLVE_CACHED
-_AT_FDCWD = -100
-_RESOLVE_CACHED = 0x20
-_OPEN_HOW = struct.pack("QQQ", os.O_RDONLY | os.O_CLOEXEC, 0, _RESOLVE_CACHED)
+from .syscalls import AT_FDCWD, RESOLVE_CACHED, openat2
+
 _RWF_NOWAIT = 8
 _SPLICE_WAIT_MS = 5
 _LONGEST_SPLICE = 0.05  # readers hear of the data only afterwards
-_libc = ctypes.CDLL(None)
 
 
 def read_cached(path: str, offset: int, size: int) -> bytearray:
@@ -33,10 +28,7 @@ def read_cached(path: str, offset: int, size: int) -> bytearray:
 
 
 def _open_cached(path: str) -> FileIO:
-    number, folder, how_size = map(ctypes.c_long, (_SYS_OPENAT2, _AT_FDCWD, len(_OPEN_HOW)))
-    if (descriptor := _libc.syscall(number, folder, os.fsencode(path), _OPEN_HOW, how_size)) < 0:
-        raise BlockingIOError
-    return FileIO(descriptor)
+    return FileIO(openat2(AT_FDCWD, path, os.O_RDONLY, RESOLVE_CACHED))
 
 
 def splice_ready(pipe: int, file: int, most: int) -> int:

@@ -1,4 +1,4 @@
-"""Having the kernel signal a command before our end of its stdin closes, even if we are killed."""
+"""Having the kernel signal a process group for us, as when we die with its stdin open."""
 
 import fcntl
 import os
@@ -6,17 +6,18 @@ import socket
 
 
 class Tripwire:
-    """Holds a copy of `fd`, and lets go of it only after sending a signal to a process group.
+    """Signals a process group when it closes, and only then lets go of its copy of `fd`, if any.
 
     It is a pair of Unix sockets with O_ASYNC, so the kernel sends the signal as soon as one of them
     closes. The copy waits unread inside the pair, and the kernel drops it only after that. Unlike
     `killpg`, this cannot hit a group that has reused the id. Its creator must call `close`.
     """
 
-    def __init__(self, fd: int, group: int, signal: int) -> None:
+    def __init__(self, fd: int | None, group: int, signal: int) -> None:
         self._ends = socket.socketpair()
         try:
-            socket.send_fds(self._ends[0], [b"\0"], [fd])
+            if fd is not None:
+                socket.send_fds(self._ends[0], [b"\0"], [fd])
             self.set_signal(signal)
             for end in self._ends:
                 fcntl.fcntl(end, fcntl.F_SETOWN, -group)

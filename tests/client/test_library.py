@@ -40,8 +40,9 @@ def clients(server):
 def test_the_public_names():
     """Adding one is a promise for every later release."""
     assert " ".join(streamsrv.__all__) == (
-        "Client ConfigError Container JobInfo NotFound Pod Process Refused Result Runtime Server "
-        "Settings Stdio StreamError TerminalSize Unavailable Unsupported open_server"
+        "Client ConfigError Container ExecOptions JobInfo NotFound Pod Process Refused Result "
+        "Runtime Server Settings Stdio StreamError TerminalSize Unavailable Unsupported "
+        "open_server"
     )
     assert streamsrv.testing.__all__ == ["Call", "FakeCluster", "check_runtime"]
     manual = (ROOT / "docs/library.md").read_text()

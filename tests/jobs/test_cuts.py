@@ -8,7 +8,7 @@ from urllib.parse import urlencode
 import pytest
 import trio
 
-from streamsrv import Settings, Stdio
+from streamsrv import ExecOptions, Settings, Stdio
 from streamsrv.client.command import RemoteProcess
 from streamsrv.client.conversation import converse
 from streamsrv.client.jobs import ContainerJobs
@@ -115,7 +115,9 @@ async def check_run(folder, data, cuts, chance):
         proxy = Proxy(Node(settings, nursery, jobs), cuts)
         target = ContainerJobs(proxy, "pod", "main")
         with trio.fail_after(3600):
-            async with open_resuming(target, ["cat"], Stdio(True), None, 60, str) as process:
+            async with open_resuming(
+                target, ["cat"], Stdio(True), None, ExecOptions(), 60, str
+            ) as process:
                 assert await converse(process, feed, keep, keep) == 7
         assert received == data + b"end"
         with trio.fail_after(120):  # if the goodbye was cut, the job waits for its client

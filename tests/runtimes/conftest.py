@@ -32,11 +32,11 @@ def start_pod(admin):
         image = {"image": "localhost/busybox:lab", "imagePullPolicy": "Never"}
         return [{"name": "main", "command": ["sleep", "inf"], **image, **each} for each in changes]
 
-    def start(*main, init=(), **spec):
+    def start(*main, init=(), annotations=None, **spec):
         names.append(name := f"runtimes-{secrets.token_hex(4)}")
         spec |= {"nodeName": "real", "terminationGracePeriodSeconds": 0}
         spec |= {"containers": containers(main or [{}]), "initContainers": containers(init)}
-        metadata = {"name": name, "labels": {"app": name}}
+        metadata = {"name": name, "labels": {"app": name}, "annotations": annotations}
         pod = {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec}
         admin.output("create", "--validate=false", "-f-", input=json.dumps(pod).encode())
         admin.output("wait", "--for=condition=Ready", "--timeout=55s", f"pod/{name}")

@@ -80,6 +80,40 @@ def test_as_under_the_kubelet(serve, connect, admin, start_pod, binary, restrict
     server.wait_for_log(f"/{binary} --root ")
 
 
+@pytest.mark.parametrize("spec", [{}, {"runtimeClassName": "crun"}], ids=["runc", "crun"])
+def test_an_option_changes_only_what_it_names(serve, connect, admin, start_pod, spec):
+    pod = start_pod(RESTRICTED, **spec)
+    ours = connect(serve("--runtime=cri", "--allow-exec-as=non-root", "--toolbox=/bin/busybox"))
+    script = REPORT.replace("echo oom=", "# ")  # which differs under crun, as above
+    theirs = set(admin.sh(script, pod).splitlines())
+    for flag, named in {
+        "--workdir=/dev": "/dev|/tmp|PWD=.*",
+        "--env=GREETING=other": "GREETING=.*",
+        "--user=nobody": "(uid=|Uid:|Gid:|Groups:).*",
+        "--timeout=1h": None,
+        "--toolbox": r"PATH=.*|\d+",  # and its descriptors
+    }.items():
+        seen = ours.output("exec", pod, "--", "streamsrv:run", flag, "--", "sh", "-c", script)
+        changed = theirs ^ set(seen.splitlines())
+        assert bool(changed) == bool(named), flag
+        assert [line for line in changed if not re.fullmatch(named, line)] == [], flag
+
+
+def test_another_user_in_a_user_namespace(serve, connect, start_pod):
+    pod, script = start_pod(hostUsers=False), "id -u > /dev/stdout"
+    kubectl = connect(serve("--runtime=cri", "--allow-exec-as=non-root"))
+    run = "exec", pod, "--", "streamsrv:run"
+    assert kubectl.output(*run, "--user=77", "--", "sh", "-c", script) == "77\n"
+    assert kubectl.run(*run, "--user=70000", "--", "true").returncode == 1  # it is not mapped
+
+
+def test_a_folder_cannot_be_one_of_the_runtimes_descriptors(serve, connect):
+    kubectl = connect(serve("--runtime=cri"))
+    for folder in "/proc/self/fd/7", "/proc/1/cwd":
+        done = kubectl.run("exec", "sleeper", "--", "streamsrv:run", f"--workdir={folder}", "pwd")
+        assert (done.returncode, f"--workdir {folder}".encode() in done.stderr) == (1, True)
+
+
 def test_the_server_stays_in_its_own_cgroups(serve, connect):
     server = serve("--runtime=cri", "--exec-via=direct")
     for _ in range(2):

@@ -4,6 +4,7 @@ from contextlib import asynccontextmanager
 
 import pytest
 
+from streamsrv import ExecOptions
 from streamsrv.runtime.cri.runtime import CriRuntime
 from streamsrv.runtime.local.podfile import load_manifests
 from streamsrv.runtime.local.runtime import ProcessRuntime
@@ -50,6 +51,18 @@ async def test_the_contract_names_the_rules_that_are_broken(tmp_path):
     broken = {line.partition(":")[0] for line in str(raised.value).splitlines()}
     assert {"arguments", "exit-code", "missing-program"} <= broken
     assert not {"pods", "stdin", "logs"} & broken
+
+
+class Careless(ProcessRuntime):
+    def exec_with(self, pod, container, command, stdio, options):
+        return super().exec_with(pod, container, command, stdio, ExecOptions())
+
+
+async def test_the_contract_finds_options_that_are_ignored(tmp_path):
+    with pytest.raises(AssertionError) as raised:
+        await check_runtime(Careless(tmp_path, load_manifests(PODS)), "sleeper", skip=["timeout"])
+    broken = {line.partition(":")[0] for line in str(raised.value).splitlines()}
+    assert broken >= {"workdir", "env", "user"}
 
 
 async def test_a_misspelt_rule_is_not_silently_run(tmp_path):

@@ -5,6 +5,7 @@ Connections are real ones over a link in memory. The test plays the command's pa
 
 import json
 from contextlib import asynccontextmanager
+from urllib.parse import urlencode
 
 import trio
 import trio.testing
@@ -115,6 +116,9 @@ class PuppetRuntime(Runtime):
             puppet.stdin.close()
             puppet.stdout.close()
 
+    def exec_with(self, pod, container, command, stdio, options):
+        return self.exec(pod, container, command, stdio)
+
     def attach(self, pod, container, stdio):
         return self.exec(pod, container, [], stdio)
 
@@ -190,8 +194,9 @@ class Node:
         self._nursery.start_soon(run)
         return connection, ours
 
-    async def call(self, transport, verb="exec", *, stdin=False, tty=False):
-        path = f"/{verb}/default/pod/main?command=x&output=1&input={stdin:d}&tty={tty:d}"
+    async def call(self, transport, verb="exec", *, stdin=False, tty=False, words="x"):
+        command = urlencode({"command": words.split()}, doseq=True)
+        path = f"/{verb}/default/pod/main?{command}&output=1&input={stdin:d}&tty={tty:d}"
         connection, link = self.connect(path, transport, V5)
         kinds = [Stream.ERROR, Stream.STDOUT, *[Stream.STDIN] * stdin, *[Stream.RESIZE] * tty]
         if transport == "websocket":

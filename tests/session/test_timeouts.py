@@ -1,6 +1,6 @@
 """Each timeout of a session, at its default and to the second, on the mock clock."""
 
-from signal import SIGCONT, SIGHUP, SIGKILL
+from signal import SIGCONT, SIGHUP, SIGKILL, SIGTERM
 
 import pytest
 import trio
@@ -195,6 +195,17 @@ async def test_a_command_does_not_start_after_its_session_has_ended(
             await client.cut()
         await trio.sleep(100)
         assert node.runtime.made.statistics().current_buffer_used == 0
+
+
+async def test_a_timeout_is_sigterm_and_within_2_seconds_sigkill(
+    autojump_clock, node_with, transport
+):
+    async with node_with() as node:
+        client, command = await node.start(transport, words="streamsrv:run --timeout=1m x")
+        await trio.sleep(61.9)
+        assert command.signals == [(60, SIGTERM), (60, SIGCONT), (61.5, SIGKILL)]
+        command.exit(137)
+        assert (await client.status())["details"]["causes"][0]["message"] == "124"
 
 
 async def test_an_attached_client_that_reads_nothing_is_dropped_after_5_seconds(

@@ -229,7 +229,7 @@ class Node(Target):
     def _node(self):
         if self._shared:
             return self._shared._node
-        node = self.enter_context(registered_node(self._folder, *COMMON_FLAGS))
+        node = self.enter_context(registered_node(self._folder, *COMMON_FLAGS, *self._flags))
         node.run_pods(PODS)
         return node
 

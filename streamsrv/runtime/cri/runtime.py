@@ -4,7 +4,7 @@ import logging
 import ssl
 from collections import defaultdict
 from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager, suppress
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -16,6 +16,7 @@ import trio
 from ...client.command import open_command
 from ...client.http import Endpoint
 from ...errors import NotFound, StreamError, Unavailable, Unsupported
+from ...options import ExecOptions, flag_names
 from ...pods import Container, Pod
 from ...process import Process
 from ...protocols import remotecommand
@@ -26,6 +27,7 @@ from ...unix.network import dial_loopback
 from ..base import Runtime
 from ..oci.container import OciContainer, check_text
 from ..oci.launcher import Launcher
+from ..toolbox import Toolbox, for_pod
 from . import api_pb2 as api
 from .direct import Locator, ask_crio
 from .inventory import Inventory
@@ -61,12 +63,14 @@ class CriRuntime(Runtime):
         oci_binary: str | None = None,
         *,
         scratch: Path | None = None,
+        toolbox: Toolbox | None = None,
     ) -> None:
         self.path = socket_path(endpoint)
         self.inventory = Inventory(self.path)
         self._exec_via = exec_via
         self._locator = Locator(oci_root, oci_binary)
         self._launcher = Launcher(scratch)
+        self._toolbox = toolbox
         self._choices: dict[str, _ExecChoice] = defaultdict(_ExecChoice)  # by container id
 
     async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
@@ -79,12 +83,26 @@ class CriRuntime(Runtime):
         # If two pods have the same name, as when one replaces the other, list the newer.
         return list({(p.namespace, p.name): p for p in self.inventory.pods.values()}.values())
 
-    @asynccontextmanager
-    async def exec(
+    def exec(
         self, pod: Pod, container: Container, command: Sequence[str], stdio: Stdio
+    ) -> AbstractAsyncContextManager[Process]:
+        return self.exec_with(pod, container, command, stdio, ExecOptions())
+
+    @asynccontextmanager
+    async def exec_with(
+        self,
+        pod: Pod,
+        container: Container,
+        command: Sequence[str],
+        stdio: Stdio,
+        options: ExecOptions,
     ) -> AsyncIterator[Process]:
         if target := await self._direct_target(pod, container):
-            opening = self._launcher.exec(target, command, stdio)
+            toolbox = for_pod(self._toolbox, pod.annotations, asked=options.toolbox)
+            opening = self._launcher.exec(target, command, stdio, options, toolbox)
+        elif options:
+            why = self._choices[container.id].logged or "the server has --exec-via stream"
+            raise Unsupported(f"{flag_names(options)} needs a direct exec, but {why}")
         else:
             check_text(command)
             request = api.ExecRequest(container_id=container.id, cmd=command)

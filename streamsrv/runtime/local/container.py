@@ -1,13 +1,10 @@
 """One container of the process runtime: its runs, its restarts and the commands run in it."""
 
-import errno
 import logging
 import os
-import shutil
 import signal
-import subprocess
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, closing, contextmanager, suppress
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from pathlib import Path
@@ -17,22 +14,21 @@ import trio
 
 from ... import limits
 from ...errors import StreamError
+from ...options import ExecOptions
 from ...pods import Container, Port
 from ...process import Process
 from ...protocols.remotecommand import Stdio
 from ...unix import orphans
-from ...unix.children import ChildProcess, start_process
+from ...unix.children import ChildProcess
 from ...unix.drain import OutputDrain
-from ...unix.hostname import with_hostname
 from ...unix.logdisk import on_log_disk
-from ...unix.pipes import set_terminal_size
 from .console import Console
+from .launch import Launch
 from .logwriter import LogWriter, Rotation
 from .manifests import ContainerSpec, Manifest, environment, expand
 
 logger = logging.getLogger(__name__)
 
-_INHERITED_VARIABLES = ("PATH", "HOME", "LANG", "TZ")
 _FIRST_BACKOFF, _MAX_BACKOFF = 1, 300
 _BACKOFF_RESET = 600  # after a run this long, the back-off starts over
 _PARTIAL_LINE_TIMEOUT = 0.05  # after this, a line with no newline yet is logged as partial
@@ -91,13 +87,7 @@ class LocalContainer:
         self._title = f"container {spec.name} of pod {'/'.join(manifest.key)}"
         env = environment(manifest, spec, context.ip)
         self._command = [expand(word, env) for word in spec.command + spec.args]
-        inherited = {name: os.environ[name] for name in _INHERITED_VARIABLES if name in os.environ}
-        self._rights = manifest.rights(spec)
-        if self._rights.home:
-            inherited["HOME"] = self._rights.home
-        self._env = {"PATH": os.defpath, **inherited, "HOSTNAME": manifest.hostname, **env}
-        self._hostname = manifest.spec.hostname
-        self._cwd = os.path.abspath(spec.working_dir)
+        self._launch = Launch.of(manifest, spec, env)
         self._console: Console | None = None  # set exactly while the main process is alive
         self._execs: set[ChildProcess] = set()
         self._orphans = orphans.OrphanTracker(context.nursery)
@@ -110,9 +100,16 @@ class LocalContainer:
         return path if (path := self._logs / f"{run}.log").exists() else None
 
     @contextmanager
-    def exec(self, command: Sequence[str], stdio: Stdio) -> Iterator[Process]:
+    def exec(
+        self, command: Sequence[str], stdio: Stdio, options: ExecOptions, tools: Path | None
+    ) -> Iterator[Process]:
+        """`tools` is the toolbox's folder, if the pod may use it."""
         self._require_console()
-        child = self._start(command, stdio)
+        launch = self._launch.with_options(options) if options else self._launch
+        if uses_toolbox := tools and (options.toolbox or launch.lacks(command[0], tools)):
+            launch = launch.with_tools(tools)
+        child = launch.start(command, stdio)
+        child.uses_toolbox, child.has_timeout = bool(uses_toolbox), bool(options.timeout)
         self._execs.add(child)
         self._context.nursery.start_soon(self._reap_command, child, stdio.tty)
         with closing(child):
@@ -191,7 +188,7 @@ class LocalContainer:
         return LogWriter(self._logs / f"{number}.log", self._context.rotation)
 
     async def _run_logged(self, log: LogWriter) -> int:
-        child = self._start(self._command, Stdio(stdin=self.spec.stdin, tty=self.spec.tty))
+        child = self._launch.start(self._command, Stdio(stdin=self.spec.stdin, tty=self.spec.tty))
         self._context.nursery.start_soon(child.reap)
         with closing(Console(child, stdin_once=self.spec.stdin_once)) as console:
             try:
@@ -230,60 +227,6 @@ class LocalContainer:
         with trio.CancelScope(shield=True), suppress(OSError):
             await orphans.kill_unix_sessions(session_ids | self._orphans.session_ids())
 
-    def _start(self, command: Sequence[str], stdio: Stdio) -> ChildProcess:
-        child, program = ChildProcess(), command[0]
-        try:
-            self._check_startable(program)
-            if options := self._rights.setpriv_options:
-                command = [_util_linux("setpriv"), *options, "--", *command]
-            with with_hostname(self._hostname) if self._hostname else nullcontext():
-                if stdio.tty:
-                    child.pid = self._start_on_terminal(child, command, stdio)
-                else:
-                    with child.open_pipes(stdio) as fds:
-                        child.pid = self._spawn(command, fds, self._env, new_session=True)
-        except (OSError, ValueError) as error:
-            child.close()
-            why = getattr(error, "strerror", None) or error
-            raise StreamError(f'cannot start "{program}": {why}') from None
-        return child
-
-    def _check_startable(self, program: str) -> None:
-        """Raise `OSError` early. On a terminal, `setsid` would print these errors as output."""
-        if not os.path.isdir(self._cwd):
-            raise OSError(errno.ENOENT, f"the working directory {self._cwd} does not exist")
-        if "/" not in program:
-            folders = (os.path.join(self._cwd, part) for part in self._env["PATH"].split(":"))
-            if not shutil.which(program, path=":".join(folders)):
-                raise OSError(errno.ENOENT, "executable file not found in $PATH")
-        elif not shutil.which(path := os.path.join(self._cwd, program)):
-            number = errno.EACCES if os.path.exists(path) else errno.ENOENT
-            raise OSError(number, os.strerror(number))
-
-    def _start_on_terminal(self, child: ChildProcess, command: Sequence[str], stdio: Stdio) -> int:
-        # `setsid -c` sets the controlling terminal. A `preexec_fn` forces a fork, 5 times slower.
-        setsid = _util_linux("setsid")
-        try:
-            master, slave = os.openpty()
-        except OSError as error:
-            raise OSError(error.errno, f"cannot open a terminal: {error.strerror}") from None
-        try:
-            child.take_terminal(master, stdio)
-            if stdio.size:
-                set_terminal_size(master, stdio.size)
-            argv, env = [setsid, "-c", "--", *command], {"TERM": "xterm", **self._env}
-            return self._spawn(argv, [slave] * 3, env, new_session=False)
-        finally:
-            os.close(slave)
-
-    def _spawn(
-        self, argv: Sequence[str], fds: Sequence[int], env: dict[str, str], *, new_session: bool
-    ) -> int:
-        if user := self._rights.user:  # or it could not open its own streams again, as /dev/stdout
-            for fd in {*fds} - {subprocess.DEVNULL}:
-                os.fchown(fd, user.uid, user.gid)
-        return start_process(argv, fds, env=env, cwd=self._cwd, new_session=new_session, user=user)
-
     def _require_console(self) -> Console:
         if not self._console:
             raise StreamError(f"{self._title} is not running")
@@ -292,12 +235,6 @@ class LocalContainer:
     def _update(self, **changes: Any) -> None:
         self.status = replace(self.status, **changes)
         self._context.on_change()
-
-
-def _util_linux(program: str) -> str:
-    if not (path := shutil.which(program) or shutil.which(program, path=os.defpath)):
-        raise OSError(errno.ENOENT, f"this needs the {program} program of util-linux")
-    return path
 
 
 async def _copy_output(

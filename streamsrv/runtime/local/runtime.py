@@ -13,6 +13,7 @@ import msgspec
 import trio
 
 from ...errors import NotFound
+from ...options import ExecOptions
 from ...pods import Container, Pod, uid_of
 from ...process import Process
 from ...protocols.remotecommand import Stdio
@@ -21,6 +22,7 @@ from ...unix import orphans
 from ...unix.children import reset_inherited_signals
 from ...unix.network import dial_loopback
 from ..base import Runtime
+from ..toolbox import Toolbox, for_pod
 from .container import LocalContainer, RuntimeContext
 from .logwriter import Rotation
 from .manifests import Manifest
@@ -123,7 +125,9 @@ class ProcessRuntime(Runtime):
         *,
         rotation: Rotation = Rotation(),  # noqa: B008
         ip: str = "127.0.0.1",
+        toolbox: Toolbox | None = None,
     ) -> None:
+        self._toolbox = toolbox
         self._folder = folder.absolute()
         self._initial = list(manifests)
         self._rotation = rotation
@@ -137,6 +141,10 @@ class ProcessRuntime(Runtime):
         markers = self._folder / "running"
         markers.mkdir(parents=True, exist_ok=True)
         await orphans.kill_marked(markers)
+        shutil.rmtree(tools := self._folder / "toolbox", ignore_errors=True)
+        if self._toolbox:
+            tools.mkdir()
+            self._toolbox.install(tools)
         async with trio.open_nursery() as nursery:
             shielded, notify = await nursery.start(_shielded_nursery), self._changed.notify
             self._context = RuntimeContext(shielded, markers, self._rotation, self._ip, notify)
@@ -221,11 +229,24 @@ class ProcessRuntime(Runtime):
     async def wait_for_change(self) -> None:
         await self._changed.wait()
 
-    @asynccontextmanager
-    async def exec(
+    def exec(
         self, pod: Pod, container: Container, command: Sequence[str], stdio: Stdio
+    ) -> AbstractAsyncContextManager[Process]:
+        return self.exec_with(pod, container, command, stdio, ExecOptions())
+
+    @asynccontextmanager
+    async def exec_with(
+        self,
+        pod: Pod,
+        container: Container,
+        command: Sequence[str],
+        stdio: Stdio,
+        options: ExecOptions,
     ) -> AsyncIterator[Process]:
-        with self._find(pod).containers[container.name].exec(command, stdio) as process:
+        toolbox = for_pod(self._toolbox, pod.annotations, asked=options.toolbox)
+        tools = self._folder / "toolbox" if toolbox else None
+        local = self._find(pod).containers[container.name]
+        with local.exec(command, stdio, options, tools) as process:
             yield process
 
     @asynccontextmanager

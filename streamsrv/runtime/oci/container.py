@@ -8,7 +8,6 @@ from typing import Any, Self
 import msgspec
 
 from ...errors import NotFound, StreamError
-from ...protocols.remotecommand import Stdio
 from ...unix.children import ProcessStat, oom_score, process_stat
 
 # In the order of the rows of /proc/PID/limits
@@ -34,6 +33,9 @@ class _IdRange(msgspec.Struct, rename={"inside": "containerID", "outside": "host
     size: int
 
 
+IdMaps = tuple[list[_IdRange], list[_IdRange]]  # of users, and of groups
+
+
 class _SpecLinux(msgspec.Struct, rename="camel"):
     """The `linux` section of `config.json`."""
 
@@ -56,14 +58,12 @@ class Spec(msgspec.Struct):
                 return namespace.path or f"/proc/{pid}/ns/net"
         return None
 
-    def user_on_host(self, pid: int) -> tuple[int, int] | None:
-        """The host's ids for the container's user, or None if it has no user namespace."""
+    def id_maps(self, pid: int) -> IdMaps | None:
+        """None if the container has no user namespace."""
         if not any(namespace.type == "user" for namespace in self.linux.namespaces):
             return None
-        user = self.process.get("user") or {}
         uids = self.linux.uid_mappings or _id_ranges(f"/proc/{pid}/uid_map")
-        gids = self.linux.gid_mappings or _id_ranges(f"/proc/{pid}/gid_map")
-        return _on_host(user.get("uid", 0), uids), _on_host(user.get("gid", 0), gids)
+        return uids, self.linux.gid_mappings or _id_ranges(f"/proc/{pid}/gid_map")
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,7 +81,7 @@ class OciContainer:
     process: dict[str, Any]
     init: ProcessStat
     umask: int
-    pipe_owner: tuple[int, int] | None  # who must own its pipes to open /dev/stdout, if not root
+    id_maps: IdMaps | None
     oom_score: int | None  # None if the OCI runtime sets it
 
     @classmethod
@@ -109,7 +109,7 @@ class OciContainer:
             sources = [nofile_from] if nofile_from else [init.pid, init.parent or init.pid]
             soft = min(_limits(pid)["RLIMIT_NOFILE"][0] for pid in sources)
             hard = limits["RLIMIT_NOFILE"][1]
-            owner, score = spec.user_on_host(init.pid), spec.process.get("oomScoreAdj")
+            id_maps, score = spec.id_maps(init.pid), spec.process.get("oomScoreAdj")
             if score is None:
                 score = oom_score(init.pid)
             elif (root / id / "state.json").exists():  # runc's; crun's exec ignores the score
@@ -122,21 +122,18 @@ class OciContainer:
             limits.pop(limit["type"], None)
         inherited = [{"type": n, "soft": soft, "hard": hard} for n, (soft, hard) in limits.items()]
         process = spec.process | {"rlimits": explicit + inherited}
-        return cls(id, binary, root, process, init, umask, owner, score)
+        return cls(id, binary, root, process, init, umask, id_maps, score)
 
     def is_running(self) -> bool:
         now = process_stat(self.init.pid)
         return bool(now and now.start_time == self.init.start_time and not now.exiting)
 
-    def process_for(self, command: Sequence[str], stdio: Stdio) -> dict[str, Any]:
-        """The contents of the file for `runc exec --process`."""
-        process = dict(self.process, args=list(command), terminal=stdio.tty)
-        if stdio.tty:
-            env = [line for line in self.process.get("env") or [] if not line.startswith("TERM=")]
-            process["env"] = [*env, "TERM=xterm"]
-            if stdio.size:
-                process["consoleSize"] = {"height": stdio.size.height, "width": stdio.size.width}
-        return process
+    def on_host(self, user: dict[str, Any]) -> tuple[int, int] | None:
+        """The host's ids for a `user` of the spec, or None if there is no user namespace."""
+        if not self.id_maps:
+            return None
+        uids, gids = self.id_maps
+        return _on_host(user.get("uid", 0), uids), _on_host(user.get("gid", 0), gids)
 
 
 def _id_ranges(path: str) -> list[_IdRange]:

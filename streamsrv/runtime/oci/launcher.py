@@ -12,7 +12,7 @@ import shutil
 import signal
 import socket
 import subprocess
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import ExitStack, asynccontextmanager, closing, contextmanager, suppress
 from functools import partial
 from pathlib import Path
@@ -22,6 +22,7 @@ import msgspec
 import trio
 
 from ...errors import StreamError, Unavailable
+from ...options import ExecOptions, as_flags
 from ...process import Process
 from ...protocols.remotecommand import Stdio
 from ...tasks import Notifier
@@ -35,7 +36,10 @@ from ...unix.children import (
     reset_inherited_signals,
     start_process,
 )
+from ..toolbox import Toolbox
 from .container import OciContainer, check_text
+from .mounts import ToolboxMounts
+from .plan import TOOLBOX_FD, Plan, could_stand_in
 from .scratch import StartFolder, make_scratch
 
 logger = logging.getLogger(__name__)
@@ -47,6 +51,8 @@ _STARTS_PER_CONTAINER = 8
 _SWEEP_INTERVAL = 0.5
 # No race: the score is set before the OCI runtime can fork. The arguments are never parsed.
 _WITH_OOM_SCORE = ["/bin/sh", "-c", 'echo "$0" 2> /dev/null > /proc/self/oom_score_adj; exec "$@"']
+# The runtime passes on descriptors from 3 upwards, so those below the toolbox's are copies of it.
+_WITH_TOOLBOX = ["/bin/sh", "-c", 'exec "$@" 9< "$0" 3<&9 4<&9 5<&9 6<&9 7<&9 8<&9']
 _KILLED = 128 + signal.SIGKILL
 _STOPPED = "the container stopped while the command was running"
 
@@ -95,6 +101,7 @@ class Launcher:
         self._slots = WeakValueDictionary[str, trio.Semaphore]()  # by container id
         self._unclaimed: dict[int, tuple[float, int]] = {}  # when each was reaped, and its status
         self._start_began = Notifier()
+        self._mounts = ToolboxMounts()
 
     async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
         """Reap commands as they exit, and sweep for stopped containers and adopted orphans.
@@ -105,7 +112,11 @@ class Launcher:
         """
         reset_inherited_signals()
         zombies: set[int] = set()
-        with as_subreaper(), _scratch_folder(self._given_scratch) as self._scratch:
+        with (
+            as_subreaper(),
+            _scratch_folder(self._given_scratch) as self._scratch,
+            closing(self._mounts),
+        ):
             async with trio.open_nursery() as self._reapers:
                 self._reapers.start_soon(self._warm_up_cgroups)
                 self._reapers.start_soon(self._fail_execs_in_stopped_containers)
@@ -117,32 +128,50 @@ class Launcher:
 
     @asynccontextmanager
     async def exec(
-        self, container: OciContainer, command: Sequence[str], stdio: Stdio
+        self,
+        container: OciContainer,
+        command: Sequence[str],
+        stdio: Stdio,
+        options: ExecOptions = ExecOptions(),  # noqa: B008  # it is frozen
+        toolbox: Toolbox | None = None,
     ) -> AsyncIterator[Process]:
-        check_text(command)
+        """`toolbox` is used if the options ask for it, or if the container lacks the program."""
+        check_text([*command, *as_flags(options)])
+        plan = Plan.plain(container, command, stdio)
+        if toolbox and not (options.toolbox or could_stand_in(toolbox, command)):
+            toolbox = None
         with closing(_ExecChild(container)) as child:
             async with self._slots.setdefault(container.id, trio.Semaphore(_STARTS_PER_CONTAINER)):
                 self._starts[child] = trio.current_time()
                 try:
-                    await self._start(child, command, stdio)
+                    if options:
+                        await _in_time(partial(plan.apply, container, options, toolbox))
+                    elif toolbox:
+                        with suppress(OSError):  # a plain exec goes ahead as if there were none
+                            await _in_time(partial(plan.apply, container, options, toolbox))
+                    child.uses_toolbox, child.has_timeout = plan.uses_toolbox, bool(options.timeout)
+                    async with self._mounts.lend(
+                        container, toolbox if plan.uses_toolbox else None
+                    ) as mount:
+                        await self._start(child, plan, stdio, mount)
                 finally:
                     del self._starts[child]
             yield child
 
-    async def _start(self, child: _ExecChild, command: Sequence[str], stdio: Stdio) -> None:
+    async def _start(self, child: _ExecChild, plan: Plan, stdio: Stdio, mount: int | None) -> None:
         container, runtime = child.container, ChildProcess()
         with ExitStack() as stack:
             stack.callback((folder := StartFolder.create(self._scratch)).remove)
             with open(folder.process_file, "wb") as file:
-                file.write(msgspec.json.encode(container.process_for(command, stdio)))
+                file.write(msgspec.json.encode(plan.process))
             argv = [container.binary, f"--root={container.root}", f"--log={folder.log}"]
             argv += ["--log-format=json", "exec", "--detach", folder.pid_flag]
             argv.append(f"--process={folder.process_file}")
             if console := stack.enter_context(_console_socket(folder.console, stdio)):
                 argv.append(f"--console-socket={folder.console}")
             with child.open_pipes(Stdio(stdout=False, stderr=False) if console else stdio) as fds:
-                argv += ["--", container.id]
-                runtime.pid = await run_blocking(partial(_start_runtime, container, argv, fds))
+                start = partial(_start_runtime, container, plan, argv, fds, mount)
+                runtime.pid = await run_blocking(start)
             self._start_reaping(runtime)
             self._start_began.notify()
             try:
@@ -191,6 +220,7 @@ class Launcher:
             await trio.sleep(_SWEEP_INTERVAL)
             with suppress(OSError, Unavailable):  # out of descriptors or threads; try again later
                 await self._check_containers()
+                await self._mounts.release_stopped()
 
     async def _check_containers(self) -> None:
         if execs := [child for child in self._children.values() if isinstance(child, _ExecChild)]:
@@ -230,16 +260,31 @@ def _is_child(pid: int) -> bool:
     return True
 
 
-def _start_runtime(container: OciContainer, argv: list[str], fds: list[int]) -> int:
+async def _in_time(read_files: Callable[[], None]) -> None:
+    """A container's file system may never answer. Its thread is then left behind."""
+    with trio.move_on_after(START_TIMEOUT):
+        return await run_blocking(read_files, abandon_on_cancel=True)
+    raise Unavailable(f"the container's files did not answer within {START_TIMEOUT} s")
+
+
+def _start_runtime(
+    container: OciContainer, plan: Plan, argv: list[str], fds: list[int], mount: int | None
+) -> int:
     """Start runc or crun. This waits until the kernel has loaded it."""
-    if container.pipe_owner:  # from inside a user namespace, the runtime cannot do this itself
+    if plan.pipe_owner:  # from inside a user namespace, the runtime cannot do this itself
         for fd in fds:
             if fd != subprocess.DEVNULL:
-                os.fchown(fd, *container.pipe_owner)
+                os.fchown(fd, *plan.pipe_owner)
+    passed = [] if mount is None else [mount]
+    argv = [*argv, *[f"--preserve-fds={TOOLBOX_FD - 2}"] * len(passed), "--", container.id]
+    if mount is not None:
+        argv = [*_WITH_TOOLBOX, f"/proc/self/fd/{mount}", *argv]
     if container.oom_score not in (None, oom_score("self")):
         argv = [*_WITH_OOM_SCORE, str(container.oom_score), *argv]
     env = {"PATH": os.environ.get("PATH", os.defpath)}
-    return start_process(argv, fds, env=env, umask=container.umask, inherit_oom_score=True)
+    return start_process(
+        argv, fds, env=env, umask=container.umask, inherit_oom_score=True, pass_fds=passed
+    )
 
 
 @contextmanager

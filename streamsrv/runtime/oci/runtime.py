@@ -16,6 +16,7 @@ import msgspec
 import trio
 
 from ...errors import ConfigError, NotFound, StreamError, Unavailable, Unsupported
+from ...options import ExecOptions
 from ...pods import Container, Pod
 from ...process import Process
 from ...protocols.remotecommand import Stdio
@@ -23,6 +24,7 @@ from ...unix.blocking import run_blocking
 from ...unix.children import process_stat
 from ...unix.network import dial_loopback
 from ..base import Runtime
+from ..toolbox import Toolbox, for_pod
 from .container import OciContainer, Spec
 from .launcher import Launcher
 
@@ -84,12 +86,20 @@ class OciRuntime(Runtime):
     `exec` and `dial` use what the last call of `pods` found. `exec` needs `run` to be running.
     """
 
-    def __init__(self, root: Path, binary: str = "runc", *, scratch: Path | None = None) -> None:
+    def __init__(
+        self,
+        root: Path,
+        binary: str = "runc",
+        *,
+        scratch: Path | None = None,
+        toolbox: Toolbox | None = None,
+    ) -> None:
         if not (found := shutil.which(binary)):
             raise ConfigError(f"--oci-binary: {binary} is not installed")
         self._root = root.absolute()
         self._binary = os.path.abspath(found)
         self._launcher = Launcher(scratch)
+        self._toolbox = toolbox
         self._inspections: dict[str, _Inspection] = {}
         self._hung: dict[str, float] = {}  # when to inspect each such container again
 
@@ -112,9 +122,20 @@ class OciRuntime(Runtime):
     def exec(
         self, pod: Pod, container: Container, command: Sequence[str], stdio: Stdio
     ) -> AbstractAsyncContextManager[Process]:
+        return self.exec_with(pod, container, command, stdio, ExecOptions())
+
+    def exec_with(
+        self,
+        pod: Pod,
+        container: Container,
+        command: Sequence[str],
+        stdio: Stdio,
+        options: ExecOptions,
+    ) -> AbstractAsyncContextManager[Process]:
         if not ((found := self._inspections.get(container.id)) and found.target):
             raise NotFound(f"container {container.name} is not running")
-        return self._launcher.exec(found.target, command, stdio)
+        toolbox = for_pod(self._toolbox, found.spec.annotations, asked=options.toolbox)
+        return self._launcher.exec(found.target, command, stdio, options, toolbox)
 
     def attach(
         self, pod: Pod, container: Container, stdio: Stdio

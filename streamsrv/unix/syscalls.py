@@ -1,0 +1,25 @@
+"""System calls that not every build of Python wraps."""
+
+import ctypes
+import os
+import struct
+
+AT_FDCWD = -100
+RESOLVE_NO_MAGICLINKS, RESOLVE_IN_ROOT, RESOLVE_CACHED = 0x02, 0x10, 0x20
+_SYS_OPENAT2 = 437
+_libc = ctypes.CDLL(None, use_errno=True)
+
+
+def syscall(*number_and_arguments: int | bytes | None) -> int:
+    """Raises `OSError`."""
+    arguments = (ctypes.c_long(a) if isinstance(a, int) else a for a in number_and_arguments)
+    result: int = _libc.syscall(*arguments)
+    if result < 0:
+        raise OSError(code := ctypes.get_errno(), os.strerror(code))
+    return result
+
+
+def openat2(folder: int, path: str, flags: int, resolve: int) -> int:
+    """It needs Linux 5.6, and for `RESOLVE_CACHED` 5.12."""
+    how = struct.pack("QQQ", flags | os.O_CLOEXEC, 0, resolve)
+    return syscall(_SYS_OPENAT2, folder, os.fsencode(path), how, len(how))
