@@ -4,6 +4,7 @@ import hashlib
 import json
 import logging
 import math
+import os
 import uuid
 from collections import Counter
 from collections.abc import AsyncIterator
@@ -334,6 +335,8 @@ class JobTable:
             jobs = sorted(stored_jobs(self._settings.state_dir), key=lambda job: job[1].started)
             return [(f, status, [f.find_segments(s) for s in OUTPUTS]) for f, status in jobs]
 
+        if not os.path.lexists(self._settings.state_dir / "jobs"):
+            return None  # with no thread started, which would outlive an embedded server
         try:
             found = await on_job_disk(read)
         except (StreamError, OSError) as error:

@@ -17,7 +17,8 @@ logger = logging.getLogger(__name__)
 
 MAX_MESSAGE = 1024  # characters
 
-# Every line has all of these fields and those of `_NO_DETAILS` and `job`, in this order.
+# Every line has all of these fields and those of `_NO_DETAILS`, in this order. `toolbox` and `job`
+# follow only where they are set.
 _REQUEST_FIELDS = (
     *("peer", "id", "user", "groups", "verb", "namespace", "pod", "container"),
     *("command", "ports", "transport", "protocol"),
@@ -29,7 +30,6 @@ _NO_DETAILS = {
     "duration": 0.0,
     "reason": "",
     "message": "",
-    "toolbox": False,
 }
 
 
@@ -45,7 +45,9 @@ def audit_line(request: Request, outcome: str, message: str = "", **details: obj
     fields["command"] = redacted(request.command)
     time = datetime.now(UTC).isoformat(timespec="microseconds").replace("+00:00", "Z")
     line = {"time": time, **fields, "outcome": outcome, **_NO_DETAILS, **details}
-    line |= {"message": message[:MAX_MESSAGE], "job": request.job}
+    line["message"] = message[:MAX_MESSAGE]
+    optional = {"toolbox": line.pop("toolbox", False), "job": request.job}
+    line |= {name: value for name, value in optional.items() if value}
     return AuditLine(json.dumps(line).encode() + b"\n", f"the {outcome} line of {request.id}")
 
 

@@ -86,7 +86,7 @@ def test_the_images_own_programs_win(server, connect, tmp_path):
     )
     assert (own, asked.split()) == ("/bin/busybox", [own, f"{path}:/proc/self/fd/9"])
     ends = [line for line in json_lines(tmp_path / "audit") if line["outcome"] != "started"]
-    assert [line["toolbox"] for line in ends] == [False, True]
+    assert [line.get("toolbox") for line in ends] == [None, True]
 
 
 def test_a_privileged_container_can_spoil_only_its_own(serve, connect, start_pod, tmp_path):
