@@ -22,13 +22,21 @@ async def background() -> AsyncIterator[trio.Nursery]:
             nursery.cancel_scope.cancel()
         return
     except BaseExceptionGroup as group:
-        if len(group.exceptions) > 1:
+        # A cancellation beside the error can be dropped: the next checkpoint raises it again.
+        errors = [each for each in group.exceptions if not _is_cancellation(each)]
+        if len(errors := errors or [*group.exceptions]) > 1:
             raise
-        error = group.exceptions[0]
+        error = errors.pop()
     try:
         raise error  # outside the handler, or the group would replace the error's own context
     finally:
         del error  # or the traceback and its exception would form a reference cycle
+
+
+def _is_cancellation(error: BaseException) -> bool:
+    if isinstance(error, BaseExceptionGroup):
+        return not error.split(trio.Cancelled)[1]
+    return isinstance(error, trio.Cancelled)
 
 
 @contextmanager

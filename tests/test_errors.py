@@ -9,6 +9,7 @@ import trio
 from streamsrv.errors import StreamError, describe
 from streamsrv.protocols.status import Failed
 from streamsrv.session.outcomes import reporting_errors
+from streamsrv.tasks import background
 
 
 def caused_by(error, cause):
@@ -54,3 +55,11 @@ def test_a_sessions_failure(error, text):
     with reporting_errors("doing it", "id", outcomes.append):
         raise error
     assert outcomes == [Failed(text)]
+
+
+async def test_an_error_that_meets_a_cancellation_is_not_wrapped():
+    with pytest.raises(StreamError), trio.CancelScope() as scope:
+        async with background() as nursery:
+            nursery.start_soon(trio.sleep_forever)
+            scope.cancel()
+            raise StreamError
