@@ -1,15 +1,16 @@
 """TLS contexts, and the identity in a verified peer certificate."""
 
-import ctypes
+import errno
 import os
 import ssl
+import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-_MFD_CLOEXEC = 1
+_PIPE_SIZE = 16 * 1024  # what a pipe takes with nobody reading it, on macOS too
 
 
 class CertificateError(Exception):
@@ -70,8 +71,8 @@ def client_context(
     if not verify:
         context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
     elif ca:
-        with _loading("the certificate authority"), _as_file(ca) as path:
-            context.load_verify_locations(path)
+        with _loading("the certificate authority"):
+            context.load_verify_locations(cadata=ca.decode("ascii", "ignore") + "\n")
     else:
         context.load_default_certs()
     if certificate:
@@ -86,13 +87,20 @@ def client_context(
 
 @contextmanager
 def _as_file(data: bytes) -> Iterator[str]:
-    """A path to `data` in memory. `ssl` loads keys only from files; this keeps them off disk."""
-    # Python builds that target an old C library, as conda-forge's do, have no `os.memfd_create`.
-    if (fd := ctypes.CDLL(None, use_errno=True).memfd_create(b"pem", _MFD_CLOEXEC)) < 0:
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-    with open(fd, "wb", buffering=0) as file:
-        file.write(data)
-        yield f"/proc/self/fd/{file.fileno()}"
+    """A path from which `data` can be read once. `ssl` loads keys only from files.
+
+    A pipe keeps the key off the disk. Windows has no path for one.
+    """
+    if len(data) <= _PIPE_SIZE and os.path.isdir("/dev/fd"):
+        reader, writer = os.pipe()
+        with open(reader, "rb"):
+            with open(writer, "wb") as pipe:
+                pipe.write(data)
+            yield f"/dev/fd/{reader}"
+    else:
+        with tempfile.TemporaryDirectory(prefix="streamsrv-") as private:
+            Path(path := os.path.join(private, "pem")).write_bytes(data)
+            yield path
 
 
 @contextmanager
@@ -101,4 +109,6 @@ def _loading(what: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise CertificateError(f"cannot load {what}: {error.strerror}") from None
+        # After OpenSSL has tried to seek in a pipe, `ssl` reports that in place of the real cause.
+        why = "it is not PEM, or the two do not match" if error.errno == errno.ESPIPE else None
+        raise CertificateError(f"cannot load {what}: {why or error.strerror or error}") from None

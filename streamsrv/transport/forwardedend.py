@@ -2,14 +2,12 @@
 
 import errno
 import os
-import socket
-import struct
 from contextlib import suppress
 
 import trio
 
 from ..tasks import STREAM_GONE
-from .sockets import SocketLink
+from .sockets import SocketLink, reset_on_close
 
 _DELIVERY_TIMEOUT = 1
 _DELIVERY_POLL_INTERVAL = 0.01
@@ -64,5 +62,4 @@ class ForwardedEnd:
 
     def _reset_on_close(self, on: bool) -> None:
         if isinstance(self.stream, SocketLink | trio.SocketStream):
-            linger = struct.pack("ii", on, 0)
-            self.stream.socket.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, linger)
+            reset_on_close(self.stream.socket, on)

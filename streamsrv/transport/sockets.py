@@ -4,11 +4,10 @@
 OpenSSL reads the socket itself, and one read returns many records.
 """
 
-import fcntl
 import socket
 import ssl
 import struct
-import termios
+import sys
 import threading
 from contextlib import suppress
 
@@ -18,20 +17,21 @@ from trio.lowlevel import checkpoint, wait_readable, wait_writable
 from .. import limits
 from .link import Buffer, Link
 
+try:
+    from . import linuxtcp
+except ImportError:
+    _ON_LINUX = False
+else:
+    _ON_LINUX = True
+
 # The most that a link reads at once, before other tasks get to run
 READ_SIZE = 256 * limits.KiB
 BULK_READ_SIZE = 1 * limits.MiB  # for bulk data that is passed on as a view
 _TLS_RECORD = 16 * limits.KiB
 _SMALL_READ = 256
-_TCP_NOTSENT_LOWAT = 25  # the socket module of conda-forge's and uv's Pythons lacks the name
-_UNSENT_LIMIT = 512 * limits.KiB
-# Retransmissions, unanswered probes and milliseconds since the last ACK, in `struct tcp_info`
-_TCP_INFO = struct.Struct("2xBB52xI")
-_SIOCOUTQNSD = 0x894B  # the ioctl for the bytes that TCP has not sent yet
-_SO_MEMINFO = 55
-_MEMINFO = struct.Struct("12xI4xI")  # the send buffer's size, and how much of it is in use
-_ZERO = bytes(4)
+_LINGER = struct.Struct("HH" if sys.platform == "win32" else "ii")
 _WOULD_BLOCK = (ssl.SSLWantReadError, ssl.SSLWantWriteError, BlockingIOError)
+_choosing_alpn = threading.Lock()  # ALPN is a setting of the context, which threads may share
 
 
 class _ReceiveBuffer(threading.local):
@@ -53,28 +53,33 @@ class SocketLink(Link, trio.abc.HalfCloseableStream):
 
     def __init__(self, sock: socket.socket) -> None:
         self.socket = sock
-        self._tcp = sock.family != socket.AF_UNIX
+        is_tcp = sock.family in (socket.AF_INET, socket.AF_INET6)
+        self._linux_tcp = is_tcp and _ON_LINUX
         self._unread = b""
         self._drained = False  # the last read ended with nothing more to read
         self._read_error: OSError | None = None
         self._room = 0  # what the kernel last had room for, less what was sent since
         self._sending = self._receiving = self._sent_eof = False
         sock.setblocking(False)
-        if self._tcp:
+        if is_tcp:
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            # With megabytes unsent in the kernel, a slow reader would look like a stalled one.
-            sock.setsockopt(socket.IPPROTO_TCP, _TCP_NOTSENT_LOWAT, _UNSENT_LIMIT)
             sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, limits.DEAD_PEER_TIMEOUT)
+        if self._linux_tcp:
+            linuxtcp.tune(sock)
 
-    async def start_tls(self, context: ssl.SSLContext, hostname: str | None = None) -> None:
+    async def start_tls(
+        self, context: ssl.SSLContext, hostname: str | None = None, alpn: str | None = None
+    ) -> None:
         """Do the TLS handshake, as a client if `hostname` is given. Raises `OSError`."""
-        self.socket = tls = context.wrap_socket(
-            self.socket,
-            server_side=hostname is None,
-            server_hostname=hostname,
-            do_handshake_on_connect=False,
-        )
+        with _choosing_alpn:
+            if alpn:
+                context.set_alpn_protocols([alpn])
+            self.socket = tls = context.wrap_socket(
+                self.socket,
+                server_side=hostname is None,
+                server_hostname=hostname,
+                do_handshake_on_connect=False,
+            )
         while True:
             try:
                 return tls.do_handshake()
@@ -135,7 +140,7 @@ class SocketLink(Link, trio.abc.HalfCloseableStream):
                     break
                 size += count
                 # After a small read, an ioctl is cheaper than another read that raises.
-                if size < _SMALL_READ < room and not self._has_queued(termios.FIONREAD):
+                if size < _SMALL_READ < room and _ON_LINUX and not linuxtcp.has_unread(sock):
                     self._drained = True
                     break
         except _WOULD_BLOCK:
@@ -183,20 +188,17 @@ class SocketLink(Link, trio.abc.HalfCloseableStream):
         return sent
 
     def send_room(self, most: int) -> int:
-        if self._room < most and self._tcp:
+        if self._room < most and self._linux_tcp:
             try:
-                memory = self.socket.getsockopt(socket.SOL_SOCKET, _SO_MEMINFO, _MEMINFO.size)
-                (unsent,) = struct.unpack("i", fcntl.ioctl(self.socket, _SIOCOUTQNSD, _ZERO))
-            except OSError:  # the socket is closed, or a sandbox's kernel does not say
+                self._room = linuxtcp.send_room(self.socket)
+            except OSError:
                 return most
-            capacity, queued = _MEMINFO.unpack(memory)
-            self._room = max(0, min(capacity - queued, _UNSENT_LIMIT - unsent))
             return min(most, self._room)
         return most
 
     def _cork(self, on: bool) -> None:
-        if self._tcp:
-            self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_CORK, on)
+        if self._linux_tcp:
+            linuxtcp.cork(self.socket, on)
 
     async def send_all(self, data: bytes | bytearray | memoryview) -> None:
         """If this is cancelled, the link can only be closed. Use an `Outbox` to avoid that."""
@@ -234,26 +236,14 @@ class SocketLink(Link, trio.abc.HalfCloseableStream):
             self._sending = False
 
     def has_undelivered(self) -> bool:
-        return self._has_queued(termios.TIOCOUTQ)
-
-    def _has_queued(self, queue: int) -> bool:
-        return fcntl.ioctl(self.socket, queue, _ZERO) != _ZERO
+        return _ON_LINUX and linuxtcp.has_undelivered(self.socket)
 
     def is_dead(self) -> bool:
-        """Whether retransmissions or probes have gone unanswered for `DEAD_PEER_TIMEOUT`.
-
-        Callers have to poll this. The kernel's own timer, TCP_USER_TIMEOUT, would also disconnect a
-        live peer that is merely not reading.
-        """
-        if not self._tcp:
-            return False
-        info = self.socket.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size)
-        retransmissions, probes, silence = _TCP_INFO.unpack(info)
-        return bool(max(retransmissions, probes) > 1 and silence > limits.DEAD_PEER_TIMEOUT * 1000)
+        return self._linux_tcp and linuxtcp.is_dead(self.socket)
 
     def prepare_to_close(self) -> None:
-        if self._tcp and self.socket.fileno() >= 0:
-            self.socket.setsockopt(socket.IPPROTO_TCP, _TCP_NOTSENT_LOWAT, 2**31 - 1)
+        if self._linux_tcp and self.socket.fileno() >= 0:
+            linuxtcp.lift_unsent_limit(self.socket)
 
     def stop_sending(self) -> None:
         """Half-close, with or without TLS. What is received afterwards must be discarded."""
@@ -264,7 +254,7 @@ class SocketLink(Link, trio.abc.HalfCloseableStream):
     def abort(self) -> None:
         """Close with a TCP reset, so that the peer cannot mistake partial data for complete."""
         if self.socket.fileno() >= 0:
-            self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+            reset_on_close(self.socket, True)
         self.close()
 
     def close(self) -> None:
@@ -292,6 +282,10 @@ class SocketLink(Link, trio.abc.HalfCloseableStream):
         if (descriptor := self.socket.fileno()) < 0:
             raise trio.ClosedResourceError("this link is closed")
         return descriptor
+
+
+def reset_on_close(sock: socket.socket | trio.socket.SocketType, on: bool) -> None:
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _LINGER.pack(on, 0))
 
 
 async def connect(sock: socket.socket, address: str | tuple[str, int]) -> SocketLink:
