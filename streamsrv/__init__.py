@@ -1,6 +1,6 @@
 """The node-side streaming server of Kubernetes.
 
-The names in `__all__`, and `streamsrv.testing`, are the public API. All else may change.
+The public API is the names in `__all__`, and the modules `sync`, `aio` and `testing`.
 """
 
 from importlib import import_module
@@ -9,8 +9,11 @@ from typing import TYPE_CHECKING
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
+    from . import aio as aio
+    from . import sync as sync
     from .client.jobs import JobInfo
     from .client.library import Client, Result
+    from .client.output import Output, PodProcess
     from .errors import ConfigError, NotFound, Refused, StreamError, Unavailable, Unsupported
     from .options import ExecOptions
     from .pods import Container, Pod
@@ -28,7 +31,9 @@ __all__ = [
     "ExecOptions",
     "JobInfo",
     "NotFound",
+    "Output",
     "Pod",
+    "PodProcess",
     "Process",
     "Refused",
     "Result",
@@ -47,6 +52,7 @@ __all__ = [
 _MODULES = {
     "client.jobs": ("JobInfo",),
     "client.library": ("Client", "Result"),
+    "client.output": ("Output", "PodProcess"),
     "errors": ("ConfigError", "NotFound", "Refused", "StreamError", "Unavailable", "Unsupported"),
     "options": ("ExecOptions",),
     "pods": ("Container", "Pod"),
@@ -61,6 +67,8 @@ _MODULES = {
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
+        if name in ("aio", "sync"):
+            return import_module(f".{name}", __name__)
         for module, names in _MODULES.items():
             if name in names:
                 return getattr(import_module(f".{module}", __name__), name)

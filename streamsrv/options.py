@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from .errors import Refused
 from .request import is_builtin
 
+TIMED_OUT = 124  # the exit code, as timeout(1) has it
 # The flags of `streamsrv:run` that take no value
 SWITCHES = (
     "--detach",

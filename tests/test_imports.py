@@ -18,7 +18,7 @@ LAYERS = [
     "request transport",
     "options",
     "client unix observe",
-    "runtime",
+    "runtime sync aio",
     "session relay",
     "jobs",
     "builtins control",
@@ -118,6 +118,7 @@ def test_every_class_has_a_docstring():
 def test_no_two_classes_share_a_name():
     homes = defaultdict(list)
     for module, node in classes():
-        if not module.startswith("protocols."):  # those are used with their module: `spdy.Ping`
+        # Those are used with their module: `spdy.Ping`, `sync.Client`.
+        if not module.startswith("protocols.") and module not in ("sync", "aio"):
             homes[node.name.lstrip("_")].append(module)
     assert {name: modules for name, modules in homes.items() if len(modules) > 1} == {}

@@ -1,5 +1,6 @@
 """The `streamsrv` command."""
 
+import gc
 from importlib import import_module
 from typing import Any
 
@@ -16,6 +17,7 @@ _NAMES = (
     "cp",
     "logs",
     "port-forward",
+    "pods",
     "job",
     "conform",
     "certs",
@@ -36,7 +38,13 @@ class _Subcommands(KubectlGroup):
         if cmd_name not in (*_NAMES, "worker", "holder"):
             return None
         module = "worker" if cmd_name == "holder" else cmd_name.replace("-", "")
-        command: click.Command = import_module(f".{module}", __name__).command
+        # Imports make next to no garbage, so collecting among them only slows the start.
+        gc.disable()
+        try:
+            command: click.Command = import_module(f".{module}", __name__).command
+        finally:
+            gc.freeze()
+            gc.enable()
         return command
 
     def invoke(self, ctx: click.Context) -> Any:

@@ -7,9 +7,9 @@ They therefore stay blocking, and are read and written in threads.
 import os
 import select
 import signal
+import socket
+import stat
 import sys
-import termios
-import tty
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import NoReturn
@@ -21,7 +21,11 @@ from ..protocols.remotecommand import TerminalSize
 from ..tasks import background
 
 _READ_SIZE = 256 * 1024
-_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
+# Windows has only some of these signals, and no terminal that this module can drive.
+_STOP_NAMES = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT")
+_STOP_SIGNALS = [getattr(signal, name) for name in _STOP_NAMES if hasattr(signal, name)]
+_BROKEN_PIPE = -signal.SIGPIPE if hasattr(signal, "SIGPIPE") else 1
+HAS_TERMINALS = hasattr(signal, "SIGWINCH")
 _ADVICE = {
     401: "the server rejected the credentials; check the kubeconfig's user, or log in again",
     403: "check the user's rights, and --transport or --protocol if you set them",
@@ -53,7 +57,7 @@ def run(work: Callable[[], Awaitable[int | None]], *, until_interrupted: bool = 
     try:
         trio.run(main)
     except* BrokenPipeError:
-        code = -signal.SIGPIPE
+        code = _BROKEN_PIPE
     except* (StreamError, OSError) as errors:
         raise StreamError(_with_advice(errors)) from None
     if code == -signal.SIGINT and until_interrupted:
@@ -74,10 +78,10 @@ def _with_advice(error: BaseException) -> str:
         text += "; check the name, -n and --context"
     elif isinstance(error.__cause__, OSError):
         text += "; check that the server is up, and that the kubeconfig is the right one"
-    return _one_line(text)
+    return one_line(text)
 
 
-def _one_line(text: str) -> str:
+def one_line(text: str) -> str:
     """Join lines and escape control characters, so that remote text cannot control a terminal."""
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in " ".join(text.split()))
 
@@ -85,7 +89,21 @@ def _one_line(text: str) -> str:
 def note(text: str, fd: int = 2, *, is_raw: bool = False) -> None:
     """With `is_raw`, the terminal is in raw mode, and its cursor may be anywhere on a line."""
     with suppress(OSError):
-        _write(fd, (f"\r\n{_one_line(text)}\r\n" if is_raw else f"{_one_line(text)}\n").encode())
+        _write(fd, (f"\r\n{one_line(text)}\r\n" if is_raw else f"{one_line(text)}\n").encode())
+
+
+def can_write(fd: int) -> bool:
+    """Whether a line can be written without waiting. Windows can tell that only of a socket."""
+    return sys.platform == "win32" or bool(select.select([], [fd], [], 0)[1])
+
+
+def close_stdout() -> None:
+    """Give the reader EOF. A socket, which may be our stdin as well, needs to be told."""
+    if stat.S_ISSOCK(os.fstat(1).st_mode):
+        with suppress(OSError), socket.socket(fileno=os.dup(1)) as sock:
+            sock.shutdown(socket.SHUT_WR)
+    with open(os.devnull, "wb") as nowhere:
+        os.dup2(nowhere.fileno(), 1)
 
 
 async def read_stdin() -> bytes:
@@ -130,6 +148,9 @@ def terminal_size() -> TerminalSize | None:
 
 @contextmanager
 def raw_mode() -> Iterator[None]:
+    import termios  # see HAS_TERMINALS
+    import tty
+
     before = termios.tcgetattr(0)
     try:
         tty.setraw(0, termios.TCSANOW)  # the default, TCSAFLUSH, discards typed-ahead input

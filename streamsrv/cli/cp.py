@@ -3,11 +3,14 @@
 import os
 import time
 from contextlib import suppress
+from functools import partial
 from typing import NamedTuple
 
 import click
+import trio
 
 from ..client.copy import Copier
+from ..client.cuts import Retries
 from ..client.packing import size_of
 from ..client.podclient import PodClient
 from . import console
@@ -29,7 +32,12 @@ class _RemotePath(NamedTuple):
 
 def _parse_remote(text: str) -> _RemotePath | None:
     where, colon, path = text.partition(":")
-    if not colon or text.startswith(("/", ".")) or where.count("/") > 1:
+    if (
+        not colon
+        or text.startswith(("/", "."))
+        or where.count("/") > 1
+        or os.path.splitdrive(text)[0]
+    ):
         return None
     namespace, _, pod = where.rpartition("/")
     return _RemotePath(namespace, pod, path)
@@ -81,6 +89,7 @@ class _Progress:
     "streamsrv cp notes.txt demo:/tmp/",
     "streamsrv cp ./site shop/web:/srv -c nginx",
     "streamsrv cp --keep-going demo:/var/log ./logs",
+    "streamsrv cp --retries 5 db:/backup/shop.dump .",
     "streamsrv cp demo:/proc/meminfo - | grep Free",
 )
 @click.argument("source", type=click.Path(readable=False))
@@ -90,6 +99,9 @@ class _Progress:
 @click.option(
     "--keep-going", is_flag=True, help="Copy what can be read, list the rest, and exit with 1."
 )
+@click.option(
+    "--retries", type=int, default=0, help="Go on after up to this many cuts; -1 for any number."
+)
 @client_options
 def command(
     client: PodClient,
@@ -98,6 +110,7 @@ def command(
     container: str | None,
     no_preserve: bool,
     keep_going: bool,
+    retries: int,
 ) -> None:
     """Copy a file or folder to or from a container.
 
@@ -116,18 +129,26 @@ def command(
         raise click.UsageError("a path is empty; write . for the current folder")
     client.namespace = namespace or client.namespace
     is_stream = target in _STDOUT if downloading else source in _STDIN
+    if retries and is_stream and not downloading:
+        raise click.UsageError("--retries cannot read stdin twice; save it to a file first")
+    progress = _Progress(wanted=not (is_stream and os.isatty(1 if downloading else 0)))
+
+    async def send_stdin(stream: trio.abc.SendStream) -> None:
+        while data := await console.read_stdin():
+            await stream.send_all(data)
+            progress.add(len(data))
 
     async def work() -> None:
-        _, spec = await choose_container(client, pod, container)
-        progress = _Progress(wanted=not (is_stream and os.isatty(1 if downloading else 0)))
-        copier = Copier(client, pod, spec["name"], progress.add, progress.warn, keep_going)
+        left = Retries(retries, progress.warn)
+        _, spec = await left.run(partial(choose_container, client, pod, container))
+        copier = Copier(client, pod, spec["name"], progress.add, progress.warn, keep_going, left)
         try:
             if downloading and is_stream:
                 await copier.download_stream(path, console.write_stdout)
             elif downloading:
                 await copier.download(path, target)
             elif is_stream:
-                await copier.upload_stream(console.read_stdin, path)
+                await copier.upload_stream(send_stdin, path)
             else:
                 progress.total = size_of(source) if progress.shown else 0
                 await copier.upload(source, path, preserve=not no_preserve)

@@ -1,16 +1,15 @@
 """`streamsrv exec`"""
 
-from contextlib import AbstractAsyncContextManager
 from functools import partial
 from typing import Any
 
 import click
 
-from ..client.jobs import ContainerJobs, run_words
+from ..client.jobs import ContainerJobs
 from ..client.podclient import PodClient
-from ..client.reconnecting import check_reconnect, despite_cuts, open_resuming
+from ..client.reconnecting import check_reconnect, despite_cuts
+from ..client.starting import choose_start
 from ..options import ExecOptions, parse_variable
-from ..process import Process
 from . import console
 from .interactive import choose_stdio, interact, stream_options
 from .params import DURATION
@@ -33,8 +32,8 @@ from .target import choose_container, client_command, client_options, container_
 @click.option(
     "-e", "--env", type=parse_variable, multiple=True, metavar="NAME=VALUE", help="Add a variable."
 )
-@click.option("-u", "--user", metavar="USER[:GROUP]", help="Run as this user of the container.")
 @click.option("--timeout", type=DURATION, help="End the command after this long, with code 124.")
+@click.option("-u", "--user", metavar="USER[:GROUP]", help="Run as this user of the container.")
 @click.option("--toolbox", is_flag=True, help="Put the node's toolbox last on PATH.")
 @click.option("--job", metavar="NAME", help="Run it as this job, or join the job if it exists.")
 @click.option("--detach", is_flag=True, help="Return once the job has started.")
@@ -56,8 +55,9 @@ def command(
 ) -> None:
     """Run a command in a container.
 
-    Exits with the command's exit code, or with 1 if the session ends without one. The flags from
-    --workdir to --reconnect need streamsrv on the pod's node.
+    Exits with the command's exit code, or with 1 if the session ends without one. --workdir,
+    --env and --timeout need streamsrv on the pod's node, or sh in its image. The flags from --user
+    to --reconnect need streamsrv.
     """
     # Without `--`, the -c of `sh -c` would be parsed as --container.
     if not argv or list(argv) != click.get_current_context().meta["after_dashes"]:
@@ -76,14 +76,10 @@ def command(
         pod, spec = await (despite_cuts(choose, reconnect, notice) if reconnect else choose())
         stdio = choose_stdio(stdin=stdin, tty=tty, quiet=quiet)
         jobs = ContainerJobs(client, pod, spec["name"])
-        opening: AbstractAsyncContextManager[Process]
-        if reconnect:
-            tell = partial(notice, is_raw=stdio.tty)
-            opening = open_resuming(jobs, argv, stdio, job, options, reconnect, tell)
-        elif job is not None or detach or options:
-            opening = jobs.open("run", run_words(job, argv, options, detach=detach), stdio)
-        else:
-            opening = client.command(pod, spec["name"], argv, stdio)
+        tell = partial(notice, is_raw=stdio.tty)
+        opening = await choose_start(
+            jobs, argv, stdio, options, job, reconnect, tell, detach=detach
+        )
         async with opening as process:
             code = await interact(process, stdio)
         if code and not quiet:

@@ -28,7 +28,7 @@ def stream_options(function: Callable[..., None]) -> Callable[..., None]:
 
 
 def choose_stdio(*, stdin: bool, tty: bool, quiet: bool) -> Stdio:
-    if stdin and tty and os.isatty(0):
+    if stdin and tty and console.HAS_TERMINALS and os.isatty(0):
         return Stdio(stdin=True, stderr=False, tty=True, size=console.terminal_size())
     if stdin and tty and not quiet:
         console.note("Unable to use a TTY - input is not a terminal or the right kind of file")

@@ -1,14 +1,34 @@
 """`streamsrv logs`"""
 
-import math
+from contextlib import aclosing
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import click
+import trio
 
-from ..client.logs import read_log
-from ..client.podclient import PodClient
+from ..client.logresume import read_lines
+from ..client.logs import LogRequest, open_log
+from ..client.logselection import SelectionFollower
+from ..client.podclient import Json, PodClient, containers, default_container
+from ..client.podlist import list_pods
+from ..client.reconnecting import check_reconnect, despite_cuts
+from ..client.workloads import Workload
+from ..errors import StreamError
+from ..tasks import first_error
 from . import console
 from .params import DURATION
-from .target import choose_container, client_command, client_options, container_option, pod_argument
+from .target import (
+    choose_container,
+    client_command,
+    client_options,
+    complete_container,
+    complete_pod,
+    container_option,
+    selector_option,
+)
+
+_TAIL_WITH_SELECTOR = 10  # as in kubectl
 
 
 @client_command(
@@ -16,52 +36,155 @@ from .target import choose_container, client_command, client_options, container_
     "streamsrv logs demo",
     "streamsrv logs -f --tail 10 pod/demo -c main",
     "streamsrv logs --since 1h --timestamps demo",
+    "streamsrv logs -f --reconnect 1m --prefix --all-containers -l app=web",
 )
-@pod_argument
-@click.argument("named", metavar="[CONTAINER]", required=False)
+@click.argument("target", metavar="[POD]", required=False, shell_complete=complete_pod)
+@click.argument("named", metavar="[CONTAINER]", required=False, shell_complete=complete_container)
 @container_option
+@selector_option
+@click.option("--all-containers", is_flag=True, help="The logs of all of a pod's containers.")
+@click.option("--prefix", is_flag=True, help="Begin each line with [pod/NAME/CONTAINER].")
 @click.option("-f", "--follow", is_flag=True, help="Stream new lines until the container stops.")
 @click.option("-p", "--previous", is_flag=True, help="The log of the container's previous run.")
-@click.option("--tail", type=click.IntRange(-1), default=-1, help="The last N lines; -1 for all.")
+@click.option(
+    "--tail", type=click.IntRange(-1), default=-1, help="The last N lines; -1 for all. With -l: 10."
+)
 @click.option("--since", type=DURATION, default="0", help="Only lines newer than this, such as 5m.")
 @click.option("--since-time", metavar="TIME", help="Only lines from this RFC 3339 time on.")
 @click.option("--timestamps", is_flag=True, help="Begin each line with its timestamp.")
 @click.option("--limit-bytes", type=click.IntRange(0), help="Stop after this many bytes.")
+@click.option("--reconnect", type=DURATION, help="Ride out each cut for up to this long.")
+@click.option(
+    "--max-log-requests",
+    type=click.IntRange(1),
+    default=200,
+    show_default=True,
+    help="The most logs to follow at once.",
+)
 @client_options
 def command(
     client: PodClient,
-    target: str,
+    target: str | None,
     named: str | None,
     container: str | None,
-    follow: bool,
-    previous: bool,
+    selector: str | None,
+    all_containers: bool,
+    prefix: bool,
     tail: int,
-    since: float,
-    since_time: str | None,
-    timestamps: bool,
     limit_bytes: int | None,
+    reconnect: float | None,
+    max_log_requests: int,
+    **fields: Any,
 ) -> None:
-    """Print the log of a container.
+    """Print the logs of containers.
 
-    Exits with 1 if the log is truncated, as by a lost connection.
+    With -f and -l it goes on until interrupted, and picks up new pods and restarted containers.
+    Exits with 1 if a log is truncated, as by a lost connection.
     """
-    if named and container:
-        raise click.UsageError("name the container either with -c or after the pod")
-    if since and since_time:
-        raise click.UsageError("use either --since or --since-time")
+    source = click.get_current_context().get_parameter_source("tail")
+    if selector and source is click.core.ParameterSource.DEFAULT:
+        tail = _TAIL_WITH_SELECTOR
+    request = LogRequest(
+        "", named or container, tail=tail if tail >= 0 else None, limit_bytes=limit_bytes or None
+    )
+    request = replace(request, **fields)
+    is_watching = bool(selector and request.follow and not request.previous)
+    for is_wrong, why in (
+        (bool(target) == bool(selector), "name either a pod or, with -l, some labels"),
+        (named and container, "name the container either with -c or after the pod"),
+        (request.container and all_containers, "use either -c or --all-containers"),
+        (request.since and request.since_time, "use either --since or --since-time"),
+        (limit_bytes and (reconnect or is_watching), "--limit-bytes cannot span connections"),
+    ):
+        if is_wrong:
+            raise click.UsageError(why)
+    if reconnect is not None:
+        check_reconnect(reconnect)
+    printer = _Printer(client, reconnect, prefix, is_shared=bool(selector or all_containers))
 
-    async def work() -> None:
-        pod, spec = await choose_container(client, target, named or container)
-        query = {
-            "container": spec["name"],
-            "follow": follow,
-            "previous": previous,
-            "tailLines": tail if tail >= 0 else None,
-            "sinceSeconds": math.ceil(since) or None,
-            "sinceTime": since_time,
-            "timestamps": timestamps,
-            "limitBytes": limit_bytes or None,
-        }
-        await read_log(client, pod, query, console.write_stdout)
+    def choose(pod: Json) -> list[str]:
+        if all_containers:  # in kubectl's order
+            first = pod["spec"].get("initContainers") or []
+            return list(dict.fromkeys(spec["name"] for spec in first + containers(pod)))
+        return [request.container or default_container(pod) or ""]
+
+    async def find() -> list[LogRequest]:
+        if selector:
+            pods = (await list_pods(client, selector))["items"]
+        elif all_containers:
+            name = await Workload.parse(target or "").pod(client)
+            pods = [await client.get_json(client.object_path("pods", name))]
+        else:
+            name, spec = await choose_container(client, target or "", request.container)
+            return [replace(request, pod=name, container=spec["name"])]
+        return [
+            replace(request, pod=pod["metadata"]["name"], container=name)
+            for pod in pods
+            for name in choose(pod)
+        ]
+
+    async def work() -> int:
+        if selector and is_watching:
+            sink, seconds, most = printer.write, reconnect or 0, max_log_requests
+            await SelectionFollower(
+                client, selector, choose, request, sink, seconds, most, _notice, printer.complain
+            ).run()
+        if not (requests := await despite_cuts(find, reconnect or 0, _notice)):
+            console.note(f"No pods found in {client.namespace}.")
+        if request.follow and len(requests) > max_log_requests:
+            raise StreamError(f"{len(requests)} logs to follow; see --max-log-requests")
+        with first_error():
+            async with trio.open_nursery() as nursery:
+                for each in requests:
+                    if request.follow:
+                        nursery.start_soon(printer.print_log, each)
+                    else:
+                        await printer.print_log(each)
+        return int(printer.has_failed)
 
     console.run(work)
+
+
+@dataclass
+class _Printer:
+    """Prints the logs of one command. If several share stdout, one's failure stops no other."""
+
+    client: PodClient
+    reconnect: float | None
+    has_prefix: bool
+    is_shared: bool
+    has_failed: bool = False
+    _writing: trio.Lock = field(default_factory=trio.Lock)
+
+    async def print_log(self, request: LogRequest) -> None:
+        if not (self.reconnect or self.has_prefix or self.is_shared):
+            async with open_log(self.client, request) as receive:
+                while data := await receive():
+                    await console.write_stdout(data)
+            return
+        blocks = read_lines(self.client, request, self.reconnect, _notice, self.complain)
+        try:
+            async with aclosing(blocks):
+                async for lines in blocks:
+                    await self.write(request, lines)
+        except StreamError as error:
+            if not self.is_shared:
+                raise
+            self.complain(f"{request.pod}/{request.container}: {error}")
+
+    async def write(self, request: LogRequest, lines: bytes) -> None:
+        if self.is_shared and not lines.endswith(b"\n"):
+            lines += b"\n"
+        if self.has_prefix:
+            prefix = f"[pod/{request.pod}/{request.container}] ".encode()
+            lines = prefix + lines[:-1].replace(b"\n", b"\n" + prefix) + lines[-1:]
+        async with self._writing:
+            await console.write_stdout(lines)
+
+    def complain(self, text: str) -> None:
+        self.has_failed = True
+        console.note(f"Error: {text}")
+
+
+def _notice(text: str) -> None:
+    console.note(f"streamsrv: {text}")

@@ -8,7 +8,10 @@ from ..settings import parse_duration
 
 FILE = click.Path(dir_okay=False, readable=False, path_type=Path)
 FOLDER = click.Path(file_okay=False, readable=False, path_type=Path)
-_GLOBAL_FLAGS = ("-n", "--namespace", "--kubeconfig", "--context", "--transport", "--protocol")
+_GLOBAL_FLAGS = {
+    *("-n", "--namespace", "--kubeconfig", "--context", "--transport", "--protocol", "--state-dir"),
+    *("-s", "--server", "--token", "--certificate-authority", "--request-timeout"),
+}
 
 
 class KubectlGroup(click.Group):

@@ -1,19 +1,20 @@
 """`streamsrv port-forward`"""
 
-import re
-import select
+import os
 from contextlib import ExitStack
 from functools import partial
 
 import click
 import trio
 
-from ..client.forward import LocalForwarder, listen
-from ..client.podclient import Json, PodClient, containers
+from ..client.forward import LocalForwarder, LocalReset, listen
+from ..client.podclient import PodClient
 from ..client.workloads import Workload
-from ..errors import ConfigError, StreamError
+from ..errors import StreamError
 from ..settings import join_address
 from ..tasks import background
+from ..transport.forwardedend import ForwardedEnd
+from ..transport.link import Link
 from . import console
 from .target import client_command, client_options, pod_argument
 
@@ -23,6 +24,7 @@ from .target import client_command, client_options, pod_argument
     "streamsrv port-forward web 8080",
     "streamsrv port-forward pod/web 8000:80 9000:metrics",
     "streamsrv port-forward svc/web :80",
+    "ssh -o 'ProxyCommand streamsrv port-forward --stdio %h %p' dev@web",
 )
 @pod_argument
 @click.argument("ports", nargs=-1, required=True, metavar="[LOCAL:]PORT...")
@@ -34,9 +36,10 @@ from .target import client_command, client_options, pod_argument
     metavar="ADDRESS,...",
     help="The local addresses to listen on. Default: localhost.",
 )
+@click.option("--stdio", is_flag=True, help="Join one connection to stdin and stdout, and exit.")
 @client_options
 def command(
-    client: PodClient, target: str, ports: tuple[str, ...], addresses: tuple[str, ...]
+    client: PodClient, target: str, ports: tuple[str, ...], addresses: tuple[str, ...], stdio: bool
 ) -> None:
     """Forward local ports to a pod, until interrupted.
 
@@ -46,14 +49,14 @@ def command(
     hosts = [host for address in addresses for host in address.split(",")]
     if not all(hosts):
         raise click.UsageError("--address cannot be empty; 0.0.0.0 is every interface")
+    workload = Workload.parse(target)
+    if stdio:
+        if len(ports) > 1 or ":" in ports[0]:
+            raise click.UsageError("--stdio takes one port of the pod, and no local one")
+        console.run(partial(_join_stdio, client, workload, ports))
 
     async def work() -> None:
-        workload = Workload.parse(target)
-        found = await client.pod(pod := await workload.pod(client))
-        service = await workload.spec(client) if workload.kind == "services" else None
-        mappings = [_mapping(text, found, service) for text in ports]
-        if found and (phase := found.get("status", {}).get("phase")) != "Running":
-            raise StreamError(f"the pod {pod} is {phase}; try again once it is Running")
+        mappings = await workload.ports(client, ports)
         with ExitStack() as stack:
             listeners = [
                 (stack.enter_context(listener), remote)
@@ -73,29 +76,41 @@ def command(
     console.run(work, until_interrupted=True)
 
 
-def _mapping(text: str, pod: Json | None, service: Json | None) -> tuple[int, int]:
-    """Resolve a `[LOCAL:]PORT` argument to the numbers of the local port and the pod's port."""
-    named = {
-        port.get("name"): str(port["containerPort"])
-        for container in containers(pod)
-        for port in container.get("ports") or []
-    }
-    local, colon, asked = text.rpartition(":")
-    default_local = remote = named.get(asked, asked)
-    if service:
-        ports = [p for p in service.get("ports", []) if asked in (str(p["port"]), p.get("name"))]
-        if not ports:
-            raise ConfigError(f"the service has no port {asked}; name its port, not the pod's")
-        default_local, target_port = str(ports[0]["port"]), str(ports[0]["targetPort"])
-        remote = named.get(target_port, target_port)
-    local = (local or "0") if colon else default_local
-    if all(re.fullmatch("[0-9]{1,5}", port) and int(port) <= 0xFFFF for port in (local, remote)):
-        if int(remote):
-            return int(local), int(remote)
-    raise ConfigError(
-        f"{text!r} is not PORT, LOCAL:PORT or :PORT, with a port from 1 to 65535 or one that "
-        "the pod names"
-    )
+async def _join_stdio(client: PodClient, workload: Workload, ports: tuple[str, ...]) -> None:
+    ((_, port),) = await workload.ports(client, ports)
+    async with background() as nursery:
+        forwarder = LocalForwarder(client, workload, nursery, console.note)
+        await forwarder.tunnels.prepare()
+        try:
+            await forwarder.join(ForwardedEnd(_StandardStreams()), port)
+        except LocalReset:
+            raise StreamError("the pod fell silent, and this protocol cannot half-close") from None
+        await forwarder.tunnels.flush()
+
+
+class _StandardStreams(Link, trio.abc.HalfCloseableStream):
+    """Our stdin and stdout, as the local end of one forwarded connection."""
+
+    def __init__(self) -> None:
+        self._reading = trio.CancelScope()
+        self._is_typed = os.isatty(0)
+
+    async def receive_some(self, max_bytes: int | None = None) -> bytes:
+        self._reading = trio.CancelScope(deadline=self._reading.deadline)
+        with self._reading:
+            return await console.read_stdin()
+        return b""
+
+    async def send_all(self, data: bytes | bytearray | memoryview) -> None:
+        await console.write_stdout(bytes(data))
+
+    async def send_eof(self) -> None:
+        console.close_stdout()
+        if self._is_typed:  # a person cannot see that EOF, and would be left waiting
+            self._reading.deadline = trio.current_time()
+
+    async def aclose(self) -> None:
+        await self.send_eof()
 
 
 def _print_or_drop(line: str, fd: int = 1) -> None:
@@ -103,5 +118,5 @@ def _print_or_drop(line: str, fd: int = 1) -> None:
 
     Scripts often read only the first line, and then close the pipe or let it fill up.
     """
-    if select.select([], [fd], [], 0)[1]:
+    if console.can_write(fd):
         console.note(line, fd)

@@ -1,5 +1,7 @@
 """What the client subcommands share: kubectl's way of choosing a cluster, pod and container."""
 
+import math
+import os
 import re
 from collections.abc import Awaitable, Callable, Iterator
 from functools import wraps
@@ -8,13 +10,15 @@ from typing import Any
 import click
 import trio
 
-from ..client.config import load_kubeconfig
+from ..client import workloads
+from ..client.config import Overrides, load_kubeconfig
+from ..client.http import TIMEOUT
 from ..client.offers import TRANSPORTS, OfferPolicy
-from ..client.podclient import Json, PodClient, containers, default_container
+from ..client.podclient import Json, PodClient, containers
 from ..client.workloads import Workload
 from ..errors import ConfigError, StreamError
 from .console import note
-from .params import FILE
+from .params import DURATION, FILE, FOLDER
 
 _COMPLETION_TIMEOUT = 10
 
@@ -52,6 +56,18 @@ def client_options(function: Callable[..., None]) -> Callable[..., None]:
     @click.option("-n", "--namespace", help="The pod's namespace. Default: that of the context.")
     @kubeconfig_option
     @click.option("--context", help="The kubeconfig context. Default: the current one.")
+    @click.option("--state-dir", type=FOLDER, help="Use the local server that has this folder.")
+    @click.option("-s", "--server", metavar="URL", help="The server, in place of the kubeconfig's.")
+    @click.option("--token", help="A bearer token, in place of the kubeconfig's credentials.")
+    @click.option("--certificate-authority", type=FILE, help="The CA of the server's certificate.")
+    @click.option(
+        "--request-timeout",
+        type=DURATION,
+        help="How long the server may take to connect or answer; 0 is for ever. Default: 30s.",
+    )
+    @click.option(
+        "--pod-running-timeout", type=DURATION, help="Wait this long for a pod that is pending."
+    )
     @click.option(
         "--transport",
         type=click.Choice(TRANSPORTS),
@@ -67,9 +83,21 @@ def client_options(function: Callable[..., None]) -> Callable[..., None]:
 
 
 def _pop_client(params: dict[str, Any]) -> PodClient:
-    config = load_kubeconfig(params.pop("kubeconfig"), params.pop("context"))
-    offers = OfferPolicy(params.pop("transport") or "auto", params.pop("protocol"))
-    return PodClient(config, params.pop("namespace"), offers)
+    path, state_dir = params.pop("kubeconfig"), params.pop("state_dir")
+    if state_dir:
+        if path:
+            raise ConfigError("use either --kubeconfig or --state-dir")
+        if not os.path.exists(path := state_dir / "kubeconfig"):
+            raise ConfigError(f"found no kubeconfig in {state_dir}; has a server been run with it?")
+    overrides = Overrides(*map(params.pop, ("server", "token", "certificate_authority")))
+    timeout = params.pop("request_timeout")
+    return PodClient(
+        load_kubeconfig(path, params.pop("context"), overrides),
+        params.pop("namespace"),
+        OfferPolicy(params.pop("transport") or "auto", params.pop("protocol")),
+        request_timeout=TIMEOUT if timeout is None else timeout or math.inf,
+        pod_running_timeout=params.pop("pod_running_timeout") or 0,
+    )
 
 
 def _completing(
@@ -100,11 +128,13 @@ async def _container_names(client: PodClient, target: str) -> list[str]:
     return [container["name"] for container in containers(pod)]
 
 
-pod_argument = click.argument("target", metavar="POD", shell_complete=_completing(_pod_names))
+complete_pod, complete_container = _completing(_pod_names), _completing(_container_names)
+pod_argument = click.argument("target", metavar="POD", shell_complete=complete_pod)
+selector_option = click.option("-l", "--selector", help="The pods' labels, such as app=web.")
 container_option = click.option(
     "-c",
     "--container",
-    shell_complete=_completing(_container_names),
+    shell_complete=complete_container,
     help="The container. Default: the one in the pod's default-container annotation, or the first.",
 )
 
@@ -112,18 +142,4 @@ container_option = click.option(
 async def choose_container(
     client: PodClient, target: str, asked: str | None, *, quiet: bool = False
 ) -> tuple[str, Json]:
-    """Return the name of the target's pod, and the spec of the chosen container.
-
-    If the user may not get the pod, the spec is a placeholder, and the server checks the request.
-    """
-    name = await Workload.parse(target).pod(client)
-    if not (pod := await client.pod(name)):
-        return name, {"name": asked, "stdin": True}
-    defaults = {"stdin": False, "tty": False}
-    by_name = {container["name"]: defaults | container for container in containers(pod)}
-    chosen, choices = asked or default_container(pod), ", ".join(by_name)
-    if chosen not in by_name:
-        raise ConfigError(f"the pod {name} has no container {chosen}; it has {choices}")
-    if not (asked or quiet) and len(by_name) > 1:
-        note(f'Defaulted container "{chosen}" out of: {choices}')
-    return name, by_name[chosen]
+    return await workloads.choose_container(client, target, asked, None if quiet else note)

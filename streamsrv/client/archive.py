@@ -7,12 +7,12 @@ import stat
 import tarfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from pathlib import Path, PurePosixPath
+from functools import partial
+from pathlib import Path, PurePath, PurePosixPath
 from typing import IO, Any, NamedTuple, Self
 
-import trio
-
 from ..errors import StreamError
+from .threads import in_loop
 
 BLOCK = 256 * 1024
 _MAX_HEADER = 1024 * 1024
@@ -34,7 +34,7 @@ class IncompleteArchive(StreamError):
 class BlockingFile(io.RawIOBase):
     """A file interface to a trio stream, for `tarfile`.
 
-    Use it only in a thread of `trio.to_thread.run_sync`. The caller still owns the stream.
+    Use it only in a thread of `in_thread`. The caller still owns the stream.
     """
 
     def __init__(self, stream: Any, on_progress: Callable[[int], None]) -> None:
@@ -42,12 +42,12 @@ class BlockingFile(io.RawIOBase):
         self._on_progress = on_progress
 
     def read(self, size: int = -1) -> bytes:
-        data: bytes = trio.from_thread.run(self._stream.receive_some, size)
+        data: bytes = in_loop(self._stream.receive_some, size)
         self._on_progress(len(data))
         return data
 
     def write(self, data: Any) -> int:
-        trio.from_thread.run(self._stream.send_all, data)
+        in_loop(self._stream.send_all, data)
         self._on_progress(len(data))
         return len(data)
 
@@ -143,7 +143,7 @@ class Unpacker:
     def _create(self, name: Name, entry: tarfile.TarInfo) -> IO[bytes]:
         (path := self._staged / name).unlink(missing_ok=True)
         self.files[name] = Stated(entry.size, int(entry.mtime))
-        return open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, entry.mode & 0o777), "wb")
+        return open(path, "xb", opener=partial(os.open, mode=entry.mode & 0o777))
 
     def _add(self, archive: tarfile.TarFile, entry: tarfile.TarInfo) -> None:
         name = self._inside(entry.name)
@@ -176,11 +176,16 @@ class Unpacker:
     def _inside(self, text: str) -> Name:
         """Return an entry's path relative to `root`. Raises if the entry could land elsewhere."""
         path = PurePosixPath(text)
-        if not path.is_absolute() and ".." not in path.parts and path.is_relative_to(self._root):
+        if _is_portable(path) and ".." not in path.parts and path.is_relative_to(self._root):
             name = path.relative_to(self._root)
             if not any(parent in self._links for parent in name.parents):
                 return name
         raise StreamError(f"refused the archive: its entry {text!r} escapes the target")
+
+
+def _is_portable(path: PurePosixPath) -> bool:
+    """Whether `path` is relative, and this system finds no further separator or drive in it."""
+    return all(PurePath(part).name == part for part in path.parts if part != "..")
 
 
 def _check_end(archive: tarfile.TarFile) -> None:
@@ -204,7 +209,7 @@ def _stays_inside(link: PurePosixPath, target: PurePosixPath) -> bool:
     """
     climbs = target.parts.count("..")
     climbs_first = ".." not in target.parts[climbs:]
-    return not target.is_absolute() and climbs_first and climbs < len(link.parts)
+    return _is_portable(target) and climbs_first and climbs < len(link.parts)
 
 
 def move_into_place(staged: Path, target: Path) -> None:

@@ -14,6 +14,7 @@ from ..transport.channel import Channel
 from ..transport.connection import Connection
 from ..transport.spdy import SpdyConnection
 from ..transport.websocket import WebSocketConnection
+from .cuts import NoExitCode
 from .http import Endpoint
 from .upgrade import Transport, close_promptly, upgrade
 
@@ -67,16 +68,16 @@ class RemoteProcess(Process):
         except trio.BrokenResourceError:
             if not self._status:
                 why = self._connection.violation or "the connection was lost"
-                raise StreamError(f"{why}; the session ended without a status") from None
+                raise NoExitCode(f"{why}; the session ended without a status") from None
         if not self._status and self._error.was_reset and self.protocol in (remotecommand.V1, ""):
             # Go servers reset the v1 error stream early, so an empty one does not mean success.
             raise StreamError(f"this server gives no status over {remotecommand.V1}; use v4")
         try:
             result = status.decode(bytes(self._status), self._version)
         except ProtocolError as error:
-            raise StreamError(str(error)) from None
+            raise NoExitCode(str(error)) from None
         if isinstance(result, status.Failed):
-            raise StreamError(result.message)
+            raise NoExitCode(result.message)
         return result.code
 
 

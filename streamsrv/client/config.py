@@ -1,125 +1,72 @@
-"""Reading kubeconfigs as kubectl does."""
+"""Finding and reading kubeconfigs as kubectl does."""
 
-import base64
-import ipaddress
-import json
 import os
-import ssl
-import subprocess
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
-from urllib.parse import quote, urlsplit
 
-from ..certs.contexts import CertificateError, client_context
 from ..documents import load_documents
-from ..errors import ConfigError, describe
-from ..settings import default_state_dir
+from ..errors import ConfigError
+from ..settings import default_state_dir, join_address
 from .configtypes import check_types
-from .http import Endpoint
+from .context import Kubeconfig, Section
+
+SERVICE_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 
 
 @dataclass(frozen=True)
-class Section:
-    """A cluster, user or context entry. Its relative paths start from the folder of `source`."""
+class Overrides:
+    """kubectl's flags that take the place of a kubeconfig's fields."""
 
-    fields: dict[str, Any]
-    source: Path
+    server: str | None = None
+    token: str | None = field(default=None, repr=False)
+    certificate_authority: Path | None = None
 
-    def pem(self, name: str) -> bytes | None:
-        """The decoded field `NAME-data`, else the contents of the file that `NAME` points to."""
-        if data := self.fields.get(f"{name}-data"):
-            return base64.b64decode(data)
-        path = self.fields.get(name)
-        return (self.source.parent / path).read_bytes() if path else None
-
-
-@dataclass(frozen=True)
-class Kubeconfig:
-    """The cluster, user and namespace of one kubeconfig context."""
-
-    cluster: Section
-    user: Section
-    namespace: str
-
-    def endpoint(self) -> Endpoint:
-        """Read the credentials afresh. This blocks, and may run the user's exec plugin."""
-        cluster, user = self.cluster, self.user
-        try:
-            ca = cluster.pem("certificate-authority")
-            verify = cluster.fields.get("insecure-skip-tls-verify") is not True
-            authorization = _authorization(user)
-            certificate, key = user.pem("client-certificate"), user.pem("client-key")
-            if user.fields.get("exec") and not (authorization or certificate):
-                granted = _run_plugin(user, cluster)
-                authorization = granted.get("token") and f"Bearer {granted['token']}"
-                certificate = granted.get("clientCertificateData", "").encode()
-                key = granted.get("clientKeyData", "").encode()
-            if "://" not in (url := _required(cluster.fields, "server").strip()):
-                url = (
-                    "https://" if ca or certificate or authorization or not verify else "http://"
-                ) + url
-            _check_url("server", url, ("https", "http"))
-            tls: ssl.SSLContext | None = None
-            if not url.startswith("http://"):
-                tls = client_context(ca, certificate, key, verify=verify)
-            if proxy := cluster.fields.get("proxy-url") or _proxy_from_environment(url):
-                _check_url("proxy-url", proxy, ("http", "socks5"))
-            headers = [("Authorization", authorization.strip())] if authorization and tls else []
-            headers += _impersonation(user.fields)
-        except (OSError, ValueError, CertificateError) as error:
-            raise ConfigError(f"{cluster.source}: {describe(error)}") from None
-        return Endpoint(url, tls, headers, cluster.fields.get("tls-server-name"), proxy)
-
-
-def _authorization(user: Section) -> str | None:
-    fields = user.fields
-    token = fields.get("token")
-    if path := fields.get("tokenFile"):
-        try:
-            token = (user.source.parent / path).read_text().strip()
-        except OSError:
-            if not token:
-                raise
-    if provider := fields.get("auth-provider"):
-        if provider.get("name") != "oidc":  # kubectl has no other, either
-            raise ValueError("auth-provider: only oidc is supported; use an exec plugin")
-        token = token or _required(provider.get("config") or {}, "id-token")
-    if token:
-        return f"Bearer {token}"
-    if name := fields.get("username"):
-        return (
-            "Basic " + base64.b64encode(f"{name}:{fields.get('password') or ''}".encode()).decode()
+    def apply(self, config: Kubeconfig) -> Kubeconfig:
+        cluster, user = dict(config.cluster.fields), config.user.fields
+        if self.server:
+            cluster["server"] = self.server
+        if self.certificate_authority:
+            cluster["certificate-authority"] = str(self.certificate_authority.absolute())
+            cluster["certificate-authority-data"] = cluster["insecure-skip-tls-verify"] = None
+        if self.token:  # a server would prefer a client certificate, so none is sent
+            impersonation = {key: user[key] for key in user if key.partition("-")[0] == "as"}
+            user = impersonation | {"token": self.token}
+        return Kubeconfig(
+            replace(config.cluster, fields=cluster),
+            replace(config.user, fields=user),
+            config.namespace,
         )
-    return None
-
-
-def _required(fields: dict[str, Any], name: str) -> str:
-    if not fields.get(name):
-        raise ValueError(f"{name!r} is missing")
-    return str(fields[name])
-
-
-def _impersonation(user: dict[str, Any]) -> list[tuple[str, str]]:
-    values = {"User": [user.get("as")], "Uid": [user.get("as-uid")], "Group": user.get("as-groups")}
-    values |= {f"Extra-{quote(k, '')}": v for k, v in (user.get("as-user-extra") or {}).items()}
-    headers = [(f"Impersonate-{name}", v) for name in values for v in values[name] or [] if v]
-    if headers and not user.get("as"):
-        raise ValueError("as-groups, as-uid and as-user-extra need a user in `as`")
-    return headers
 
 
 def load_kubeconfig(
-    path: str | os.PathLike[str] | None = None, context: str | None = None
+    path: str | os.PathLike[str] | None = None,
+    context: str | None = None,
+    overrides: Overrides = Overrides(),  # it is frozen
 ) -> Kubeconfig:
     """Load `context`, or the current context, from the kubeconfig at `path`.
 
-    Without `path`, merge the files in `$KUBECONFIG`. Failing that, use `~/.kube/config`, and
-    then the kubeconfig that a local `streamsrv serve` wrote.
+    Without `path`, merge the files in `$KUBECONFIG`. Failing that, use `~/.kube/config`, then the
+    kubeconfig that a local `streamsrv serve` wrote, and then the service account of our own pod.
     """
-    paths = [Path(path)] if path else _default_paths()
+    paths = [Path(path)] if path else _users_paths()
+    if overrides.server and not context and not _has_current_context(paths, bool(path)):
+        nothing = Section({}, Path("--server"))
+        return overrides.apply(Kubeconfig(nothing, nothing, "default"))
+    if paths := paths or _local_servers_paths():
+        return overrides.apply(_merge(paths, context))
+    if not context and (config := _service_account()):
+        return overrides.apply(config)
+    raise ConfigError("found no kubeconfig; pass --kubeconfig, or start `streamsrv serve`")
+
+
+def _has_current_context(paths: Sequence[Path], must_exist: bool) -> bool:
+    return any(_read(p).get("current-context") for p in paths if must_exist or os.path.exists(p))
+
+
+def _merge(paths: Sequence[Path], context: str | None) -> Kubeconfig:
     sections: dict[tuple[str, str], Section] = {}
     for source in paths:  # as in kubectl, the first file to define a name wins
         config = _read(source)
@@ -154,86 +101,30 @@ def _read(source: Path) -> dict[str, Any]:
     return config
 
 
-def _default_paths() -> Sequence[Path]:
-    if named := [Path(part) for part in os.environ.get("KUBECONFIG", "").split(":") if part]:
-        return [path for path in named if path.exists()] or named[:1]
-    state_dir = Path(os.environ.get("STREAMSRV_STATE_DIR") or default_state_dir())
-    for path in (Path.home() / ".kube/config", state_dir / "kubeconfig"):
-        if path.exists():
-            return [path]
-    raise ConfigError("found no kubeconfig; pass --kubeconfig, or start `streamsrv serve`")
+def _users_paths() -> Sequence[Path]:
+    if named := [Path(part) for part in os.environ.get("KUBECONFIG", "").split(os.pathsep) if part]:
+        return [path for path in named if os.path.exists(path)] or named[:1]
+    return _if_exists(Path(os.path.expanduser("~/.kube/config")))
 
 
-def _check_url(field: str, url: str, schemes: Sequence[str]) -> None:
-    parts = urlsplit(url)
-    if parts.scheme not in schemes or not parts.hostname or parts.port == 0:
-        shown = url.replace(parts.netloc, parts.netloc.rpartition("@")[2])
-        raise ValueError(f"{field}: {shown!r} is not of the form {'|'.join(schemes)}://HOST[:PORT]")
+def _local_servers_paths() -> Sequence[Path]:
+    with suppress(RuntimeError):  # a pod's user often has no home
+        state_dir = Path(os.environ.get("STREAMSRV_STATE_DIR") or default_state_dir())
+        return _if_exists(state_dir / "kubeconfig")
+    return []
 
 
-def _proxy_from_environment(url: str) -> str | None:
-    """Choose a proxy by Go's rules.
+def _if_exists(path: Path) -> Sequence[Path]:
+    return [path] if os.path.exists(path) else []  # `Path.exists` raises if it may not look
 
-    A loopback address is never proxied, and `NO_PROXY` may list domains, addresses and CIDR ranges.
-    """
 
-    def variable(name: str) -> str:
-        return os.environ.get(name.upper()) or os.environ.get(name) or ""
-
-    def covers(entry: str) -> bool:
-        with suppress(ValueError):
-            return ipaddress.ip_address(host) in ipaddress.ip_network(entry, strict=False)
-        return entry in ("*", parts.netloc) or f".{host}".endswith(f".{entry.lstrip('*.')}")
-
-    parts = urlsplit(url)
-    host, proxy = parts.hostname or "", variable(f"{parts.scheme}_proxy")
-    direct = ["localhost", "127.0.0.0/8", "::1", *variable("no_proxy").replace(",", " ").split()]
-    if not proxy or any(map(covers, direct)):
+def _service_account() -> Kubeconfig | None:
+    host, port = (os.environ.get(f"KUBERNETES_SERVICE_{name}", "") for name in ("HOST", "PORT"))
+    if not (host and port.isdecimal() and os.path.exists(token := SERVICE_ACCOUNT / "token")):
         return None
-    return proxy if "://" in proxy else f"http://{proxy}"
-
-
-def _run_plugin(user: Section, cluster: Section) -> dict[str, Any]:
-    """Run the user's exec credential plugin, and return the `status` of its ExecCredential."""
-    plugin = user.fields["exec"]
-    program = _required(plugin, "command")
-    if "/" in program:
-        program = str(user.source.parent / program)
-    interactive = plugin.get("interactiveMode") != "Never" and os.isatty(0)
-    info = {"apiVersion": plugin.get("apiVersion"), "kind": "ExecCredential"}
-    env = {item["name"]: item.get("value") or "" for item in plugin.get("env") or []}
-    spec: dict[str, object] = {"interactive": interactive}
-    if plugin.get("provideClusterInfo"):
-        spec["cluster"] = _cluster_info(cluster)
-    env["KUBERNETES_EXEC_INFO"] = json.dumps({**info, "spec": spec})
-    try:
-        done = subprocess.run(
-            [program, *(plugin.get("args") or [])],
-            env=os.environ | env,
-            stdin=None if interactive else subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            timeout=None if interactive else 60,
-            check=True,
-        )
-        status = load_documents(done.stdout)[0]["status"]
-        return {name: value for name, value in status.items() if isinstance(value, str)}
-    except OSError as error:
-        why = f"{error.strerror}. {plugin.get('installHint', '')}"
-    except subprocess.CalledProcessError as error:
-        why = f"it exited with code {error.returncode}"
-    except subprocess.TimeoutExpired:
-        why = "it did not finish within 60 s"
-    except (ConfigError, LookupError, TypeError, AttributeError):
-        why = "it printed no ExecCredential"
-    raise ConfigError(f"the credential plugin {program} failed: {' '.join(why.split())}")
-
-
-def _cluster_info(cluster: Section) -> dict[str, Any]:
-    names = ("server", "tls-server-name", "insecure-skip-tls-verify", "proxy-url")
-    info = {name: cluster.fields[name] for name in names if name in cluster.fields}
-    if ca := cluster.pem("certificate-authority"):
-        info["certificate-authority-data"] = base64.b64encode(ca).decode()
-    for item in cluster.fields.get("extensions") or []:
-        if item["name"] == "client.authentication.k8s.io/exec":
-            info["config"] = item.get("extension")
-    return info
+    namespace = ""
+    with suppress(OSError):
+        namespace = (SERVICE_ACCOUNT / "namespace").read_text().strip()
+    server = f"https://{join_address(host, int(port))}"
+    cluster = Section({"server": server, "certificate-authority": "ca.crt"}, token)
+    return Kubeconfig(cluster, Section({"tokenFile": "token"}, token), namespace or "default")

@@ -2,6 +2,7 @@
 
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from os import fsdecode
 
 import trio
 
@@ -11,6 +12,26 @@ from ..tasks import background
 
 Feeder = Callable[[trio.abc.SendStream], Awaitable[None]]
 Sink = Callable[[bytes | bytearray], Awaitable[None]]
+
+_MAX_MESSAGE = 2048
+
+
+class OutputHead(bytearray):
+    """The first bytes of a command's stdout or stderr. The rest is read and discarded."""
+
+    def __init__(self, limit: int = _MAX_MESSAGE) -> None:
+        self.limit = limit
+
+    async def add(self, data: bytes | bytearray) -> None:
+        self.extend(data[: self.limit - len(self)])
+
+    @property
+    def lines(self) -> list[str]:
+        return [fsdecode(line) for line in bytes(self).splitlines() if line]
+
+    def failure(self, program: str, code: int) -> StreamError:
+        text = "; ".join(self.lines)[:_MAX_MESSAGE]
+        return StreamError(text or f"{program} exited with code {code} in the container")
 
 
 class CheckedOutput(trio.abc.ReceiveStream):

@@ -4,14 +4,15 @@ In both directions the files are put into a hidden staging folder, and renamed t
 after all of them have arrived.
 """
 
+import itertools
 import os
 import posixpath
 import secrets
 import stat
 import tempfile
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import trio
@@ -21,13 +22,15 @@ from ..protocols.remotecommand import Stdio
 from ..tasks import STREAM_GONE
 from . import uploadscripts
 from .archive import BlockingFile, move_into_place
-from .conversation import Feeder, Sink, converse
+from .conversation import Feeder, OutputHead, Sink, converse
+from .cuts import NoExitCode, Retries
 from .download import Download
 from .findings import Findings
 from .packing import Packer
 from .podclient import PodClient
-from .podfiles import OutputHead, PodFiles, explaining_missing
+from .podfiles import PodFiles, explaining_missing
 from .recheck import stream_file
+from .threads import in_thread
 
 _STAGE_PREFIX = ".streamsrv-cp-"
 _MAX_LINKS = 8
@@ -48,6 +51,7 @@ class Copier:
     on_progress: Callable[[int], None]  # called, also in another thread, with each chunk's size
     warn: Callable[[str], None]  # likewise
     keep_going: bool = False
+    retries: Retries = field(default_factory=Retries)
 
     async def upload(self, source: str, target: str, *, preserve: bool) -> None:
         """Copy the local `source` to `target`, or into `target` if that is an existing folder.
@@ -57,28 +61,46 @@ class Copier:
         mode = os.stat(source).st_mode
         if not (stat.S_ISREG(mode) or stat.S_ISDIR(mode)):
             raise StreamError(f"{source} is not a file or folder")
-        name = os.path.basename(source.rstrip("/"))
+        name = os.path.basename(source.rstrip("/" + os.sep))
         if stat.S_ISDIR(mode):
             target = target.rstrip("/") or target
+        if name == ".." or (stat.S_ISDIR(mode) and await self._may_appear(target)):
+            name = "."
         findings = Findings(self.warn, keep_going=self.keep_going)
 
         async def pack(stdin: trio.abc.SendStream) -> None:
-            packer = Packer(BlockingFile(stdin, self.on_progress), findings)
-            await trio.to_thread.run_sync(packer.pack, source)
+            nonlocal findings
+            findings = Findings(self.warn, keep_going=self.keep_going)
+            await in_thread(Packer(BlockingFile(stdin, self.on_progress), findings).pack, source)
 
         flags = [] if preserve else ["--no-same-permissions", "--no-same-owner"]
-        name = "." if name == ".." else name
         await self._send(uploadscripts.FROM_ARCHIVE, target, name, flags, pack)
         findings.check_complete()
 
-    async def upload_stream(self, read: Callable[[], Awaitable[bytes]], target: str) -> None:
-        """Make the file `target` of what `read` returns, up to its first empty result."""
+    async def _may_appear(self, target: str) -> bool:
+        """Whether an attempt that seems to fail may yet make `target` a folder.
+
+        The next attempt must then not put a second copy inside it.
+        """
+
+        async def is_no_folder() -> bool:
+            argv = ["sh", "-c", '[ -d "$1" ] && echo yes || echo no', "sh", _prefixed(target)]
+            stdout, stderr = OutputHead(), OutputHead()
+            async with self.client.command(self.pod, self.container, argv, Stdio()) as process:
+                with explaining_missing("sh"):
+                    code = await converse(process, None, stdout.add, stderr.add)
+            if bytes(stdout) not in (b"yes\n", b"no\n"):
+                raise stderr.failure("sh", code) if code else NoExitCode("the answer was cut short")
+            return stdout == b"no\n"
+
+        return self.retries.are_allowed and await self.retries.run(is_no_folder)
+
+    async def upload_stream(self, write: Feeder, target: str) -> None:
+        """Make the file `target` of what `write` sends. Each attempt calls it anew."""
         marker = secrets.token_hex(16)
 
         async def feed(stdin: trio.abc.SendStream) -> None:
-            while data := await read():
-                await stdin.send_all(data)
-                self.on_progress(len(data))
+            await write(stdin)
             await stdin.send_all(marker.encode())
 
         await self._send(uploadscripts.FROM_STREAM, target, "", [marker], feed)
@@ -86,8 +108,13 @@ class Copier:
     async def _send(
         self, script: str, target: str, name: str, arguments: list[str], write: Feeder
     ) -> None:
-        stage = _STAGE_PREFIX + secrets.token_hex(6)
-        argv = ["sh", "-c", script, "sh", _prefixed(target), name, stage, *arguments]
+        stage, numbers = _STAGE_PREFIX + secrets.token_hex(6), itertools.count()
+        start = ["sh", "-c", script, "sh", _prefixed(target), name]
+        await self.retries.run(
+            lambda: self._attempt([*start, f"{stage}-{next(numbers)}", *arguments], write)
+        )
+
+    async def _attempt(self, argv: list[str], write: Feeder) -> None:
         stdout, stderr, session, local_error = OutputHead(), OutputHead(), trio.CancelScope(), None
 
         async def feed(stdin: trio.abc.SendStream) -> None:
@@ -109,7 +136,7 @@ class Copier:
         if code:
             raise stderr.failure("the upload's script", code)
         if not stdout.endswith(b"placed\n"):
-            raise StreamError("the session ended before the container confirmed the copy")
+            raise NoExitCode("the session ended before the container confirmed the copy")
         for line in dict.fromkeys(stderr.lines):
             self.warn(line)
 
@@ -125,7 +152,7 @@ class Copier:
         findings = Findings(self.warn, keep_going=self.keep_going)
         with tempfile.TemporaryDirectory(prefix=_STAGE_PREFIX, dir=folder) as stage:
             await self._fetch(source, staged := Path(stage, "copy"), findings)
-            if staged.is_file() and (place.is_dir() or target.endswith("/")):
+            if staged.is_file() and (place.is_dir() or target.endswith(("/", os.sep))):
                 place /= posixpath.basename(source.rstrip("/"))
             place.parent.mkdir(parents=True, exist_ok=True)
             move_into_place(staged, place)
@@ -138,7 +165,7 @@ class Copier:
             await sink(data)
             self.on_progress(len(data))
 
-        files = PodFiles(self.client, self.pod, self.container, ".")
+        files = PodFiles(self.client, self.pod, self.container, ".", self.retries)
         await stream_file(files, _prefixed(source), send, Findings(self.warn, keep_going=False))
 
     async def _fetch(self, source: str, staged: Path, findings: Findings) -> None:
@@ -147,7 +174,7 @@ class Copier:
             folder, name = posixpath.split(_prefixed(source.rstrip("/") or source))
             if name in ("", ".."):
                 folder, name = posixpath.join(folder, name), "."
-            files = PodFiles(self.client, self.pod, self.container, folder)
+            files = PodFiles(self.client, self.pod, self.container, folder, self.retries)
             download = Download(files, name, staged, findings, self.on_progress)
             if not (link := await download.run()):
                 return

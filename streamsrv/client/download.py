@@ -7,18 +7,19 @@ import shutil
 import tarfile
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import trio
 
 from ..errors import StreamError, Unsupported
 from ..protocols.remotecommand import Stdio
-from ..tasks import background
+from ..tasks import background, first_error
 from .archive import BlockingFile, IncompleteArchive, Name, Unpacker
-from .conversation import CheckedOutput, copy_output
+from .conversation import CheckedOutput, OutputHead, copy_output
 from .findings import Findings
-from .podfiles import OutputHead, PodFiles, explaining_missing
+from .podfiles import PodFiles, explaining_missing
 from .recheck import Recheck
+from .resumedtar import ResumedTar
+from .threads import in_thread
 
 _MAX_RESTARTS = 100
 _MAX_COMPLAINTS = 4 * 1024 * 1024
@@ -107,27 +108,38 @@ class Download:
         return unpacker, [line for line in lines if has_failed or line.endswith(_CHANGED)]
 
     async def _run_tar(self, unpacker: Unpacker) -> tuple[int, OutputHead, StreamError | None]:
-        source, stderr, stderr_ended = self._source, OutputHead(_MAX_COMPLAINTS), trio.Event()
         patterns = [re.sub(r"[*?[\\]", r"\\\g<0>", entry.name) for entry in self._unfinished]
-        argv = ["tar", "cf", "-", *(f"--exclude={pattern}" for pattern in patterns)]
-        argv += ["-C", source.folder, f"./{self._root}"]
-        incomplete = None
+        arguments = ["cf", "-", *(f"--exclude={pattern}" for pattern in patterns)]
+        source, stderr, stderr_ended = self._source, OutputHead(_MAX_COMPLAINTS), trio.Event()
+        if source.retries.are_allowed:
+            tar = ResumedTar(source, [*arguments, f"./{self._root}"], stderr)
+            with first_error():
+                async with background() as nursery:
+                    nursery.start_soon(tar.run)
+                    incomplete = await self._unpack(unpacker, tar)
+            return tar.code, stderr, incomplete
+        argv = ["tar", *arguments, "-C", source.folder, f"./{self._root}"]
         async with (
             source.client.command(source.pod, source.container, argv, Stdio()) as process,
             background() as nursery,
         ):
             assert process.stdout
             nursery.start_soon(copy_output, process.stderr, stderr.add, stderr_ended)
-            archive: Any = BlockingFile(CheckedOutput(process.stdout, process), self._on_progress)
             with explaining_missing("tar"):
-                try:
-                    await trio.to_thread.run_sync(unpacker.unpack, archive)
-                except IncompleteArchive as error:
-                    incomplete = error
-                    await process.stdout.aclose()
+                incomplete = await self._unpack(unpacker, CheckedOutput(process.stdout, process))
                 code = await process.wait()
             await stderr_ended.wait()
         return code, stderr, incomplete
+
+    async def _unpack(
+        self, unpacker: Unpacker, archive: trio.abc.ReceiveStream
+    ) -> IncompleteArchive | None:
+        try:
+            await in_thread(unpacker.unpack, BlockingFile(archive, self._on_progress))
+        except IncompleteArchive as error:
+            await archive.aclose()
+            return error
+        return None
 
 
 def _path_in(complaint: str) -> str:

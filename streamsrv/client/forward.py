@@ -13,6 +13,7 @@ from ..protocols import portforward
 from ..settings import join_address
 from ..tasks import STREAM_GONE, Notifier, background
 from ..transport.forwardedend import ForwardedEnd
+from ..transport.link import Link
 from ..transport.sockets import SocketLink
 from .podclient import PodClient
 from .tunnels import ChannelTunnels, PortChannels, SpdyTunnels
@@ -91,19 +92,26 @@ class LocalForwarder:
                 self._nursery.start_soon(self._forward, local, port)
 
     async def _forward(self, link: SocketLink, port: int) -> None:
-        with closing(link), suppress(_LocalReset):
+        with closing(link), suppress(LocalReset):
             local = ForwardedEnd(link)
             try:
-                async with self.tunnels.connect(port) as channels:
-                    await _SocketProxy(local, channels, can_half_close=self._is_spdy).run()
-            except (StreamError, trio.TooSlowError, *STREAM_GONE) as error:
-                why = error if isinstance(error, StreamError) else _TUNNEL_LOST
-                self._report(f"a connection to port {port} failed: {why}")
+                await self.join(local, port)
+            except StreamError as error:
+                self._report(str(error))
                 self.tunnels.drop_idle()
                 await local.wait_delivered()
 
+    async def join(self, local: ForwardedEnd, port: int) -> None:
+        """Carry one connection to its end. Raises `StreamError` or `LocalReset` if it is cut."""
+        try:
+            async with self.tunnels.connect(port) as channels:
+                await _SocketProxy(local, channels, can_half_close=self._is_spdy).run()
+        except (StreamError, trio.TooSlowError, *STREAM_GONE) as error:
+            why = error if isinstance(error, StreamError) else _TUNNEL_LOST
+            raise StreamError(f"a connection to port {port} failed: {why}") from None
 
-class _LocalReset(Exception):
+
+class LocalReset(Exception):
     """The local program has gone without ending what it was sending."""
 
 
@@ -142,7 +150,7 @@ class _SocketProxy:
             else:
                 await self._pass_on_eof()
         if not (self._upload_is_whole or self._data.received_eof):
-            raise _LocalReset
+            raise LocalReset
 
     async def _pass_on_eof(self) -> None:
         with trio.move_on_after(_ERROR_TIMEOUT):
@@ -164,7 +172,7 @@ class _SocketProxy:
         The connection is then cut once the pod falls silent and the local peer has all its data.
         """
         link = self._local.stream
-        assert isinstance(link, SocketLink)
+        assert isinstance(link, Link)
         try:
             while piece := await link.receive_some():
                 self._uploaded_after_eof |= self._data.received_eof

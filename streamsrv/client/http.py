@@ -40,6 +40,7 @@ class Endpoint:
     server_name: str | None = None
     proxy: str | None = field(default=None, repr=False)  # a URL with http:// or socks5://
     user_agent: str = "streamsrv"
+    timeout: float = TIMEOUT
 
     @property
     def authority(self) -> str:
@@ -48,7 +49,7 @@ class Endpoint:
     def target(self, path: str) -> str:
         return urlsplit(self.url).path.rstrip("/") + path
 
-    async def connect(self, alpn: str = "http/1.1", timeout: int = TIMEOUT) -> SocketLink:
+    async def connect(self, alpn: str = "http/1.1", timeout: float | None = None) -> SocketLink:
         """Open a link, which the caller must close. Raises `Unavailable`."""
         url = urlsplit(self.url)
         host, port = url.hostname or "", url.port or (443 if self.tls else 80)
@@ -65,21 +66,21 @@ class Endpoint:
                 elif proxy.hostname:
                     await _open_proxy_tunnel(link, proxy, join_address(host, port))
                 if self.tls:
-                    self.tls.set_alpn_protocols([alpn])
-                    await link.start_tls(self.tls, self.server_name or host)
+                    await link.start_tls(self.tls, self.server_name or host, alpn)
             except BaseException:
                 link.close()
                 raise
         return link
 
     @contextmanager
-    def waiting(self, timeout: int = TIMEOUT) -> Iterator[None]:
+    def waiting(self, timeout: float | None = None) -> Iterator[None]:
         """Put a deadline on a block. A timeout or network error in it becomes `Unavailable`."""
+        timeout = timeout or self.timeout
         try:
             with trio.fail_after(timeout):
                 yield
         except trio.TooSlowError:
-            raise Unavailable(f"{self.authority} did not answer within {timeout} s") from None
+            raise Unavailable(f"{self.authority} did not answer within {timeout:g} s") from None
         except (OSError, trio.BrokenResourceError, h11.RemoteProtocolError) as error:
             why = describe(error.__cause__ or error)
             via = " through the proxy" if self.proxy else ""

@@ -16,9 +16,8 @@ from ..protocols import status
 from ..protocols.remotecommand import Stdio
 from ..request import job_name
 from .command import RemoteProcess
-from .conversation import converse
+from .conversation import OutputHead, converse
 from .podclient import PodClient
-from .podfiles import OutputHead
 
 NO_BUILTINS = "this pod's node does not run streamsrv, or has --no-builtins; nothing was run"
 _MAX_LISTING = 64 * 1024 * 1024
@@ -80,6 +79,14 @@ class ContainerJobs:
         stdout, stderr = OutputHead(_MAX_LISTING), OutputHead()
         async with self.open(verb, words, Stdio()) as process:
             return await converse(process, None, stdout.add, stderr.add), bytes(stdout)
+
+    async def has_builtins(self) -> bool:
+        try:
+            return b"streamsrv:run" in (await self.ask("help"))[1]
+        except StreamError as error:
+            if isinstance(error, Unsupported) or _NO_PROGRAM.search(str(error)):
+                return False
+            raise
 
     async def describe(self) -> list[JobInfo]:
         _, output = await self.ask("jobs", "--json")

@@ -1,31 +1,62 @@
-"""`Client` and `Result`, the public API for running commands in pods."""
+"""`Client` and `Result`: the one implementation of the library, which runs under trio."""
 
 import logging
 import os
-from collections.abc import AsyncIterator, Sequence
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping, Sequence
+from contextlib import AsyncExitStack, ExitStack, aclosing, asynccontextmanager, suppress
+from dataclasses import dataclass, replace
+from functools import partial, wraps
 from signal import SIGTERM
-from typing import Literal
+from typing import Literal, ParamSpec
 
 import trio
 
-from ..errors import StreamError
+from ..errors import ConfigError, Refused, StreamError
 from ..options import ExecOptions
+from ..pods import Pod
 from ..process import Process
 from ..protocols.remotecommand import Stdio
-from ..tasks import STREAM_GONE
+from ..tasks import STREAM_GONE, background
 from .config import load_kubeconfig
-from .conversation import CheckedOutput, converse
+from .conversation import converse
+from .copy import Copier
+from .cuts import Retries
+from .forward import LocalForwarder, listen
 from .jobs import ContainerJobs, JobInfo, check_job_name, run_words
+from .lines import as_text, split_lines
+from .logresume import read_lines
+from .logs import LogRequest
 from .offers import OfferPolicy
-from .podclient import PodClient, default_container
-from .reconnecting import check_reconnect, despite_cuts, open_resuming
+from .output import MAX_OUTPUT, PodProcess, append_within, as_pod_process
+from .podclient import PodClient, containers, default_container
+from .podlist import as_pod, list_pods
+from .reconnecting import check_reconnect, despite_cuts
+from .starting import choose_start
+from .workloads import Workload
 
 logger = logging.getLogger("streamsrv")
 
+P = ParamSpec("P")
+LocalPath = str | os.PathLike[str]
+
 _NO_OPTIONS = ExecOptions()
+_OUTPUTS = Stdio()
+_MAX_REMEMBERED = 10_000
+
+
+def _one_by_one(
+    batches: Callable[P, AsyncGenerator[list[str], None]],
+) -> Callable[P, AsyncGenerator[str, None]]:
+    """The other two clients call `__wrapped__`, so that whole batches cross between threads."""
+
+    @wraps(batches)
+    async def lines(*args: P.args, **options: P.kwargs) -> AsyncGenerator[str, None]:
+        async with aclosing(batches(*args, **options)) as source:
+            async for batch in source:
+                for line in batch:
+                    yield line
+
+    return lines
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,16 +69,15 @@ class Result:
 
 
 class Client:
-    """Runs commands in pods, under trio. It holds no connection, so there is nothing to close.
+    """Works with pods, under trio. It holds no connection, so there is nothing to close.
 
-    Without `kubeconfig` it looks where the `streamsrv` command does: `$KUBECONFIG`, then
-    `~/.kube/config`, then the local server's state folder. The tasks of one trio loop may share
-    a client; threads need one each.
+    Without `kubeconfig` it looks where the `streamsrv` command does, and in a pod it uses the
+    service account. A `pod` is a name, `deploy/NAME` or the like, or a `Pod` from `pods`.
     """
 
     def __init__(
         self,
-        kubeconfig: str | os.PathLike[str] | None = None,
+        kubeconfig: LocalPath | None = None,
         *,
         context: str | None = None,
         namespace: str | None = None,
@@ -55,15 +85,35 @@ class Client:
     ) -> None:
         config = load_kubeconfig(kubeconfig, context)
         self._client = PodClient(config, namespace, OfferPolicy(transport))
+        self._with_one_container: set[tuple[str, Workload]] = set()  # pods, by namespace
+
+    async def pods(
+        self,
+        selector: str | Mapping[str, str] | None = None,
+        *,
+        namespace: str | None = None,
+        all_namespaces: bool = False,
+    ) -> list[Pod]:
+        """The pods whose labels match `selector`, such as `"app=web"` or `{"app": "web"}`."""
+        if isinstance(selector, Mapping):
+            if any(set(",=!()") & set(key + value) for key, value in selector.items()):
+                raise ConfigError(f"{dict(selector)} has a character that no label can have")
+            selector = ",".join(f"{key}={value}" for key, value in selector.items())
+        client = self._client.in_namespace(namespace) if namespace else self._client
+        listed = await list_pods(client, selector, everywhere=all_namespaces)
+        return [as_pod(pod) for pod in listed["items"]]
 
     async def run(
         self,
-        pod: str,
+        pod: str | Pod,
         command: Sequence[str],
         *,
         container: str | None = None,
-        stdin: bytes | None = None,
-        max_output: int = 64 * 1024 * 1024,
+        stdin: bytes | str | None = None,
+        workdir: str | None = None,
+        env: Mapping[str, str] | None = None,
+        timeout: float | None = None,
+        max_output: int = MAX_OUTPUT,
         job: str | None = None,
         reconnect: float | None = None,
         options: ExecOptions = _NO_OPTIONS,
@@ -71,8 +121,7 @@ class Client:
         """Run a command until it exits, and collect its output.
 
         Raises `StreamError` if the command does not start, if the session ends without an exit
-        code, or if stdout and stderr together exceed `max_output` bytes. See `exec` for `job` and
-        `reconnect`.
+        code, or if stdout and stderr together exceed `max_output` bytes. See `exec` for the rest.
         """
         stdout, stderr = bytearray(), bytearray()
 
@@ -83,59 +132,159 @@ class Client:
 
         async def feed(stream: trio.abc.SendStream) -> None:
             with suppress(*STREAM_GONE):  # the command may exit without reading all its input
-                await stream.send_all(stdin or b"")
+                await stream.send_all(_as_bytes(stdin or b""))
                 await stream.aclose()
 
-        stdio = Stdio(stdin=stdin is not None)
-        async with self.exec(
-            pod,
-            command,
-            container=container,
-            stdio=stdio,
-            job=job,
-            reconnect=reconnect,
-            options=options,
-        ) as process:
+        stdio, options = Stdio(stdin=stdin is not None), _merged(options, workdir, env, timeout)
+        async with self._open(pod, container, command, stdio, options, job, reconnect) as process:
             code = await converse(process, feed, partial(gather, stdout), partial(gather, stderr))
         return Result(code, bytes(stdout), bytes(stderr))
 
     @asynccontextmanager
     async def exec(
         self,
-        pod: str,
+        pod: str | Pod,
         command: Sequence[str],
         *,
         container: str | None = None,
-        stdio: Stdio = Stdio(),  # noqa: B008  # it is frozen
+        stdio: Stdio = _OUTPUTS,
+        workdir: str | None = None,
+        env: Mapping[str, str] | None = None,
+        timeout: float | None = None,
         job: str | None = None,
         reconnect: float | None = None,
         options: ExecOptions = _NO_OPTIONS,
-    ) -> AsyncIterator[Process]:
+    ) -> AsyncIterator[PodProcess]:
         """Start a command, and disconnect from it when the block ends.
 
-        Read every output that `stdio` asks for: as with pipes, unread output blocks the command.
-        With `job`, the command is started only if that job does not exist, and outlives the block.
-        With `reconnect`, each cut of up to that many seconds is ridden out, and logged.
+        After `timeout` seconds the command is ended, with exit code 124. With `job`, it is started
+        only if that job does not exist, and outlives the block. With `reconnect`, each cut of up
+        to that many seconds is ridden out, and logged.
         """
-        _check_words(command)
-        opening: AbstractAsyncContextManager[Process]
-        if reconnect is not None:
-            check_reconnect(reconnect)
-            jobs = await despite_cuts(partial(self._jobs, pod, container), reconnect, _warn)
-            opening = open_resuming(jobs, command, stdio, job, options, reconnect, _warn)
-        elif job is not None or options:
-            opening = (await self._jobs(pod, container)).open(
-                "run", run_words(job, command, options), stdio
-            )
-        else:
-            container = (await self._jobs(pod, container)).container
-            opening = self._client.command(pod, container, command, stdio)
-        async with opening as process:
-            yield _with_checked_outputs(process)
+        options = _merged(options, workdir, env, timeout)
+        async with (
+            self._open(pod, container, command, stdio, options, job, reconnect) as process,
+            as_pod_process(process) as pod_process,
+        ):
+            yield pod_process
+
+    @asynccontextmanager
+    async def attach(
+        self, pod: str | Pod, *, container: str | None = None, stdio: Stdio = _OUTPUTS
+    ) -> AsyncIterator[PodProcess]:
+        """Join a container's main process. Leaving the block leaves it running."""
+        place = await self._find(pod, container)
+        async with (
+            place.client.command(place.pod, place.container, None, stdio) as process,
+            as_pod_process(process) as pod_process,
+        ):
+            yield pod_process
+
+    @_one_by_one
+    async def logs(
+        self,
+        pod: str | Pod,
+        *,
+        container: str | None = None,
+        follow: bool = False,
+        previous: bool = False,
+        tail: int | None = None,
+        since: float | None = None,
+        timestamps: bool = False,
+        reconnect: float | None = None,
+    ) -> AsyncGenerator[list[str], None]:
+        """Iterate over a log's lines, without their line endings. A cut raises `StreamError`.
+
+        With `follow` it goes on until the container stops. `since` and `reconnect` are in seconds.
+        """
+        place = await self._find(pod, container, reconnect)
+        request = LogRequest(
+            place.pod, place.container, follow, previous, tail, since, timestamps=timestamps
+        )
+        async with aclosing(read_lines(place.client, request, reconnect, _warn)) as blocks:
+            async for block in blocks:
+                yield [*map(as_text, split_lines(block))]
+
+    @asynccontextmanager
+    async def forward(
+        self, pod: str | Pod, port: int | str, *, local_port: int = 0
+    ) -> AsyncIterator[int]:
+        """Forward a free port of localhost to the pod's `port`, and give that local port.
+
+        A connection that fails is reset and logged. Leaving the block resets those still open.
+        """
+        client, workload = self._workload(pod)
+        ((local_port, remote),) = await workload.ports(client, [f"{local_port}:{port}"])
+        with ExitStack() as stack:
+            listeners = [*map(stack.enter_context, listen(["localhost"], local_port))]
+            async with background() as nursery:
+                forwarder = LocalForwarder(client, workload, nursery, _warn)
+                await forwarder.tunnels.prepare()
+                for listener in listeners:
+                    nursery.start_soon(forwarder.serve, listener, remote, lambda: None)
+                yield listeners[0].getsockname()[1]
+
+    async def upload(
+        self,
+        pod: str | Pod,
+        source: LocalPath,
+        target: str,
+        *,
+        container: str | None = None,
+        preserve: bool = True,
+        retries: int = 0,
+    ) -> None:
+        """Copy a local file or folder into the container, as `streamsrv cp` does."""
+        copier = await self._copier(pod, container, retries)
+        await copier.upload(os.fspath(source), _checked(target), preserve=preserve)
+
+    async def download(
+        self,
+        pod: str | Pod,
+        source: str,
+        target: LocalPath,
+        *,
+        container: str | None = None,
+        retries: int = 0,
+    ) -> None:
+        """Copy a file or folder out of the container, as `streamsrv cp` does."""
+        copier = await self._copier(pod, container, retries)
+        await copier.download(_checked(source), _checked(target))
+
+    async def read_file(
+        self,
+        pod: str | Pod,
+        path: str,
+        *,
+        container: str | None = None,
+        max_bytes: int = 1024 * 1024 * 1024,
+        retries: int = 0,
+    ) -> bytes:
+        """All of a file's contents. Raises `StreamError` if they are over `max_bytes`."""
+        whole = bytearray()
+
+        async def add(data: bytes | bytearray) -> None:
+            append_within(max_bytes, "max_bytes", whole, data)
+
+        await (await self._copier(pod, container, retries)).download_stream(_checked(path), add)
+        return bytes(whole)
+
+    async def write_file(
+        self,
+        pod: str | Pod,
+        path: str,
+        data: bytes | str,
+        *,
+        container: str | None = None,
+        retries: int = 0,
+    ) -> None:
+        """Create or replace a file, atomically. One that is replaced keeps its mode and owner."""
+        copier, data = await self._copier(pod, container, retries), _as_bytes(data)
+        await copier.upload_stream(lambda stdin: stdin.send_all(data), _checked(path))
 
     async def start_job(
         self,
-        pod: str,
+        pod: str | Pod,
         name: str,
         command: Sequence[str],
         *,
@@ -144,49 +293,123 @@ class Client:
     ) -> None:
         """Start a job unless it exists, and return once it has started."""
         _check_words(command)
-        await (await self._jobs(pod, container)).ask(
+        await (await self._find(pod, container)).ask(
             "run", *run_words(name, command, options, detach=True)
         )
 
-    async def list_jobs(self, pod: str, *, container: str | None = None) -> list[JobInfo]:
+    async def list_jobs(self, pod: str | Pod, *, container: str | None = None) -> list[JobInfo]:
         """The container's jobs, oldest first."""
-        return await (await self._jobs(pod, container)).describe()
+        return await (await self._find(pod, container)).describe()
 
     @asynccontextmanager
     async def attach_job(
         self,
-        pod: str,
+        pod: str | Pod,
         name: str,
         *,
         container: str | None = None,
         stdout_offset: int = 0,
         stderr_offset: int = 0,
-    ) -> AsyncIterator[Process]:
+    ) -> AsyncIterator[PodProcess]:
         """Watch a job's output from these offsets. Read both outputs; `wait` gives its code."""
         offsets = f"--stdout-offset={stdout_offset}", f"--stderr-offset={stderr_offset}"
-        jobs = await self._jobs(pod, container)
-        async with jobs.open("attach", [*offsets, check_job_name(name)], Stdio()) as process:
-            yield _with_checked_outputs(process)
+        jobs = await self._find(pod, container)
+        async with (
+            jobs.open("attach", [*offsets, check_job_name(name)], Stdio()) as process,
+            as_pod_process(process) as pod_process,
+        ):
+            yield pod_process
 
-    async def wait_job(self, pod: str, name: str, *, container: str | None = None) -> int:
+    async def wait_job(self, pod: str | Pod, name: str, *, container: str | None = None) -> int:
         """Return a job's exit code. Raises `StreamError` if the job has failed."""
-        code, _ = await (await self._jobs(pod, container)).ask("wait", check_job_name(name))
+        code, _ = await (await self._find(pod, container)).ask("wait", check_job_name(name))
         return code
 
     async def kill_job(
-        self, pod: str, name: str, *, signal: int = SIGTERM, container: str | None = None
+        self, pod: str | Pod, name: str, *, signal: int = SIGTERM, container: str | None = None
     ) -> None:
         """Signal a job's process group."""
         words = f"--signal={signal:d}", check_job_name(name)
-        await (await self._jobs(pod, container)).ask("kill", *words)
+        await (await self._find(pod, container)).ask("kill", *words)
 
-    async def remove_job(self, pod: str, name: str, *, container: str | None = None) -> None:
+    async def remove_job(self, pod: str | Pod, name: str, *, container: str | None = None) -> None:
         """Remove a finished job and its output, so that its name can be run again."""
-        await (await self._jobs(pod, container)).ask("rm", check_job_name(name))
+        await (await self._find(pod, container)).ask("rm", check_job_name(name))
 
-    async def _jobs(self, pod: str, container: str | None) -> ContainerJobs:
-        container = container or default_container(await self._client.pod(pod))
-        return ContainerJobs(self._client, pod, container)
+    @asynccontextmanager
+    async def _open(
+        self,
+        pod: str | Pod,
+        container: str | None,
+        command: Sequence[str],
+        stdio: Stdio,
+        options: ExecOptions,
+        job: str | None,
+        reconnect: float | None,
+    ) -> AsyncIterator[Process]:
+        _check_words(command)
+        async with AsyncExitStack() as stack:
+            process: Process | None = None
+            if not (container or options) and job is None and reconnect is None:
+                process = await self._exec_in_only_container(stack, pod, command, stdio)
+            if not process:
+                place = await self._find(pod, container, reconnect)
+                opening = await choose_start(place, command, stdio, options, job, reconnect, _warn)
+                process = await stack.enter_async_context(opening)
+            yield process
+
+    async def _exec_in_only_container(
+        self, stack: AsyncExitStack, pod: str | Pod, command: Sequence[str], stdio: Stdio
+    ) -> Process | None:
+        """Save getting a pod that had one container. If it has more by now, the server refuses."""
+        client, workload = self._workload(pod)
+        if (key := (client.namespace, workload)) not in self._with_one_container:
+            return None
+        try:
+            opening = client.command(workload.name, None, command, stdio)
+            return await stack.enter_async_context(opening)
+        except Refused as error:
+            if error.status != 400:
+                raise
+            self._with_one_container.discard(key)
+            return None
+
+    async def _copier(self, pod: str | Pod, container: str | None, count: int) -> Copier:
+        retries = Retries(count, _warn)
+        place = await retries.run(partial(self._find, pod, container))
+        return Copier(
+            place.client, place.pod, place.container, lambda size: None, _warn, retries=retries
+        )
+
+    async def _find(
+        self, pod: str | Pod, container: str | None, reconnect: float | None = None
+    ) -> ContainerJobs:
+        if reconnect is not None:
+            check_reconnect(reconnect)
+            return await despite_cuts(partial(self._find, pod, container), reconnect, _warn)
+        client, workload = self._workload(pod)
+        name = await workload.pod(client)
+        if not container:
+            container = default_container(found := await client.pod(name))
+            if len(containers(found)) == 1 and len(self._with_one_container) < _MAX_REMEMBERED:
+                self._with_one_container.add((client.namespace, Workload("pods", name)))
+        return ContainerJobs(client, name, container)
+
+    def _workload(self, pod: str | Pod) -> tuple[PodClient, Workload]:
+        if isinstance(pod, Pod):
+            return self._client.in_namespace(pod.namespace), Workload("pods", pod.name)
+        return self._client, Workload.parse(pod)
+
+
+def _merged(
+    options: ExecOptions, workdir: str | None, env: Mapping[str, str] | None, timeout: float | None
+) -> ExecOptions:
+    return replace(
+        options,
+        workdir=options.workdir if workdir is None else _checked(workdir),
+        env={**options.env, **(env or {})},
+        timeout=options.timeout if timeout is None else timeout,
+    )
 
 
 def _check_words(command: Sequence[str]) -> None:
@@ -194,10 +417,14 @@ def _check_words(command: Sequence[str]) -> None:
         raise TypeError(f"the command must be a list of words, such as {command.split()}")
 
 
-def _with_checked_outputs(process: Process) -> Process:
-    process.stdout = process.stdout and CheckedOutput(process.stdout, process)
-    process.stderr = process.stderr and CheckedOutput(process.stderr, process)
-    return process
+def _checked(path: LocalPath) -> str:
+    if not (text := os.fspath(path)):
+        raise ConfigError("a path is empty; write . for the current folder")
+    return text
+
+
+def _as_bytes(data: bytes | str) -> bytes:
+    return data.encode() if isinstance(data, str) else data
 
 
 def _warn(text: str) -> None:

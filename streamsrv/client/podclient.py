@@ -1,20 +1,21 @@
 """Requests for the pods of one namespace, sent to an API server or a server with its routes."""
 
+import copy
 import json
 import os
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 from urllib.parse import quote, urlencode
-
-import trio
 
 from .. import limits
 from ..errors import ConfigError, NotFound, Refused, StreamError
 from ..protocols.remotecommand import Stdio
 from .command import RemoteProcess, open_command
-from .config import Kubeconfig
-from .http import Endpoint, Response, request
+from .context import Kubeconfig
+from .credentials import Credentials
+from .cuts import NoExitCode
+from .http import TIMEOUT, Endpoint, Headers, Response, request
 from .offers import Offer, OfferPolicy
 from .upgrade import Transport
 
@@ -31,29 +32,34 @@ class PodClient:
     """Sends authenticated requests and upgrades for one kubeconfig context and namespace.
 
     It caches credentials but holds no connection: each request opens its own, so there is nothing
-    to close. The tasks of one trio loop may use it concurrently.
+    to close. Any tasks and threads may use it concurrently.
     """
 
-    def __init__(self, config: Kubeconfig, namespace: str | None, offers: OfferPolicy) -> None:
+    def __init__(
+        self,
+        config: Kubeconfig,
+        namespace: str | None,
+        offers: OfferPolicy,
+        *,
+        request_timeout: float = TIMEOUT,
+        pod_running_timeout: float = 0,
+    ) -> None:
         self.namespace = namespace or config.namespace
         self.offers = offers
-        self._config = config
-        self._endpoint: Endpoint | None = None
-        self._loading_credentials = trio.Lock()
+        self.pod_running_timeout = pod_running_timeout
+        self._credentials = Credentials(config, request_timeout)
+
+    def in_namespace(self, namespace: str) -> Self:
+        """A client for another namespace, which shares this one's credentials."""
+        (other := copy.copy(self)).namespace = namespace
+        return other
 
     def object_path(self, kind: str, name: str | None = None, api: str = "api/v1") -> str:
         path = f"/{api}/namespaces/{_segment(self.namespace)}/{kind}"
         return path if name is None else f"{path}/{_segment(name)}"
 
     def path(self, pod: str, verb: str, query: Query | None = None) -> str:
-        path = f"{self.object_path('pods', pod)}/{verb}"
-        # A false parameter is omitted, because some servers read any value as true.
-        fields = {
-            name: "true" if value is True else value
-            for name, value in (query or {}).items()
-            if value is not None and value is not False
-        }
-        return f"{path}?{urlencode(fields, True, errors='surrogateescape')}" if fields else path
+        return with_query(f"{self.object_path('pods', pod)}/{verb}", query or {})
 
     async def pod(self, name: str) -> Json | None:
         """Get a pod, or None if that is forbidden: RBAC can allow `pods/exec` without `pods`."""
@@ -64,17 +70,17 @@ class PodClient:
                 return None
             raise
 
-    async def get_json(self, path: str) -> Json:
-        async with self.get(path) as response:
-            with (await self._get_endpoint()).waiting():
+    async def get_json(self, path: str, headers: Headers = ()) -> Json:
+        async with self.get(path, headers) as response:
+            with (await self._credentials.endpoint()).waiting():
                 body = await response.read(_MAX_OBJECT)
         try:
             return dict(json.loads(body))
         except (ValueError, TypeError):
             raise StreamError("the answer is not JSON; is this a Kubernetes API server?") from None
 
-    def get(self, path: str) -> AbstractAsyncContextManager[Response]:
-        return self._authenticated(_get, path)
+    def get(self, path: str, headers: Headers = ()) -> AbstractAsyncContextManager[Response]:
+        return self._authenticated(_get, path, headers)
 
     def command(
         self, pod: str, container: str | None, argv: Sequence[str] | None, stdio: Stdio
@@ -119,7 +125,7 @@ class PodClient:
                     if offer is offers[-1]:
                         raise
                     if not repeatable and getattr(error, "status", 0) in _GATEWAY_ERRORS:
-                        raise StreamError(
+                        raise NoExitCode(
                             f"a gateway failed, and the command may have started: {error}; "
                             "if it cannot carry WebSocket, use the transport spdy"
                         ) from None
@@ -134,26 +140,29 @@ class PodClient:
         Tokens expire, so if cached credentials get a 401, load them again and retry once.
         """
         async with AsyncExitStack() as stack:
-            for is_last_try in (self._endpoint is None, True):
+            for is_last_try in (not self._credentials.are_cached, True):
                 try:
-                    attempt = start(await self._get_endpoint(), *args)
+                    attempt = start(await self._credentials.endpoint(), *args)
                     started = await stack.enter_async_context(attempt)
                     break
                 except Refused as error:
                     if error.status == 404:
                         raise NotFound(f"{error} in the namespace {self.namespace}") from None
                     if error.status == 401:
-                        self._endpoint = None
+                        self._credentials.forget()
                     if error.status != 401 or is_last_try:
                         raise
             yield started
 
-    async def _get_endpoint(self) -> Endpoint:
-        async with self._loading_credentials:
-            self._endpoint = self._endpoint or await trio.to_thread.run_sync(
-                self._config.endpoint, abandon_on_cancel=True
-            )
-            return self._endpoint
+
+def with_query(path: str, query: Query) -> str:
+    # A false parameter is omitted, because some servers read any value as true.
+    fields = {
+        name: "true" if value is True else value
+        for name, value in query.items()
+        if value is not None and value is not False
+    }
+    return f"{path}?{urlencode(fields, True, errors='surrogateescape')}" if fields else path
 
 
 def containers(pod: Json | None) -> list[Json]:
@@ -161,6 +170,13 @@ def containers(pod: Json | None) -> list[Json]:
     spec = (pod or {}).get("spec", {})
     kinds = ("containers", "initContainers", "ephemeralContainers")
     return [container for kind in kinds for container in spec.get(kind) or []]
+
+
+def container_status(pod: Json | None, name: object) -> Json:
+    """The status of one of a pod's containers. It is empty if there is none yet."""
+    status = (pod or {}).get("status", {})
+    kinds = ("containerStatuses", "initContainerStatuses", "ephemeralContainerStatuses")
+    return next((s for kind in kinds for s in status.get(kind) or [] if s["name"] == name), {})
 
 
 def default_container(pod: Json | None) -> str | None:
@@ -177,8 +193,8 @@ def _segment(name: str) -> str:
 
 
 @asynccontextmanager
-async def _get(endpoint: Endpoint, path: str) -> AsyncIterator[Response]:
-    async with request(endpoint, "GET", path) as response:
+async def _get(endpoint: Endpoint, path: str, headers: Headers) -> AsyncIterator[Response]:
+    async with request(endpoint, "GET", path, headers) as response:
         if response.status != 200:
             raise await response.refusal()
         yield response

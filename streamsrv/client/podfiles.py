@@ -4,22 +4,24 @@ import re
 import secrets
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 from os import fsdecode
 from typing import NamedTuple
 
 import trio
 
 from ..errors import StreamError, Unsupported
+from ..limits import MiB
 from ..protocols.remotecommand import Stdio
 from ..tasks import background
 from .archive import Stated
-from .conversation import CheckedOutput, copy_output
+from .conversation import CheckedOutput, OutputHead, copy_output
+from .cuts import NoExitCode, Retries
 from .findings import CHANGED, MAX_UNSTATED, TOO_LONG
 from .podclient import PodClient
 
 _MAX_TEXT = 64 * 1024
-_MAX_MESSAGE = 2048
 
 # A script's output is a series of sections, each followed by a marker, so that a cut shows even
 # if the session's status does not. The marker is a random word twice: /proc has it once.
@@ -45,10 +47,11 @@ while [ $# != 0 ]; do
 done
 """
 _READ = r"""
-unstated=$1; shift
+unstated=$1 offset=$2; shift 2
 state() { stat -L -c '%s %Y %y' /proc/self/fd/0; }
 send() {
-    before=$(state) && head -c $((${before%% *} + unstated)) >&3 && after=$(state) &&
+    before=$(state) && { [ $offset = 0 ] || dd bs=1 skip=$offset count=0 2>/dev/null; } &&
+        head -c $((${before%% *} + unstated)) >&3 && after=$(state) &&
         printf '%s\n' read "$before" "$after"
 }
 for file do
@@ -59,6 +62,20 @@ for file do
     end; printf %s "$report"; end
 done
 """
+# dd skips whole MiB, because busybox's tail cannot count to 4 GiB.
+_TAR_FROM = r"""
+mebibytes=$1 bytes=$2; shift 2
+skip() {
+    [ $mebibytes = 0 ] || dd bs=1048576 count=$mebibytes iflag=fullblock of=/dev/null 2>/dev/null &&
+        if [ $bytes = 0 ]; then cat; else tail -c +$((bytes + 1)); fi
+}
+{ report=$({ { tar "$@" 2>&4; printf '\n%s' $? >&4; } | skip >&3; } 4>&1) || exit; } 3>&1
+end; printf %s "$report"; end
+"""
+_TAR_DIGEST = r"""
+tar "$@" 2>/dev/null | md5sum || exit; end
+"""
+_TAIL_REACH = 1024 * MiB
 _LISTED = re.compile(rb"(\d{1,20}) (-?\d{1,20}) (.*)", re.DOTALL)
 _DIGESTED = re.compile(r"([0-9a-f]{32}) .*\n(\d{1,20})\n")
 _REPORT = re.compile(r"read\n((\d{1,20}) (-?\d{1,20}) .*)\n(.*)")
@@ -84,24 +101,6 @@ class Reading(NamedTuple):
     fault: str = ""
     stated: Stated = Stated(0, 0)  # when it was opened
     changed: bool = False
-
-
-class OutputHead(bytearray):
-    """The first bytes of a command's stdout or stderr. The rest is read and discarded."""
-
-    def __init__(self, limit: int = _MAX_MESSAGE) -> None:
-        self.limit = limit
-
-    async def add(self, data: bytes | bytearray) -> None:
-        self.extend(data[: self.limit - len(self)])
-
-    @property
-    def lines(self) -> list[str]:
-        return [fsdecode(line) for line in bytes(self).splitlines() if line]
-
-    def failure(self, program: str, code: int) -> StreamError:
-        text = "; ".join(self.lines)[:_MAX_MESSAGE]
-        return StreamError(text or f"{program} exited with code {code} in the container")
 
 
 class _Sections:
@@ -136,12 +135,13 @@ class _Sections:
 class FileReader:
     """The contents of the files given to `PodFiles.read`, usable inside that block."""
 
-    def __init__(self, sections: _Sections) -> None:
+    def __init__(self, sections: _Sections, offset: int) -> None:
         self._sections = sections
+        self._offset = offset
 
     async def copy_next(self, sink: Callable[[bytes], Awaitable[object]]) -> Reading:
         """Pass the next file to `sink`, to its real end or `MAX_UNSTATED` past its stated one."""
-        length = await self._sections.copy_next(sink)
+        length = self._offset + await self._sections.copy_next(sink)
         if not (found := _REPORT.fullmatch(report := await self._sections.next_text())):
             return Reading(report.rpartition(": ")[2] or "it cannot be read")
         stated, changed = Stated(int(found[2]), int(found[3])), found[1] != found[4]
@@ -163,9 +163,13 @@ class PodFiles:
     pod: str
     container: str | None
     folder: str
+    retries: Retries = field(default_factory=Retries)  # for `survey` and the digests
 
     async def survey(self, root: str, on_file: Callable[[str, Stated], None]) -> Survey:
         """List the files at and below `root`. Without `find` in the container, none is listed."""
+        return await self.retries.run(partial(self._survey, root, on_file))
+
+    async def _survey(self, root: str, on_file: Callable[[str, Stated], None]) -> Survey:
         unfinished = b""
 
         async def parse(data: bytes | bytearray) -> None:
@@ -183,27 +187,53 @@ class PodFiles:
     async def digests(self, starts: Sequence[tuple[str, int]]) -> list[Digest | None]:
         """For each path and length, the digest of that much of the file, if it can be read."""
         arguments = [word for path, length in starts for word in (str(length), path)]
-        async with self._run(_DIGEST, arguments) as sections:
-            results = [_DIGESTED.fullmatch(await sections.next_text()) for _ in starts]
+        results = map(_DIGESTED.fullmatch, await self._texts(_DIGEST, arguments, len(starts)))
         return [Digest(found[1], int(found[2])) if found else None for found in results]
 
     @asynccontextmanager
-    async def read(self, paths: Sequence[str]) -> AsyncIterator[FileReader]:
-        async with self._run(_READ, [str(MAX_UNSTATED), *paths]) as sections:
-            yield FileReader(sections)
+    async def read(self, paths: Sequence[str], offset: int = 0) -> AsyncIterator[FileReader]:
+        async with self._run(_READ, [str(MAX_UNSTATED), str(offset), *paths]) as sections:
+            yield FileReader(sections, offset)
+
+    async def tar_from(
+        self,
+        offset: int,
+        arguments: Sequence[str],
+        sink: Callable[[bytes], Awaitable[object]],
+        complaints: OutputHead,
+    ) -> int:
+        """Run tar, pass its output from `offset` on to `sink`, and return its exit code."""
+        skipped = divmod(offset, MiB) if offset > _TAIL_REACH else (0, offset)
+        async with self._run(_TAR_FROM, [*map(str, skipped), *arguments]) as sections:
+            await sections.copy_next(sink)
+            await sections.copy_next((report := OutputHead(complaints.limit + 8)).add)
+        text, _, code = report.rpartition(b"\n")
+        await complaints.add(text if code.isdigit() else report)
+        return int(code) if code.isdigit() else 2
+
+    async def tar_digest(self, arguments: Sequence[str]) -> str:
+        """The MD5 of the whole of tar's output."""
+        return (await self._texts(_TAR_DIGEST, arguments, 1))[0][:32]
+
+    async def _texts(self, script: str, arguments: Sequence[str], count: int) -> list[str]:
+        async def attempt() -> list[str]:
+            async with self._run(script, arguments) as sections:
+                return [await sections.next_text() for _ in range(count)]
+
+        return await self.retries.run(attempt)
 
     @asynccontextmanager
     async def _run(self, script: str, arguments: Sequence[str]) -> AsyncIterator[_Sections]:
         word = secrets.token_hex(12)
         argv = ["sh", "-c", _PRELUDE + script, "sh", word, self.folder, *arguments]
-        stderr, stderr_ended, began = OutputHead(), trio.Event(), False
+        stderr, stderr_ended, began, marker = OutputHead(), trio.Event(), False, 2 * word.encode()
         async with (
             self.client.command(self.pod, self.container, argv, Stdio()) as process,
             background() as nursery,
         ):
             assert process.stdout
             nursery.start_soon(copy_output, process.stderr, stderr.add, stderr_ended)
-            sections = _Sections(CheckedOutput(process.stdout, process), 2 * word.encode())
+            sections = _Sections(CheckedOutput(process.stdout, process), marker)
             with explaining_missing("sh"):
                 try:
                     await sections.next_text()
@@ -214,9 +244,9 @@ class PodFiles:
                 except EOFError:
                     code = await process.wait()
             await stderr_ended.wait()
-        if not began and (code in (126, 127) or sections.unread):
+        if not began and (code in (126, 127) or not marker.startswith(sections.unread)):
             raise Unsupported(str(stderr.failure("sh", code)))
-        raise stderr.failure("sh", code) if code else StreamError("the copy was cut short")
+        raise stderr.failure("sh", code) if code else NoExitCode("the copy was cut short")
 
 
 @contextmanager

@@ -6,14 +6,16 @@ tar copies as many bytes as a file states, and only GNU tar says if the file cha
 import hashlib
 import posixpath
 from collections.abc import Collection, Iterable, Iterator
+from functools import partial
 
 import trio
 
 from ..errors import StreamError
-from .archive import Name, Stated, Unpacker
+from .archive import BLOCK, Name, Stated, Unpacker
 from .conversation import Sink
 from .findings import CHANGED, Findings
-from .podfiles import PodFiles
+from .podfiles import PodFiles, Reading
+from .threads import in_loop, in_thread
 
 _SMALL_FILE = 64 * 1024  # tar reads it too quickly for a write to get in between
 _BATCH = 4096  # characters of paths in one exec, as proxies limit the length of a URL
@@ -60,7 +62,7 @@ class Recheck:
             starts = [(self._staged.source_of(name), self._staged.length(name)) for name in batch]
             digests = await self._source.digests(starts)
             for name, (path, length), theirs in zip(batch, starts, digests, strict=True):
-                if not theirs or theirs.md5 != await trio.to_thread.run_sync(self._md5, name):
+                if not theirs or theirs.md5 != await in_thread(self._md5, name):
                     differing.append(name)
                 elif theirs.size > length:
                     self._findings.grew(self._shown(path), length)
@@ -70,21 +72,32 @@ class Recheck:
         """Replace the copies. Returns those of files that changed even during this reading."""
         changed = []
         for batch in self._batches(names):
-            async with self._source.read(paths := [*map(self._staged.source_of, batch)]) as reader:
-                for name, path in zip(batch, paths, strict=True):
-                    with self._staged.open(name, "wb") as file:
-                        reading = await reader.copy_next(trio.wrap_file(file).write)
-                    if reading.fault:
-                        self._leave_out(name, reading.fault)
-                    elif reading.changed:
-                        changed.append(name)
-                    elif reading.stated.size != self._staged.files[name].size:
-                        self._findings.warn(f"{self._shown(path)} changed, and was read again")
+            readings = await self._source.retries.run(partial(self._read_batch, batch))
+            for name, reading in zip(batch, readings, strict=True):
+                if reading.fault:
+                    self._leave_out(name, reading.fault)
+                elif reading.changed:
+                    changed.append(name)
+                elif reading.stated.size != self._staged.files[name].size:
+                    path = self._shown(self._staged.source_of(name))
+                    self._findings.warn(f"{path} changed, and was read again")
         return changed
 
+    async def _read_batch(self, batch: list[Name]) -> list[Reading]:
+        readings = []
+        async with self._source.read([*map(self._staged.source_of, batch)]) as reader:
+            for name in batch:
+                with self._staged.open(name, "wb") as file:
+                    readings.append(await reader.copy_next(partial(in_thread, file.write)))
+        return readings
+
     def _md5(self, name: Name) -> str:
+        md5 = new_md5()
         with self._staged.open(name, "rb") as file:
-            return hashlib.file_digest(file, _new_md5).hexdigest()
+            while data := file.read(16 * BLOCK):
+                md5.update(data)
+                in_loop(trio.lowlevel.checkpoint)
+        return md5.hexdigest()
 
     def _leave_out(self, name: Name, why: str) -> None:
         for alias in self._staged.remove(name):
@@ -107,7 +120,7 @@ class Recheck:
 
 async def stream_file(source: PodFiles, path: str, sink: Sink, findings: Findings) -> None:
     """Pass one file to `sink` as it arrives. Raises afterwards if that was not its contents."""
-    md5, length = _new_md5(), 0
+    md5, length, was_resumed = new_md5(), 0, False
 
     async def send(data: bytes | bytearray) -> None:
         nonlocal length
@@ -115,16 +128,22 @@ async def stream_file(source: PodFiles, path: str, sink: Sink, findings: Finding
         md5.update(data)
         await sink(data)
 
-    async with source.read([path]) as reader:
-        reading = await reader.copy_next(send)
+    async def read_rest() -> Reading:
+        nonlocal was_resumed
+        was_resumed = length > 0
+        async with source.read([path], length) as reader:
+            return await reader.copy_next(send)
+
+    reading = await source.retries.run(read_rest)
     if reading.fault:
         raise StreamError(f"{path}: {reading.fault}")
-    if reading.changed:
+    if reading.changed or was_resumed:
         (theirs,) = await source.digests([(path, length)])
         if not theirs or theirs.md5 != md5.hexdigest():
             raise StreamError(f"{path}: {CHANGED}")
-        findings.grew(path, length)
+        if theirs.size > length:
+            findings.grew(path, length)
 
 
-def _new_md5() -> "hashlib._Hash":
+def new_md5() -> "hashlib._Hash":
     return hashlib.md5(usedforsecurity=False)  # of those that busybox has, it is the quickest

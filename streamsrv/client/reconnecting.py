@@ -13,14 +13,13 @@ from ..process import Process
 from ..protocols import resumable
 from ..protocols.remotecommand import Stdio
 from ..tasks import STREAM_GONE, background
+from .cuts import FIRST_PAUSE, LONGEST_PAUSE, Notice, Patience
 from .jobs import NO_BUILTINS, ContainerJobs, check_job_name, is_unknown_program
 from .resuming import NotGreeted, ResumingProcess
 
 T = TypeVar("T")
-Notice = Callable[[str], None]
 
 _CONNECT_TIMEOUT = 10
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 1
 _GOODBYE_TIMEOUT = 3
 _FRAMES = Stdio(stdin=True, stderr=False)
 
@@ -32,17 +31,12 @@ def check_reconnect(seconds: float) -> None:
 
 async def despite_cuts(request: Callable[[], Awaitable[T]], seconds: float, notice: Notice) -> T:
     """Make a request that changes nothing, again and again while the server is out of reach."""
-    deadline, pause = trio.current_time() + seconds, _FIRST_PAUSE
+    patience = Patience(seconds, notice)
     while True:
         try:
             return await request()
         except StreamError as error:
-            if _is_final(error) or trio.current_time() + pause > deadline:
-                raise
-            if pause == _FIRST_PAUSE:
-                notice(f"{error}; trying again for up to {seconds:g} s")
-        await trio.sleep(pause)
-        pause = min(2 * pause, _LONGEST_PAUSE)
+            await patience.pause_after(error)
 
 
 @asynccontextmanager
@@ -95,7 +89,7 @@ class _Connector:
         self._notice = notice
 
     async def run(self, process: ResumingProcess) -> None:
-        deadline, pause, told_at = trio.current_time() + self._reconnect, _FIRST_PAUSE, -1
+        deadline, pause, told_at = trio.current_time() + self._reconnect, FIRST_PAUSE, -1
         with self.scope:
             while True:
                 starts, began = process.starts, trio.current_time()
@@ -108,13 +102,13 @@ class _Connector:
                     why = str(error)
                 if process.starts > starts:
                     deadline = trio.current_time() + self._reconnect
-                    pause = _FIRST_PAUSE if process.heard_at - began > pause else pause
+                    pause = FIRST_PAUSE if process.heard_at - began > pause else pause
                 if told_at != (told_at := process.starts):
                     self._notice(f"cut off ({why}); reconnecting for up to {self._reconnect:g} s")
                 if trio.current_time() + pause > deadline:
                     return process.finish(resumable.Result(failure=self._gave_up(why)))
                 await trio.sleep(pause)
-                pause = min(2 * pause, _LONGEST_PAUSE)
+                pause = min(2 * pause, LONGEST_PAUSE)
 
     async def _connect(self, process: ResumingProcess, deadline: float) -> None:
         timeout = min(_CONNECT_TIMEOUT, max(1, deadline - trio.current_time()))

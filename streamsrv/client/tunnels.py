@@ -71,6 +71,13 @@ class SpdyTunnels:
         """Open the first tunnel, so that a refusal is reported before any TCP connection comes."""
         await self._ensure_open(self._slots[0])
 
+    async def flush(self) -> None:
+        """Call it last, to have all that was sent delivered before the nursery is cancelled."""
+        for slot in self._slots:
+            if slot.tunnel and slot.is_open:
+                with trio.move_on_after(TIMEOUT):
+                    await slot.tunnel.close(timeout=0)
+
     def drop_idle(self) -> None:
         """Close the unused tunnels. Each is tied to one pod, which may have been replaced."""
         for slot in self._slots:
@@ -146,6 +153,9 @@ class ChannelTunnels:
 
     async def prepare(self) -> None:
         """Do nothing: in this protocol, a trial request would connect to the pod's port."""
+
+    async def flush(self) -> None:
+        """Do nothing: each `connect` block does that for itself."""
 
     def drop_idle(self) -> None:
         """Do nothing: no tunnel outlives its TCP connection."""

@@ -1,9 +1,9 @@
 """The shell scripts that receive an upload in the container.
 
 Each takes the target, the source's name and a name for the staging folder as its first arguments.
-It builds `copy` in the staging folder, checks that all of it has arrived, renames it into place,
-and prints `placed`. Through a kubelet, a lost connection looks like the end of stdin, so the input
-itself must prove that it is whole.
+That name ends in `-N`, for the number of the attempt. A script builds `copy` in the staging folder,
+checks that all of it has arrived, renames it into place, and prints `placed`. Through a kubelet, a
+lost connection looks like the end of stdin, so the input itself must prove that it is whole.
 """
 
 _STAGE = r"""
@@ -17,6 +17,9 @@ make_stage() {
     if [ -d "$target" ]; then folder=$target; else folder=${target%/*}/; fi
     [ -d "$folder" ] || fail "there is no folder $folder"
     stage=${folder%/}/$stage
+    for earlier in "${stage%-*}"-*; do  # once renamed, an attempt that still runs can place nothing
+        [ -d "$earlier" ] && mv "$earlier" "$earlier.old" && rm -rf "$earlier.old"
+    done 2>/dev/null
     trap 'trap "" HUP INT TERM PIPE; rm -rf "$stage"' EXIT
     trap 'exit 1' HUP INT TERM PIPE
     (umask 077 && mkdir "$stage") || exit

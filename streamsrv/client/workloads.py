@@ -1,11 +1,16 @@
-"""Resolving `deploy/NAME`, `svc/NAME` and similar arguments to a pod."""
+"""Resolving `deploy/NAME`, `svc/NAME` and similar arguments to a pod, a container and a port."""
 
+import re
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Self
-from urllib.parse import urlencode
+
+import trio
 
 from ..errors import ConfigError, StreamError
-from .podclient import Json, PodClient
+from .podclient import Json, PodClient, containers, default_container, with_query
+
+_POLL_INTERVAL = 0.25
 
 # For each resource: the path of its API group, and kubectl's short name for it
 _KINDS = {
@@ -42,15 +47,68 @@ class Workload:
         return dict((await client.get_json(path)).get("spec", {}))
 
     async def pod(self, client: PodClient) -> str:
-        """Return the name of one of its pods, preferring one that is running and ready."""
-        if self.kind == "pods":
+        """Return the name of one of its pods, preferring one that is running and ready.
+
+        With the client's `pod_running_timeout`, first wait for a pod that is no longer pending.
+        """
+        if self.kind == "pods" and not client.pod_running_timeout:
             return self.name
+        deadline = trio.current_time() + client.pod_running_timeout
+        pod = await self._best_pod(client)
+        while client.pod_running_timeout and _is_pending(pod):
+            if trio.current_time() > deadline:
+                within = f"within {client.pod_running_timeout:g} s"
+                raise StreamError(f"{self.kind}/{self.name} was not running {within}")
+            await trio.sleep(_POLL_INTERVAL)  # a watch would need one more right
+            pod = await self._best_pod(client)
+        if not pod:
+            raise StreamError(f"{self.kind}/{self.name} has no pods now")
+        return str(pod["metadata"]["name"])
+
+    async def _best_pod(self, client: PodClient) -> Json | None:
+        if self.kind == "pods":
+            return await client.pod(self.name) or {"metadata": {"name": self.name}}
         selector = (await self.spec(client)).get("selector") or {}
-        if terms := _terms({"matchLabels": selector} if self.kind == "services" else selector):
-            query = urlencode({"labelSelector": ",".join(terms)})
-            if pods := (await client.get_json(f"{client.object_path('pods')}?{query}"))["items"]:
-                return str(max(pods, key=_rank)["metadata"]["name"])
-        raise StreamError(f"{self.kind}/{self.name} has no pods now")
+        if not (
+            terms := _terms({"matchLabels": selector} if self.kind == "services" else selector)
+        ):
+            return None
+        path = with_query(client.object_path("pods"), {"labelSelector": ",".join(terms)})
+        pods: list[Json] = (await client.get_json(path))["items"]
+        return max(pods, key=_rank, default=None)
+
+    async def ports(self, client: PodClient, texts: Sequence[str]) -> list[tuple[int, int]]:
+        """Resolve each `[LOCAL:]PORT` to the numbers of the local port and the pod's port."""
+        pod = await client.pod(name := await self.pod(client))
+        service = await self.spec(client) if self.kind == "services" else None
+        mappings = [_mapping(text, pod, service) for text in texts]
+        if pod and (phase := pod.get("status", {}).get("phase")) != "Running":
+            raise StreamError(f"the pod {name} is {phase}; try again once it is Running")
+        return mappings
+
+
+async def choose_container(
+    client: PodClient, target: str, asked: str | None, note: Callable[[str], None] | None = None
+) -> tuple[str, Json]:
+    """Return the name of the target's pod, and the spec of the chosen container.
+
+    If the user may not get the pod, the spec is a placeholder, and the server checks the request.
+    """
+    name = await Workload.parse(target).pod(client)
+    if not (pod := await client.pod(name)):
+        return name, {"name": asked, "stdin": True}
+    defaults = {"stdin": False, "tty": False}
+    by_name = {container["name"]: defaults | container for container in containers(pod)}
+    chosen, choices = asked or default_container(pod), ", ".join(by_name)
+    if chosen not in by_name:
+        raise ConfigError(f"the pod {name} has no container {chosen}; it has {choices}")
+    if note and not asked and len(by_name) > 1:
+        note(f'Defaulted container "{chosen}" out of: {choices}')
+    return name, by_name[chosen]
+
+
+def _is_pending(pod: Json | None) -> bool:
+    return not pod or pod.get("status", {}).get("phase") == "Pending"
 
 
 def _terms(selector: Json) -> list[str]:
@@ -70,3 +128,27 @@ def _rank(pod: Json) -> tuple[bool, ...]:
     conditions = [c["type"] for c in status.get("conditions", []) if c["status"] == "True"]
     not_deleted = "deletionTimestamp" not in pod["metadata"]
     return status.get("phase") == "Running", not_deleted, "Ready" in conditions
+
+
+def _mapping(text: str, pod: Json | None, service: Json | None) -> tuple[int, int]:
+    named = {
+        port.get("name"): str(port["containerPort"])
+        for container in containers(pod)
+        for port in container.get("ports") or []
+    }
+    local, colon, asked = text.rpartition(":")
+    default_local = remote = named.get(asked, asked)
+    if service:
+        ports = [p for p in service.get("ports", []) if asked in (str(p["port"]), p.get("name"))]
+        if not ports:
+            raise ConfigError(f"the service has no port {asked}; name its port, not the pod's")
+        default_local, target_port = str(ports[0]["port"]), str(ports[0]["targetPort"])
+        remote = named.get(target_port, target_port)
+    local = (local or "0") if colon else default_local
+    if all(re.fullmatch("[0-9]{1,5}", port) and int(port) <= 0xFFFF for port in (local, remote)):
+        if int(remote):
+            return int(local), int(remote)
+    raise ConfigError(
+        f"{text!r} is not PORT, LOCAL:PORT or :PORT, with a port from 1 to 65535 or one that "
+        "the pod names"
+    )

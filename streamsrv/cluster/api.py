@@ -17,7 +17,8 @@ from urllib.parse import urlencode
 import trio
 
 from .. import __version__, limits
-from ..client.config import Section, load_kubeconfig
+from ..client.config import load_kubeconfig
+from ..client.context import Section
 from ..client.http import Endpoint, HttpError, Response, refusal, send_request
 from ..errors import Refused, StreamError, Unavailable, describe
 

@@ -8,7 +8,7 @@ from dataclasses import replace
 import trio
 
 from ..errors import Refused
-from ..options import ExecOptions, root_refusal
+from ..options import TIMED_OUT, ExecOptions, root_refusal
 from ..pods import Container, Pod
 from ..process import Process
 from ..protocols.remotecommand import Stdio, TerminalSize
@@ -16,7 +16,6 @@ from ..runtime.base import Runtime
 from ..settings import Settings
 from ..tasks import background
 
-TIMED_OUT = 124  # as timeout(1) has it
 _KILL_AFTER = 1.5
 
 

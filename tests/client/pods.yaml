@@ -18,6 +18,7 @@ kind: Pod
 metadata:
   name: pair
   namespace: shop
+  labels: {app: pair}
   annotations: {kubectl.kubernetes.io/default-container: second}
 spec:
   containers:

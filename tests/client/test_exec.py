@@ -159,11 +159,11 @@ def test_losing_the_server_is_a_failure_of_every_command(serve, tmp_path):
 def test_completion_in_bash(cli):
     script = """
         source <(streamsrv completion bash)
-        for line in "streamsrv po" "streamsrv exec --tr" "streamsrv exec pod/sl" \\
-                "streamsrv logs -n shop pair -c f"; do
+        for line in "streamsrv por" "streamsrv exec --tr" "streamsrv exec pod/sl" \\
+                "streamsrv logs -n shop pair -c f" "streamsrv logs -n shop pair s"; do
             read -ra COMP_WORDS <<< "$line"; COMP_CWORD=$((${#COMP_WORDS[@]} - 1)); COMPREPLY=()
             _streamsrv_completion streamsrv; echo "${COMPREPLY[@]}"
         done"""
     env = cli.env | {"PATH": f"{os.path.dirname(cli.argv[0])}:{os.environ['PATH']}"}
     output = subprocess.check_output(["bash", "-c", script], env=env, text=True)
-    assert output.splitlines() == ["port-forward", "--transport", "pod/sleeper", "first"]
+    assert output.splitlines() == ["port-forward", "--transport", "pod/sleeper", "first", "second"]

@@ -40,18 +40,24 @@ def clients(server):
 def test_the_public_names():
     """Adding one is a promise for every later release."""
     assert " ".join(streamsrv.__all__) == (
-        "Client ConfigError Container ExecOptions JobInfo NotFound Pod Process Refused Result "
-        "Runtime Server Settings Stdio StreamError TerminalSize Unavailable Unsupported "
-        "open_server"
+        "Client ConfigError Container ExecOptions JobInfo NotFound Output Pod PodProcess Process "
+        "Refused Result Runtime Server Settings Stdio StreamError TerminalSize Unavailable "
+        "Unsupported open_server"
     )
     assert streamsrv.testing.__all__ == ["Call", "FakeCluster", "check_runtime"]
     manual = (ROOT / "docs/library.md").read_text()
+    assert (
+        streamsrv.sync.__all__ == streamsrv.aio.__all__ == ["Client", "Input", "Output", "Process"]
+    )
     for module in (streamsrv, streamsrv.testing):
         for name in module.__all__:
             assert inspect.getdoc(getattr(module, name))
             assert re.search(rf"`(await )?{name}\b", manual)
-    methods = "attach_job exec kill_job list_jobs remove_job run start_job wait_job"
-    for kind, names in ((Client, methods), (FakeCluster, "add_pod calls script")):
+    methods = "attach attach_job download exec forward kill_job list_jobs logs pods read_file "
+    methods += "remove_job run start_job upload wait_job write_file"
+    scripts = "add_pod calls script script_attach script_logs script_port stop_pod"
+    for kind, names in ((Client, methods), (FakeCluster, scripts)):
+        assert all(re.search(rf"`(with )?{name}\b", manual) for name in names.split())
         assert [name for name in dir(kind) if name[0] != "_"] == names.split()
 
 
@@ -205,6 +211,12 @@ def test_every_example_is_run_here():
 def test_the_client_example(cli):
     output = python(EXAMPLES / "client.py", "sleeper", env=cli.env)
     assert output == "HELLO, exit code 0\n3\n2\n1\nexit code 7\n"
+
+
+def test_the_blocking_and_asyncio_examples(cli):
+    output = python(EXAMPLES / "blocking_client.py", "sleeper", env=cli.env)
+    assert output == "hello from /tmp\n3\n2\n1\n"
+    assert python(EXAMPLES / "asyncio_client.py", env=cli.env) == "shell Linux\nsleeper Linux\n"
 
 
 def test_the_double_example(tmp_path):

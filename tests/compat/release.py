@@ -36,6 +36,8 @@ def differences(released, today, where=""):
         gone, pairs = [], zip(range(len(today)), released, today, strict=True)
     elif type(released) is type(today) and released == today:
         return []
+    elif where.endswith("/required/0") and isinstance(today, int) and today < released:
+        return []  # a command may need fewer arguments
     else:
         return [f"{where} was {released!r}, and is {today!r}"]
     return gone + [line for key, *pair in pairs for line in differences(*pair, f"{where}/{key}")]

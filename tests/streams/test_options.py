@@ -1,12 +1,14 @@
 """The options of `streamsrv:run`, from stock kubectl."""
 
+import runpy
+
 import pytest
 
-from streamsrv import Client, ExecOptions, StreamError
+from streamsrv import Client, ExecOptions, Settings, StreamError, open_server
 from streamsrv.options import redacted
-from streamsrv.testing import FakeCluster
 from tests.client.support import Cli
 from tests.server.observing import json_lines
+from tests.support.tools import ROOT
 
 from .targets import MAIN, ONCE, OWN_PROCESSES, on
 from .test_jobs import Job
@@ -151,8 +153,11 @@ async def test_our_own_client(target):
     assert (result.exit_code, result.stdout) == (124, b"/dev b c\n")
 
 
-async def test_a_runtime_of_the_released_kind_refuses_options(target):
-    (fake_cluster := target.enter_context(FakeCluster())).script()
-    with pytest.raises(StreamError, match="this runtime cannot honour --env"):
-        await Client(fake_cluster.kubeconfig).run("demo", ["x"], options=ExecOptions(env={"A": ""}))
-    assert fake_cluster.calls == []
+async def test_a_runtime_of_the_released_kind_refuses_options(tmp_path):
+    sandbox = runpy.run_path(ROOT / "examples/embedded_server.py")["Sandbox"]()
+    async with open_server(sandbox, Settings(listen="127.0.0.1:0", state_dir=tmp_path)) as server:
+        with pytest.raises(StreamError, match="this runtime cannot honour --env"):
+            await Client(server.kubeconfig).run(
+                "sandbox", ["touch", f"{tmp_path}/ran"], env={"A": ""}
+            )
+    assert not (tmp_path / "ran").exists()

@@ -18,6 +18,7 @@ class Cutter(ExitStack):
     def __init__(self, port, allowance=lambda: float("inf"), source="127.0.0.1"):
         super().__init__()
         self.cuts = 0
+        self.connections = self._silent_below = 0
         self.is_silent = False
         self._target, self._source, self._allowance = ("127.0.0.1", port), (source, 0), allowance
         self._listener = self.enter_context(socket.create_server(("127.0.0.1", 0)))
@@ -36,13 +37,17 @@ class Cutter(ExitStack):
         cutter.kubeconfig.write_text(yaml.safe_dump(config))
         return cutter
 
+    def silence_open_connections(self):
+        self._silent_below = self.connections
+
     def _accept(self):
         with suppress(OSError):
             while True:
-                near = self._listener.accept()[0]
-                threading.Thread(target=self._relay, args=(near,), daemon=True).start()
+                near, number = self._listener.accept()[0], self.connections
+                self.connections += 1
+                threading.Thread(target=self._relay, args=(near, number), daemon=True).start()
 
-    def _relay(self, near):
+    def _relay(self, near, number):
         with (
             near,
             suppress(OSError),
@@ -55,7 +60,8 @@ class Cutter(ExitStack):
                 with suppress(OSError):
                     while left > 0 and (data := source.recv(min(left, 2**18))):
                         left -= len(data)
-                        if not (went_silent := went_silent or self.is_silent):
+                        went_silent |= self.is_silent or number < self._silent_below
+                        if not went_silent:
                             sink.sendall(data)
                     if left > 0 and not went_silent:
                         sink.shutdown(socket.SHUT_WR)

@@ -1,0 +1,196 @@
+"""The library for asyncio. Each call runs the trio client in a thread of its own."""
+
+import asyncio
+import inspect
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Coroutine
+from concurrent.futures import Future
+from contextlib import AbstractAsyncContextManager, aclosing, asynccontextmanager, suppress
+from functools import partial, wraps
+from typing import Any, Concatenate, Literal, ParamSpec, Self, TypeVar
+
+from .client import library
+from .client.bridge import BlockThread, InputQueue, LoopThread, Prefetcher, send_signal
+from .client.output import AsyncReader, PodProcess
+from .protocols.remotecommand import TerminalSize
+
+__all__ = ["Client", "Input", "Output", "Process"]
+
+P = ParamSpec("P")
+T = TypeVar("T")
+R = TypeVar("R")
+_Trio = library.Client
+
+
+async def _result(future: Future[T]) -> T:
+    """Unlike with `asyncio.wrap_future`, an error that nobody waits for any more is not logged."""
+
+    def wake(_: object) -> None:
+        with suppress(RuntimeError):  # the loop is closed
+            loop.call_soon_threadsafe(done.set)
+
+    if not future.done():
+        loop, done = asyncio.get_running_loop(), asyncio.Event()
+        future.add_done_callback(wake)
+        await done.wait()
+    return future.result()
+
+
+@asynccontextmanager
+async def _running(thread: LoopThread[Any]) -> AsyncIterator[None]:
+    """However the block ends, the thread and its sockets are gone afterwards."""
+    thread.start()
+    try:
+        yield
+    finally:
+        thread.cancel()
+        with suppress(Exception):
+            await _result(thread.ended)
+        thread.join()  # setting `ended` is the last thing that it does
+
+
+@asynccontextmanager
+async def _inside(block: AbstractAsyncContextManager[T]) -> AsyncIterator[tuple[BlockThread[T], T]]:
+    async with _running(thread := BlockThread(block)):
+        yield thread, await _result(thread.entered)
+        thread.leave()
+        await _result(thread.ended)
+
+
+class Output(AsyncReader):
+    """A command's stdout or stderr. It is like `streamsrv.Output`."""
+
+    def __init__(self, source: Prefetcher) -> None:
+        super().__init__()
+        self._source = source
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> bytes:
+        if data := await self.receive_some():
+            return data
+        raise StopAsyncIteration
+
+    async def _fetch(self) -> bytes:
+        await asyncio.sleep(0)  # or a fast command would keep other tasks from running
+        await _result(future := self._source.next)
+        if future is not self._source.next:
+            raise RuntimeError("another task is reading this output")
+        return self._source.take()
+
+
+class Input:
+    """A command's stdin. Data whose `send_all` is cancelled is still sent."""
+
+    def __init__(self, queue: InputQueue) -> None:
+        self._queue = queue
+
+    async def send_all(self, data: bytes | str) -> None:
+        await _result(self._queue.send_all(data))
+
+    async def aclose(self) -> None:
+        """Send EOF to the command."""
+        await _result(self._queue.close())
+
+
+class Process:
+    """A command that runs in a pod. It is usable inside the block that yields it."""
+
+    def __init__(self, thread: BlockThread[PodProcess], process: PodProcess) -> None:
+        self.stdin = Input(InputQueue(thread, process.stdin)) if process.stdin else None
+        self.stdout = Output(Prefetcher(thread, process.stdout)) if process.stdout else None
+        self.stderr = Output(Prefetcher(thread, process.stderr)) if process.stderr else None
+        self._thread = thread
+        self._process = process
+        self._exit_code: Future[int] | None = None
+
+    async def wait(self) -> int:
+        """The exit code, 128+N for signal N. Raises `StreamError` if there is none to give."""
+        self._exit_code = self._exit_code or self._thread.call(self._process.wait)
+        return await _result(self._exit_code)
+
+    async def resize(self, size: TerminalSize) -> None:
+        await _result(self._thread.call(self._process.resize, size))
+
+    def send_signal(self, signal: int) -> None:
+        if not self._process.can_signal:
+            self._process.send_signal(signal)  # it only raises `Unsupported`
+        self._thread.call(send_signal, self._process, signal)
+
+
+def _port(thread: BlockThread[int], port: int) -> int:
+    return port
+
+
+def _call(
+    method: Callable[Concatenate[_Trio, P], Awaitable[T]],
+) -> Callable[Concatenate["Client", P], Coroutine[Any, Any, T]]:
+    @wraps(method)
+    async def call(self: "Client", /, *args: P.args, **options: P.kwargs) -> T:
+        async with _running(thread := LoopThread(partial(method, self._trio, *args, **options))):
+            return await _result(thread.ended)
+
+    return call
+
+
+def _block(
+    method: Callable[Concatenate[_Trio, P], AbstractAsyncContextManager[T]],
+    wrap: Callable[[BlockThread[T], T], R],
+) -> Callable[Concatenate["Client", P], AbstractAsyncContextManager[R]]:
+    @wraps(method)
+    @asynccontextmanager
+    async def block(self: "Client", /, *args: P.args, **options: P.kwargs) -> AsyncIterator[R]:
+        async with _inside(method(self._trio, *args, **options)) as entered:
+            yield wrap(*entered)
+
+    return block
+
+
+def _lines(
+    method: Callable[Concatenate[_Trio, P], AsyncGenerator[str, None]],
+) -> Callable[Concatenate["Client", P], AsyncGenerator[str, None]]:
+    @wraps(method)
+    async def lines(
+        self: "Client", /, *args: P.args, **options: P.kwargs
+    ) -> AsyncGenerator[str, None]:
+        source = inspect.unwrap(method)(self._trio, *args, **options)
+        async with _inside(aclosing(source)) as (thread, batches):
+            while batch := await _result(thread.call(anext, batches, None)):
+                for line in batch:
+                    yield line
+
+    return lines
+
+
+class Client:
+    """Works with pods, under asyncio. Any tasks and loops may share it.
+
+    It has the methods of `streamsrv.Client`, and holds no connection or thread between calls.
+    """
+
+    def __init__(
+        self,
+        kubeconfig: library.LocalPath | None = None,
+        *,
+        context: str | None = None,
+        namespace: str | None = None,
+        transport: Literal["auto", "websocket", "spdy", "h2"] = "auto",
+    ) -> None:
+        self._trio = _Trio(kubeconfig, context=context, namespace=namespace, transport=transport)
+
+    pods = _call(_Trio.pods)
+    run = _call(_Trio.run)
+    exec = _block(_Trio.exec, Process)
+    attach = _block(_Trio.attach, Process)
+    logs = _lines(_Trio.logs)
+    forward = _block(_Trio.forward, _port)
+    upload = _call(_Trio.upload)
+    download = _call(_Trio.download)
+    read_file = _call(_Trio.read_file)
+    write_file = _call(_Trio.write_file)
+    start_job = _call(_Trio.start_job)
+    list_jobs = _call(_Trio.list_jobs)
+    attach_job = _block(_Trio.attach_job, Process)
+    wait_job = _call(_Trio.wait_job)
+    kill_job = _call(_Trio.kill_job)
+    remove_job = _call(_Trio.remove_job)

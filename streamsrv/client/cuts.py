@@ -1,0 +1,76 @@
+"""Telling a cut from an error that would only come again, and pacing the next attempt."""
+
+import math
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
+
+import trio
+
+from ..errors import Refused, StreamError, Unavailable
+from .http import HttpError
+
+T = TypeVar("T")
+Notice = Callable[[str], None]
+
+FIRST_PAUSE, LONGEST_PAUSE = 0.05, 1
+
+
+class NoExitCode(StreamError):
+    """A session has failed, so its command may have done all, some or none of its work."""
+
+
+def is_cut(error: StreamError) -> bool:
+    if isinstance(error, Refused):
+        return error.status >= 500 or error.status in (408, 429)
+    return isinstance(error, NoExitCode | Unavailable | HttpError)
+
+
+class Retries:
+    """The attempts that `cp --retries` has left. One copy owns it. A negative count is endless."""
+
+    def __init__(self, count: int = 0, notice: Notice = lambda text: None) -> None:
+        self.are_allowed = count != 0
+        self._left = math.inf if count < 0 else count
+        self._notice = notice
+        self._pause = FIRST_PAUSE
+
+    async def run(self, attempt: Callable[[], Awaitable[T]]) -> T:
+        """Await `attempt`, and again after each cut."""
+        while True:
+            try:
+                return await attempt()
+            except StreamError as error:
+                if not (self._left and is_cut(error)):
+                    raise
+                self._left -= 1
+                self._notice(f"cut off ({error}); trying again")
+                # A server that is down for a moment must not use up the attempts at once.
+                is_down = isinstance(error, Unavailable | Refused)
+                self._pause = min(2 * self._pause + 0.5, 10) if is_down else FIRST_PAUSE
+            await trio.sleep(self._pause)
+
+
+class Patience:
+    """The time that `--reconnect` gives each cut. One reader owns it."""
+
+    def __init__(self, seconds: float, notice: Notice) -> None:
+        self._seconds = seconds
+        self._notice = notice
+        self._cut_at: float | None = None
+        self._pause = FIRST_PAUSE
+
+    def reset(self) -> None:
+        """Call it when the server has been reached again."""
+        self._cut_at, self._pause = None, FIRST_PAUSE
+
+    async def pause_after(self, error: StreamError) -> None:
+        """Wait before the next attempt, or raise if there is to be none."""
+        if not (self._seconds and is_cut(error)):
+            raise error
+        if self._cut_at is None:
+            self._cut_at = trio.current_time()
+            self._notice(f"cut off ({error}); reconnecting for up to {self._seconds:g} s")
+        elif trio.current_time() > self._cut_at + self._seconds:
+            raise Unavailable(f"could not reconnect within {self._seconds:g} s ({error})")
+        await trio.sleep(self._pause)
+        self._pause = min(2 * self._pause, LONGEST_PAUSE)

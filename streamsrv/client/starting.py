@@ -1,0 +1,39 @@
+"""Choosing how to start a command: as a plain exec, a built-in command, or through a shell."""
+
+from collections.abc import Sequence
+from contextlib import AbstractAsyncContextManager
+
+from ..errors import ConfigError
+from ..options import ExecOptions
+from ..process import Process
+from ..protocols.remotecommand import Stdio
+from .cuts import Notice
+from .jobs import ContainerJobs, run_words
+from .reconnecting import open_resuming
+from .wrapper import can_wrap, open_wrapped
+
+
+async def choose_start(
+    jobs: ContainerJobs,
+    command: Sequence[str],
+    stdio: Stdio,
+    options: ExecOptions,
+    job: str | None,
+    reconnect: float | None,
+    notice: Notice,
+    *,
+    detach: bool = False,
+) -> AbstractAsyncContextManager[Process]:
+    """Nothing runs until the result is entered."""
+    if options.timeout is not None and not options.timeout > 0:
+        raise ConfigError("--timeout must be more than 0")
+    if any(not name or "=" in name for name in options.env):
+        raise ConfigError("a variable's name cannot be empty or have = in it")
+    if reconnect is not None:
+        return open_resuming(jobs, command, stdio, job, options, reconnect, notice)
+    if job is None and not detach:
+        if not options:
+            return jobs.client.command(jobs.pod, jobs.container, command, stdio)
+        if can_wrap(options) and not await jobs.has_builtins():
+            return open_wrapped(jobs, command, stdio, options)
+    return jobs.open("run", run_words(job, command, options, detach=detach), stdio)
