@@ -168,6 +168,13 @@ class Bench:
             for row in jobs.measure_options(targets, self._rounds):
                 self._add(row)
 
+    def clients(self):
+        from . import clients  # importing the other clients takes seconds
+
+        kubeconfigs = LAB / "admin.kubeconfig", self._server.kubeconfig
+        for row in clients.measure(*kubeconfigs, POD, self._rounds, self.problems):
+            self._add(row)
+
     def run(self, step):
         if step not in SHARES:
             return getattr(self, step)()
@@ -224,7 +231,7 @@ class Bench:
 
 
 STEPS = ["memory", "download", "upload", "exec"]
-STEPS += ["runc", "forward", "cp", "proxy", "options"] if LAB else []
+STEPS += ["runc", "forward", "cp", "proxy", "options", "clients"] if LAB else []
 STEPS += ["keystroke", "eight", "fairness", "startup", "growth", "jobs"]
 SHARES = ["idle", "stalled", "logs", "frames", "handshakes", "throttled"] if LAB else []
 STEPS += SHARES
