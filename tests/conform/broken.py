@@ -37,10 +37,10 @@ def prefers_its_newest_version():
 
 
 def drops_empty_arguments():
-    def alter(pod, container, argv, stdio):
-        return pod, container, [word for word in argv if word], stdio
+    def alter(pod, container, argv, stdio, options):
+        return pod, container, [word for word in argv if word], stdio, options
 
-    alter_arguments(ProcessRuntime, "exec", alter)
+    alter_arguments(ProcessRuntime, "exec_with", alter)
 
 
 def ignores_spdy_pings():

@@ -69,8 +69,10 @@ def assert_no_leak(server, one_round, rounds):
     idle = {name: min(count, idle[name]) for name, count in lowest().items()}
     memory = server.memory
     objects += [objects_after(batch) for _ in range(4)]
-    growth = sorted(after - before for before, after in pairwise(objects))
-    assert growth[1] < batch / 2, f"objects after each {batch} rounds: {objects}"
+    # Some caches fill for the first fifty rounds or so. They stop, and a leak does not.
+    while sorted(after - before for before, after in pairwise(objects[-5:]))[1] >= batch / 2:
+        assert len(objects) < 12, f"objects after each {batch} rounds: {objects}"
+        objects.append(objects_after(batch))
     assert server.memory - memory < 4 * MiB  # what C libraries hold is not counted above
 
 
