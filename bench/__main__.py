@@ -171,9 +171,11 @@ class Bench:
     def clients(self):
         from . import clients  # importing the other clients takes seconds
 
-        kubeconfigs = LAB / "admin.kubeconfig", self._server.kubeconfig
-        for row in clients.measure(*kubeconfigs, POD, self._rounds, self.problems):
-            self._add(row)
+        # kr8s waits until a pod is ready, which only the cluster can tell the server.
+        stock = LAB / "admin.kubeconfig"
+        with self._serve("clients", f"--cluster-kubeconfig={stock}", "--node-name=real") as server:
+            for row in clients.measure(stock, server.kubeconfig, POD, self._rounds, self.problems):
+                self._add(row)
 
     def run(self, step):
         if step not in SHARES:
@@ -231,10 +233,11 @@ class Bench:
 
 
 STEPS = ["memory", "download", "upload", "exec"]
-STEPS += ["runc", "forward", "cp", "proxy", "options", "clients"] if LAB else []
+STEPS += ["runc", "forward", "cp", "proxy", "options"] if LAB else []
 STEPS += ["keystroke", "eight", "fairness", "startup", "growth", "jobs"]
 SHARES = ["idle", "stalled", "logs", "frames", "handshakes", "throttled"] if LAB else []
 STEPS += SHARES
+STEPS += ["clients"] if LAB else []  # last, because kr8s leaves threads in this process
 
 
 @click.command(help=__doc__)

@@ -85,9 +85,9 @@ def contenders(kubeconfig, pod):
     }
 
 
-def downloads(title, clients, names, rounds):
+def downloads(title, clients):
     row = Row(title, "MiB/s")
-    for name in names * rounds:
+    for name in (OURS + OTHERS) * 3:
         with Stopwatch() as watch:
             check(clients[name](DOWNLOAD, 1), SIZE)
         row.samples[name].append(SIZE / MiB / watch.seconds)
@@ -103,21 +103,19 @@ def measure(stock, ours, pod, rounds, problems):
             print(f"  {name} is {ratio:.2f}x {' and '.join(others)}; the floor is {least}x")
             problems.extend([f"{row.name}: {name}"] * (ratio < least))
 
-    clients = contenders(stock, pod)
-    yield (row := downloads("Python download, stock cluster", clients, OURS + OTHERS, 3))
-    require(row, OURS, OTHERS, 2)
-    require(row, OURS[1:], ["trio"], 0.8)
+    for where, kubeconfig in ("stock cluster", stock), ("streamsrv", ours):
+        clients = contenders(kubeconfig, pod)
+        yield (row := downloads(f"Python download, {where}", clients))
+        require(row, OURS, OTHERS, 2)
+        require(row, OURS[1:], ["trio"], 0.8)
 
-    row = Row(f"{COMMANDS} commands from Python, stock cluster", "s")
-    for name in (OURS + OTHERS) * 5:  # in five turns
-        with Stopwatch() as watch:
-            check(clients[name](["echo"], COMMANDS // 5), COMMANDS // 5)
-        row.samples[name].append(5 * watch.seconds)
-    yield row
-    require(row, OURS, OTHERS, 1)
-
-    yield (row := downloads("Python download, streamsrv", contenders(ours, pod), OURS, rounds))
-    require(row, OURS[1:], ["trio"], 0.8)
+        row = Row(f"{COMMANDS} commands from Python, {where}", "s")
+        for name in (OURS + OTHERS) * 5:  # in five turns
+            with Stopwatch() as watch:
+                check(clients[name](["echo"], COMMANDS // 5), COMMANDS // 5)
+            row.samples[name].append(5 * watch.seconds)
+        yield row
+        require(row, OURS, OTHERS, 1)
 
     programs = {"ours": [*STREAMSRV, f"--kubeconfig={stock}"], "kubectl": Kubectl(stock).argv}
     for title, words in ("exec --help", ["exec", "--help"]), ("exec", ["exec", pod, "--", "true"]):

@@ -35,7 +35,7 @@ from .workloads import MiB, Stopwatch
 CONCURRENT_ROUNDS = 3
 # Python's allocator keeps some of what was freed, for reuse. A leak would grow with each round.
 MEMORY_SLACK = 8 * MiB
-KEPT_AFTER_A_ROUND = 96 * 1024  # for each session
+KEPT_AFTER_A_ROUND = 128 * 1024  # for each session, by the allocators of supervisor and worker
 _HANDSHAKES = 3000  # roughly the bytes that go each way ahead of the first data
 _DEADLINE = 300
 _RECLAIMED_WITHIN = 3
@@ -220,12 +220,14 @@ def main(together, count, seed):
             )
             settle(server, counts, memory + MEMORY_SLACK)
 
+            limit = memory + MEMORY_SLACK + together * KEPT_AFTER_A_ROUND
             for _ in range(CONCURRENT_ROUNDS):
                 jobs = [Job.random(number, chance) for number in range(together)]
                 with Stopwatch() as watch:
                     peak = trio.run(at_once, server, jobs)
                 print(f"{together} at once in {watch.seconds:.0f} s, at {peak // MiB} MiB: right")
-                settle(server, counts, memory + MEMORY_SLACK + together * KEPT_AFTER_A_ROUND)
+                settle(server, counts, limit)
+                limit = min(limit, server.memory + MEMORY_SLACK)  # the next round must reuse it
         check_audit_log(audit)
 
 
