@@ -259,11 +259,11 @@ def test_a_pod_that_is_replaced_is_looked_at_again(fake_cluster):
             assert fake_cluster.calls[-1].container == containers[0]
 
 
-@pytest.mark.parametrize("transport", ["auto", "h2"])
-def test_threads_share_a_blocking_client(server, transport):
-    client = sync.Client(server.kubeconfig, transport=transport)
+def test_threads_share_a_blocking_client(server):
+    client = sync.Client(server.kubeconfig, transport="h2")  # its GETs offer another ALPN
+    (pair,) = client.pods(namespace="shop")
     with leaving_nothing(), ThreadPoolExecutor(16) as pool:
-        results = pool.map(lambda n: client.run("sleeper", ["cat"], stdin=str(n)), range(REPEATS))
+        results = pool.map(lambda n: client.run(pair, ["cat"], stdin=str(n)), range(REPEATS))
         assert [int(result.stdout) for result in results] == list(range(REPEATS))
 
 

@@ -264,6 +264,13 @@ EVERY_KUBECTL = [*TRANSPORTS, "old", "newest"]  # for tests in which the client'
 ONCE = ["websocket"]  # for tests in which kubectl's transport plays no part
 
 
+def _is_covered(kind, flavour, pairs):
+    """Whether both this kind and this kubectl are tried anyway, the latter on a real container."""
+    own = {"runc": "websocket", "crun": "spdy", "stream": "spdy", "node": "websocket"}.get(kind)
+    peer = "under-kubelet" if kind == "node" else "cri"
+    return flavour != own and (kind, own) in pairs and (peer, flavour) in pairs
+
+
 def on(kinds, flavours=TRANSPORTS, without=(), alone=()):
     """Run a test against these kinds of target, with each flavour of kubectl.
 
@@ -279,5 +286,6 @@ def on(kinds, flavours=TRANSPORTS, without=(), alone=()):
         return pytest.param((kind, flavour), marks=marks, id=name)
 
     pairs = [(kind, flavour) for kind in KINDS if kind in kinds for flavour in flavours]
-    cases = [case(*pair) for pair in pairs if pair not in without]
+    pairs = [pair for pair in pairs if pair not in without]
+    cases = [case(*pair) for pair in pairs if FULL_SIZE or not _is_covered(*pair, pairs)]
     return pytest.mark.parametrize("target", cases, indirect=True)
