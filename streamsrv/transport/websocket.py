@@ -12,6 +12,8 @@ from .link import Buffer, Link
 # kubectl disconnects after 61 s without a pong, however much output arrives. The reply to a slow
 # client's ping would wait behind queued output, so the server mixes unsolicited pongs into it.
 _BYTES_PER_PONG = 512 * limits.KiB
+# kr8s, which speaks v4, refuses a message of over 64 KiB. This much fits in base64 too.
+_DATA_BEFORE_V5 = 48 * limits.KiB - 3
 # In the units of `protocols.work`
 _PONG_WORK = 8
 _BASE64_BYTES_PER_UNIT = 1024
@@ -44,6 +46,11 @@ class WebSocketConnection(Connection):
         return room * 3 // 4 if self._framing.base64 else room
 
     def write_data(self, channel: Channel, data: Buffer) -> None:
+        if len(data) > _DATA_BEFORE_V5 and not (self.client or self._framing.close_signal):
+            view = memoryview(data)
+            for start in range(0, len(view), _DATA_BEFORE_V5):
+                self.write_data(channel, view[start : start + _DATA_BEFORE_V5])
+            return
         prefix, body = self._encode(channel, data)
         self._write(*self._codec.message_parts(prefix, body, text=self._framing.base64))
         self._sent_since_pong += len(body)

@@ -1,6 +1,8 @@
-"""The official Python client."""
+"""The official Python client, and kr8s."""
 
 import json
+import subprocess
+import sys
 
 import pytest
 from kubernetes import client, config, watch
@@ -111,3 +113,12 @@ def test_port_forward(target):
         assert receive(pod, 3) == b"ask"
         pod.sendall(b"answer")
     assert (receive(near), forward.error(port)) == (b"answer", None)
+
+
+def test_kr8s_which_refuses_long_messages_gets_a_large_output(target):
+    script = """if True:  # in a process of its own, since kr8s leaves threads
+        import sys, kr8s
+        pod = kr8s.objects.Pod.get("sleeper", api=kr8s.api(kubeconfig=sys.argv[1]))
+        print(len(pod.exec(["dd", "if=/dev/zero", "bs=1048576", "count=8"]).stdout))"""
+    output = subprocess.check_output([sys.executable, "-c", script, target.kubeconfig], timeout=60)
+    assert int(output) == 8 * 2**20
