@@ -104,7 +104,8 @@ class Bench:
     def runc(self):
         with Kubectl(self._server.kubeconfig) as kubectl:
             field = "-ojsonpath={.status.containerStatuses[0].containerID}"
-            measure = partial(extras.bare_runc_exec, kubectl.output("get", "pod", POD, field))
+            container = kubectl.output("get", "pod", POD, field).rpartition("://")[2]
+        measure = partial(extras.bare_runc_exec, container)
         self._alternate("Limit: bare runc exec", "ms", None, {"runc": measure})
 
     def cp(self):
