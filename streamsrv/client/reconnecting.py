@@ -13,7 +13,7 @@ from ..process import Process
 from ..protocols import resumable
 from ..protocols.remotecommand import Stdio
 from ..tasks import STREAM_GONE, background
-from .cuts import FIRST_PAUSE, LONGEST_PAUSE, Notice, Patience
+from .cuts import FIRST_PAUSE, LONGEST_PAUSE, Notice, Patience, is_cut
 from .jobs import NO_BUILTINS, ContainerJobs, check_job_name, is_unknown_program
 from .resuming import NotGreeted, ResumingProcess
 
@@ -143,6 +143,4 @@ class _Connector:
 
 
 def _is_final(error: StreamError) -> bool:
-    if isinstance(error, Refused):
-        return error.status < 500 and error.status not in (408, 429)
-    return isinstance(error, ConfigError | NotFound)
+    return isinstance(error, Refused | ConfigError | NotFound) and not is_cut(error)
