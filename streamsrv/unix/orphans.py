@@ -71,7 +71,8 @@ def _boot_id() -> str:
 def _autogroup(pid: int | str) -> str:
     """A name for the process's Unix session that, unlike its id, is not reused until a reboot.
 
-    The kernel makes a new autogroup at each `setsid` (see sched(7)). Empty if it is not known.
+    The kernel makes a new autogroup at each `setsid` (see sched(7)). Empty if it is not known, and
+    for a process that descends from init with no `setsid` on the way.
     """
     with suppress(FileNotFoundError, ProcessLookupError, PermissionError):
         return Path(f"/proc/{pid}/autogroup").read_text().partition(" ")[0]
@@ -88,7 +89,8 @@ def write_marker(folder: Path, pid: int) -> Path:
     marker = folder / f"{pid}_{stat.start_time if stat else 0}_{_boot_id()}"
     group = _autogroup(pid)
     marker.write_text("" if group == own else group)
-    if stat and own and group == own:  # on a terminal, the process calls `setsid` itself
+    # On a terminal, the process calls `setsid` itself.
+    if stat and group == own and os.path.exists("/proc/self/autogroup"):
         with suppress(RuntimeError):  # no thread could be started
             threading.Thread(target=_complete, args=(marker, stat, own), daemon=True).start()
     return marker

@@ -11,6 +11,7 @@ import trio
 
 from streamsrv.runtime.local.manifests import parse_manifest
 from streamsrv.runtime.local.runtime import ProcessRuntime
+from streamsrv.unix import orphans
 from streamsrv.unix.children import oom_score, process_stat, signal_process
 from streamsrv.unix.orphans import kill_marked, kill_unix_sessions, write_marker
 from tests.support.server import PODS
@@ -100,6 +101,17 @@ async def test_leftovers_are_killed_only_if_they_are_ours(tmp_path, leader_lives
         await kill_marked(tmp_path)
         assert (not (stat := process_stat(child)) or stat.state == "Z") == killed
     assert not any(tmp_path.iterdir())
+
+
+async def test_leftovers_are_found_by_a_server_that_is_in_no_autogroup(tmp_path, monkeypatch):
+    """Such a server, started by a bare init, reads its own autogroup as empty."""
+    read, own = orphans._autogroup, orphans._autogroup("self")
+    monkeypatch.setattr(orphans, "_autogroup", lambda pid: "" if read(pid) == own else read(pid))
+    with unix_session(tmp_path) as (leader, _, child):
+        leader.stdin.close()
+        leader.wait()
+        await kill_marked(tmp_path)
+        assert not (stat := process_stat(child)) or stat.state == "Z"
 
 
 def test_a_local_pod_does_not_inherit_the_servers_oom_score(serve, connect):
