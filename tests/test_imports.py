@@ -95,17 +95,17 @@ def test_a_job_knows_nothing_of_its_client():
     assert not modules_used("session.job") & {"session.sessions", "session.attachment"}
 
 
-def test_only_the_command_line_and_the_cri_relay_and_node_mode_name_a_runtime():
+def test_few_parts_name_a_runtime():
     def names_one(part):
         used = modules_used(part) - {"runtime.oci.scratch"}  # the supervisor cleans up with that
         return any(name.count(".") > 1 for name in used if name.startswith("runtime."))
 
-    assert set(filter(names_one, PARTS)) == {"runtime", "cli", "relay", "cluster"}
+    assert set(filter(names_one, PARTS)) == {"runtime", "cli", "relay", "cluster", "conform"}
 
 
 @pytest.mark.parametrize(
     "library, homes",
-    [("hypercorn", {"http"}), ("google", {"runtime", "relay"}), ("httpx", set())],
+    [("hypercorn", {"http"}), ("google", {"runtime", "relay", "conform"}), ("httpx", set())],
 )
 def test_a_library_stays_in_its_parts(library, homes):
     assert {part for part in PARTS if library in libraries(part)} == homes

@@ -20,6 +20,7 @@ _NAMES = (
     "pods",
     "job",
     "conform",
+    "conform-client",
     "certs",
     "completion",
 )

@@ -1,30 +1,21 @@
-"""`streamsrv conform`: run the conformance suite against a server."""
+"""`streamsrv conform`: run the conformance suite against a server, a proxy or a runtime."""
 
-import itertools
-from collections.abc import Sequence
 from pathlib import Path
+from typing import get_args
 
 import click
 import trio
 
 from ..client.config import load_kubeconfig
-from ..client.http import Endpoint
-from ..conform import report
-from ..conform.check import Check
-from ..conform.checks import CHECKS, matching
-from ..conform.runner import Finding, run_checks
-from ..conform.survey import survey, sweep
+from ..conform.checks import CHECKS
+from ..conform.runner import Finding, OnFinding, run_checks
+from ..conform.sandbox import open_sandbox
+from ..conform.survey import survey_pod, survey_sandbox, sweep
 from ..conform.target import Dialect, Target
-from ..errors import StreamError
+from ..settings import socket_path
 from . import console
-from .params import DURATION, FILE
+from .suite import SuiteFlags, suite_options
 from .target import ClientCommand, kubeconfig_option
-
-
-class _CannotRun(click.ClickException):
-    """An error that keeps the suite from running or from writing its report."""
-
-    exit_code = 2  # 1 means that a check has failed
 
 
 @click.command(cls=ClientCommand)
@@ -33,109 +24,70 @@ class _CannotRun(click.ClickException):
 @click.option("-c", "--container", help="Default: the pod's first.")
 @click.option(
     "--dialect",
-    type=click.Choice(["apiserver", "kubelet"]),
+    type=click.Choice(get_args(Dialect)),
     default="apiserver",
-    help="Whose routes the kubeconfig's server has. Default: apiserver.",
+    help="Whose routes the kubeconfig's server has, or cri for a bare runtime. Default: apiserver.",
 )
-@click.option(
-    "--only",
-    metavar="PATTERN",
-    multiple=True,
-    help="Run a family such as tty, a check, or those that match a glob. May be repeated.",
-)
-@click.option("--json", "as_json", is_flag=True, help="Print the results as JSON.")
-@click.option("--junit", type=FILE, help="Also write the results to this file, as JUnit XML.")
-@click.option("--list", "list_only", is_flag=True, help="Print the checks, and run none.")
-@click.option(
-    "--timeout",
-    type=DURATION,
-    default="20s",
-    help="Each check's deadline, on top of any timer that it waits out. Default: 20s.",
-)
+@click.option("--runtime-endpoint", metavar="unix:///PATH", help="cri: the runtime's socket.")
+@click.option("--image", help="cri: an image that has busybox. It is pulled if need be.")
+@suite_options
 @kubeconfig_option
 @click.option("--context", help="Default: the kubeconfig's current one.")
 def command(
+    flags: SuiteFlags,
     pod: str | None,
     namespace: str | None,
     container: str | None,
     dialect: Dialect,
-    only: Sequence[str],
-    as_json: bool,
-    junit: Path | None,
-    list_only: bool,
-    timeout: float,
+    runtime_endpoint: str | None,
+    image: str | None,
     kubeconfig: Path | None,
     context: str | None,
 ) -> None:
-    """Check any streaming server, through one of its pods.
+    """Check any streaming server, proxy or container runtime.
 
     The checks run commands in the pod and add lines to its log, so use one made for the purpose.
-    Exits 1 if a check fails, and 2 if none could be run.
+    With --dialect cri they make and remove their own. Exits 1 if a check fails, and 2 if none could
+    be run.
 
     \b
     Examples:
       streamsrv conform --pod sleeper
       streamsrv conform --pod sleeper --only tty --only 'version.*.spdy'
       streamsrv conform --pod sleeper --dialect kubelet --kubeconfig node.yaml --junit out.xml
+      streamsrv conform --dialect cri --runtime-endpoint unix:///run/crio/crio.sock --image busybox
+      streamsrv conform --pod sleeper --baseline known.json
     """
-    checks = _select(only)
-    if list_only:
-        for check in checks:
-            click.echo(f"{check.name:37} {check.level:8} {check.statement}")
-        return
-    if not pod:
-        raise click.UsageError("name a pod with --pod")
-    if not timeout:
-        raise click.UsageError("--timeout must be more than 0")
-    if junit:
-        _write(junit, b"")  # report a bad path before the run, not after it
+    checks = flags.select(CHECKS)
 
-    async def conform() -> int:
-        began = trio.current_time()
+    async def in_pod(on_finding: OnFinding) -> list[Finding]:
         config = load_kubeconfig(kubeconfig, context)
-        name = pod.removeprefix("pod/")
+        name = (pod or "").removeprefix("pod/")
         target = Target(dialect, namespace or config.namespace, name, container or "")
-        findings = await _run(config.endpoint(), target, checks, timeout)
-        seconds = trio.current_time() - began
-        if junit:
-            _write(junit, report.as_junit(findings, seconds))
-        click.echo(report.as_json(findings) if as_json else report.as_text(findings, seconds))
-        return int(any(finding.verdict == "fail" for finding in findings))
+        testbed = await survey_pod(config.endpoint(), target)
+        try:
+            return await run_checks(checks, testbed.bind, flags.timeout, on_finding)
+        finally:
+            with trio.CancelScope(shield=True):
+                if problem := await sweep(testbed):
+                    _warn(problem)
 
-    try:
-        console.run(conform)
-    except StreamError as error:
-        raise _CannotRun(str(error)) from None
+    async def in_runtime(on_finding: OnFinding) -> list[Finding]:
+        async with open_sandbox(socket_path(runtime_endpoint or ""), image or "", _warn) as sandbox:
+            testbed = await survey_sandbox(sandbox)
+            return await run_checks(checks, testbed.bind, flags.timeout, on_finding)
 
-
-def _select(patterns: Sequence[str]) -> list[Check]:
-    names: set[str] = set()
-    for pattern in patterns:
-        if not (found := matching(pattern)):
-            raise click.UsageError(f"no check matches {pattern!r}; see --list")
-        names.update(check.name for check in found)
-    return [check for check in CHECKS if check.name in names or not patterns]
-
-
-def _write(path: Path, data: bytes) -> None:
-    try:
-        path.write_bytes(data)
-    except OSError as error:
-        raise _CannotRun(f"cannot write {path}: {error.strerror}") from None
+    if dialect == "cri":
+        if not (runtime_endpoint and image):
+            raise click.UsageError("--dialect cri needs --runtime-endpoint and --image")
+        if pod or namespace or container:
+            raise click.UsageError("--dialect cri makes its own pod, so leave out --pod, -n and -c")
+    elif runtime_endpoint or image:
+        raise click.UsageError("--runtime-endpoint and --image need --dialect cri")
+    elif not pod:
+        raise click.UsageError("name a pod with --pod")
+    flags.run(len(checks), in_runtime if dialect == "cri" else in_pod)
 
 
-async def _run(
-    endpoint: Endpoint, target: Target, checks: Sequence[Check], timeout: float
-) -> list[Finding]:
-    testbed = await survey(endpoint, target)
-    done = itertools.count(1)
-
-    def show_progress(finding: Finding) -> None:
-        click.echo(report.progress(finding, next(done), len(checks)), err=True)
-
-    try:
-        return await run_checks(testbed, checks, timeout, show_progress)
-    finally:
-        with trio.CancelScope(shield=True):
-            if problem := await sweep(testbed):
-                console.note(f"warning: {problem}")
+def _warn(problem: str) -> None:
+    console.note(f"warning: {problem}")

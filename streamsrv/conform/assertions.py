@@ -4,7 +4,7 @@ _MAX_SHOWN = 100
 
 
 class Failure(Exception):
-    """The server did not do what the check expects."""
+    """The peer did not do what the check expects."""
 
     def __init__(self, expected: str, seen: str) -> None:
         super().__init__(f"expected {expected}; saw {seen}")
@@ -13,7 +13,7 @@ class Failure(Exception):
 
 
 class Skip(Exception):
-    """The server declines a feature that the check needs, or the pod is unsuitable for it."""
+    """The peer declines a feature that the check needs, or the pod is unsuitable for it."""
 
 
 def show(value: object) -> str:

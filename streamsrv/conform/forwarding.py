@@ -16,9 +16,9 @@ _TRIES = 3
 
 async def listen(probe: Probe) -> int:
     """Serve `scripts.SERVICE` on the pod's loopback until the check ends, and return the port."""
-    if probe.testbed.bind is None:
+    if probe.testbed.loopback is None:
         raise Skip("needs busybox in the pod, with an nc that has -e")
-    return await _claim_port(probe, scripts.LISTEN, scripts.SERVICE, probe.testbed.bind)
+    return await _claim_port(probe, scripts.LISTEN, scripts.SERVICE, probe.testbed.loopback)
 
 
 async def closed_port(probe: Probe) -> int:
@@ -115,14 +115,14 @@ class PairDialer:
 
 async def open_dialer(probe: Probe) -> PairDialer:
     protocol = portforward.SPDY_VERSION if probe.transport == "spdy" else portforward.TUNNEL
-    connection = await probe.connect(probe.target.forward_path(), [protocol])
+    connection = await probe.connect(probe.target.forward(), [protocol])
     assert isinstance(connection, TracedSpdy)
     return PairDialer(connection)
 
 
 async def open_channels(probe: Probe, *ports: int, protocol: str = V4) -> list[ForwardedSocket]:
     """Forward by WebSocket channels: one socket to each port, with its greeting already read."""
-    connection = await probe.connect(probe.target.forward_path(*ports), [protocol])
+    connection = await probe.connect(probe.target.forward(*ports), [protocol])
     sockets = [ForwardedSocket(connection, 2 * index, 2 * index + 1) for index in range(len(ports))]
     for forwarded in sockets:
         await forwarded.take(2, "the port's number")

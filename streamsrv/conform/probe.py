@@ -4,7 +4,7 @@ import random
 import secrets
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import trio
@@ -15,16 +15,22 @@ from ..errors import Refused, Unsupported
 from ..limits import MiB
 from ..protocols import portforward
 from ..protocols.remotecommand import V4, V5, Stdio
-from . import scripts
+from ..request import BUILTIN_PREFIX
+from . import hints, scripts
 from .assertions import Failure, Skip, require, show
+from .attempt import BoundBody
+from .check import Body
 from .probedcommand import ProbedCommand
-from .target import Dialect, Target, TargetPod
+from .sandbox import Sandbox
+from .target import Dialect, Location, Operation, Target, TargetPod
 from .trace import Trace
 from .traced import TracedConnection, TracedSpdy, TracedTunnel, TracedWebSocket
 
 OUTPUT = Stdio()
 INPUT = Stdio(stdin=True)
 TERMINAL = Stdio(stdin=True, stderr=False, tty=True)
+
+Destination = Operation | Location | str  # the last is a path at an API server or a kubelet
 
 DECLINED = (400, 403, 404, 405, 426, 501)  # how a server says that it lacks a feature
 _MAX_BODY = 64 * MiB
@@ -45,14 +51,20 @@ class Testbed:
     `survey` makes it and fills it in. After that, checks change it only by taking from `ports`.
     """
 
-    endpoint: Endpoint
+    server: Endpoint | Sandbox  # the second in the `cri` dialect
     target: Target
     pod: TargetPod
     transport: Transport = "spdy"  # one that the survey found to work
     main: MainProcess | None = None  # None unless checks can safely write to its output
-    bind: str | None = None  # the arguments that make the pod's nc listen on loopback only
+    loopback: str | None = None  # the arguments that make the pod's nc listen on loopback only
+    with_terminal: "Testbed | None" = None  # another container, which runs a shell on a terminal
+    has_builtins: bool = False  # streamsrv's built-in commands, and so jobs
+    has_options: bool = False  # exec options and signals, which not every runtime allows
     mark: str = field(default_factory=lambda: secrets.token_hex(8))  # see `scripts.MARK`
     ports: list[int] = field(default_factory=lambda: random.sample(_PORTS, 1000))
+
+    def bind(self, body: Body["Probe"], transport: Transport) -> BoundBody:
+        return lambda nursery, trace: body(Probe(self, transport, nursery, trace))
 
 
 class ProbeResponse(NamedTuple):
@@ -97,9 +109,21 @@ class Probe:
         """A probe on a transport known to work, for commands that are not themselves under test."""
         return Probe(self.testbed, self.testbed.transport, self._nursery, self.trace)
 
-    def need_dialect(self, dialect: Dialect) -> None:
-        if self.target.dialect != dialect:
-            raise Skip(f"only the {dialect} dialect has this")
+    @property
+    def with_terminal(self) -> "Probe":
+        """A probe of the container that has a terminal, if the run has one besides."""
+        testbed = self.testbed.with_terminal or self.testbed
+        return Probe(testbed, self.transport, self._nursery, self.trace)
+
+    @property
+    def sandbox(self) -> Sandbox:
+        if not isinstance(self.testbed.server, Sandbox):
+            raise Skip("only the cri dialect has this")
+        return self.testbed.server
+
+    def need_dialect(self, *dialects: Dialect) -> None:
+        if self.target.dialect not in dialects:
+            raise Skip(f"only the {' or '.join(dialects)} dialect has this")
 
     def shell(self, script: str, *arguments: object) -> list[str]:
         """The argv that runs `script`, marked so that the final sweep finds its processes."""
@@ -115,23 +139,26 @@ class Probe:
         streams: bool = True,
     ) -> ProbedCommand:
         """Start a shell script in the pod. The keyword arguments are those of `start`."""
-        path = self.target.command_path(self.shell(script, *arguments), stdio)
-        return await self.start(path, stdio, offer, streams=streams)
+        operation = self.target.command(self.shell(script, *arguments), stdio)
+        return await self.start(operation, offer, streams=streams)
+
+    async def builtin(self, verb: str, *words: str, stdio: Stdio = OUTPUT) -> ProbedCommand:
+        """Start one of streamsrv's built-in commands, on a transport known to work."""
+        return await self.auxiliary.start(
+            self.target.command([BUILTIN_PREFIX + verb, *words], stdio)
+        )
 
     async def start(
-        self,
-        path: str,
-        stdio: Stdio = OUTPUT,
-        offer: Sequence[str] = (V5, V4),
-        *,
-        streams: bool = True,
+        self, where: Destination, offer: Sequence[str] = (V5, V4), *, streams: bool = True
     ) -> ProbedCommand:
-        """Start the exec or attach at `path`, offering the protocols in `offer`, best first.
+        """Start an exec or attach, offering the protocols in `offer`, best first.
 
-        With `streams` false, no SPDY stream is opened: the check opens them itself.
+        With `streams` false, no SPDY stream is opened: the check opens them itself. What is not
+        given as an `Operation` must ask for stdout and stderr alone.
         """
         requested_at = trio.current_time()
-        command = ProbedCommand(await self.connect(path, offer), stdio, requested_at)
+        stdio = where.stdio if isinstance(where, Operation) else OUTPUT
+        command = ProbedCommand(await self.connect(where, offer), stdio, requested_at)
         if streams and self.transport == "spdy":
             await command.open(*command.expected_streams)
         return command
@@ -149,17 +176,33 @@ class Probe:
         await command.line()
         await command.until(lambda: b"gone" in command.stdout, what, "it still running")
 
-    async def connect(self, path: str, offer: Sequence[str]) -> TracedConnection:
-        """Upgrade a request for `path`. The connection lasts until `drop` or the check's end."""
-        self._trace_request(f"{self.transport} {list(offer)}", path)
+    async def locate(self, where: Destination) -> Location:
+        """In the `cri` dialect, this asks the runtime for a new URL."""
+        if isinstance(where, Location):
+            return where
+        if isinstance(server := self.testbed.server, Endpoint):
+            return Location(server, where if isinstance(where, str) else where.path)
+        if isinstance(where, str):
+            raise Skip("only the apiserver or kubelet dialect has this")
+        if where.stdio.tty:  # as a kubelet does, since CRI forbids the pair
+            where = replace(where, stdio=replace(where.stdio, stderr=False))
+        self.trace.awaiting, self.trace.so_far = "a streaming URL", lambda: "none"
+        return await server.streaming_url(where)
+
+    async def connect(self, where: Destination, offer: Sequence[str]) -> TracedConnection:
+        """Upgrade a request. The connection lasts until `drop` or the check's end."""
+        location = await self.locate(where)
+        self._trace_request(f"{self.transport} {list(offer)}", location.path)
         try:
-            connection = await self._nursery.start(self._run_connection, path, offer)
+            connection = await self._nursery.start(self._run_connection, location, offer)
         except Unsupported as error:
             raise Skip(str(error)) from None
         except Refused as error:
             response = f"HTTP {error.status} {show(str(error))}"
             self.trace.note(self.trace.connections, "<", response)
-            if error.status in DECLINED:
+            if hints.is_upgrade_lost(str(error)):
+                self.trace.hint = hints.UPGRADE_LOST
+            elif error.status in DECLINED:
                 raise Skip(f"the server declines: {response}") from None
             raise Failure("an upgrade, or a refusal that blames the request", response) from None
         assert isinstance(connection, TracedConnection)
@@ -169,10 +212,13 @@ class Probe:
         return connection
 
     async def _run_connection(
-        self, path: str, offer: Sequence[str], task_status: trio.TaskStatus[TracedConnection]
+        self,
+        location: Location,
+        offer: Sequence[str],
+        task_status: trio.TaskStatus[TracedConnection],
     ) -> None:
         """The task that owns a connection's socket and sends its queued output."""
-        async with upgrade(self.testbed.endpoint, path, self.transport, offer) as (link, protocol):
+        async with upgrade(*location, self.transport, offer) as (link, protocol):
             over_websocket = TracedTunnel if protocol == portforward.TUNNEL else TracedWebSocket
             kind = TracedSpdy if self.transport == "spdy" else over_websocket
             connection = kind(link, protocol, self.trace)
@@ -183,18 +229,19 @@ class Probe:
 
     @asynccontextmanager
     async def request(
-        self, method: str, path: str, headers: Headers = ()
+        self, method: str, where: Destination, headers: Headers = ()
     ) -> AsyncIterator[Response]:
         """Send an HTTP request, and leave the body of the response for the caller to read."""
+        endpoint, path = await self.locate(where)
         self._trace_request(method, path)
-        async with request(self.testbed.endpoint, method, path, headers) as response:
+        async with request(endpoint, method, path, headers) as response:
             head = f"HTTP {response.status} {show(dict(response.headers))}"
             self.trace.note(self.trace.connections, "<", head)
             self.trace.awaiting = "the rest of the answer"
             yield response
 
-    async def fetch(self, method: str, path: str, headers: Headers = ()) -> ProbeResponse:
-        async with self.request(method, path, headers) as response:
+    async def fetch(self, method: str, where: Destination, headers: Headers = ()) -> ProbeResponse:
+        async with self.request(method, where, headers) as response:
             return ProbeResponse(response, await response.read(_MAX_BODY))
 
     def _trace_request(self, how: str, path: str) -> None:

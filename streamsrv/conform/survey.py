@@ -1,42 +1,67 @@
-"""Inspecting the pod before the checks, and ending their leftover processes afterwards."""
+"""Inspecting the pod before the checks, and ending what they have left in it afterwards."""
 
+import json
 from dataclasses import replace
 
 from ..client.http import Endpoint
 from ..client.upgrade import Transport
 from ..errors import StreamError
+from ..protocols.status import Exited
 from . import scripts
 from .assertions import expect
 from .attempt import attempt
 from .probe import OUTPUT, MainProcess, Probe, Testbed
-from .target import Target, fetch_pod
+from .sandbox import Sandbox
+from .target import Target, TargetContainer, fetch_pod, scratch_pod
 
 _TRANSPORTS: tuple[Transport, ...] = ("spdy", "websocket")
 _TIMEOUT = 30
 _START_TOLERANCE = 3  # seconds; the start times of the process and container are both rounded
 
 
-async def survey(endpoint: Endpoint, target: Target) -> Testbed:
-    """Find a transport that can run `sh` in the pod, and learn which checks the pod supports."""
+async def survey_pod(endpoint: Endpoint, target: Target) -> Testbed:
+    """Survey a pod that exists, through an API server or a kubelet."""
     pod = await fetch_pod(endpoint, target)
     spec, _ = pod.container(target.container)
-    testbed = Testbed(endpoint, replace(target, container=spec.name), pod)
-    reasons = []
+    return await _survey(Testbed(endpoint, replace(target, container=spec.name), pod))
+
+
+async def survey_sandbox(sandbox: Sandbox) -> Testbed:
+    """Start and survey two containers: one without a terminal, and a shell on one."""
+
+    async def start(*command: str, tty: bool) -> Testbed:
+        container_id = await sandbox.start_container(*command, stdin=True, tty=tty)
+        pod = scratch_pod(sandbox.name, TargetContainer(container_id, stdin=True, tty=tty))
+        target = Target("cri", sandbox.namespace, sandbox.id, container_id)
+        return await _survey(Testbed(sandbox, target, pod))
+
+    testbed = await start("sleep", str(2**31 - 1), tty=False)
+    testbed.with_terminal = await start("sh", tty=True)
+    return testbed
+
+
+async def _survey(testbed: Testbed) -> Testbed:
+    """Find a transport that can run `sh` in the pod, and learn which checks the pod supports."""
+    reasons, hint = [], ""
     for testbed.transport in _TRANSPORTS:
-        tried = await attempt(testbed, _inspect_pod, testbed.transport, _TIMEOUT)
+        tried = await attempt(testbed.bind(_inspect_pod, testbed.transport), _TIMEOUT)
         if tried.verdict == "pass":
+            await attempt(testbed.bind(_find_extensions, testbed.transport), _TIMEOUT)
             return testbed
-        reasons.append(f"over {testbed.transport}, {tried.detail}")
-    raise StreamError(f"cannot run sh in the pod {target.pod}: {'; '.join(reasons)}")
+        reasons.append(f"over {testbed.transport}, {tried.seen or tried.detail}")
+        hint = tried.hint or hint
+    reasons += [f"likely cause: {hint}"] if hint else []
+    name = testbed.pod.metadata.name
+    raise StreamError(f"cannot run sh in the pod {name}: {'; '.join(reasons)}")
 
 
 async def _inspect_pod(probe: Probe) -> None:
     testbed = probe.testbed
-    command = await probe.exec(scripts.SURVEY, probe.target.pod)
+    command = await probe.exec(scripts.SURVEY, testbed.pod.metadata.name)
     await command.wait_for(b"surveyed yes\n")
     lines = command.stdout.decode(errors="replace").splitlines()
     facts = {name: value for name, _, value in (line.partition(" ") for line in lines)}
-    testbed.bind = facts.get("bind")
+    testbed.loopback = facts.get("bind")
     pid, started = facts.get("main", ""), facts.get("started", "")
     # If the main process writes to a file, the checks' lines would corrupt the application's data.
     if pid.isdecimal() and facts.get("output", "").startswith(("pipe:", "/dev/pts/")):
@@ -56,15 +81,29 @@ def _is_only_candidate(testbed: Testbed, started: int) -> bool:
     return bool(alone and since and abs(since.timestamp() - started) <= _START_TOLERANCE)
 
 
+async def _find_extensions(probe: Probe) -> None:
+    """To a server without the built-in commands, each is a program that does not exist."""
+    await (await probe.builtin("jobs")).exits()
+    probe.testbed.has_builtins = True
+    command = await probe.builtin("run", "--workdir=/", "--", "true")
+    probe.testbed.has_options = await command.result() == Exited(0)
+
+
 async def sweep(testbed: Testbed) -> str | None:
-    """End every process that the checks left. Returns why that failed, if it did."""
+    """End every process and remove every job that the checks left. Returns why that failed."""
 
     async def run(probe: Probe) -> None:
         argv = ["sh", "-c", scripts.SWEEP, "sh", testbed.mark]  # unmarked, or it would kill itself
-        command = await probe.start(probe.target.command_path(argv, OUTPUT))
+        command = await probe.start(probe.target.command(argv, OUTPUT))
         expect("processes left:", await command.line(), b"0")
+        if testbed.has_builtins:
+            await (listing := await probe.builtin("jobs", "--json")).exits()
+            for job in json.loads(listing.stdout):
+                if testbed.mark in job["name"]:
+                    await (await probe.builtin("wait", job["name"])).result()
+                    await (await probe.builtin("rm", job["name"])).result()
 
-    tried = await attempt(testbed, run, testbed.transport, _TIMEOUT)
+    tried = await attempt(testbed.bind(run, testbed.transport), _TIMEOUT)
     if tried.verdict == "pass":
         return None
     return f"processes with {scripts.MARK}={testbed.mark} may be left in the pod: {tried.detail}"

@@ -8,6 +8,7 @@ import trio
 from ..client.http import Response
 from ..limits import MiB
 from .assertions import expect, require, show
+from .hints import BUFFERING
 from .probe import DECLINED, Probe, ProbeResponse
 from .taggedoutput import TaggedOutput
 
@@ -15,6 +16,7 @@ _TAIL_LINES = 200  # the whole log may be huge
 
 
 def log_path(probe: Probe, **options: object) -> str:
+    probe.need_dialect("apiserver", "kubelet")
     return probe.target.path("log", [(name, str(value)) for name, value in options.items()])
 
 
@@ -51,7 +53,9 @@ class FollowedLog:
         searched = 0
         while self.log.find(text, searched) < 0:
             searched = max(0, len(self.log) - len(text))
+            self._trace.hint = BUFFERING
             data = await self._response.receive_some()
+            self._trace.hint = ""
             require(data, self._trace.awaiting, "the answer end")
             require(len(self.log) < 64 * MiB, self._trace.awaiting, "64 MiB without it")
             self.log += data
@@ -76,7 +80,9 @@ class TaggedLog(TaggedOutput):
     async def follow(self) -> AsyncIterator[FollowedLog]:
         """Follow the log. The caller must have written the line `old`: this first reads to it."""
         path = log_path(self._probe, follow="true", tailLines=_TAIL_LINES)
+        self._probe.trace.hint = BUFFERING  # nginx holds back the headers too
         async with self._probe.request("GET", path) as response:
+            self._probe.trace.hint = ""
             expect("the status", response.status, 200)
             await (followed := FollowedLog(self._probe, response)).wait_for(self.tag + b"old")
             yield followed

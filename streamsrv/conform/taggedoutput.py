@@ -47,7 +47,7 @@ class TaggedOutput:
             # Some servers close the container's stdin even if the client did not ask for stdin.
             raise Skip("with stdinOnce, an attach may end the main process's input")
         stdio = Stdio(stdin and spec.stdin, stderr=not spec.tty, tty=spec.tty)
-        command = await probe.start(probe.target.command_path(None, stdio), stdio)
+        command = await probe.start(probe.target.command(None, stdio))
         line = f"knock {probe.trace.connections}"
         expected = self.tag + line.encode()
         while expected not in command.stdout:

@@ -1,12 +1,13 @@
 """The pod under test: its URL paths, and its Pod object as the server returns it.
 
-A dialect is a set of routes: the API server's or the kubelet's.
+A dialect is a way to reach a stream: by the API server's routes, by the kubelet's, or by the
+one-time URLs that a runtime hands out over CRI.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime
-from typing import Literal
+from typing import Literal, NamedTuple
 from urllib.parse import quote, urlencode
 
 import msgspec
@@ -16,9 +17,10 @@ from ..errors import NotFound, Refused, StreamError
 from ..limits import MiB
 from ..protocols.remotecommand import Stdio
 
-Dialect = Literal["apiserver", "kubelet"]
+Dialect = Literal["apiserver", "kubelet", "cri"]
 Query = Sequence[tuple[str, str]]
 
+SCRATCH_LABEL = "streamsrv-conform"  # with the value `scratch`, it allows flooding the log
 _MAX_POD_LIST = 64 * MiB
 _STREAM_FLAGS = {
     "apiserver": ("stdin", "stdout", "stderr", "tty"),
@@ -29,7 +31,7 @@ _KUBELET_ROUTES = {"portforward": "portForward", "log": "containerLogs"}
 
 @dataclass(frozen=True)
 class Target:
-    """Names the container under test, and builds the request paths that address it."""
+    """Names the container under test. In the `cri` dialect, `pod` and `container` are ids."""
 
     dialect: Dialect
     namespace: str
@@ -51,18 +53,43 @@ class Target:
             query = [("container", container), *query] if container else query
         return f"{path}?{urlencode(query)}" if query else path
 
-    def command_path(self, argv: Sequence[str] | None, stdio: Stdio) -> str:
-        """The path of an exec or, if `argv` is None, of an attach."""
-        wanted = (stdio.stdin, stdio.stdout, stdio.stderr, stdio.tty)
-        on = "1" if self.dialect == "kubelet" else "true"
-        flags = zip(_STREAM_FLAGS[self.dialect], wanted, strict=True)
-        query = [(flag, on) for flag, is_wanted in flags if is_wanted]
-        query += [("command", word) for word in argv or ()]
-        return self.path("attach" if argv is None else "exec", query)
+    def command(self, argv: Sequence[str] | None, stdio: Stdio) -> "Operation":
+        """An exec or, if `argv` is None, an attach."""
+        return Operation(self, "attach" if argv is None else "exec", argv or (), stdio)
 
-    def forward_path(self, *ports: object) -> str:
-        name = "port" if self.dialect == "kubelet" else "ports"
-        return self.path("portforward", [(name, str(port)) for port in ports])
+    def forward(self, *ports: int | str) -> "Operation":
+        return Operation(self, "portforward", ports=ports)
+
+
+@dataclass(frozen=True)
+class Operation:
+    """An exec, attach or port-forward to ask for. It can be asked for any number of times."""
+
+    target: Target
+    verb: Literal["exec", "attach", "portforward"]
+    argv: Sequence[str] = ()
+    stdio: Stdio = Stdio()  # noqa: RUF009
+    ports: Sequence[int | str] = ()
+
+    @property
+    def path(self) -> str:
+        """Its path at an API server or a kubelet."""
+        dialect, stdio = self.target.dialect, self.stdio
+        if self.verb == "portforward":
+            name = "port" if dialect == "kubelet" else "ports"
+            return self.target.path(self.verb, [(name, str(port)) for port in self.ports])
+        wanted = (stdio.stdin, stdio.stdout, stdio.stderr, stdio.tty)
+        on = "1" if dialect == "kubelet" else "true"
+        flags = zip(_STREAM_FLAGS[dialect], wanted, strict=True)
+        query = [(flag, on) for flag, is_wanted in flags if is_wanted]
+        return self.target.path(self.verb, query + [("command", word) for word in self.argv])
+
+
+class Location(NamedTuple):
+    """A URL, with the credentials for its server."""
+
+    endpoint: Endpoint
+    path: str
 
 
 def _path(*segments: str) -> str:
@@ -134,6 +161,12 @@ class TargetPod(msgspec.Struct):
             raise NotFound(f"pod {self.metadata.name} has no container {name!r}; it has: {names}")
         statuses = (s for s in self.status.container_statuses if s.name == spec.name)
         return spec, next(statuses, TargetContainerStatus(spec.name))
+
+
+def scratch_pod(name: str, container: TargetContainer) -> TargetPod:
+    """Describe a pod that the suite has made for itself."""
+    metadata = _TargetMetadata(name, labels={SCRATCH_LABEL: "scratch"})
+    return TargetPod(metadata, _TargetSpec([container]))
 
 
 class _KubeletPodList(msgspec.Struct):

@@ -16,13 +16,15 @@ _MAX_WIDTH = 160
 class Trace:
     """The last frames of one attempt, on all its connections. `attempt` owns it.
 
-    Before code waits for the server, it sets `awaiting` to what it expects, and `so_far` to a
+    Before code waits for the peer, it sets `awaiting` to what it expects, and `so_far` to a
     function that describes what has arrived. If the check times out, these become its failure.
+    While a failure would have one likely cause, `hint` names it.
     """
 
     def __init__(self) -> None:
         self.awaiting = "the check to end"
         self.so_far: Callable[[], str] = str
+        self.hint = ""
         self.connections = 0  # how many were opened, which is also the number of the latest
         self._entries: deque[tuple[int, str, Frame | str]] = deque(maxlen=_MAX_ENTRIES)
 

@@ -1,4 +1,4 @@
-"""SPDY and WebSocket client connections that expose every frame to a check.
+"""SPDY and WebSocket connections that expose every frame to a check.
 
 The connections in `transport` cannot serve here: they hide what the checks examine, such as the
 order of frames, and they never send a malformed one.
@@ -14,6 +14,7 @@ import trio
 
 from ..limits import MiB
 from ..protocols import channels, spdy, websocket
+from ..protocols.remotecommand import V5
 from ..tasks import STREAM_GONE
 from ..transport.link import Link, Outbox
 from .assertions import Failure, require, show
@@ -21,24 +22,26 @@ from .trace import Frame, Trace, describe
 
 _FRAME_SIZE = 32 * 1024  # the most that client-go puts in one frame
 _MAX_RECEIVED = 128 * MiB
+_MAY_HAVE_FIN = spdy.Data | spdy.SynStream | spdy.SynReply | spdy.Headers
 
 
 class TracedConnection(ABC):
     """A connection that keeps what it receives, and notes every frame in the check's trace.
 
-    A task of the `Probe` owns the socket and sends queued output, so writes never block. Reads
-    happen only in `read` and the methods that call it: a check that calls none is a stalled client.
+    A task of a `Probe` or `Trial` owns the socket and sends queued output, so writes never block.
+    Reads happen only in `read` and the methods that call it: a check that calls none has stalled.
     A `number` is a SPDY stream id or a WebSocket channel number.
     """
 
-    def __init__(self, link: Link, protocol: str, trace: Trace) -> None:
+    def __init__(self, link: Link, protocol: str, trace: Trace, *, client: bool = True) -> None:
         self.protocol = protocol
+        self._client = client
         self.outbox = Outbox(link)
         self.lifetime = trio.CancelScope()  # cancelling it closes the socket
         self.frames: list[Frame] = []  # received
         self.data: defaultdict[int, bytearray] = defaultdict(bytearray)  # by stream or channel
         self.names: dict[int, str] = {}  # for reports
-        self.ended: set[int] = set()  # the streams that the server has closed or reset
+        self.ended: set[int] = set()  # the streams that the peer has closed or reset
         self.close_frame: spdy.GoAway | websocket.Close | None = None
         self.closed = False  # the socket has reached EOF or failed
         self._link = link
@@ -48,7 +51,7 @@ class TracedConnection(ABC):
 
     @property
     def is_over(self) -> bool:
-        """Whether the server has ended the connection. Stock clients stop at a close frame."""
+        """Whether the peer has ended the connection. Stock clients stop at a close frame."""
         return self.closed or self.close_frame is not None
 
     def write(self, data: bytes, what: Frame | str) -> None:
@@ -110,6 +113,10 @@ class TracedConnection(ABC):
         self._trace.note(self._number, "<", frame)
 
     @abstractmethod
+    def encode(self, number: int, data: bytes) -> bytes:
+        """The bytes of one frame or message, for a check that sends them in its own way."""
+
+    @abstractmethod
     def send_whole(self, number: int, data: bytes) -> None:
         """Send `data` in one frame or message."""
 
@@ -129,10 +136,10 @@ class TracedConnection(ABC):
 
 
 class TracedSpdy(TracedConnection):
-    """SPDY/3.1. It answers the server's pings as it reads them."""
+    """SPDY/3.1. It answers pings as it reads them, and as a server it accepts every stream."""
 
-    def __init__(self, link: Link, protocol: str, trace: Trace) -> None:
-        super().__init__(link, protocol, trace)
+    def __init__(self, link: Link, protocol: str, trace: Trace, *, client: bool = True) -> None:
+        super().__init__(link, protocol, trace, client=client)
         self.encoder = spdy.Encoder()
         self.next_id = 1
         self.accepted: set[int] = set()
@@ -159,6 +166,9 @@ class TracedSpdy(TracedConnection):
         require(number in self.accepted, f"a SYN_REPLY for {self.names[number]}", "RST_STREAM")
         return number
 
+    def encode(self, number: int, data: bytes) -> bytes:
+        return spdy.encode_data(number, data)
+
     def send_whole(self, number: int, data: bytes) -> None:
         self.send_frame(spdy.Data(number, data))
 
@@ -171,7 +181,7 @@ class TracedSpdy(TracedConnection):
         self.send_frame(spdy.RstStream(number))
 
     def ping(self) -> None:
-        self.send_frame(spdy.Ping(2 * self._pings + 1))
+        self.send_frame(spdy.Ping(2 * self._pings + (1 if self._client else 2)))
         self._pings += 1
 
     def send_close(self) -> None:
@@ -189,16 +199,19 @@ class TracedSpdy(TracedConnection):
                 case spdy.Data(number, piece):
                     if number not in self.ended:
                         self.data[number] += piece
+                case spdy.SynStream(number, headers) if not self._client:
+                    self.names[number] = headers.get("streamtype", "untyped")
+                    self.send_frame(spdy.SynReply(number))
                 case spdy.SynReply(number):
                     self.accepted.add(number)
                 case spdy.RstStream(number):
                     self.reset.add(number)
                     self.ended.add(number)
-                case spdy.Ping(number) if number % 2 == 0:
+                case spdy.Ping(number) if number % 2 != self._client:
                     self.send_frame(frame)
                 case spdy.GoAway():
                     self.close_frame = frame
-            if isinstance(frame, spdy.Data | spdy.SynReply | spdy.Headers) and frame.fin:
+            if isinstance(frame, _MAY_HAVE_FIN) and frame.fin:
                 self.ended.add(frame.stream_id)
 
 
@@ -232,11 +245,11 @@ class TracedTunnel(TracedSpdy):
 class TracedWebSocket(TracedConnection):
     """A WebSocket whose messages each start with a channel number. It answers pings it reads."""
 
-    def __init__(self, link: Link, protocol: str, trace: Trace) -> None:
-        super().__init__(link, protocol, trace)
-        self.framing = channels.Framing(base64="base64" in protocol)
+    def __init__(self, link: Link, protocol: str, trace: Trace, *, client: bool = True) -> None:
+        super().__init__(link, protocol, trace, client=client)
+        self.framing = channels.Framing("base64" in protocol, protocol == V5 and not client)
         self.messages: list[websocket.Fragment] = []  # reassembled from their fragments
-        self._codec = websocket.Codec(client=True)
+        self._codec = websocket.Codec(client=client)
         self._decoder = channels.Decoder(self.framing)
         self._fragments: list[bytes] = []
 
@@ -250,6 +263,10 @@ class TracedWebSocket(TracedConnection):
 
     def send_control(self, event: websocket.Ping | websocket.Pong | websocket.Close) -> None:
         self.write(self._codec.control(event), event)
+
+    def encode(self, number: int, data: bytes) -> bytes:
+        parts = channels.encode(self.framing, number, data)
+        return self._codec.message(*parts, text=self.framing.base64)
 
     def send_whole(self, number: int, data: bytes) -> None:
         message = b"".join(channels.encode(self.framing, number, data))
@@ -283,5 +300,8 @@ class TracedWebSocket(TracedConnection):
         self._fragments.clear()
         self._keep(message)
         self.messages.append(message)
-        if isinstance(event := self._decoder.receive(message.data, True), channels.ChannelData):
-            self.data[event.channel] += event.data
+        match self._decoder.receive(message.data, True):
+            case channels.ChannelData(number, data):
+                self.data[number] += data
+            case channels.ChannelClosed(number):
+                self.ended.add(number)

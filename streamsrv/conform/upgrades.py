@@ -5,22 +5,23 @@ from collections.abc import Sequence
 from ..client.http import Headers
 from ..protocols import spdy
 from ..protocols.remotecommand import V4
-from .probe import OUTPUT, Probe, ProbeResponse
+from .probe import OUTPUT, Destination, Probe, ProbeResponse
+from .target import Operation
 
 # The example in RFC 6455 section 1.3
 SAMPLE_KEY = "dGhlIHNhbXBsZSBub25jZQ=="
 SAMPLE_ACCEPT = "s3pPLMBiTxaQ9kYGzzhZRbK+xOo="
 
 
-def noop_path(probe: Probe) -> str:
-    """The path of an exec that does nothing."""
-    return probe.target.command_path(["true"], OUTPUT)
+def noop(probe: Probe) -> Operation:
+    """An exec that does nothing."""
+    return probe.target.command(["true"], OUTPUT)
 
 
 async def request_upgrade(
     probe: Probe,
     *offers: str,
-    path: str = "",
+    where: Destination | None = None,
     method: str = "",
     changes: Headers = (),
     needs: Sequence[str] = (V4,),
@@ -31,7 +32,7 @@ async def request_upgrade(
     If it does not, its refusal of the unusual request would prove nothing.
     """
     for protocol in needs:
-        (await probe.connect(noop_path(probe), [protocol])).drop()
+        (await probe.connect(noop(probe), [protocol])).drop()
     if probe.transport == "spdy":
         usual_method, offer_header = "POST", spdy.VERSION_HEADER
         headers = {"Upgrade": spdy.UPGRADE}
@@ -41,7 +42,7 @@ async def request_upgrade(
         headers["Sec-WebSocket-Key"] = SAMPLE_KEY
     headers |= {"Connection": "Upgrade", **dict(changes)}
     lines = [*headers.items(), *((offer_header, offer) for offer in offers)]
-    return await probe.fetch(method or usual_method, path or noop_path(probe), lines)
+    return await probe.fetch(method or usual_method, where or noop(probe), lines)
 
 
 def chosen(response: ProbeResponse) -> str:

@@ -1,22 +1,17 @@
-"""All the checks. Each module holds one family, and collects it in a `Family` named `check`."""
+"""All the checks of a server. Each module collects one family in a `Family` named `check`."""
 
 from collections.abc import Sequence
-from fnmatch import fnmatchcase
 from importlib import import_module
 
 from ..check import Check
+from ..probe import Probe
 
 # In the order in which they run. `flood` is last, as it rotates away the log that `logs` reads.
 _MODULES = """
-    versions handshake requests spdy websocket stdin output exits tty lifetime
-    attach forward channels logs flood
+    versions handshake requests pods spdy websocket stdin output exits tty process lifetime
+    attach forward channels logs cri jobs options resumable flood
 """
 
-CHECKS: Sequence[Check] = [
+CHECKS: Sequence[Check[Probe]] = [
     check for name in _MODULES.split() for check in import_module(f".{name}", __name__).check.checks
 ]
-
-
-def matching(pattern: str) -> list[Check]:
-    """The checks that a glob (`*.eof`) or a prefix that ends before a dot (`tty`) selects."""
-    return [c for c in CHECKS if fnmatchcase(c.name, pattern) or c.name.startswith(f"{pattern}.")]

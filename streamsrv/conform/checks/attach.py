@@ -6,7 +6,7 @@ from ..probe import Probe
 from ..probedcommand import ProbedCommand
 from ..taggedoutput import TaggedOutput
 
-check = Family("attach", exclusive=True)
+check = Family[Probe]("attach", exclusive=True)
 
 
 async def _wait_for_line(command: ProbedCommand, tagged: TaggedOutput, line: str) -> None:
@@ -19,7 +19,7 @@ def _need_idle_terminal(tagged: TaggedOutput) -> None:
         raise Skip("needs a container that runs a bare sh, with stdin and tty")
 
 
-@check(REQUIRED)
+@check(REQUIRED, "io.ContainerIO.Attach")
 async def output(probe: Probe) -> None:
     """An attached client gets what the container writes from then on, in order."""
     tagged = TaggedOutput(probe)
@@ -38,7 +38,7 @@ async def output_only(probe: Probe) -> None:
     await tagged.attach(stdin=False)
 
 
-@check(REQUIRED)
+@check(REQUIRED, "io.ContainerIO.Attach")
 async def stderr(probe: Probe) -> None:
     """Without a terminal, the container's stderr arrives on a stream of its own."""
     tagged = TaggedOutput(probe)
@@ -53,7 +53,7 @@ async def stderr(probe: Probe) -> None:
     expect("stderr", tagged.lines(command.stderr), [b"complaint"])
 
 
-@check(REQUIRED)
+@check(REQUIRED, "io.ContainerIO.Attach")
 async def no_replay(probe: Probe) -> None:
     """What the container wrote before the attach is not sent again."""
     tagged = TaggedOutput(probe)
@@ -64,7 +64,7 @@ async def no_replay(probe: Probe) -> None:
     require(b"earlier" not in lines, "only new lines", show(lines))
 
 
-@check(REQUIRED)
+@check(REQUIRED, "io.ContainerIO.Attach")
 async def two_clients(probe: Probe) -> None:
     """Two attached clients each get all the output."""
     tagged = TaggedOutput(probe)
@@ -74,7 +74,7 @@ async def two_clients(probe: Probe) -> None:
         await _wait_for_line(command, tagged, "for both")
 
 
-@check(REQUIRED)
+@check(REQUIRED, "io.ContainerIO.Attach")
 async def detach(probe: Probe) -> None:
     """When one client is killed, the container runs on and another stays attached."""
     tagged = TaggedOutput(probe)
@@ -85,10 +85,10 @@ async def detach(probe: Probe) -> None:
     await _wait_for_line(staying, tagged, "still here")
 
 
-@check(REQUIRED)
+@check(REQUIRED, "io.ContainerIO.Attach")
 async def input_(probe: Probe) -> None:
     """What an attached client types reaches the container's terminal."""
-    tagged = TaggedOutput(probe)
+    tagged = TaggedOutput(probe := probe.with_terminal)
     _need_idle_terminal(tagged)
     command = await tagged.attach()
     word = tagged.tag[-9:-1][::-1]
@@ -100,10 +100,10 @@ async def input_(probe: Probe) -> None:
     await command.until(lambda: b"\b" in command.stdout.partition(word)[2], "it rubbed out")
 
 
-@check(REQUIRED)
+@check(REQUIRED, "server.criService.attachContainer")
 async def resize(probe: Probe) -> None:
     """An attached client's terminal size reaches the container's terminal."""
-    tagged = TaggedOutput(probe)
+    tagged = TaggedOutput(probe := probe.with_terminal)
     _need_idle_terminal(tagged)
     command = await tagged.attach()
     script = """

@@ -12,18 +12,18 @@ from ..probe import Probe
 from ..traced import TracedWebSocket
 from ..upgrades import chosen, request_upgrade
 
-check = Family("channels", WEBSOCKET)
+check = Family[Probe]("channels", WEBSOCKET)
 
 
 async def _to_closed_port(probe: Probe) -> tuple[TracedWebSocket, int]:
     """Forward to a port with no listener. Skips the check if the server lacks this protocol."""
     port = await closed_port(probe)
-    connection = await probe.connect(probe.target.forward_path(port), [V4])
+    connection = await probe.connect(probe.target.forward(port), [V4])
     assert isinstance(connection, TracedWebSocket)
     return connection, port
 
 
-@check(REQUIRED)
+@check(REQUIRED, "portforward.handleWebSocketStreams")
 async def port_prefix(probe: Probe) -> None:
     """The first message on the data and the error channel is the port alone, little-endian."""
     connection, port = await _to_closed_port(probe)
@@ -32,32 +32,34 @@ async def port_prefix(probe: Probe) -> None:
     expect("the first messages", [message.data for message in connection.messages[:2]], expected)
 
 
-@check(REQUIRED)
+@check(REQUIRED, "portforward.handleWebSocketStreams")
 async def never_v5(probe: Probe) -> None:
     """Offered v5 and v4, as by stock clients, the server chooses v4 for a port-forward."""
     _, port = await _to_closed_port(probe)
-    path = probe.target.forward_path(port)
-    response = await request_upgrade(probe, f"{V5},{V4}", path=path, needs=())
+    response = await request_upgrade(
+        probe, f"{V5},{V4}", where=probe.target.forward(port), needs=()
+    )
     expect("the protocol", chosen(response), V4)
 
 
-@check(REQUIRED)
+@check(REQUIRED, "portforward.NewV4Options")
 async def bad_port(probe: Probe) -> None:
     """A port that is 0, above 65535 or not a number gets a 400."""
+    probe.need_dialect("apiserver", "kubelet")
     await _to_closed_port(probe)
     for port in (0, 65536, "http"):
-        path = probe.target.forward_path(port)
-        (await request_upgrade(probe, V4, path=path, needs=())).expect_status(400)
+        forward = probe.target.forward(port)
+        (await request_upgrade(probe, V4, where=forward, needs=())).expect_status(400)
 
 
-@check(REQUIRED)
+@check(REQUIRED, "portforward.websocketStreamHandler.portForward")
 async def refusal(probe: Probe) -> None:
     """A connection that the pod refuses is reported on the port's error channel."""
     connection, _ = await _to_closed_port(probe)
     await connection.until(lambda: len(connection.data[1]) > 2, "text on channel 1")
 
 
-@check(REQUIRED)
+@check(REQUIRED, "portforward.handleWebSocketStreams")
 async def several_ports(probe: Probe) -> None:
     """The port at index i in the list has its own connection on channel 2i."""
     first, second = await open_channels(probe, await listen(probe), await listen(probe))
@@ -65,14 +67,14 @@ async def several_ports(probe: Probe) -> None:
     await first.echoes(b"first")
 
 
-@check(REQUIRED)
+@check(REQUIRED, "portforward.websocketStreamHandler.portForward")
 async def bulk(probe: Probe) -> None:
     """2 MiB flow both ways at once, intact."""
     (forwarded,) = await open_channels(probe, await listen(probe))
     await forwarded.echoes(random.Random(0).randbytes(2 * MiB))
 
 
-@check(REQUIRED)
+@check(REQUIRED, "portforward.websocketStreamHandler.run")
 async def pod_closes(probe: Probe) -> None:
     """When the last port's connection ends, its data is delivered and the WebSocket is closed."""
     (forwarded,) = await open_channels(probe, await listen(probe))

@@ -10,7 +10,7 @@ from ..check import REQUIRED, ROBUST, SPDY, Family
 from ..probe import OUTPUT, Probe
 from ..probedcommand import ProbedCommand
 
-check = Family("exit")
+check = Family[Probe]("exit")
 
 
 async def _status(probe: Probe, script: str) -> Any:
@@ -23,21 +23,28 @@ async def _before_v4(probe: Probe, script: str) -> ProbedCommand:
     return await probe.exec(script, offer=[V3 if probe.transport == "spdy" else V1])
 
 
+async def _expect_shell_code(probe: Probe, program: str, code: int) -> None:
+    await (command := await probe.start(probe.target.command([program], OUTPUT))).result()
+    causes = json.loads(command.error).get("details", {}).get("causes", [])
+    codes = [cause.get("message") for cause in causes if cause.get("reason") == "ExitCode"]
+    expect("the ExitCode causes", codes, [str(code)])
+
+
 async def _expect_start_failure(probe: Probe, program: str) -> None:
-    command = await probe.start(probe.target.command_path([program], OUTPUT))
+    command = await probe.start(probe.target.command([program], OUTPUT))
     result = await command.result()
     require(result != Exited(0), "a failure", "success")
     named = program.encode() in command.error + command.stderr + command.stdout
     require(named, f"a failure that names {program}", command.connection.summary())
 
 
-@check(REQUIRED)
+@check(REQUIRED, "remotecommand.errorDecoderV4.decode")
 async def success(probe: Probe) -> None:
     """From v4 on, exit 0 is reported as a Status of Success, even after output on stderr."""
     expect("the status", (await _status(probe, "echo warning >&2"))["status"], "Success")
 
 
-@check(REQUIRED)
+@check(REQUIRED, "remotecommand.errorDecoderV4.decode")
 async def code(probe: Probe) -> None:
     """Any other exit code is a NonZeroExitCode Failure, with the code in its first cause."""
     status = await _status(probe, "exit 42")
@@ -47,7 +54,7 @@ async def code(probe: Probe) -> None:
     expect("the first cause", (cause["reason"], cause["message"]), ("ExitCode", "42"))
 
 
-@check(REQUIRED)
+@check(REQUIRED, "remotecommand.errorDecoderV4.decode")
 async def highest_code(probe: Probe) -> None:
     """255 is an exit code like any other, not -1 or a failure of the server."""
     await (await probe.exec("exit 255")).exits(255)
@@ -60,31 +67,43 @@ async def signal(probe: Probe) -> None:
 
 
 # When two commands of one container fail to start at once, containerd can give both one message.
-@check(REQUIRED, exclusive=True)
+@check(REQUIRED, "remotecommand.ServeExec", exclusive=True)
 async def missing_program(probe: Probe) -> None:
     """A program that does not exist is a failure that names it."""
     await _expect_start_failure(probe, "streamsrv-conform-no-such-program")
 
 
-@check(REQUIRED, exclusive=True)
+@check(REQUIRED, "remotecommand.ServeExec", exclusive=True)
 async def not_executable(probe: Probe) -> None:
     """A file that exists but cannot be run is a failure that names it."""
     await _expect_start_failure(probe, "/proc/version")
 
 
-@check(REQUIRED)
+@check(ROBUST, over=SPDY, exclusive=True)
+async def missing_program_code(probe: Probe) -> None:
+    """A missing program's Status holds the code 127: without one, the Python client raises."""
+    await _expect_shell_code(probe, "streamsrv-conform-no-such-program", 127)
+
+
+@check(ROBUST, over=SPDY, exclusive=True)
+async def not_executable_code(probe: Probe) -> None:
+    """The Status for a file that cannot be run holds the code 126, as a shell would give."""
+    await _expect_shell_code(probe, "/proc/version", 126)
+
+
+@check(REQUIRED, "server.criService.execInternal")
 async def after_outputs_closed(probe: Probe) -> None:
     """The result waits for the exit of a command that has closed its stdout and stderr."""
     await (await probe.exec("exec >&- 2>&-; sleep 1; exit 6")).exits(6)
 
 
-@check(REQUIRED)
+@check(REQUIRED, "remotecommand.watchErrorStream")
 async def old_success(probe: Probe) -> None:
     """Before v4, success leaves the error stream empty: any text there is a failure."""
     await (await _before_v4(probe, "echo fine")).exits(stdout=b"fine\n")
 
 
-@check(REQUIRED)
+@check(REQUIRED, "remotecommand.errorDecoderV2.decode")
 async def old_failure(probe: Probe) -> None:
     """Before v4, a failure is plain text for the user, not a Status."""
     result = await (await _before_v4(probe, "exit 42")).result()

@@ -8,15 +8,14 @@ from ..check import ROBUST, SPDY, Family
 from ..probe import Probe
 from ..taggedlog import write_log
 from ..taggedoutput import TaggedOutput
+from ..target import SCRATCH_LABEL
 
-check = Family("flood", SPDY, exclusive=True)
-
-_LABEL = "streamsrv-conform"
+check = Family[Probe]("flood", SPDY, exclusive=True)
 
 
 def _need_scratch_pod(probe: Probe) -> None:
-    if probe.testbed.pod.metadata.labels.get(_LABEL) != "scratch":
-        raise Skip(f"floods the log, so it needs the pod label {_LABEL}=scratch")
+    if probe.testbed.pod.metadata.labels.get(SCRATCH_LABEL) != "scratch":
+        raise Skip(f"floods the log, so it needs the pod label {SCRATCH_LABEL}=scratch")
 
 
 @check(ROBUST, waits=12)

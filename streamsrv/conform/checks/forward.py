@@ -12,7 +12,7 @@ from ..forwarding import ForwardedSocket, PairDialer, closed_port, listen, open_
 from ..probe import Probe
 from ..traced import TracedTunnel
 
-check = Family("forward")
+check = Family[Probe]("forward")
 
 _PAUSE = 20
 
@@ -52,13 +52,16 @@ async def _expect_reset(probe: Probe, **changes: str) -> None:
     await dialer.dial(port)
 
 
-@check(REQUIRED)
+@check(REQUIRED, "portforward.PortForwarder.handleConnection")
 async def bulk(probe: Probe) -> None:
     """4 MiB flow both ways at once, intact."""
     await (await _dial(probe)).echoes(random.Random(0).randbytes(4 * MiB))
 
 
-@check(REQUIRED)
+@check(
+    REQUIRED,
+    "portforward.httpStreamHandler.portForward; portforward.PortForwarder.handleConnection",
+)
 async def pod_closes(probe: Probe) -> None:
     """When the pod closes, all its data arrives and both streams end, with no error."""
     forwarded = await _dial(probe)
@@ -77,7 +80,7 @@ async def half_close(probe: Probe) -> None:
     expect("the answer", await forwarded.line("the answer to a request ended by FIN"), b"5")
 
 
-@check(REQUIRED)
+@check(REQUIRED, "portforward.PortForwarder.handleConnection")
 async def reset(probe: Probe) -> None:
     """RST_STREAM closes the socket in the pod."""
     dialer, port = await _service(probe)
@@ -87,7 +90,7 @@ async def reset(probe: Probe) -> None:
     await probe.await_end("the process behind the socket to end", forwarded.pid)
 
 
-@check(REQUIRED)
+@check(REQUIRED, "portforward.handleHTTPStreams")
 async def client_leaves(probe: Probe) -> None:
     """A client that is killed has its sockets in the pod closed."""
     forwarded = await _dial(probe)
@@ -96,7 +99,7 @@ async def client_leaves(probe: Probe) -> None:
     await probe.await_end("the process behind the socket to end", forwarded.pid)
 
 
-@check(REQUIRED)
+@check(REQUIRED, "portforward.httpStreamHandler.run")
 async def paired_by_request_id(probe: Probe) -> None:
     """Streams are paired by their request id, in whatever order they are opened."""
     dialer, port = await _service(probe)
@@ -109,7 +112,7 @@ async def paired_by_request_id(probe: Probe) -> None:
     await one.echoes(b"one")
 
 
-@check(REQUIRED)
+@check(REQUIRED, "portforward.httpStreamHandler.requestID")
 async def no_request_id(probe: Probe) -> None:
     """Without request ids, a data stream belongs to the error stream just before it."""
     dialer, port = await _service(probe)
@@ -118,7 +121,7 @@ async def no_request_id(probe: Probe) -> None:
     await (await dialer.pair(error, data)).read_greeting()
 
 
-@check(REQUIRED)
+@check(REQUIRED, "portforward.httpStreamHandler.portForward")
 async def two_ports(probe: Probe) -> None:
     """Each pair goes to the port that it names."""
     dialer, port = await _service(probe)
@@ -127,7 +130,7 @@ async def two_ports(probe: Probe) -> None:
     await forwarded.echoes(b"undisturbed")
 
 
-@check(REQUIRED)
+@check(REQUIRED, "portforward.PortForwarder.waitForConnection")
 async def one_after_another(probe: Probe) -> None:
     """A tunnel outlives its connections: 30 in a row all work."""
     dialer, port = await _service(probe)
@@ -138,19 +141,19 @@ async def one_after_another(probe: Probe) -> None:
         dialer.connection.send_eof(forwarded.number)
 
 
-@check(REQUIRED)
+@check(REQUIRED, "portforward.httpStreamReceived")
 async def bad_port(probe: Probe) -> None:
     """A stream for a port above 65535 is reset, and the tunnel stays up."""
     await _expect_reset(probe, port="70000")
 
 
-@check(REQUIRED)
+@check(REQUIRED, "portforward.httpStreamReceived")
 async def bad_stream_type(probe: Probe) -> None:
     """A stream that is for neither data nor errors is reset, and the tunnel stays up."""
     await _expect_reset(probe, streamtype="novelty")
 
 
-@check(REQUIRED)
+@check(ROBUST)
 async def repeated_stream(probe: Probe) -> None:
     """A second error stream for one request is reset or causes an error; it is not used."""
     dialer = await open_dialer(probe)
@@ -160,7 +163,7 @@ async def repeated_stream(probe: Probe) -> None:
     await connection.until(lambda: error or second in connection.ended, "an error, or RST_STREAM")
 
 
-@check(REQUIRED, waits=CREATION_TIMEOUT)
+@check(ROBUST, waits=CREATION_TIMEOUT)
 async def incomplete_pair(probe: Probe) -> None:
     """The server gives up on a pair whose data stream is never opened."""
     dialer = await open_dialer(probe)
@@ -169,7 +172,7 @@ async def incomplete_pair(probe: Probe) -> None:
     await dialer.connection.until(lambda: error or number in ended, "the pair to be given up")
 
 
-@check(REQUIRED)
+@check(REQUIRED, "portforward.httpStreamHandler.portForward")
 async def after_refusal(probe: Probe) -> None:
     """A connection that the pod refuses has both streams ended, and the next one works."""
     dialer, port = await _service(probe)
@@ -215,7 +218,7 @@ async def paused_upload(probe: Probe) -> None:
     expect("the digest", digest[:32], hashlib.md5(data).hexdigest().encode())
 
 
-@check(REQUIRED, over=WEBSOCKET)
+@check(REQUIRED, "portforward.TunnelingConnection.Read", over=WEBSOCKET)
 async def tunnel_boundaries(probe: Probe) -> None:
     """In a WebSocket tunnel, a SPDY frame may span messages, and a message may be empty."""
     dialer, port = await _service(probe)

@@ -8,11 +8,12 @@ from ...limits import MiB
 from ...protocols import websocket
 from ...protocols.remotecommand import V4, V5, Stdio
 from ..assertions import Skip, expect, require
-from ..check import MAY_HANG, ROBUST, WEBSOCKET, Family
+from ..check import MAY_HANG, OVER_A_MINUTE, ROBUST, WEBSOCKET, Family
+from ..hints import IDLE_TIMEOUT
 from ..probe import INPUT, OUTPUT, TERMINAL, Probe
 from ..probedcommand import ProbedCommand
 
-check = Family("lifetime")
+check = Family[Probe]("lifetime")
 
 _WITH_CHILD = "echo $$; sh -c 'echo $$; exec sleep 200'; true"
 _PROXY_IDLE_TIMEOUT = 20  # seconds after which a strict proxy drops an idle connection
@@ -77,6 +78,49 @@ async def last_input(probe: Probe) -> None:
     expect("the count of bytes", await reader.line(), b"100000")
 
 
+async def _expect_no_eof(probe: Probe, last_bytes: bytes) -> None:
+    """Send some input and these raw bytes to a command that commits at EOF, and cut the link."""
+    witness = await probe.auxiliary.exec("echo $$; read -r _", stdio=INPUT)
+    script = "echo $$; cat && echo committed >&3"
+    command = await _share_stdout(probe, await witness.pid(), script, offer=(V5, V4))
+    await command.line()
+    pid = await command.pid()
+    command.send(b"half")
+    await command.wait_for(b"half")
+    command.connection.write(last_bytes, "the start of a frame")
+    await command.connection.outbox.drain()
+    command.connection.drop()
+    await probe.await_end("the command to end", pid)
+    witness.send(b"\n")
+    await witness.exits()
+    require(b"committed" not in witness.stdout, "a signal", "EOF, as if the input were whole")
+
+
+@check(ROBUST, waits=MAY_HANG)
+async def cut_input(probe: Probe) -> None:
+    """A link that is lost during an upload is not EOF, which would commit half a file."""
+    await _expect_no_eof(probe, b"")
+
+
+@check(ROBUST, waits=MAY_HANG)
+async def cut_in_a_frame(probe: Probe) -> None:
+    """A frame that breaks off when the link is lost is not EOF either."""
+    await _expect_no_eof(probe, b"\x82\xfe" if probe.transport == "websocket" else b"\0\0")
+
+
+@check(ROBUST, waits=OVER_A_MINUTE)
+async def idle(probe: Probe) -> None:
+    """A session in which neither side has any data for over a minute stays up."""
+    command = await probe.exec('echo up; read -r word; echo "$word"', stdio=INPUT)
+    await command.line()
+    began, probe.trace.hint = trio.current_time(), IDLE_TIMEOUT
+    await command.connection.read_for(OVER_A_MINUTE)
+    lasted = trio.current_time() - began
+    require(not command.finished, "the session to stay up", f"it end after {lasted:.0f} s")
+    command.send(b"awake\n")
+    await command.exits(stdout=b"up\nawake\n")
+
+
 @check(ROBUST, waits=2 * _PROXY_IDLE_TIMEOUT)
 async def keep_alive(probe: Probe) -> None:
     """The server pings a silent session, so that proxies do not drop its connection as idle."""
@@ -88,6 +132,7 @@ async def keep_alive(probe: Probe) -> None:
         with trio.move_on_after(_PROXY_IDLE_TIMEOUT):
             while len(connection.frames) == before and not connection.is_over:
                 await connection.read()
+        probe.trace.hint = IDLE_TIMEOUT if command.finished else ""
         require(not command.finished, "the session to stay up", "it end")
         require(connection.frames[before:], f"a frame within {_PROXY_IDLE_TIMEOUT} s", "silence")
 

@@ -2,17 +2,22 @@
 
 import base64
 import re
+from contextlib import suppress
+from dataclasses import replace
 from datetime import datetime, timedelta
 
 import trio
 
+from ...errors import StreamError
 from ..assertions import Failure, Skip, expect, require, show
-from ..check import REQUIRED, ROBUST, SPDY, WEBSOCKET, Family
+from ..check import OVER_A_MINUTE, REQUIRED, ROBUST, SPDY, WEBSOCKET, Family
+from ..hints import IDLE_TIMEOUT
 from ..probe import Probe
 from ..taggedlog import TaggedLog, fetch_log, log_path, need_logs, open_log, read_log, write_log
+from ..target import Location
 from ..traced import TracedWebSocket
 
-check = Family("logs", SPDY, exclusive=True)
+check = Family[Probe]("logs", SPDY, exclusive=True)
 
 _STAMP = re.compile(rb"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d\.\d{9}(Z|[+-]\d\d:\d\d) ")
 
@@ -29,7 +34,7 @@ async def _time_of(tagged: TaggedLog) -> datetime:
     raise Failure("an RFC 3339 time with nine digits of fraction, and a space", show(line))
 
 
-@check(REQUIRED)
+@check(REQUIRED, "logs.parseCRILog")
 async def lines(probe: Probe) -> None:
     """The container's lines come back in order, with nothing of the log file's format."""
     tagged = await open_log(probe)
@@ -39,7 +44,7 @@ async def lines(probe: Probe) -> None:
     require(b"\n" + tagged.tag + b"two" in log, "nothing ahead of a line", show(log[-80:]))
 
 
-@check(REQUIRED)
+@check(REQUIRED, "server.Server.getContainerLogs")
 async def stderr(probe: Probe) -> None:
     """What the container writes to stderr is in the log too."""
     tagged = await open_log(probe)
@@ -50,7 +55,7 @@ async def stderr(probe: Probe) -> None:
     expect("the lines", tagged.lines(await tagged.read(1)), [b"complaint"])
 
 
-@check(REQUIRED)
+@check(REQUIRED, "logs.parseCRILog")
 async def long_line(probe: Probe) -> None:
     """A line of 40,000 bytes, which is stored in pieces, comes back whole."""
     tagged = await open_log(probe)
@@ -66,7 +71,7 @@ async def not_utf8(probe: Probe) -> None:
     expect("the line", tagged.lines(await tagged.read(1))[0], b"\xff\xfe \xe6\xbc")
 
 
-@check(REQUIRED)
+@check(REQUIRED, "logs.findTailLineStartIndex")
 async def tail_lines(probe: Probe) -> None:
     """`tailLines=2` gives the last two lines, and `tailLines=0` none."""
     tagged = await write_log(probe, "one", "two", "three")
@@ -77,7 +82,7 @@ async def tail_lines(probe: Probe) -> None:
     expect("the log", tagged.lines(await read_log(probe, tailLines=0)), [])
 
 
-@check(REQUIRED)
+@check(REQUIRED, "logs.logWriter.write")
 async def limit_bytes(probe: Probe) -> None:
     """`limitBytes` ends the response after exactly that many bytes, even when following."""
     await write_log(probe, "one", "two")
@@ -85,7 +90,7 @@ async def limit_bytes(probe: Probe) -> None:
     expect("a length of", len(log), 7)
 
 
-@check(REQUIRED)
+@check(REQUIRED, "logs.logWriter.write")
 async def timestamps(probe: Probe) -> None:
     """`timestamps` prefixes each line with its time, but not each piece of a long line."""
     tagged = await write_log(probe, "short", line := "x" * 20000)
@@ -94,7 +99,7 @@ async def timestamps(probe: Probe) -> None:
     expect("the long line", tagged.lines(log)[1], line.encode())
 
 
-@check(REQUIRED)
+@check(REQUIRED, "logs.logWriter.write")
 async def since_time(probe: Probe) -> None:
     """`sinceTime` leaves out the lines before it, and keeps the rest."""
     tagged = await write_log(probe, "line")
@@ -104,7 +109,7 @@ async def since_time(probe: Probe) -> None:
         expect(f"since {since.time()} the lines", tagged.lines(log), expected)
 
 
-@check(REQUIRED)
+@check(REQUIRED, "logs.NewLogOptions")
 async def since_seconds(probe: Probe) -> None:
     """`sinceSeconds` leaves out the lines older than that, and keeps the rest."""
     tagged = await write_log(probe, "line")
@@ -114,7 +119,7 @@ async def since_seconds(probe: Probe) -> None:
         expect(f"within {seconds} s the lines", tagged.lines(log), expected)
 
 
-@check(REQUIRED)
+@check(REQUIRED, "logs.ReadLogs")
 async def follow(probe: Probe) -> None:
     """`follow` sends each new line as it is written, once."""
     tagged = await write_log(probe, "old")
@@ -125,7 +130,34 @@ async def follow(probe: Probe) -> None:
     expect("the lines", tagged.lines(followed.log)[:3], [b"old", b"new", b"newer"])
 
 
-@check(REQUIRED)
+@check(ROBUST, waits=OVER_A_MINUTE, exclusive=False)
+async def quiet_follow(probe: Probe) -> None:
+    """A followed log stays open for over a minute in which it has nothing to send."""
+    await need_logs(probe)
+    # No line is that new, so the response is silent whatever the container writes.
+    path = log_path(probe, follow="true", tailLines=0, sinceTime="2200-01-01T00:00:00Z")
+    endpoint, _ = await probe.locate(path)
+    patient = Location(replace(endpoint, timeout=2 * OVER_A_MINUTE), path)
+    began, probe.trace.hint = trio.current_time(), IDLE_TIMEOUT
+    with trio.move_on_after(OVER_A_MINUTE), suppress(StreamError):
+        async with probe.request("GET", patient) as response:
+            while await response.receive_some():
+                pass
+    lasted = trio.current_time() - began
+    require(lasted >= OVER_A_MINUTE, "the response to stay open", f"it end after {lasted:.0f} s")
+
+
+@check(ROBUST)
+async def unknown_container(probe: Probe) -> None:
+    """The log of a container that does not exist is refused by name, not empty."""
+    await need_logs(probe)
+    absent = replace(probe.target, container="streamsrv-conform-absent")
+    response = await probe.fetch("GET", absent.path("log"))
+    named = response.status >= 400 and absent.container.encode() in response.body
+    require(named, f"a refusal that names {absent.container}", str(response))
+
+
+@check(REQUIRED, "validation.ValidatePodLogOptions")
 async def bad_options(probe: Probe) -> None:
     """A negative `tailLines`, or both kinds of `since` at once, is refused."""
     await need_logs(probe)
@@ -134,7 +166,7 @@ async def bad_options(probe: Probe) -> None:
     response.expect_status(400, 422)
 
 
-@check(REQUIRED)
+@check(REQUIRED, "kubelet.Kubelet.validateContainerLogStatus")
 async def no_previous(probe: Probe) -> None:
     """`previous` is refused for a container that has never been restarted."""
     await need_logs(probe)
@@ -152,14 +184,14 @@ async def _over_websocket(probe: Probe, protocol: str) -> tuple[TaggedLog, list[
     return tagged, [message.data for message in connection.messages]
 
 
-@check(REQUIRED, over=WEBSOCKET)
+@check(REQUIRED, "wsstream.Reader.Copy", over=WEBSOCKET)
 async def websocket(probe: Probe) -> None:
     """`binary.k8s.io` carries the log with no channel byte, and then a close frame."""
     tagged, messages = await _over_websocket(probe, "binary.k8s.io")
     expect("the lines", tagged.lines(b"".join(messages)), [b"one", b"two"])
 
 
-@check(REQUIRED, over=WEBSOCKET)
+@check(REQUIRED, "wsstream.messageCopy", over=WEBSOCKET)
 async def websocket_base64(probe: Probe) -> None:
     """`base64.binary.k8s.io` carries the log in messages that each decode by themselves."""
     tagged, messages = await _over_websocket(probe, "base64.binary.k8s.io")

@@ -9,14 +9,14 @@ from ..check import REQUIRED, ROBUST, Family
 from ..probe import INPUT, Probe
 from ..probedcommand import ProbedCommand
 
-check = Family("output")
+check = Family[Probe]("output")
 
 
 def _numbers(last: int) -> bytes:
     return b"".join(b"%d\n" % number for number in range(1, last + 1))
 
 
-@check(REQUIRED)
+@check(REQUIRED, "io.ExecIO.Attach")
 async def streams_apart(probe: Probe) -> None:
     """Stdout and stderr, written at the same time, each keep their own bytes in order."""
     command = await probe.exec("seq 30000 >&2 & seq 20000; wait; read -r _", stdio=INPUT)
@@ -27,14 +27,14 @@ async def streams_apart(probe: Probe) -> None:
     expect("stderr", command.stderr, err)
 
 
-@check(REQUIRED)
+@check(REQUIRED, "remotecommand.streamProtocolV2.copyStdout")
 async def every_byte(probe: Probe) -> None:
     """Output that is not text arrives unchanged."""
     command = await probe.exec('printf "$1"', "".join(f"\\{byte:03o}" for byte in range(256)))
     await command.exits(stdout=bytes(range(256)))
 
 
-@check(REQUIRED)
+@check(REQUIRED, "io.ExecIO.Attach")
 async def split_character(probe: Probe) -> None:
     """Half of a UTF-8 character is passed on as it is, with no wait for the rest or a newline."""
     command = await probe.exec(r"printf 'a\346'; read -r _; printf '\274\242'", stdio=INPUT)
@@ -43,7 +43,7 @@ async def split_character(probe: Probe) -> None:
     await command.exits(stdout="a漢".encode())
 
 
-@check(REQUIRED)
+@check(REQUIRED, "remotecommand.NewOptions")
 async def stderr_alone(probe: Probe) -> None:
     """A session may have stderr and nothing else."""
     command = await probe.exec("echo out; echo err >&2", stdio=Stdio(stdout=False))
@@ -51,14 +51,14 @@ async def stderr_alone(probe: Probe) -> None:
     expect("stderr", command.stderr, b"err\n")
 
 
-@check(REQUIRED)
+@check(REQUIRED, "server.criService.execInternal")
 async def unwanted_stream(probe: Probe) -> None:
     """Output on a stream that was not asked for is discarded, and never blocks the command."""
     command = await probe.exec("head -c 2097152 /dev/zero >&2; echo $?", stdio=Stdio(stderr=False))
     await command.exits(stdout=b"0\n")
 
 
-@check(REQUIRED)
+@check(REQUIRED, "server.criService.execInternal; remotecommand.ServeExec")
 async def burst_at_exit(probe: Probe) -> None:
     """Megabytes written just before the exit all arrive before the result."""
     await (await probe.exec("seq 400000; exit 5")).exits(5, stdout=_numbers(400000))
@@ -106,7 +106,7 @@ async def stalled_neighbour(probe: Probe) -> None:
     await (await probe.exec("echo through")).exits(stdout=b"through\n")
 
 
-@check(REQUIRED)
+@check(REQUIRED, "server.criService.execInternal")
 async def sessions_apart(probe: Probe) -> None:
     """Sessions that run at the same time each get their own input and output."""
     commands = {b"%d" % n * 1000: await probe.exec("cat", stdio=INPUT) for n in range(3)}

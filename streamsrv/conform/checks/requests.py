@@ -11,22 +11,23 @@ from ..probe import OUTPUT, Probe, ProbeResponse
 from ..target import Target
 from ..upgrades import request_upgrade
 
-check = Family("request")
+check = Family[Probe]("request")
 
 _ABSENT = "streamsrv-conform-absent"
 
 
 async def _request_exec(probe: Probe, target: Target, stdio: Stdio = OUTPUT) -> ProbeResponse:
-    return await request_upgrade(probe, V4, path=target.command_path(["true"], stdio))
+    probe.need_dialect("apiserver", "kubelet")
+    return await request_upgrade(probe, V4, where=target.command(["true"], stdio))
 
 
 async def _reaches_the_container(probe: Probe, target: Target) -> None:
     (await _request_exec(probe, target)).expect_status(101)
-    command = await probe.start(target.command_path(["echo", "here"], OUTPUT))
+    command = await probe.start(target.command(["echo", "here"], OUTPUT))
     await command.exits(stdout=b"here\n")
 
 
-@check(REQUIRED)
+@check(REQUIRED, "server.getExecRequestParams")
 async def arguments(probe: Probe) -> None:
     """Arguments arrive in order and unchanged: empty ones, repeats, spaces, quotes, UTF-8."""
     words = ["b", "", "a", "a", "two words", "1+1", "a,b", "&x=%41;#", "'\"$HOME*", "é\n漢"]
@@ -38,20 +39,20 @@ async def arguments(probe: Probe) -> None:
 async def long_command(probe: Probe) -> None:
     """A command of 48 KiB runs whole, or is refused as too long."""
     argv = probe.shell("echo ${#1}", "x" * 49152)
-    path = probe.target.command_path(argv, OUTPUT)
-    response = await request_upgrade(probe, V4, path=path)
+    operation = probe.target.command(argv, OUTPUT)
+    response = await request_upgrade(probe, V4, where=operation)
     response.skip_on(413, 414, 431)
     response.expect_status(101)
-    await (await probe.start(path)).exits(stdout=b"49152\n")
+    await (await probe.start(operation)).exits(stdout=b"49152\n")
 
 
-@check(REQUIRED)
+@check(REQUIRED, "server.Server.getExec")
 async def unknown_pod(probe: Probe) -> None:
     """A pod that does not exist is a 404, before any upgrade."""
     (await _request_exec(probe, replace(probe.target, pod=_ABSENT))).expect_status(404)
 
 
-@check(REQUIRED)
+@check(REQUIRED, "pod.validateContainer; kubelet.Kubelet.GetExec")
 async def unknown_container(probe: Probe) -> None:
     """A container that does not exist is refused by name, before any upgrade."""
     response = await _request_exec(probe, replace(probe.target, container=_ABSENT))
@@ -59,29 +60,31 @@ async def unknown_container(probe: Probe) -> None:
     require(named, f"a refusal that names {_ABSENT}", str(response))
 
 
-@check(REQUIRED)
+@check(REQUIRED, "remotecommand.NewOptions")
 async def no_streams(probe: Probe) -> None:
     """An exec that asks for none of stdin, stdout and stderr is a 400."""
     (await _request_exec(probe, probe.target, Stdio(stdout=False, stderr=False))).expect_status(400)
 
 
-@check(REQUIRED)
+@check(ROBUST)
 async def no_command(probe: Probe) -> None:
     """An exec without a command is refused, or fails; it never succeeds."""
-    path = probe.target.command_path([], OUTPUT)
-    if (await request_upgrade(probe, V4, path=path)).status < 400:
-        result = await (await probe.start(path)).result()
+    probe.need_dialect("apiserver", "kubelet")
+    operation = probe.target.command([], OUTPUT)
+    if (await request_upgrade(probe, V4, where=operation)).status < 400:
+        result = await (await probe.start(operation)).result()
         require(isinstance(result, Failed), "a failure", show(result))
 
 
-@check(REQUIRED)
+@check(REQUIRED, "remotecommand.NewOptions")
 async def flag_off(probe: Probe) -> None:
     """`tty=0` asks for no terminal."""
-    path = probe.target.command_path(probe.shell("test -t 1 || echo pipe"), OUTPUT)
+    probe.need_dialect("apiserver", "kubelet")
+    path = probe.target.command(probe.shell("test -t 1 || echo pipe"), OUTPUT).path
     await (await probe.start(f"{path}&tty=0")).exits(stdout=b"pipe\n")
 
 
-@check(REQUIRED, over=SPDY)
+@check(REQUIRED, "responsewriters.ErrorToAPIStatus", over=SPDY)
 async def status_body(probe: Probe) -> None:
     """An API server's refusal is a Status whose code is the HTTP status of the response."""
     probe.need_dialect("apiserver")
@@ -94,7 +97,7 @@ async def status_body(probe: Probe) -> None:
     expect("the Status", seen, ("Status", "Failure", "NotFound", response.status))
 
 
-@check(REQUIRED)
+@check(REQUIRED, "pod.validateContainer")
 async def default_container(probe: Probe) -> None:
     """An API server needs a container name only if the pod has several containers."""
     probe.need_dialect("apiserver")
@@ -105,7 +108,7 @@ async def default_container(probe: Probe) -> None:
         (await _request_exec(probe, target)).expect_status(400)
 
 
-@check(REQUIRED)
+@check(REQUIRED, "server.Server.getExec")
 async def uid(probe: Probe) -> None:
     """A kubelet takes the pod's uid in the path."""
     probe.need_dialect("kubelet")
@@ -120,7 +123,7 @@ async def wrong_uid(probe: Probe) -> None:
     require(response.status >= 400, "a refusal", str(response))
 
 
-@check(REQUIRED, over=SPDY)
+@check(REQUIRED, "server.Server.getRun", over=SPDY)
 async def run(probe: Probe) -> None:
     """A kubelet's /run answers with the command's output."""
     probe.need_dialect("kubelet")

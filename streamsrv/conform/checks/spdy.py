@@ -15,7 +15,7 @@ from ..probe import INPUT, Probe
 from ..probedcommand import ProbedCommand
 from ..trace import describe
 
-check = Family("spdy", SPDY)
+check = Family[Probe]("spdy", SPDY)
 
 _BOTH_OUTPUTS = "echo out; echo err >&2"
 _SETTINGS, _WINDOW_UPDATE = 4, 9  # control frame types
@@ -31,7 +31,7 @@ async def _cat(probe: Probe) -> tuple[ProbedCommand, int]:
     return command, command.numbers[Stream.STDIN]
 
 
-@check(REQUIRED)
+@check(REQUIRED, "remotecommand.v4ProtocolHandler.waitForStreams")
 async def any_order(probe: Probe) -> None:
     """Streams are told apart by their type, in whatever order they are opened."""
     command = await probe.exec(_BOTH_OUTPUTS, streams=False)
@@ -39,7 +39,7 @@ async def any_order(probe: Probe) -> None:
     await _expect_both_outputs(command)
 
 
-@check(REQUIRED)
+@check(REQUIRED, "SPDY/3.1 section 2.3.2")
 async def streams_at_once(probe: Probe) -> None:
     """A client may ask for all its streams in one write, without waiting for replies."""
     command = await probe.exec(_BOTH_OUTPUTS, streams=False)
@@ -49,7 +49,7 @@ async def streams_at_once(probe: Probe) -> None:
     await _expect_both_outputs(command)
 
 
-@check(REQUIRED)
+@check(REQUIRED, "remotecommand.v4ProtocolHandler.waitForStreams")
 async def waits_for_streams(probe: Probe) -> None:
     """The command starts only when every stream that was asked for is open."""
     command = await probe.exec(_BOTH_OUTPUTS, streams=False)
@@ -60,7 +60,7 @@ async def waits_for_streams(probe: Probe) -> None:
     await _expect_both_outputs(command)
 
 
-@check(REQUIRED)
+@check(ROBUST)
 async def unknown_stream_type(probe: Probe) -> None:
     """A stream of an unknown type gets a reply, and does not count as an expected stream."""
     command = await probe.exec(_BOTH_OUTPUTS, streams=False)
@@ -80,7 +80,7 @@ async def repeated_stream_type(probe: Probe) -> None:
     require(not output, "no output before stderr is open", show(output))
 
 
-@check(REQUIRED)
+@check(REQUIRED, "SPDY/3.1 section 2.3.2")
 async def stream_id_gaps(probe: Probe) -> None:
     """Stream ids need only be odd and increasing, and may be as large as 31 bits allow."""
     command = await probe.exec(_BOTH_OUTPUTS, streams=False)
@@ -90,7 +90,7 @@ async def stream_id_gaps(probe: Probe) -> None:
     await _expect_both_outputs(command)
 
 
-@check(REQUIRED)
+@check(REQUIRED, "SPDY/3.1 section 2.3.2")
 async def falling_stream_id(probe: Probe) -> None:
     """A stream whose id is below an earlier one's is not accepted."""
     command = await probe.exec("true", streams=False)
@@ -123,7 +123,7 @@ async def creation_timeout_told(probe: Probe) -> None:
     require(isinstance(result, Failed), "a failure", show(result))
 
 
-@check(REQUIRED)
+@check(REQUIRED, "SPDY/3.1 section 2.6.5")
 async def ping(probe: Probe) -> None:
     """A PING comes back with its id."""
     command, _ = await _cat(probe)
@@ -131,7 +131,7 @@ async def ping(probe: Probe) -> None:
     await command.until(lambda: sent in command.connection.frames, describe(sent))
 
 
-@check(REQUIRED)
+@check(REQUIRED, "SPDY/3.1 section 2.6.4; SPDY/3.1 section 2.6.8")
 async def settings_ignored(probe: Probe) -> None:
     """SETTINGS and WINDOW_UPDATE frames do no harm."""
     command, stdin = await _cat(probe)
@@ -142,14 +142,14 @@ async def settings_ignored(probe: Probe) -> None:
     await command.echoes(b"after")
 
 
-@check(REQUIRED)
+@check(REQUIRED, "spdystream.Connection.frameHandler")
 async def no_flow_control(probe: Probe) -> None:
     """Output flows past SPDY's 64 KiB window, which Kubernetes clients never extend."""
     command = await probe.exec("head -c 262144 /dev/zero; read -r _", stdio=INPUT)
     await command.until(lambda: len(command.stdout) == 262144, "256 KiB of output")
 
 
-@check(REQUIRED)
+@check(REQUIRED, "SPDY/3.1 section 2.2")
 async def split_frame(probe: Probe) -> None:
     """A frame may arrive one byte at a time."""
     command, stdin = await _cat(probe)
@@ -159,7 +159,7 @@ async def split_frame(probe: Probe) -> None:
     await command.outputs(b"split")
 
 
-@check(REQUIRED)
+@check(REQUIRED, "SPDY/3.1 section 2.2.2")
 async def large_frame(probe: Probe) -> None:
     """A data frame of 2 MiB is accepted whole."""
     command, stdin = await _cat(probe)
@@ -167,7 +167,7 @@ async def large_frame(probe: Probe) -> None:
     await command.outputs(data)
 
 
-@check(REQUIRED)
+@check(REQUIRED, "SPDY/3.1 section 2.2.2")
 async def empty_frame(probe: Probe) -> None:
     """An empty data frame without FIN is not the end of stdin."""
     command, stdin = await _cat(probe)
@@ -176,7 +176,7 @@ async def empty_frame(probe: Probe) -> None:
     await command.outputs(b"ab")
 
 
-@check(REQUIRED)
+@check(REQUIRED, "SPDY/3.1 section 2.3.6")
 async def fin_with_data(probe: Probe) -> None:
     """A frame may carry both the last data and FIN."""
     command, stdin = await _cat(probe)
@@ -184,7 +184,7 @@ async def fin_with_data(probe: Probe) -> None:
     await command.exits(stdout=b"last")
 
 
-@check(REQUIRED)
+@check(REQUIRED, "spdystream.Connection.handleResetFrame")
 async def reset_stdin(probe: Probe) -> None:
     """RST_STREAM on stdin is EOF for the command, not the end of the session."""
     command = await probe.exec("cat; echo after", stdio=INPUT)
@@ -194,7 +194,7 @@ async def reset_stdin(probe: Probe) -> None:
     await command.exits(stdout=b"before after\n")
 
 
-@check(REQUIRED)
+@check(REQUIRED, "spdystream.Connection.handleDataFrame")
 async def stray_data(probe: Probe) -> None:
     """Data for a stream that was never opened is discarded."""
     command, _ = await _cat(probe)
@@ -202,7 +202,7 @@ async def stray_data(probe: Probe) -> None:
     await command.echoes(b"meant")
 
 
-@check(REQUIRED)
+@check(REQUIRED, "spdystream.Connection.handleDataFrame; spdystream.Connection.handleHeaderFrame")
 async def only_safe_frames(probe: Probe) -> None:
     """The server opens no stream, sends no HEADERS, and sends no data before its SYN_REPLY."""
     command = await probe.exec(_BOTH_OUTPUTS)
@@ -216,7 +216,7 @@ async def only_safe_frames(probe: Probe) -> None:
         require(not harmful, "only frames that Go clients can take", describe(frame))
 
 
-@check(REQUIRED)
+@check(REQUIRED, "remotecommand.streamProtocolV4.stream")
 async def streams_end(probe: Probe) -> None:
     """At exit stdout, stderr and the error stream are each ended, ahead of any GOAWAY."""
     command = await probe.exec("true")
@@ -231,3 +231,13 @@ async def corrupt_headers(probe: Probe) -> None:
     frame = spdy.encode_control(spdy.FrameType.SYN_STREAM, struct.pack("!I6x", 1) + b"not zlib")
     command.connection.write(frame, "SynStream with a corrupt header block")
     await command.connection.until_over()
+
+
+@check(ROBUST, waits=MAY_HANG)
+async def header_bomb(probe: Probe) -> None:
+    """A small header block that inflates to 4 MiB is refused."""
+    connection = (await probe.exec("true", streams=False)).spdy
+    connection.send_frame(spdy.SynStream(1, {"streamtype": "error", "padding": "x" * 4 * MiB}))
+    accepted, reset = connection.accepted, connection.reset
+    await connection.until(lambda: connection.is_over or accepted or reset, "a refusal")
+    require(not accepted, "RST_STREAM or GOAWAY", "a SYN_REPLY")

@@ -9,10 +9,10 @@ from ..assertions import require, show
 from ..check import MAY_HANG, REQUIRED, ROBUST, Family
 from ..probe import INPUT, Probe
 
-check = Family("stdin")
+check = Family[Probe]("stdin")
 
 
-@check(REQUIRED)
+@check(REQUIRED, "remotecommand.streamProtocolV2.copyStdin")
 async def eof(probe: Probe) -> None:
     """The end of stdin reaches the command after the data, and output goes on after it."""
     command = await probe.exec("cat; sleep 0.3; echo after", stdio=INPUT)
@@ -21,7 +21,7 @@ async def eof(probe: Probe) -> None:
     await command.exits(stdout=b"before after\n")
 
 
-@check(REQUIRED)
+@check(REQUIRED, "remotecommand.streamProtocolV2.copyStdin")
 async def empty(probe: Probe) -> None:
     """Stdin may end before its first byte, and before the command has started."""
     command = await probe.exec("wc -c", stdio=INPUT)
@@ -29,13 +29,13 @@ async def empty(probe: Probe) -> None:
     await command.exits(stdout=b"0\n")
 
 
-@check(REQUIRED)
+@check(REQUIRED, "server.criService.execInternal")
 async def absent(probe: Probe) -> None:
     """A command that was given no stdin reads EOF at once."""
     await (await probe.exec("wc -c")).exits(stdout=b"0\n")
 
 
-@check(REQUIRED)
+@check(REQUIRED, "io.ExecIO.Attach")
 async def every_byte(probe: Probe) -> None:
     """No byte of input has a special meaning."""
     command = await probe.exec("head -c 256 | od -An -v -tx1 | tr -d ' \\n'", stdio=INPUT)
@@ -43,7 +43,7 @@ async def every_byte(probe: Probe) -> None:
     await command.exits(stdout=data.hex().encode())
 
 
-@check(REQUIRED)
+@check(REQUIRED, "io.ExecIO.Attach")
 async def conversation(probe: Probe) -> None:
     """Each small piece of input is passed on at once, without waiting for more."""
     command = await probe.exec("cat", stdio=INPUT)
@@ -52,7 +52,7 @@ async def conversation(probe: Probe) -> None:
         await command.outputs(b"x" * length)
 
 
-@check(REQUIRED)
+@check(REQUIRED, "io.ExecIO.Attach")
 async def late_reader(probe: Probe) -> None:
     """8 MiB sent ahead of a command that is slow to start reading arrive intact and in order."""
     data = random.Random(0).randbytes(8 * MiB)
@@ -61,14 +61,14 @@ async def late_reader(probe: Probe) -> None:
     await command.exits(stdout=f"{hashlib.md5(data).hexdigest()}  -\n".encode())
 
 
-@check(REQUIRED)
+@check(REQUIRED, "remotecommand.streamProtocolV2.stream")
 async def full_duplex(probe: Probe) -> None:
     """Input and output flow at the same time: 4 MiB pass through `cat`."""
     command = await probe.exec("cat", stdio=INPUT)
     await command.echoes(random.Random(1).randbytes(4 * MiB))
 
 
-@check(REQUIRED)
+@check(REQUIRED, "remotecommand.NewOptions")
 async def alone(probe: Probe) -> None:
     """A session may have stdin and no output."""
     stdio = Stdio(stdin=True, stdout=False, stderr=False)
@@ -98,7 +98,7 @@ async def unread(probe: Probe) -> None:
     await command.exits(4, stdout=b"enough\n")
 
 
-@check(REQUIRED)
+@check(REQUIRED, "remotecommand.streamProtocolV2.stream")
 async def left_open(probe: Probe) -> None:
     """The session ends with the command, though the client never ends stdin."""
     await (await probe.exec("echo done", stdio=INPUT)).exits(stdout=b"done\n")

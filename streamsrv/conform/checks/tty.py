@@ -8,7 +8,7 @@ from ..check import REQUIRED, ROBUST, SPDY, Family
 from ..probe import TERMINAL, Probe
 from ..probedcommand import ProbedCommand
 
-check = Family("tty")
+check = Family[Probe]("tty")
 
 _PRINT_SIZE_ON_ENTER = "echo ready; while read -r _; do stty size; done"
 _TRIES = 8
@@ -34,7 +34,7 @@ async def _wait_for_size(command: ProbedCommand, width: int, height: int) -> Non
             await command.wait_for(wanted)
 
 
-@check(REQUIRED)
+@check(REQUIRED, "server.criService.execInternal")
 async def is_terminal(probe: Probe) -> None:
     """With a terminal, stdin, stdout and stderr are all that terminal."""
     command = await _terminal(probe, "echo ready; test -t 0 -a -t 1 -a -t 2; echo is $?; read -r _")
@@ -42,21 +42,21 @@ async def is_terminal(probe: Probe) -> None:
     expect("the test's result", await command.line(), b"is 0")
 
 
-@check(REQUIRED)
+@check(REQUIRED, "server.criService.execInternal")
 async def none_unasked(probe: Probe) -> None:
     """Without a terminal, no stream is a tty, and line endings are not translated."""
     command = await probe.exec("test -t 0 -o -t 1 -o -t 2; echo $?", stdio=Stdio(stdin=True))
     await command.exits(stdout=b"1\n")
 
 
-@check(REQUIRED)
+@check(REQUIRED, "remotecommand.NewOptions")
 async def stderr_merged(probe: Probe) -> None:
     """With a terminal, stderr is part of stdout, even if the query asks for both."""
     stdio = Stdio(stdin=True, tty=True)
     await (await probe.exec("echo err >&2; read -r _", stdio=stdio)).outputs(b"err\r\n")
 
 
-@check(REQUIRED)
+@check(REQUIRED, "remotecommand.ServeExec")
 async def exit_code(probe: Probe) -> None:
     """A command on a terminal has its exit code reported."""
     command = await _terminal(probe, 'echo ready; read -r code; exit "$code"')
@@ -64,7 +64,7 @@ async def exit_code(probe: Probe) -> None:
     await command.exits(9)
 
 
-@check(REQUIRED)
+@check(REQUIRED, "exec.StreamOptions.SetupTTY")
 async def interrupt(probe: Probe) -> None:
     """Ctrl-C raises SIGINT: the terminal is the command's controlling one."""
     script = "trap 'exit 8' INT; echo ready; for n in $(seq 99); do sleep 1 || exit; done"
@@ -73,7 +73,7 @@ async def interrupt(probe: Probe) -> None:
     await command.exits(8)
 
 
-@check(REQUIRED)
+@check(REQUIRED, "exec.StreamOptions.SetupTTY")
 async def end_of_file_key(probe: Probe) -> None:
     """Ctrl-D ends one read, and leaves the terminal open for the next."""
     command = await _terminal(probe, 'echo ready; cat; echo again; read -r x; echo "got $x"; cat')
@@ -87,7 +87,7 @@ async def end_of_file_key(probe: Probe) -> None:
 async def brief_output(probe: Probe) -> None:
     """The output of a command that exits at once is never lost with its terminal."""
     for _ in range(_TRIES):
-        command = await probe.start(probe.target.command_path(["echo", "hi"], TERMINAL), TERMINAL)
+        command = await probe.start(probe.target.command(["echo", "hi"], TERMINAL))
         await command.exits(stdout=b"hi\r\n")
 
 
@@ -96,8 +96,7 @@ async def first_size(probe: Probe) -> None:
     """A size that is sent at once is in place before the command starts, every time."""
     sizes = []
     for _ in range(_TRIES):
-        path = probe.target.command_path(["stty", "size"], TERMINAL)
-        command = await probe.start(path, TERMINAL)
+        command = await probe.start(probe.target.command(["stty", "size"], TERMINAL))
         command.resize(132, 40)
         in_time = trio.current_time() - command.requested_at < _FIRST_SIZE_WINDOW
         sizes.append(size := await command.line())
@@ -106,7 +105,7 @@ async def first_size(probe: Probe) -> None:
         raise Skip(f"the link is too slow to send a size within {_FIRST_SIZE_WINDOW} s")
 
 
-@check(REQUIRED)
+@check(REQUIRED, "remotecommand.handleResizeEvents")
 async def resize(probe: Probe) -> None:
     """Each new size reaches the terminal, with width and height the right way round."""
     command = await _terminal(probe)
@@ -115,7 +114,7 @@ async def resize(probe: Probe) -> None:
         await _wait_for_size(command, width, height)
 
 
-@check(REQUIRED)
+@check(REQUIRED, "remotecommand.handleResizeEvents")
 async def resize_signal(probe: Probe) -> None:
     """A new size raises SIGWINCH."""
     script = (
@@ -126,7 +125,7 @@ async def resize_signal(probe: Probe) -> None:
     await command.wait_for(b"winched")
 
 
-@check(REQUIRED)
+@check(REQUIRED, "remotecommand.handleResizeEvents")
 async def resize_split(probe: Probe) -> None:
     """A size may be split between frames."""
     command = await _terminal(probe)
@@ -136,7 +135,7 @@ async def resize_split(probe: Probe) -> None:
     await _wait_for_size(command, 101, 31)
 
 
-@check(REQUIRED)
+@check(REQUIRED, "remotecommand.handleResizeEvents")
 async def resize_joined(probe: Probe) -> None:
     """Of several sizes in one frame, the last one applies."""
     command = await _terminal(probe)
@@ -144,7 +143,7 @@ async def resize_joined(probe: Probe) -> None:
     await _wait_for_size(command, 102, 32)
 
 
-@check(REQUIRED)
+@check(REQUIRED, "remotecommand.handleResizeEvents; TerminalSizeQueue in the JavaScript client")
 async def resize_lower_case(probe: Probe) -> None:
     """A size with lower-case keys and no newline, as the JavaScript client sends, is accepted."""
     command = await _terminal(probe)
@@ -152,7 +151,7 @@ async def resize_lower_case(probe: Probe) -> None:
     await _wait_for_size(command, 103, 33)
 
 
-@check(REQUIRED)
+@check(ROBUST)
 async def resize_malformed(probe: Probe) -> None:
     """A size that is not JSON does not end the command."""
     command = await _terminal(probe, 'echo ready; read -r x; echo "got $x"; read -r _')
@@ -162,7 +161,7 @@ async def resize_malformed(probe: Probe) -> None:
     await command.wait_for(b"got more")
 
 
-@check(REQUIRED, over=SPDY)
+@check(REQUIRED, "remotecommand.createHTTPStreamStreams", over=SPDY)
 async def resize_from_v3(probe: Probe) -> None:
     """v3 takes sizes on a stream of their own; v2 starts the command without waiting for one."""
     await (await probe.exec("echo ready; read -r _", stdio=TERMINAL, offer=[V2])).wait_for(b"ready")

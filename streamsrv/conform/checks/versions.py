@@ -15,6 +15,13 @@ from ..probe import INPUT, Probe
 _LABELS = {V5: "v5", V4: "v4", V3: "v3", V2: "v2", V1: "v1"}
 _LABELS |= {V4_BASE64: "v4-base64", V1_BASE64: "v1-base64", "": "unnamed"}
 _WEBSOCKETS: tuple[Transport, ...] = ("websocket", "h2")
+_GROUNDS = {  # by what is carried, and whether in a WebSocket
+    ("exec", False): "remotecommand.createHTTPStreamStreams",
+    ("exec", True): "remotecommand.createWebSocketStreams",
+    ("pairs", False): "portforward.handleHTTPStreams",
+    ("pairs", True): "proxy.TunnelingHandler.ServeHTTP",
+    ("forward", True): "portforward.handleWebSocketStreams",
+}
 
 
 async def _exec(protocol: str, probe: Probe) -> None:
@@ -41,12 +48,17 @@ async def _forward_channels(protocol: str, probe: Probe) -> None:
     await forwarded.echoes(b"there and back")
 
 
-def _cell(verb: str, label: str, transport: Transport, statement: str, body: Body) -> Check:
+def _cell(
+    verb: str, label: str, transport: Transport, statement: str, body: Body[Probe]
+) -> Check[Probe]:
     name, cell = f"version.{verb}.{label}.{transport}", (f"{verb} {label}", transport)
-    return Check(name, f"{statement} over {transport}.", REQUIRED, body, [transport], cell=cell)
+    ground = _GROUNDS[label if label == "pairs" else verb, transport != "spdy"]
+    ground += "; RFC 8441 section 5" if transport == "h2" else ""
+    statement = f"{statement} over {transport}."
+    return Check(name, statement, REQUIRED, ground, body, [transport], cell=cell)
 
 
-def _cells() -> Iterator[Check]:
+def _cells() -> Iterator[Check[Probe]]:
     for protocol, label in _LABELS.items():
         transports: list[Transport] = ["spdy"] if protocol in remotecommand.SPDY_VERSIONS else []
         transports += _WEBSOCKETS if protocol in remotecommand.WEBSOCKET_VERSIONS else ()
@@ -64,4 +76,4 @@ def _cells() -> Iterator[Check]:
             yield _cell("forward", _LABELS[protocol], transport, statement, body)
 
 
-check = Family("version", checks=list(_cells()))
+check = Family[Probe]("version", checks=list(_cells()))

@@ -12,7 +12,7 @@ from ..probedcommand import ProbedCommand
 from ..trace import describe
 from ..traced import TracedWebSocket
 
-check = Family("websocket", WEBSOCKET)
+check = Family[Probe]("websocket", WEBSOCKET)
 
 
 async def _cat(probe: Probe, *offer: str) -> tuple[ProbedCommand, TracedWebSocket]:
@@ -32,13 +32,13 @@ async def _first_message(probe: Probe, stdio: Stdio) -> bytes:
     return connection.messages[0].data
 
 
-@check(REQUIRED)
+@check(REQUIRED, "remotecommand.createWebSocketStreams")
 async def ready_message(probe: Probe) -> None:
     """The first message is stdout's channel number alone, even while the command is silent."""
     expect("the first message", await _first_message(probe, INPUT), b"\x01")
 
 
-@check(REQUIRED)
+@check(REQUIRED, "remotecommand.createWebSocketStreams")
 async def ready_without_stdout(probe: Probe) -> None:
     """Without stdout the first message is on stderr, and without that on the error channel."""
     for stderr, channel in ((True, b"\x02"), (False, b"\x03")):
@@ -46,7 +46,7 @@ async def ready_without_stdout(probe: Probe) -> None:
         expect("the first message", await _first_message(probe, stdio), channel)
 
 
-@check(REQUIRED)
+@check(REQUIRED, "remotecommand.wsStreamCreator.readDemuxLoop")
 async def only_safe_messages(probe: Probe) -> None:
     """Each message is binary, and starts with a channel that the client asked for."""
     for message in (await _finished(probe, Stdio(stderr=False))).messages:
@@ -54,7 +54,7 @@ async def only_safe_messages(probe: Probe) -> None:
         require(safe, "binary messages on channels 1 and 3", describe(message))
 
 
-@check(REQUIRED)
+@check(REQUIRED, "remotecommand.ServeExec; Exec.exec in the JavaScript client")
 async def status_is_last(probe: Probe) -> None:
     """The Status is a single message after all output: JavaScript clients stop at it."""
     order = [m.data[0] for m in (await _finished(probe)).messages if len(m.data) > 1]
@@ -62,7 +62,7 @@ async def status_is_last(probe: Probe) -> None:
     require(last, "one message on channel 3, at the end", f"messages on channels {order}")
 
 
-@check(REQUIRED)
+@check(REQUIRED, "remotecommand.wsStreamCreator.readDemuxLoop")
 async def close_code(probe: Probe) -> None:
     """A session ends with a close frame of code 1000, even when the command has failed."""
     close = (await _finished(probe)).close_frame
@@ -70,7 +70,7 @@ async def close_code(probe: Probe) -> None:
     require(normal, "Close code=1000", describe(close or "no close frame"))
 
 
-@check(REQUIRED)
+@check(REQUIRED, "RFC 6455 section 5.5.1")
 async def client_close(probe: Probe) -> None:
     """A client's close frame makes the server end the connection."""
     command, connection = await _cat(probe)
@@ -79,7 +79,7 @@ async def client_close(probe: Probe) -> None:
     await connection.until_over()
 
 
-@check(REQUIRED)
+@check(REQUIRED, "RFC 6455 section 5.5.2; RFC 6455 section 5.5.3")
 async def ping(probe: Probe) -> None:
     """A ping is answered by a pong with the same payload."""
     _, connection = await _cat(probe)
@@ -88,7 +88,7 @@ async def ping(probe: Probe) -> None:
     await connection.until(lambda: pong in connection.frames, describe(pong))
 
 
-@check(REQUIRED)
+@check(REQUIRED, "RFC 6455 section 5.5.3")
 async def unasked_pong(probe: Probe) -> None:
     """A pong that answers no ping is ignored."""
     command, connection = await _cat(probe)
@@ -107,7 +107,7 @@ async def fragments(probe: Probe) -> None:
     expect("stdout", command.stdout, b"one \x00two \x00three")
 
 
-@check(REQUIRED)
+@check(REQUIRED, "wsstream.Conn.handle")
 async def large_message(probe: Probe) -> None:
     """A message of 2 MiB is accepted whole."""
     command, connection = await _cat(probe)
@@ -115,7 +115,7 @@ async def large_message(probe: Probe) -> None:
     await command.outputs(data)
 
 
-@check(REQUIRED)
+@check(REQUIRED, "RFC 6455 section 5.2")
 async def length_encodings(probe: Probe) -> None:
     """Messages on either side of 126 and 65,536 bytes, where the length field grows, arrive."""
     command, connection = await _cat(probe)
@@ -125,7 +125,7 @@ async def length_encodings(probe: Probe) -> None:
     await command.outputs(b"".join(pieces))
 
 
-@check(REQUIRED)
+@check(REQUIRED, "wsstream.Conn.handle; WSClient.write_channel in the Python client")
 async def text_input(probe: Probe) -> None:
     """A text message, as the Python client sends for a string, is read like a binary one."""
     command, connection = await _cat(probe)
@@ -133,7 +133,7 @@ async def text_input(probe: Probe) -> None:
     await command.outputs("né".encode())
 
 
-@check(REQUIRED)
+@check(REQUIRED, "wsstream.Conn.handle")
 async def empty_messages(probe: Probe) -> None:
     """An empty message, or a channel number with no data, is not the end of stdin."""
     command, connection = await _cat(probe)
@@ -142,7 +142,7 @@ async def empty_messages(probe: Probe) -> None:
     await command.outputs(b"ab")
 
 
-@check(REQUIRED)
+@check(ROBUST)
 async def stray_channels(probe: Probe) -> None:
     """Data for an unknown channel, or for one that only the server writes to, is skipped."""
     command, connection = await _cat(probe)
@@ -151,7 +151,7 @@ async def stray_channels(probe: Probe) -> None:
     await command.outputs(b"meant")
 
 
-@check(REQUIRED)
+@check(REQUIRED, "wsstream.Conn.handle")
 async def close_signal_is_narrow(probe: Probe) -> None:
     """In v5, closing the resize channel leaves stdin open."""
     command, connection = await _cat(probe, V5)
@@ -159,7 +159,7 @@ async def close_signal_is_narrow(probe: Probe) -> None:
     await command.echoes(b"still open")
 
 
-@check(REQUIRED)
+@check(ROBUST)
 async def close_signal_malformed(probe: Probe) -> None:
     """In v5, a channel close message that is not two bytes long ends the connection."""
     command = await probe.exec("echo up; sleep 100", stdio=INPUT, offer=[V5])
@@ -168,7 +168,7 @@ async def close_signal_malformed(probe: Probe) -> None:
     await command.connection.until_over()
 
 
-@check(REQUIRED)
+@check(ROBUST)
 async def close_signal_before_v5(probe: Probe) -> None:
     """In v4, a message on channel 255 means nothing, and stdin stays open."""
     command, connection = await _cat(probe, V4)
@@ -176,7 +176,7 @@ async def close_signal_before_v5(probe: Probe) -> None:
     await command.echoes(b"still open")
 
 
-@check(REQUIRED)
+@check(REQUIRED, "wsstream.Conn.write")
 async def base64_is_text(probe: Probe) -> None:
     """With base64, any bytes travel in text messages that each decode by themselves."""
     command, connection = await _cat(probe, V4_BASE64)
@@ -185,7 +185,7 @@ async def base64_is_text(probe: Probe) -> None:
         require(message.text, "text messages", describe(message))
 
 
-@check(REQUIRED)
+@check(ROBUST)
 async def base64_malformed(probe: Probe) -> None:
     """A message that is not base64 is skipped."""
     command, connection = await _cat(probe, V4_BASE64)
@@ -193,7 +193,7 @@ async def base64_malformed(probe: Probe) -> None:
     await command.echoes(b"after")
 
 
-@check(REQUIRED)
+@check(REQUIRED, "RFC 6455 section 5.1")
 async def unmasked_frame(probe: Probe) -> None:
     """A client's frame that is not masked ends the connection, and its data is discarded."""
     command, connection = await _cat(probe)

@@ -57,12 +57,18 @@ async def receive_message(stream: Http2Stream) -> bytes | None:
 
 
 async def call(
-    path: str, method: str, request: Message, answer: type[M], service: str = SERVICE
+    path: str,
+    method: str,
+    request: Message,
+    answer: type[M],
+    service: str = SERVICE,
+    timeout: float | None = None,
 ) -> M:
     """Make a unary call, and parse the response as `answer`."""
+    timeout = timeout or TIMEOUT
     try:
-        with trio.fail_after(TIMEOUT):
-            async with open_call(path, grpc.request_headers(service + method, TIMEOUT)) as stream:
+        with trio.fail_after(timeout):
+            async with open_call(path, grpc.request_headers(service + method, timeout)) as stream:
                 await stream.send_all(grpc.encode_message(request.SerializeToString()))
                 await stream.send_eof()
                 message = await receive_message(stream)
@@ -74,7 +80,7 @@ async def call(
     except (ProtocolError, DecodeError) as error:
         raise StreamError(f"the runtime at {path} does not speak CRI: {error}") from None
     if code == grpc.Code.DEADLINE_EXCEEDED:
-        raise Unavailable(f"the runtime at {path} did not answer within {TIMEOUT} s")
+        raise Unavailable(f"the runtime at {path} did not answer within {timeout:g} s")
     if code == grpc.Code.UNIMPLEMENTED:
         why += "; it must serve CRI v1"
     raise RpcError(code, f"the runtime at {path} refused {method}: {why}")

@@ -1,0 +1,43 @@
+"""A containerd in the lab that no kubelet uses, since a kubelet stops pods that are not its own."""
+
+import subprocess
+from contextlib import contextmanager
+
+from tests.support.tools import LAB
+from tests.support.waiting import wait_until
+
+IMAGE = "localhost/busybox:lab"
+
+
+class BareRuntime:
+    def __init__(self, socket):
+        self.endpoint = f"unix://{socket}"
+        self._ctr = ["ctr", f"--address={socket}", "--namespace=k8s.io"]
+
+    def ctr(self, *words):
+        return subprocess.run([*self._ctr, *words], capture_output=True, text=True)
+
+    @property
+    def containers(self):
+        """Sandboxes are among them."""
+        assert not (listed := self.ctr("containers", "list", "--quiet")).returncode
+        return listed.stdout.split()
+
+
+@contextmanager
+def bare_runtime(folder, network=True):
+    folder.mkdir()
+    config = (LAB / "containerd.toml").read_text().replace(f"{LAB}/containerd", f"{folder}/root")
+    if not network:
+        config = config.replace(f"{LAB}/cni", f"{folder}/cni")
+    (folder / "config.toml").write_text(config)
+    socket = folder / "sock"
+    argv = ["containerd", "-c", folder / "config.toml", "-a", socket, "--state", folder / "state"]
+    with (folder / "log").open("w") as log, subprocess.Popen(argv, stderr=log) as process:
+        try:
+            runtime = BareRuntime(socket)
+            wait_until(socket.exists)
+            wait_until(lambda: not runtime.ctr("images", "import", LAB / "busybox.tar").returncode)
+            yield runtime
+        finally:
+            process.terminate()
