@@ -21,7 +21,7 @@ from .assertions import Failure, Skip, require, show
 from .attempt import BoundBody
 from .check import Body
 from .probedcommand import ProbedCommand
-from .sandbox import Sandbox
+from .sandbox import ScratchSandbox
 from .target import Dialect, Location, Operation, Target, TargetPod
 from .trace import Trace
 from .traced import TracedConnection, TracedSpdy, TracedTunnel, TracedWebSocket
@@ -51,7 +51,7 @@ class Testbed:
     `survey` makes it and fills it in. After that, checks change it only by taking from `ports`.
     """
 
-    server: Endpoint | Sandbox  # the second in the `cri` dialect
+    server: Endpoint | ScratchSandbox  # the second in the `cri` dialect
     target: Target
     pod: TargetPod
     transport: Transport = "spdy"  # one that the survey found to work
@@ -116,8 +116,8 @@ class Probe:
         return Probe(testbed, self.transport, self._nursery, self.trace)
 
     @property
-    def sandbox(self) -> Sandbox:
-        if not isinstance(self.testbed.server, Sandbox):
+    def sandbox(self) -> ScratchSandbox:
+        if not isinstance(self.testbed.server, ScratchSandbox):
             raise Skip("only the cri dialect has this")
         return self.testbed.server
 

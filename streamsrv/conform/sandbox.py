@@ -21,13 +21,14 @@ _NAME = "streamsrv-conform"  # of the namespace and the label, and the start of 
 _IMAGE_SERVICE = "/runtime.v1.ImageService/"
 _TIMEOUT = 60
 _PULL_TIMEOUT = 600
+_STOP_NOTICED_WITHIN = 3
 _STOPPED = (
-    "something stopped the suite's sandbox. A kubelet does that to any pod that it does not know: "
+    "something stopped the suite's pod. A kubelet does that to any pod that it does not know: "
     "stop the kubelet, or use another runtime"
 )
 
 
-class Sandbox:
+class ScratchSandbox:
     """One pod sandbox and its containers, in the runtime whose socket is `path`.
 
     `open_sandbox` owns it. Removing the sandbox removes its containers, so checks may add theirs.
@@ -38,6 +39,7 @@ class Sandbox:
         self.uid = str(uuid.uuid4())
         self.name = f"{_NAME}-{self.uid[:8]}"
         self.namespace = _NAME
+        self.lasting: set[str] = set()  # the containers that must run for as long as it does
         self._path = path
         self._image = api.Image(image=image)
         self._pulled = False
@@ -84,9 +86,13 @@ class Sandbox:
         if self._pulled:
             await self._call("RemoveImage", lifecycle.ImageRequest(image=self._image), api.Empty)
 
-    async def is_ready(self) -> bool:
-        listed = await self._call("ListPodSandbox", api.Empty(), api.ListPodSandboxResponse)
-        return any((s.id, s.state) == (self.id, api.SANDBOX_READY) for s in listed.items)
+    async def is_intact(self) -> bool:
+        lasting = set(self.lasting)
+        sandboxes = await self._call("ListPodSandbox", api.Empty(), api.ListPodSandboxResponse)
+        listed = await self._call("ListContainers", api.Empty(), api.ListContainersResponse)
+        running = {c.id for c in listed.containers if c.state == api.CONTAINER_RUNNING}
+        is_ready = any((s.id, s.state) == (self.id, api.SANDBOX_READY) for s in sandboxes.items)
+        return is_ready and lasting <= running
 
     async def start_container(
         self, *command: str, stdin: bool = False, stdin_once: bool = False, tty: bool = False
@@ -146,17 +152,18 @@ class Sandbox:
 @asynccontextmanager
 async def open_sandbox(
     path: str, image: str, warn: Callable[[str], None]
-) -> AsyncIterator[Sandbox]:
+) -> AsyncIterator[ScratchSandbox]:
     """Run a sandbox. However the block ends, remove it, and the image if it had to be pulled."""
-    sandbox = Sandbox(path, image)
+    sandbox = ScratchSandbox(path, image)
     try:
         await sandbox.start()
         async with background() as nursery:
             nursery.start_soon(_watch, sandbox)
             yield sandbox
     except StreamError:
-        if sandbox.id and not await sandbox.is_ready():
-            raise StreamError(_STOPPED) from None
+        if sandbox.id:
+            with trio.move_on_after(_STOP_NOTICED_WITHIN):
+                await _watch(sandbox)  # the error may be the first sign of a stop
         raise
     finally:
         with trio.CancelScope(shield=True):
@@ -166,8 +173,8 @@ async def open_sandbox(
                 warn(f"the sandbox {sandbox.name} may be left in the runtime: {error}")
 
 
-async def _watch(sandbox: Sandbox) -> None:
+async def _watch(sandbox: ScratchSandbox) -> None:
     """End the run if the sandbox stops, since every later check would fail for that alone."""
-    while await sandbox.is_ready():
+    while await sandbox.is_intact():
         await trio.sleep(1)  # not every runtime sends events
     raise StreamError(_STOPPED)

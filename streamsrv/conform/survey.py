@@ -11,7 +11,7 @@ from . import scripts
 from .assertions import expect
 from .attempt import attempt
 from .probe import OUTPUT, MainProcess, Probe, Testbed
-from .sandbox import Sandbox
+from .sandbox import ScratchSandbox
 from .target import Target, TargetContainer, fetch_pod, scratch_pod
 
 _TRANSPORTS: tuple[Transport, ...] = ("spdy", "websocket")
@@ -26,11 +26,12 @@ async def survey_pod(endpoint: Endpoint, target: Target) -> Testbed:
     return await _survey(Testbed(endpoint, replace(target, container=spec.name), pod))
 
 
-async def survey_sandbox(sandbox: Sandbox) -> Testbed:
+async def survey_sandbox(sandbox: ScratchSandbox) -> Testbed:
     """Start and survey two containers: one without a terminal, and a shell on one."""
 
     async def start(*command: str, tty: bool) -> Testbed:
         container_id = await sandbox.start_container(*command, stdin=True, tty=tty)
+        sandbox.lasting.add(container_id)
         pod = scratch_pod(sandbox.name, TargetContainer(container_id, stdin=True, tty=tty))
         target = Target("cri", sandbox.namespace, sandbox.id, container_id)
         return await _survey(Testbed(sandbox, target, pod))

@@ -1,11 +1,17 @@
 """`streamsrv serve` with one fault put in: `python -m tests.conform.broken FAULT serve ...`"""
 
+import copy
 import os
 import sys
 from dataclasses import replace
 
+from msgspec import structs
+
+from streamsrv.api.exchange import Exchange
+from streamsrv.jobs.table import JobTable
 from streamsrv.protocols import portforward, remotecommand
 from streamsrv.protocols.status import Exited
+from streamsrv.relay.tokens import Tokens
 from streamsrv.runtime.local.console import Console
 from streamsrv.runtime.local.runtime import ProcessRuntime
 from streamsrv.session.job import Job
@@ -93,6 +99,43 @@ def ignores_tail_lines():
 
 def misses_log_rotation():
     LogFiles.look_ahead = do_nothing
+
+
+def ignores_label_selectors():
+    parameter = Exchange.parameter
+    Exchange.parameter = lambda self, name, *rest: parameter(
+        self, name.replace("labelSelector", "ignored"), *rest
+    )
+
+
+def ignores_sigpipe():
+    def alter(pod, container, argv, stdio, options):
+        return pod, container, ["env", "--ignore-signal=PIPE", *argv], stdio, options
+
+    alter_arguments(ProcessRuntime, "exec_with", alter)
+
+
+def runs_a_job_again():
+    def alter(call):
+        return [structs.replace(call, request=replace(call.request, job=call.request.id))]
+
+    alter_arguments(JobTable, "_start", alter)
+
+
+def ignores_variables():
+    def alter(pod, container, argv, stdio, options):
+        return pod, container, argv, stdio, replace(options, env={})
+
+    alter_arguments(ProcessRuntime, "exec_with", alter)
+
+
+def restarts_lost_jobs():
+    alter_arguments(JobTable, "_start", lambda call: [structs.replace(call, must_exist=False)])
+
+
+def keeps_used_urls():
+    redeem = Tokens.redeem
+    Tokens.redeem = lambda self, segments: redeem(copy.deepcopy(self), segments)
 
 
 if __name__ == "__main__":

@@ -56,7 +56,7 @@ PROXIES = {"nginx": (NGINX, ["-e", "stderr", "-p", ".", "-c"]), "haproxy": (HAPR
 
 @contextmanager
 def proxy(name, kubeconfig, folder, *changes):
-    """Yield a kubeconfig that leads through the proxy. Each change is a pair: old text, new text."""
+    """Yield a kubeconfig that leads through the proxy. A change is an old text and a new one."""
     program = need(name, UNPACKED / "usr/sbin" / name)
     config = yaml.safe_load(kubeconfig.read_text())
     cluster, user = config["clusters"][0]["cluster"], config["users"][0]["user"]
@@ -83,7 +83,10 @@ def proxy(name, kubeconfig, folder, *changes):
                 wait_until(lambda: run.poll() is not None or _is_listening(port))
                 assert run.poll() is None, (folder / "log").read_text()
                 cluster.clear()
-                cluster |= {"server": f"https://127.0.0.1:{port}", "certificate-authority": "ca.crt"}
+                cluster |= {
+                    "server": f"https://127.0.0.1:{port}",
+                    "certificate-authority": "ca.crt",
+                }
                 (folder / "kubeconfig").write_text(yaml.safe_dump(config))
                 yield folder / "kubeconfig"
             finally:

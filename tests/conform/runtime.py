@@ -1,7 +1,9 @@
 """A containerd in the lab that no kubelet uses, since a kubelet stops pods that are not its own."""
 
 import subprocess
+import tempfile
 from contextlib import contextmanager
+from pathlib import Path
 
 from tests.support.tools import LAB
 from tests.support.waiting import wait_until
@@ -20,13 +22,14 @@ class BareRuntime:
     @property
     def containers(self):
         """Sandboxes are among them."""
-        assert not (listed := self.ctr("containers", "list", "--quiet")).returncode
+        listed = self.ctr("containers", "list", "--quiet")
+        assert listed.returncode == 0, listed.stderr
         return listed.stdout.split()
 
 
 @contextmanager
-def bare_runtime(folder, network=True):
-    folder.mkdir()
+def bare_runtime(network=True):
+    folder = Path(tempfile.mkdtemp(dir=LAB))  # short, for the sockets; it goes with the lab
     config = (LAB / "containerd.toml").read_text().replace(f"{LAB}/containerd", f"{folder}/root")
     if not network:
         config = config.replace(f"{LAB}/cni", f"{folder}/cni")

@@ -9,7 +9,7 @@ from streamsrv.conform.checks import CHECKS
 from tests.streams.targets import manifest
 from tests.support.tools import ROOT
 
-from .support import SCRATCH, outcomes
+from .support import SCRATCH, family, outcomes
 
 # A fault from broken.py, the check that must fail, and a related check that must still pass
 CASES = [
@@ -27,16 +27,18 @@ CASES = [
     ("has_no_half_close", "forward.half-close", "forward.pod-closes"),
     ("sends_the_port_big_endian", "channels.port-prefix", "channels.bad-port"),
     ("ignores_tail_lines", "logs.tail-lines", "logs.lines"),
+    ("ignores_label_selectors", "pod.label-selector", "pod.field-selector"),
+    ("ignores_sigpipe", "process.signals", "process.descriptors"),
+    ("runs_a_job_again", "job.replay", "job.result"),
+    ("ignores_variables", "option.env", "option.workdir"),
+    ("restarts_lost_jobs", "resumable.never-restarts", "resumable.frames"),
     ("misses_log_rotation", "flood.log-rotation", "logs.follow"),
 ]
 
 
-def family(name):
-    return name.partition(".")[0]
-
-
 def test_every_family_has_a_broken_server():
-    assert {family(case[1]) for case in CASES} == {family(check.name) for check in CHECKS}
+    families = {family(check.name) for check in CHECKS} - {"cri"}  # see test_runtimes.py
+    assert {family(case[1]) for case in CASES} == families
 
 
 @pytest.mark.lab  # for busybox

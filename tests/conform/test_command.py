@@ -1,21 +1,43 @@
 """The `streamsrv conform` command: its reports, exit codes and errors."""
 
 import json
+import shutil
 import sys
+from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
 
 from streamsrv.conform.checks import CHECKS
+from streamsrv.conform.clients.checks import CLIENT_CHECKS
 from tests.support.server import PODS
-from tests.support.tools import ROOT
+from tests.support.tools import ROOT, TOOLS
 
-from .support import conform
+from .support import conform, run
 
 
-def test_every_check_has_a_name_and_a_statement_of_its_own():
-    assert len({c.name for c in CHECKS}) == len({c.statement for c in CHECKS}) == len(CHECKS) >= 80
-    assert all(check.statement and "\n" not in check.statement for check in CHECKS)
+@pytest.mark.parametrize(
+    ("command", "checks"), [("conform", CHECKS), ("conform-client", CLIENT_CHECKS)]
+)
+def test_every_check_has_a_name_a_statement_and_if_required_a_ground(command, checks):
+    assert len({c.name for c in checks}) == len({c.statement for c in checks}) == len(checks) > 25
+    for check, line in zip(checks, run(command, "--list").stdout.splitlines(), strict=True):
+        assert line.split()[:2] == [check.name, check.level]
+        assert check.statement and check.statement in line
+        assert ("Ground: " in line) == (check.level == "required")
+
+
+@pytest.mark.lab
+def test_each_go_function_that_a_ground_cites_is_in_kubernetes_or_containerd():
+    grounds = {part for check in (*CHECKS, *CLIENT_CHECKS) for part in check.ground.split("; ")}
+    cited = {part for part in grounds if part and " " not in part}
+    programs = [TOOLS / "bin" / name for name in ("kubectl", "kubelet", "kube-apiserver")]
+    for program in (*programs, Path(shutil.which("containerd"))):
+        code = program.read_bytes()
+        start = code.index(b"\0runtime.main\0")  # Go's table of function names is around here
+        names = code[max(0, start - 2**20) : start + 2**25].replace(b"(*", b"").replace(b").", b".")
+        cited = {name for name in cited if f"/{name}\0".encode() not in names}
+    assert cited == set()
 
 
 def test_the_report_shows_the_matrix_and_explains_a_failure(serve, tmp_path):
@@ -45,7 +67,11 @@ def test_json_is_all_that_stdout_holds(target):
         (["--pod=sleeper", "-c", "absent"], "it has: main"),
         (["--pod=sleeper", "--only=absent"], "see --list"),
         (["--pod=sleeper", "--junit=/absent/junit.xml"], "/absent/junit.xml"),
+        (["--pod=sleeper", "--baseline=/absent.json"], "cannot read the baseline /absent.json"),
         ([], "--pod"),
+        (["--dialect=cri", "--image=a"], "needs --runtime-endpoint"),
+        (["--pod=sleeper", "--image=a"], "need --dialect cri"),
+        (["--dialect=cri", "--image=a", "--runtime-endpoint=unix:///absent"], "runtime at /absent"),
     ],
 )
 def test_a_run_that_cannot_begin_says_why(target, flags, cause):

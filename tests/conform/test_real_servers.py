@@ -4,11 +4,10 @@ import os
 
 import pytest
 
-from streamsrv.conform.checks import CHECKS
 from tests.streams.targets import ONCE, on
 from tests.support.tools import LAB
 
-from .support import SCRATCH, outcomes
+from .support import SCRATCH, names, only, outcomes
 
 pytestmark = [pytest.mark.lab, pytest.mark.slow]
 
@@ -30,7 +29,7 @@ def test_streamsrv_passes_as_an_api_server(target):
     found = outcomes(target.kubeconfig, f"--pod={pod}", "--timeout=60s")
     assert found["fail"] == {}
     kubelet_only = {"request.uid", "request.wrong-uid", "request.run"}
-    assert set(found["skip"]) == {*kubelet_only, "attach.input", "attach.resize"}
+    assert set(found["skip"]) == {*kubelet_only, *names("cri"), "attach.input", "attach.resize"}
 
 
 @on({"cri"}, ONCE)
@@ -40,14 +39,13 @@ def test_streamsrv_passes_as_a_kubelet(target):
     assert found["fail"] == {}
     api_server_only = {"request.status-body", "request.default-container"}
     api_server_only |= {"logs.websocket", "logs.websocket-base64"}
-    assert set(found["skip"]) == {*api_server_only, "attach.stderr"}
+    assert set(found["skip"]) == {*api_server_only, *names("cri", "pod"), "attach.stderr"}
 
 
 def run_on_kubernetes(target, level, *flags):
     """Run the checks of one level through the lab's API server and kubelet."""
     pod = target.start_pod("exec sleep inf")
-    only = [f"--only={check.name}" for check in CHECKS if check.level == level]
-    return outcomes(LAB / "admin.kubeconfig", f"--pod={pod}", *only, *flags)
+    return outcomes(LAB / "admin.kubeconfig", f"--pod={pod}", *only(level), *flags)
 
 
 @on({"cri"}, ONCE)
@@ -58,22 +56,24 @@ def test_kubernetes_fails_no_required_check(target):
     """
     found = run_on_kubernetes(target, "required", "--timeout=60s")
     assert found["fail"] == {}
-    assert len(found["pass"]) > 140
+    assert len(found["pass"]) > 125
 
 
 @on({"cri"}, ONCE)
 def test_one_check_is_not_given_the_start_failure_of_another(target):
     """containerd mixes up the errors of commands that fail together, in most such runs."""
     pod = target.start_pod("exec sleep inf")
-    only = ["--only=exit.missing-program", "--only=exit.not-executable"]
+    both = ["--only=exit.missing-program", "--only=exit.not-executable"]
     for _ in range(5):
-        found = outcomes(LAB / "admin.kubeconfig", f"--pod={pod}", *only)
+        found = outcomes(LAB / "admin.kubeconfig", f"--pod={pod}", *both)
         assert (len(found["pass"]), found["fail"]) == (2, {})
 
 
 @on({"cri"}, ONCE)
-def test_the_known_faults_of_kubernetes_are_found(target):
-    assert set(run_on_kubernetes(target, "robust")["fail"]) >= KNOWN_FAULTS
+def test_the_known_faults_of_kubernetes_are_found_and_our_extensions_skipped(target):
+    found = run_on_kubernetes(target, "robust")
+    assert set(found["fail"]) >= KNOWN_FAULTS
+    assert set(found["skip"]) >= names("job", "option", "resumable")
 
 
 @on({"cri"}, ONCE)

@@ -2,6 +2,7 @@
 
 import json
 import subprocess
+from types import SimpleNamespace
 
 import pytest
 from h2.errors import ErrorCodes
@@ -217,8 +218,10 @@ def test_websocket_pings(server):
         ),
     ],
 )
-def test_http2_rates(server, what, send):
-    with Http2(server) as client:
+def test_http2_rates(clocked, monkeypatch, what, send):
+    # On a busy machine, the frames would not all be served within one window of real time.
+    monkeypatch.setattr(limits, "time", SimpleNamespace(monotonic=lambda: 1.0))
+    with Http2(clocked()) as client:
         for _ in range(limits.RATE_EVENTS + 1):
             send(client)
         client.until(lambda: client.goaway)

@@ -102,10 +102,10 @@ def test_the_command_is_hung_up_if_its_client_leaves_or_never_returns(target, en
     assert target.kubectl.sh(f"ls {folder}") == ""
 
 
-def test_a_client_gives_up_after_its_time(target):
-    target.configure()
-    client = start_cat(cli_for(target), "3s")
-    target.server.process.kill()
+def test_a_client_gives_up_after_its_time(target, tmp_path):
+    with Cutter.before(target.kubeconfig, tmp_path) as cutter:
+        client = start_cat(cli_for(target, cutter.kubeconfig), "3s")
+        cutter.is_silent = True
     code, _, errors = host.finish(client)
     assert (code, b"could not reconnect within 3 s" in errors) == (1, True), errors
 

@@ -19,6 +19,8 @@ from ..traced import TracedWebSocket
 
 check = Family[Probe]("logs", SPDY, exclusive=True)
 
+# It is made in the pod, since proxies refuse a long URL.
+_LONG_LINE = 'echo "$tag$(printf "%0${1}d" 7)"'
 _STAMP = re.compile(rb"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d\.\d{9}(Z|[+-]\d\d:\d\d) ")
 
 
@@ -59,8 +61,8 @@ async def stderr(probe: Probe) -> None:
 async def long_line(probe: Probe) -> None:
     """A line of 40,000 bytes, which is stored in pieces, comes back whole."""
     tagged = await open_log(probe)
-    await tagged.write_lines(line := "0123456789" * 4000)
-    expect("the line", tagged.lines(await tagged.read(1))[0], line.encode())
+    await tagged.run(_LONG_LINE, 40_000)
+    expect("the line", tagged.lines(await tagged.read(1))[0], b"7".zfill(40_000))
 
 
 @check(ROBUST)
@@ -93,10 +95,10 @@ async def limit_bytes(probe: Probe) -> None:
 @check(REQUIRED, "logs.logWriter.write")
 async def timestamps(probe: Probe) -> None:
     """`timestamps` prefixes each line with its time, but not each piece of a long line."""
-    tagged = await write_log(probe, "short", line := "x" * 20000)
+    await (tagged := await write_log(probe, "short")).run(_LONG_LINE, 20_000)
     await _time_of(tagged)
     log = await tagged.read(2, timestamps="true")
-    expect("the long line", tagged.lines(log)[1], line.encode())
+    expect("the long line", tagged.lines(log)[1], b"7".zfill(20_000))
 
 
 @check(REQUIRED, "logs.logWriter.write")

@@ -3,9 +3,10 @@
 import json
 from dataclasses import replace
 
+from ...errors import Unavailable
 from ...protocols.remotecommand import V4, Stdio
 from ...protocols.status import Failed
-from ..assertions import Failure, expect, require, show
+from ..assertions import Failure, Skip, expect, require, show
 from ..check import REQUIRED, ROBUST, SPDY, Family
 from ..probe import OUTPUT, Probe, ProbeResponse
 from ..target import Target
@@ -40,8 +41,11 @@ async def long_command(probe: Probe) -> None:
     """A command of 48 KiB runs whole, or is refused as too long."""
     argv = probe.shell("echo ${#1}", "x" * 49152)
     operation = probe.target.command(argv, OUTPUT)
-    response = await request_upgrade(probe, V4, where=operation)
-    response.skip_on(413, 414, 431)
+    try:
+        response = await request_upgrade(probe, V4, where=operation)
+    except Unavailable as error:  # a proxy may close before it has read the whole request
+        raise Skip(f"the server declines: {error}") from None
+    response.skip_on(400, 413, 414, 431)
     response.expect_status(101)
     await (await probe.start(operation)).exits(stdout=b"49152\n")
 
