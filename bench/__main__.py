@@ -7,6 +7,7 @@ import sys
 import tempfile
 import traceback
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -17,7 +18,7 @@ from tests.support.kubectl import Kubectl
 from tests.support.server import PODS, ServerProcess
 from tests.support.tools import CONTAINERD, LAB, ROOT
 
-from . import extras, jobs, machine, workloads
+from . import cluster, distance, extras, jobs, machine, scale, workloads
 from .client import Target, Truncated
 from .report import BASELINE, KUBELET, OURS, SERVER, Row, chart, table
 from .shares import FairShares
@@ -25,7 +26,6 @@ from .shares import FairShares
 POD = "web" if LAB else "sleeper"
 KUBELET_PORT = 10250
 TLS_FLOOR = 0.45  # of bare TLS, for a download
-GROWTH_CEILING = 1.5  # of what a session costs among 1,000, over what it costs among 100
 LONGEST_STEP = 1800  # seconds
 NOISY = 0.05  # of the CPU time, stolen from a virtual machine
 
@@ -59,7 +59,7 @@ class Bench:
 
     def memory(self):
         # First, and with no session closed before the last is counted: freed memory is reused.
-        with self._row("Memory per idle session", "KiB", 5) as row, ExitStack() as sessions:
+        with self._row("Memory per idle session", "KiB", 7) as row, ExitStack() as sessions:
             for name, target in self._targets.items():
                 workloads.exec_true(target)
                 for _ in range(3):
@@ -83,13 +83,13 @@ class Bench:
                 self.problems.append(f"download over {name} against bare TLS")
 
     def upload(self):
-        self._compare("Upload", "MiB/s", 1.8, workloads.upload, cpu=True, turns=2)
+        self._compare("Upload", "MiB/s", 2.2, workloads.upload, cpu=True, turns=2)
 
     def exec(self):
         self._compare("Exec true", "ms", 1.4, workloads.exec_true, turns=4)
 
     def keystroke(self):
-        self._compare("Keystroke echo", "us", 1.4, workloads.keystroke, turns=8)
+        self._compare("Keystroke echo", "us", 1.7, workloads.keystroke, turns=8)
 
     def eight(self):
         self._compare("Eight downloads at once", "MiB/s", 1.5, workloads.eight_downloads)
@@ -136,6 +136,12 @@ class Bench:
                             (median, p99), extras.cri_latency(endpoint), strict=True
                         ):
                             row.samples[name + load].append(ms)
+        for load in "", ", beside a download":
+            pairs = zip(
+                *(median.samples[name + load] for name in ("proxied", "direct")), strict=True
+            )
+            added = {SERVER: [proxied - direct for proxied, direct in pairs]}
+            self._add(Row(f"CRI call, added time{load}", "ms", limit=1, samples=added))
 
     def startup(self):
         with self._row("Idle server", "MiB") as memory, self._row("Start-up", "s") as time:
@@ -148,13 +154,29 @@ class Bench:
                     memory.samples[SERVER].append(machine.unshared_mib(pids))
 
     def growth(self):
-        with self._serve("growth") as server:
-            figures = extras.growth(self._target(server), machine.server_processes(server.pid))
-        for index, (name, unit) in enumerate([("Time to open", "ms"), ("Memory", "KiB")]):
-            with self._row(f"{name}, for each session", unit) as row:
-                row.samples.update({f"up to {n}": [pair[index]] for n, pair in figures.items()})
-            if figures[1000][index] > GROWTH_CEILING * figures[100][index]:
-                self.problems.append(f"{name} does not grow linearly")
+        # Local pods, since runc would take minutes to start this many commands.
+        flags = f"--pods={PODS}", f"--workers={scale.workers_needed()}", "--max-sessions=99999"
+        with ServerProcess(self._folder / "growth", *flags) as server:
+            target = replace(self._target(server), pod="sleeper")
+            self._add(*scale.growth(server, target, self.problems))
+
+    def workers(self):
+        with ExitStack() as stack:
+            servers = {n: self._serve(f"workers{n}", f"--workers={n}") for n in (1, 2)}
+            both = {n: (stack.enter_context(s), self._target(s)) for n, s in servers.items()}
+            self._add(*scale.cost_by_workers(both, self._rounds))
+
+    def kubectl(self):
+        socket = f"unix://{self._folder}/under.sock"
+        with self._serve("under", f"--cri-listen={socket}"):
+            self._add(*cluster.through_the_cluster(socket, POD, self._rounds))
+
+    def longlogs(self):
+        targets = {SERVER: self._targets["spdy"], KUBELET: self._targets[KUBELET]}
+        self._add(*cluster.long_logs(targets, min(self._rounds, 2)))
+
+    def distance(self):
+        self._add(*distance.measure(self._server.kubeconfig, self._folder, POD, self._rounds))
 
     def jobs(self):
         room = f"--job-spool-per-pod={2**36}", f"--job-spool-total={2**36}", "--shutdown-grace=0"
@@ -218,10 +240,11 @@ class Bench:
         yield (row := Row(title, unit, floor))
         self._add(row)
 
-    def _add(self, row):
-        print(row, flush=True)
-        self.rows.append(row)
-        self.problems += [row.name] * row.missed
+    def _add(self, *rows):
+        for row in rows:
+            print(row, flush=True)
+            self.rows.append(row)
+            self.problems += [row.name] * row.missed
 
     def _serve(self, name, *flags, **options):
         runtime = "--runtime=cri" if LAB else f"--pods={PODS}"
@@ -234,8 +257,8 @@ class Bench:
 
 
 STEPS = ["memory", "download", "upload", "exec"]
-STEPS += ["runc", "forward", "cp", "proxy", "options"] if LAB else []
-STEPS += ["keystroke", "eight", "fairness", "startup", "growth", "jobs"]
+STEPS += ["runc", "forward", "cp", "proxy", "options", "kubectl", "longlogs"] if LAB else []
+STEPS += ["keystroke", "eight", "fairness", "startup", "growth", "workers", "distance", "jobs"]
 SHARES = ["idle", "stalled", "logs", "frames", "handshakes", "throttled"] if LAB else []
 STEPS += SHARES
 STEPS += ["clients"] if LAB else []  # last, because kr8s leaves threads in this process

@@ -5,14 +5,13 @@ import os
 import socket
 import statistics
 import subprocess
-from contextlib import ExitStack
 from dataclasses import replace
 
 import grpc
 
 from tests.support.kubectl import Kubectl
 
-from . import machine, workloads
+from . import workloads
 from .client import check, skip
 from .workloads import BULK, MiB, Stopwatch
 
@@ -63,22 +62,6 @@ def kubectl_cp(kubeconfig, pod, folder):
     check(filecmp.cmp(original, copy, shallow=False), True)
     copy.unlink()
     return times
-
-
-def growth(target, pids):
-    """Milliseconds and KiB for each session, up to the 100th and up to the 1,000th."""
-    figures, seconds, count = {}, 0, 0
-    with ExitStack() as sessions:
-        workloads.exec_true(target)
-        before = machine.memory_kib(pids)
-        for total in 100, 1000:
-            with Stopwatch() as watch:
-                for _ in range(total - count):
-                    sessions.enter_context(workloads.idle_session(target))
-            seconds, count = seconds + watch.seconds, total
-            grown = machine.increase(before, machine.memory_kib(pids))
-            figures[total] = seconds / total * 1e3, grown / total
-    return figures
 
 
 def cri_latency(endpoint):

@@ -5,6 +5,7 @@ import platform
 import re
 import ssl
 import subprocess
+import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -72,9 +73,11 @@ def installed_mib():
 
 def cpu_seconds(pids):
     """Each process's CPU time so far, without its children's."""
-    stats = {pid: _read(f"/proc/{pid}/stat").rpartition(")")[2].split() for pid in pids}
-    tick = os.sysconf("SC_CLK_TCK")
-    return {pid: (int(stat[11]) + int(stat[12])) / tick for pid, stat in stats.items() if stat}
+    seconds = {}
+    for pid in pids:
+        with suppress(OSError):  # it has ended
+            seconds[pid] = time.clock_gettime(~pid << 3 | 2)  # as clock_getcpuclockid(3) names it
+    return seconds
 
 
 def increase(before, after):

@@ -14,10 +14,11 @@ BASELINE = "baseline, "  # starts the name of a contender that is another build 
 class Row:
     name: str
     unit: str
-    floor: float | None = None  # the least ratio to the kubelet
+    floor: float | None = None  # the least ratio to `reference`
     limit: float | None = None  # what our figure must stay under
     samples: dict = field(default_factory=lambda: defaultdict(list))  # by contender
     details: dict = field(default_factory=lambda: defaultdict(dict))  # by contender, then by case
+    reference: str = KUBELET
 
     def median(self, contender):
         return statistics.median(self.samples[contender])
@@ -29,14 +30,16 @@ class Row:
 
     @property
     def ratios(self):
-        """How many times better than the kubelet each of ours is."""
-        if KUBELET not in self.samples:
+        """How many times better than `reference` each of ours is."""
+        if self.reference not in self.samples:
             return {}
-        return {name: self.advantage(name, KUBELET) for name in self._ours}
+        return {name: self.advantage(name, self.reference) for name in self._ours}
 
     @property
     def _ours(self):
-        return [name for name in (*OURS, SERVER) if name in self.samples]
+        return [
+            name for name in (*OURS, SERVER, "h2") if name in self.samples.keys() - {self.reference}
+        ]
 
     @property
     def missed(self):
@@ -84,7 +87,7 @@ def table(rows):
 
 def chart(rows):
     """An SVG with a bar for each transport in each row that has a floor."""
-    rows = [row for row in rows if row.floor and SERVER not in row.samples]
+    rows = [row for row in rows if row.floor and row.samples.keys() >= {KUBELET, *OURS}]
     left, step, longest = 250, 50, 5
     scale = 400 / longest
     colours = {KUBELET: "#9aa0a6", "spdy": "#1a66c2", "websocket": "#2a9d6f"}

@@ -14,7 +14,7 @@ RUN_OUTPUT = 16 * MiB
 UNAUTHENTICATED_CONNECTIONS = 1024
 SPDY_STREAMS = 4096
 HTTP2_STREAMS = 250
-HTTP2_WINDOW = 256 * KiB
+HTTP2_WINDOW = 256 * KiB  # at first; it grows for a consumer that keeps up
 WATCH_HISTORY = 1000
 
 FRAME_HEAD = 32  # room for a frame's header, so that the frame needs no extra TLS record

@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
+from itertools import takewhile
 
 import trio
 
@@ -20,6 +21,7 @@ logger = logging.getLogger(__name__)
 _POLL_INTERVAL = 1
 _MAX_HISTORY_SIZE = 16 * limits.MiB  # a tenant chooses how large its pods' objects are
 _MAX_CACHE_AGE = 3  # with an older cache, `find` asks the runtime again
+_MAX_LEAD = 10**6  # by which another worker's version can be ahead of the clock
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,11 +43,13 @@ class PodIndex:
 
     A worker owns it, and runs `keep_current`. `get` and `all` answer from the cache; call
     `refresh` first for an answer that must be up to date.
+
+    A version is a time in microseconds: that at which the runtime was asked. So a client can list
+    at one worker and watch at another. It may then be told of a change twice, but misses none.
     """
 
     def __init__(self, runtime: Runtime) -> None:
-        # Versions start from the clock, so that one from before a restart is refused as too old.
-        self.version = time.time_ns() // 1000
+        self.version = self._oldest_version = _clock()  # no change after the oldest is forgotten
         self._pods: dict[tuple[str, str], Change] = {}  # the last change of each present pod
         self.changed = Notifier()
         self._runtime = runtime
@@ -73,7 +77,7 @@ class PodIndex:
         return self.get(namespace, name)
 
     async def refresh(self) -> None:
-        asked_at = trio.current_time()
+        asked_at, version = trio.current_time(), _clock()
         try:
             pods = await self._runtime.pods()
         except StreamError:
@@ -81,13 +85,13 @@ class PodIndex:
             raise
         if asked_at >= self._asked_at:  # a slow answer must not undo a newer one
             self._asked_at = self._cached_at = asked_at
+            self.version = max(self.version, version)
             self._apply(pods)
 
     def changes_since(self, version: int) -> list[Change]:
-        missed = self.version - version
-        if not 0 <= missed <= len(self._history):
+        if not self._oldest_version <= version <= max(self.version, _clock()) + _MAX_LEAD:
             raise Refused(410, f"too old resource version: {version} ({self.version})")
-        return [self._history[index] for index in range(-missed, 0)]
+        return [*takewhile(lambda change: change.version > version, reversed(self._history))][::-1]
 
     async def keep_current(self) -> None:
         """Refresh when the runtime reports a change, and each second, as not all runtimes can."""
@@ -127,9 +131,14 @@ class PodIndex:
         self._history.append(change := Change(self.version, self.get(*key), pod))
         self._history_size += change.size
         while len(self._history) > limits.WATCH_HISTORY or self._history_size > _MAX_HISTORY_SIZE:
-            self._history_size -= self._history.popleft().size
+            self._history_size -= (oldest := self._history.popleft()).size
+            self._oldest_version = oldest.version
         if pod:
             self._pods[key] = change
         else:
             del self._pods[key]
         self.changed.notify()
+
+
+def _clock() -> int:
+    return time.time_ns() // 1000

@@ -90,9 +90,9 @@ class Views(ABC, Generic[Item]):
                     await send("BOOKMARK", self._end_of_list(version))
                 try:
                     while True:
-                        while version == index.version:
+                        while not (changes := index.changes_since(version)):
                             await index.changed.wait()
-                        changes, version = index.changes_since(version), index.version
+                        version = changes[-1].version
                         for event, changed, at in await self._events(changes):
                             await send(event, self._one(changed, at))
                 except Refused as refusal:

@@ -2,6 +2,7 @@
 
 import gc
 import logging
+import os
 import resource
 import shlex
 import signal
@@ -33,6 +34,7 @@ logger = logging.getLogger(__name__)
 
 _DEMO = Path(__file__).parents[1] / "runtime/local/demo.yaml"
 _SIGNALS = signal.SIGTERM, signal.SIGINT, signal.SIGHUP
+_CORES_PER_WORKER, _MOST_DEFAULT_WORKERS = 8, 4
 _RUNTIMES_OF_FLAG = {
     "pods": ["process"],
     "log_max_size": ["process"],
@@ -65,6 +67,7 @@ class Options:
     register_node: bool
     bootstrap_kubeconfig: Path | None
     node_ip: str | None
+    workers: int | None
     log_format: str
     log_level: str
 
@@ -107,6 +110,11 @@ def run(settings: Settings, options: Options) -> None:
         trio.run(_serve, settings, options, log, service_manager)
 
 
+def _default_workers() -> int:
+    """Each worker costs memory even when idle, so a small node gets one."""
+    return min(max(1, len(os.sched_getaffinity(0)) // _CORES_PER_WORKER), _MOST_DEFAULT_WORKERS)
+
+
 async def _serve(
     settings: Settings, options: Options, log: LogQueue, service_manager: ServiceManager
 ) -> None:
@@ -125,7 +133,7 @@ async def _serve(
                 service_manager.stopping()
                 stop.set()
 
-    supervisor = Supervisor(log, service_manager)
+    supervisor = Supervisor(log, service_manager, options.workers or _default_workers())
     start = _prepare(supervisor, settings, options)
     for number in _SIGNALS:
         signal.signal(number, signal.SIG_IGN)  # trio restores this, so a late signal is harmless

@@ -138,6 +138,12 @@ Examples:
     "Whether to tell the client that a pod refused a connection. kubectl exits when told.",
     **choice("quiet", "report"),
 )
+@flag(
+    "--workers",
+    "How many processes serve sessions. Default: one for every 8 cores, from 1 to 4.",
+    type=click.IntRange(1, 64),
+    metavar="N",
+)
 @count_flag("--max-sessions", "Refuse new sessions while this many are open.")
 @count_flag(
     "--buffer-budget", "The most bytes that all sessions together may hold in buffers.", 2**20

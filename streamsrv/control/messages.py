@@ -80,6 +80,12 @@ class Heartbeat(Message, frozen=True):
     dropped_log_lines: int  # since the worker began
 
 
+class GiveWay(Message, frozen=True):
+    """A notice to a worker: whether to let other workers take new connections first."""
+
+    is_on: bool
+
+
 class Retire(Message, frozen=True):
     """A notice to a worker: accept no more connections, and exit after the last one and its job."""
 

@@ -4,28 +4,29 @@ import logging
 import os
 import socket
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
-import h2.errors
 import trio
 
-from ..errors import ConfigError, StreamError, describe
+from ..errors import ConfigError, StreamError, Unavailable, describe
 from ..observe.metrics import Metrics
 from ..protocols import grpc
 from ..protocols.errors import ProtocolError
-from ..runtime.cri.rpc import SERVICE, open_call, receive_message
+from ..runtime.cri.rpc import connect, open_call, receive_message
 from ..settings import socket_path
-from ..tasks import STREAM_GONE, background
+from ..tasks import STREAM_GONE
 from ..transport.accept import accept_forever
 from ..transport.http2 import Http2Connection, Http2Stream
 from ..transport.sockets import SocketLink
 from .labels import code_label, method_label
-from .urls import METHODS, StreamingUrls, status_of
+from .passthrough import Passthrough, RelayedCall
+from .urls import StreamingUrls, status_of
 
 logger = logging.getLogger(__name__)
 
 _DEADLINE_MARGIN = 1  # so that the client or the runtime reports an expired deadline before we do
+_REFUSAL_TIMEOUT = 2  # short, since the runtime may be back by the time that a call comes
 
 
 async def serve_cri(
@@ -77,7 +78,7 @@ def _is_abandoned(path: Path) -> bool:
 
 
 class _Relay:
-    """Serves the kubelet's connections, with a task for each call. `serve_cri` owns it."""
+    """Serves the kubelet's connections, and answers its streaming calls. `serve_cri` owns it."""
 
     def __init__(self, upstream: str, urls: StreamingUrls, metrics: Metrics) -> None:
         self._upstream = upstream
@@ -85,96 +86,59 @@ class _Relay:
         self._metrics = metrics
 
     async def serve(self, link: SocketLink, address: str) -> None:
-        connection = Http2Connection(link, client=False)
-        async with background() as calls:
-            connection.on_request = lambda stream: calls.start_soon(self._serve_call, stream)
+        try:
+            runtime = await connect(self._upstream)
+        except Unavailable as error:
+            return await self._refuse(link, error)
+        try:
+            with closing(runtime):
+                await Passthrough(link, runtime, self._answer, self._count).run()
+        except ProtocolError as error:
+            logger.warning("dropped a connection to the CRI socket: %s", error)
+
+    async def _refuse(self, link: SocketLink, error: Unavailable) -> None:
+        """Tell the first call why. After a GOAWAY, the kubelet connects anew for the next."""
+
+        def refuse(stream: Http2Stream) -> None:
+            status = grpc.status_headers(grpc.Code.UNAVAILABLE, str(error))
+            self._count(RelayedCall(stream.headers or [], trio.current_time()), status[0][1])
+            with suppress(*STREAM_GONE):
+                stream.send_headers([*grpc.RESPONSE_HEADERS, *status], end=True)
+            connection.h2.close_connection()
+
+        (connection := Http2Connection(link, client=False)).on_request = refuse
+        with trio.move_on_after(_REFUSAL_TIMEOUT):
             async with connection.running():
                 await connection.ended.wait()
 
-    async def _serve_call(self, stream: Http2Stream) -> None:
-        call, began = _IncomingCall(stream), trio.current_time()
-        with suppress(*STREAM_GONE), trio.CancelScope() as scope:
-            stream.on_reset = scope.cancel
-            try:
-                with trio.fail_after(grpc.parse_timeout(call.headers) + _DEADLINE_MARGIN):
-                    await self._answer_or_relay(call, stream)
-            except trio.TooSlowError:
-                call.finish(grpc.status_headers(grpc.Code.DEADLINE_EXCEEDED, "deadline exceeded"))
-            except StreamError as error:
-                call.finish(grpc.status_headers(status_of(error), str(error)))
-            except (ProtocolError, OSError) as error:
-                call.finish(grpc.status_headers(grpc.Code.INTERNAL, describe(error)))
-            except STREAM_GONE:
-                raise
-            except Exception:  # the kubelet's other calls share this connection, and must go on
-                logger.exception("a call of %s hit a bug", method_label(call.method))
-                call.finish(grpc.status_headers(grpc.Code.INTERNAL, "see streamsrv's log"))
-        stream.reset(h2.errors.ErrorCodes.NO_ERROR)
-        self._count(call, trio.current_time() - began)
+    async def _answer(self, call: RelayedCall) -> tuple[bytes | None, list[grpc.Header]]:
+        try:
+            with trio.move_on_after(grpc.parse_timeout(call.headers) + _DEADLINE_MARGIN):
+                *_, request = b"", *grpc.MessageDecoder().receive(bytes(call.body))
+                if (response := await self._urls.answer(call.method, request)) is None:
+                    return await self._fall_back(call)
+                return response, grpc.status_headers(grpc.Code.OK)
+            return None, grpc.status_headers(grpc.Code.DEADLINE_EXCEEDED, "deadline exceeded")
+        except StreamError as error:
+            return None, grpc.status_headers(status_of(error), str(error))
+        except (ProtocolError, OSError) as error:
+            return None, grpc.status_headers(grpc.Code.INTERNAL, describe(error))
+        except Exception:  # the kubelet's other calls share this connection, and must go on
+            logger.exception("a call of %s hit a bug", call.method)
+            return None, grpc.status_headers(grpc.Code.INTERNAL, "see streamsrv's log")
 
-    async def _answer_or_relay(self, call: "_IncomingCall", stream: Http2Stream) -> None:
-        if call.method not in METHODS:
-            return await call.relay(self._upstream)
-        request = await receive_message(stream) or b""
-        if (response := await self._urls.answer(call.method, request)) is None:
-            await call.relay(self._upstream, grpc.encode_message(request))
-        else:
-            await call.answer(response)
+    async def _fall_back(self, call: RelayedCall) -> tuple[bytes | None, list[grpc.Header]]:
+        async with open_call(self._upstream, call.headers) as stream:
+            await stream.send_all(call.body)
+            await stream.send_eof()
+            message = await receive_message(stream)
+        return message, grpc.status_headers(
+            *grpc.parse_status(stream.trailers or stream.headers or [])
+        )
 
-    def _count(self, call: "_IncomingCall", seconds: float) -> None:
-        method, code = method_label(call.method), code_label(call.status)
+    def _count(self, call: RelayedCall, status: bytes | None) -> None:
+        method, code = method_label(call.method), code_label(status)
         self._metrics.cri_calls.labels(method).inc()
-        self._metrics.cri_latency.labels(method).observe(seconds)
+        self._metrics.cri_latency.labels(method).observe(trio.current_time() - call.began)
         if code != "OK":
             self._metrics.cri_errors.labels(method, code).inc()
-
-
-class _IncomingCall:
-    """One gRPC call from the kubelet, owned by the task that serves it.
-
-    Call either `answer` or `relay`. If that raises, call `finish` with an error status.
-    """
-
-    def __init__(self, stream: Http2Stream) -> None:
-        self.headers = stream.headers or []
-        path = dict(self.headers).get(b":path", b"").decode("latin-1")
-        self.method = path.removeprefix(SERVICE)
-        self.status: bytes | None = None  # the `grpc-status` with which it has ended
-        self._stream = stream
-        self._responded = False
-
-    async def answer(self, message: bytes) -> None:
-        self._respond(list(grpc.RESPONSE_HEADERS))
-        await self._stream.send_all(grpc.encode_message(message))
-        self.finish(grpc.status_headers(grpc.Code.OK))
-
-    async def relay(self, path: str, already_read: bytes = b"") -> None:
-        async with open_call(path, self.headers) as upstream, background() as nursery:
-            nursery.start_soon(self._relay_request, upstream, already_read)
-            headers = await upstream.receive_headers()
-            if b"grpc-status" in dict(headers):  # an early error comes in the only HEADERS frame
-                self._responded = True
-                return self.finish(headers)
-            self._respond(headers)
-            while data := await upstream.receive_some():
-                await self._stream.send_all(data)
-            if not upstream.trailers:
-                raise StreamError(f"the runtime at {path} ended the call without a status")
-            self.finish(upstream.trailers)
-
-    def finish(self, status: list[grpc.Header]) -> None:
-        self.status = dict(status).get(b"grpc-status", b"")
-        head = [] if self._responded else grpc.RESPONSE_HEADERS
-        self._stream.send_headers([*head, *status], end=True)
-
-    def _respond(self, headers: list[grpc.Header]) -> None:
-        self._responded = True
-        self._stream.send_headers(headers)
-
-    async def _relay_request(self, upstream: Http2Stream, already_read: bytes) -> None:
-        with suppress(*STREAM_GONE):
-            if already_read:
-                await upstream.send_all(already_read)
-            while data := await self._stream.receive_some():
-                await upstream.send_all(data)
-            await upstream.send_eof()

@@ -78,6 +78,8 @@ class SupervisedWorker:
                 await self._worker.check_call(call)
             case messages.PodsChanged() if isinstance(self._runtime, RemoteRuntime):
                 self._runtime.note_change()
+            case messages.GiveWay(is_on):
+                self._worker.gives_way = is_on
             case messages.Retire():
                 self._end_with(self._worker.retire)
             case messages.StopAdmitting():

@@ -1,4 +1,4 @@
-"""Keeping a worker process serving: replacing one that dies or freezes, and reloading."""
+"""Keeping worker processes serving: replacing one that dies or freezes, and reloading."""
 
 import logging
 import os
@@ -26,7 +26,7 @@ from .workerprocess import WorkerProcess
 
 logger = logging.getLogger(__name__)
 
-MAX_WORKERS = 32  # each reload leaves an old one until its sessions end
+MAX_GENERATIONS = 32  # each reload leaves the old workers until their sessions end
 _FIRST_RETRY, _LONGEST_RETRY = 0.1, 5
 _EXIT_TIMEOUT = 15  # after the grace period, for a worker to fail its sessions and hang up its jobs
 
@@ -34,17 +34,19 @@ _EXIT_TIMEOUT = 15  # after the grace period, for a worker to fail its sessions 
 class Supervisor:
     """Runs a server whose connections are served by child processes. `streamsrv serve` owns it.
 
-    One worker is current: it takes new connections. Old ones only finish what they have.
+    `count` workers are current: they take new connections. Old ones only finish what they have.
     Set `state_lock` to the state folder's lock, and then enter `serving` once. `reload` may be
     called at any time, also before that.
     """
 
-    def __init__(self, log: LogQueue, service_manager: ServiceManager) -> None:
+    def __init__(self, log: LogQueue, service_manager: ServiceManager, count: int) -> None:
         self.state_lock = -1
+        self._count = count
         self._log = log
         self._service_manager = service_manager
         self._workers: set[WorkerProcess] = set()
-        self._current: WorkerProcess | None = None
+        self._current: list[WorkerProcess] = []
+        self._ahead: set[WorkerProcess] = set()  # those told that others have fewer sessions
         self._holder = HolderKeeper()
         self._reload_wanted = False
         self._replacing = trio.CancelScope()
@@ -80,7 +82,7 @@ class Supervisor:
             self._drain_timeout = settings.drain_timeout
             self._nursery.start_soon(self._holder.run, self._host, settings.state_dir)
             try:
-                self._current = await self._start_worker()
+                self._current = await self._start_workers(self._count)
             except StreamError as error:
                 raise ConfigError(str(error).removeprefix("the worker could not start: ")) from None
             self._nursery.start_soon(self._keep_replacing)
@@ -89,11 +91,12 @@ class Supervisor:
             )
 
     async def check_call(self, call: StreamingCall) -> None:
-        """While the worker is being replaced this waits, so the caller must set a deadline."""
+        """While the last worker is being replaced this waits, so the caller must set a deadline."""
         while not self._replacing.cancel_called:
-            if not (worker := self._current) or worker.control.closed.is_set():
+            if not (serving := [w for w in self._current if not w.control.closed.is_set()]):
                 await self._changed.wait()
                 continue
+            worker = min(serving, key=lambda worker: worker.silence)  # so not one that has frozen
             try:
                 await worker.control.call(messages.CheckCall(call))
                 return
@@ -122,16 +125,18 @@ class Supervisor:
         pause = _FIRST_RETRY
         with self._replacing:
             while True:
-                while self._current and not self._reload_wanted:
+                while len(self._current) == self._count and not self._reload_wanted:
                     await self._changed.wait()
                 if self._reload_wanted:
                     await self._reload()
                     continue
                 try:
-                    self._make_current(await self._start_worker())
+                    started = await self._start_workers(self._count - len(self._current))
+                    self._set_current(self._current + started)
                     pause = _FIRST_RETRY
                 except StreamError as error:
-                    logger.error("no worker is serving: %s", error)
+                    what = "a worker is missing" if self._current else "no worker is serving"
+                    logger.error("%s: %s", what, error)
                     with trio.move_on_after(pause):
                         while not self._reload_wanted:
                             await self._changed.wait()
@@ -141,9 +146,9 @@ class Supervisor:
         self._reload_wanted = False
         self._service_manager.reloading()
         try:
-            if len(self._workers) >= MAX_WORKERS and self._current:
-                raise StreamError(f"{MAX_WORKERS} workers still have sessions, which is the limit")
-            self._make_current(await self._start_worker())
+            if len(self._workers) >= (limit := MAX_GENERATIONS * self._count) and self._current:
+                raise StreamError(f"{limit} workers still have sessions, which is the limit")
+            self._set_current(await self._start_workers(self._count))
             self._holder.reload()
             level, outcome, status = logging.INFO, "completed", "reloaded"
         except StreamError as error:
@@ -152,13 +157,42 @@ class Supervisor:
         logger.log(level, "%s", status)
         self._service_manager.ready(status)
 
-    def _make_current(self, worker: WorkerProcess) -> None:
-        if self._current:
-            self._current.dismiss(messages.Retire())
-        self._current = worker
+    def _set_current(self, workers: list[WorkerProcess]) -> None:
+        for worker in self._current:
+            if worker not in workers:
+                worker.dismiss(messages.Retire())
+        self._current = [worker for worker in workers if worker in self._workers]
+        self._balance()
         self._changed.notify()
 
-    async def _start_worker(self) -> WorkerProcess:
+    def _balance(self) -> None:
+        """Have the workers that are ahead in sessions leave the next connection to the others."""
+        counts = {worker: self._host.count_sessions(worker) for worker in self._current}
+        fewest = min(counts.values(), default=0)
+        ahead = {worker for worker, count in counts.items() if count > fewest}
+        for worker in ahead ^ self._ahead:
+            worker.control.notify(messages.GiveWay(worker in ahead))
+        self._ahead = ahead
+
+    async def _start_workers(self, count: int) -> list[WorkerProcess]:
+        """All of them or none, so that a reload never leaves two releases taking connections."""
+        workers: list[WorkerProcess] = []
+        try:
+            workers.extend(self._spawn_worker() for _ in range(count))
+            for worker in workers:
+                await worker.lifetime.wait_while("starting")
+                if worker.lifetime.state == "ended":
+                    raise StreamError(f"the worker {worker.failure}")
+                logger.info("worker %d is ready", worker.pid)
+        except StreamError:
+            for worker in workers:
+                if worker.lifetime.state == "starting":
+                    worker.kill("was stopped, because another could not start")
+                worker.dismiss(messages.Retire())
+            raise
+        return [worker for worker in workers if worker in self._workers]
+
+    def _spawn_worker(self) -> WorkerProcess:
         try:
             worker = WorkerProcess(self._handle)
         except OSError as error:
@@ -166,16 +200,15 @@ class Supervisor:
         self._workers.add(worker)
         self._metrics.workers.inc()
         self._nursery.start_soon(self._run_worker, worker)
-        await worker.lifetime.wait_while("starting")
-        if worker.lifetime.state == "ended":
-            raise StreamError(f"the worker {worker.failure}")
-        logger.info("worker %d is ready", worker.pid)
         return worker
 
     async def _handle(self, worker: WorkerProcess, message: messages.Message) -> object:
         if isinstance(message, messages.ConnectToHolder):
             return await self._holder.connect()
-        return await self._host.handle(worker, message)
+        reply = await self._host.handle(worker, message)
+        if self._count > 1 and isinstance(message, messages.Admit | messages.Release):
+            self._balance()
+        return reply
 
     def _child_pids(self) -> set[int]:
         return {child.pid for child in (*self._workers.copy(), self._holder.process) if child}
@@ -187,16 +220,14 @@ class Supervisor:
                 logger.error("worker %d %s", worker.pid, worker.failure)
             elif worker.was_ready:
                 logger.info("worker %d has finished", worker.pid)
-            if worker is self._current and not self._replacing.cancel_called:
+            if worker in self._current and not self._replacing.cancel_called:
                 self._metrics.worker_restarts.labels(
                     "frozen" if worker.was_frozen else "died"
                 ).inc()
         finally:
-            if worker is self._current:
-                self._current = None
             self._workers.remove(worker)
+            self._set_current(self._current)
             self._metrics.workers.dec()
-            self._changed.notify()
             with trio.CancelScope(shield=True):
                 await self._host.take_back(worker)
 

@@ -49,6 +49,7 @@ class Worker:
     ) -> None:
         self.sessions = streaming.sessions
         self.runtime_endpoint = ""
+        self.gives_way = False  # to other workers that accept from the same sockets
         self._jobs = streaming.jobs
         self._redeem = redeem
         self._connections = connections
@@ -73,7 +74,9 @@ class Worker:
                 async with trio.open_nursery() as nursery:
                     for listener, server in zip(listeners, self._servers, strict=True):
                         arguments = self._connections, server.serve, self.sessions.budget
-                        nursery.start_soon(accept_forever, listener, *arguments)
+                        nursery.start_soon(
+                            accept_forever, listener, *arguments, lambda: self.gives_way
+                        )
             self._listeners_closed.set()
 
         self._connections.start_soon(accept)

@@ -79,6 +79,9 @@ class WorkerHost:
         await loan.ledger.handle(message)
         return None
 
+    def count_sessions(self, worker: WorkerProcess) -> int:
+        return len(self._loans[worker].ledger.session_ids)
+
     async def take_back(self, worker: WorkerProcess) -> None:
         """Fail the sessions that the worker has left open, and hang up their commands."""
         if not (loan := self._loans.pop(worker, None)):

@@ -62,7 +62,7 @@ class WorkerProcess:
         self.was_ready = False
         self.was_frozen = False
         self._on_message = on_message
-        self._silence = 0
+        self.silence = 0  # heartbeat intervals since its last message
         self._output = b""
         ours, theirs = socket.socketpair()
         with theirs:
@@ -113,7 +113,7 @@ class WorkerProcess:
                 self.lifetime.handle("exit")
 
     async def _handle(self, message: messages.Message) -> object:
-        self._silence = 0
+        self.silence = 0
         if isinstance(message, messages.Ready):
             self.was_ready = True
             return self.lifetime.handle("ready")
@@ -126,11 +126,11 @@ class WorkerProcess:
             logger.exception("the control socket of worker %d hit a bug", self.pid)
 
     async def _kill_if_frozen(self) -> None:
-        while self._silence < (START_TIMEOUT if self._is_loading() else FROZEN_AFTER):
+        while self.silence < (START_TIMEOUT if self._is_loading() else FROZEN_AFTER):
             await trio.sleep(messages.HEARTBEAT_INTERVAL)
-            self._silence += 1
+            self.silence += 1
         self.was_frozen = True
-        self.kill(f"did not answer for {self._silence * messages.HEARTBEAT_INTERVAL:g} s")
+        self.kill(f"did not answer for {self.silence * messages.HEARTBEAT_INTERVAL:g} s")
 
     def _is_loading(self) -> bool:
         """A worker sends no heartbeat until it has loaded its code, which may be slow."""

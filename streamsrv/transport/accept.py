@@ -18,6 +18,7 @@ from .sockets import SocketLink
 logger = logging.getLogger(__name__)
 
 _SPARE_DESCRIPTORS = 4
+_GIVE_WAY_TIME = 0.003
 
 
 def listen_tcp(host: str, port: int) -> socket.socket:
@@ -36,12 +37,20 @@ async def accept_forever(
     connections: trio.Nursery,
     serve: Callable[[SocketLink, str], Awaitable[None]],
     budget: Budget | None = None,
+    gives_way: Callable[[], bool] = lambda: False,
 ) -> None:
-    """Takes ownership of `listener`. Connections run in `connections`, so they outlive it."""
+    """Takes ownership of `listener`. Connections run in `connections`, so they outlive it.
+
+    While `gives_way()`, other processes get a moment to accept first. If none does, they may be
+    frozen, so for a while this one does not wait again.
+    """
     listener.setblocking(False)
+    impatient_until = 0.0
     with listener, closing(_SpareDescriptors()) as spares:
         while True:
             await trio.lowlevel.wait_readable(listener)
+            if has_waited := gives_way() and trio.current_time() > impatient_until:
+                await trio.sleep(_GIVE_WAY_TIME)
             spares.refill()
             try:
                 sock, address = listener.accept()
@@ -50,6 +59,8 @@ async def accept_forever(
                     logger.error("cannot accept a connection: %s", error.strerror)
                     await spares.spend()
                 continue
+            if has_waited:
+                impatient_until = trio.current_time() + _GIVE_WAY_TIME
             name = join_address(*address[:2]) if isinstance(address, tuple) else "unix"
             connections.start_soon(_serve_and_log_errors, serve, sock, name, budget)
 

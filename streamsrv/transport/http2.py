@@ -22,6 +22,7 @@ from .link import Buffer, Link, Outbox
 Header = tuple[bytes, bytes]
 _MAX_WINDOW = 2**31 - 1
 _MIN_WINDOW = 32 * limits.KiB
+_GROWN_WINDOWS = 2 * limits.MiB, 8 * limits.MiB
 _MAX_HEADERS = 1 * limits.MiB  # a gRPC error's message is a header, and may quote a whole command
 
 
@@ -60,8 +61,9 @@ class Http2Stream(Link):
     Whoever opened or accepted it must end it with `aclose` or `reset`, which removes it from its
     connection. Flow-control credit returns to the peer when data is taken, not when it arrives, so
     the stream's window bounds its buffer. That buffer is charged to the connection's budget, and
-    the window narrows as the budget fills. `on_reset` is called if the peer resets the stream or
-    the connection ends; from then on, sending raises `BrokenResourceError`.
+    the window narrows as the budget fills. It grows while the consumer keeps up, so as to fill a
+    long link. `on_reset` is called if the peer resets the stream or the connection ends; from then
+    on, sending raises `BrokenResourceError`.
     """
 
     def __init__(self, streams: "Http2Streams", stream_id: int) -> None:
@@ -77,6 +79,8 @@ class Http2Stream(Link):
         self._unsent: Buffer = b""
         self._inbox = bytearray()
         self._account = Account(self.budget)
+        self._grown_window = 0  # it is charged in full, as credit cannot be taken back
+        self._taken_since_growth = 0
         self._changed = Notifier()
 
     def send_headers(self, headers: Iterable[Header], *, end: bool = False) -> None:
@@ -132,7 +136,10 @@ class Http2Stream(Link):
             size = min(size, self.read_size())
         data = bytes(self._inbox[:size])
         del self._inbox[:size]
-        self._account.set(len(self._inbox))
+        self._taken_since_growth += len(data)
+        if not self._inbox:
+            self._grow_window()
+        self._charge()
         self._renew_window()
         return data
 
@@ -168,7 +175,7 @@ class Http2Stream(Link):
                 self.trailers = [(name, value) for name, value in event.headers]
             case h2.events.DataReceived():
                 self._inbox += event.data
-                self._account.set(len(self._inbox))
+                self._charge()
                 if event.flow_controlled_length > len(event.data):  # nobody will take the padding
                     self._renew_window()
             case h2.events.StreamEnded():
@@ -184,13 +191,26 @@ class Http2Stream(Link):
         except h2.exceptions.ProtocolError:
             return 1
 
+    def _charge(self) -> None:
+        self._account.set(max(len(self._inbox), 0 if self.received_eof else self._grown_window))
+
+    def _grow_window(self) -> None:
+        """A large window only adds speed, so it must leave most of the budget free."""
+        if self._taken_since_growth >= max(self._grown_window, limits.HTTP2_WINDOW):
+            self._taken_since_growth, budget = 0, self.budget
+            size = next((size for size in _GROWN_WINDOWS if size > self._grown_window), 0)
+            if size and (not budget or budget.fits(size + budget.limit * 3 // 4)):
+                self._grown_window = size
+
     def _renew_window(self) -> None:
         if self.received_eof:
             return
-        wanted = max(self._account.read_size(limits.HTTP2_WINDOW), _MIN_WINDOW)
+        wanted = self._grown_window or max(
+            self._account.read_size(limits.HTTP2_WINDOW), _MIN_WINDOW
+        )
         with suppress(trio.BrokenResourceError), self._sending():
             granted = self._h2.remote_flow_control_window(self._id) + len(self._inbox)
-            if granted <= wanted // 2:
+            if granted <= wanted * 3 // 4:
                 self._h2.increment_flow_control_window(wanted - granted, self._id)
 
     async def _wait(self) -> None:

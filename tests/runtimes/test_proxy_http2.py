@@ -3,7 +3,7 @@
 import queue
 import socket
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import grpc
 import h2.config
@@ -13,12 +13,14 @@ import pytest
 from hyperframe.frame import GoAwayFrame
 
 from streamsrv.protocols import grpc as wire
+from streamsrv.runtime.cri import api_pb2 as api
 from tests.support.server import ServerProcess
 from tests.support.waiting import wait_until
 
 from .test_proxy import Upstream, failure, flags
 
 ECHO = "/future.v9.Service/echo"
+EXEC = "/runtime.v1.RuntimeService/Exec"
 
 
 class RoomyUpstream(Upstream):
@@ -111,20 +113,51 @@ def test_a_call_finishes_while_the_runtime_stops_gracefully(folder, channel):
         assert stopped.wait(30)
 
 
-def test_a_call_that_the_runtime_will_ignore_fails_at_once(folder, channel):
+@contextmanager
+def both_ends(folder):
+    """A kubelet and a runtime that see every frame. The kubelet has a call open, on stream 1."""
     path = folder / "up.sock"
-    with socket.create_server(str(path), family=socket.AF_UNIX) as listener:
+    with ExitStack() as stack:
+        listener = stack.enter_context(socket.create_server(str(path), family=socket.AF_UNIX))
+        stack.callback(path.unlink)
+        (sock := stack.enter_context(socket.socket(socket.AF_UNIX))).connect(f"{folder}/s.sock")
+        (kubelet := Peer(sock, client=True)).h2.send_headers(1, wire.request_headers(ECHO, 60))
+        sock.sendall(kubelet.h2.data_to_send())
         listener.settimeout(30)
-        with open_echo(channel) as (_, answers):
-            while True:  # the server's own calls come here too
-                with listener.accept()[0] as sock:
-                    runtime = Peer(sock, client=False)
-                    request = runtime.wait_for(h2.events.RequestReceived)
-                    if dict(request.headers)[b":path"] == ECHO.encode():
-                        runtime.go_away(0)
-                        assert failure(answers)[0] == grpc.StatusCode.UNAVAILABLE
-                        break
-    path.unlink()
+        for _ in range(20):  # the worker's own calls come here too
+            with listener.accept()[0] as accepted:
+                runtime = Peer(accepted, client=False)
+                if (b":path", ECHO.encode()) in runtime.wait_for(h2.events.RequestReceived).headers:
+                    yield kubelet, runtime
+                    return
+
+
+def test_the_kubelet_learns_which_calls_the_runtime_will_ignore(folder):
+    with both_ends(folder) as (kubelet, runtime):
+        runtime.go_away(0)
+        assert kubelet.wait_for(h2.events.ConnectionTerminated).last_stream_id == 0
+
+
+def test_the_runtime_sees_nothing_of_a_call_that_the_relay_answers(folder):
+    """h2 at both ends also checks that their HPACK tables and windows stay in step."""
+    with both_ends(folder) as (kubelet, runtime):
+        label = (b"x-label", b"in the kubelet's table")
+        kubelet.h2.send_headers(3, [*wire.request_headers(EXEC, 60), label])
+        request = wire.encode_message(api.ExecRequest(cmd=["x" * 10**5]).SerializeToString())
+        for start in range(0, len(request), 10_000):  # more than a window holds
+            while kubelet.h2.local_flow_control_window(3) < 10_100:
+                kubelet.events.remove(kubelet.wait_for(h2.events.WindowUpdated))
+            kubelet.h2.send_data(3, request[start : start + 10_000], pad_length=9)
+        kubelet.h2.end_stream(3)
+        refusal = kubelet.wait_for(h2.events.ResponseReceived)
+        assert wire.parse_status(refusal.headers)[0] == wire.Code.INVALID_ARGUMENT
+        kubelet.h2.ping(b"its own.")
+        kubelet.h2.send_headers(5, [*wire.request_headers(ECHO, 60), label], end_stream=True)
+        kubelet.wait_for(h2.events.PingAckReceived)
+        runtime.events.clear()
+        assert label in runtime.wait_for(h2.events.RequestReceived).headers
+        assert {event.stream_id for event in runtime.events if hasattr(event, "stream_id")} == {5}
+        assert h2.events.PingReceived not in map(type, runtime.events)
 
 
 def test_a_call_finishes_after_the_kubelet_sent_goaway(folder):

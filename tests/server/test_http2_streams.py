@@ -3,6 +3,7 @@
 import socket
 from contextlib import asynccontextmanager
 
+import pytest
 import trio
 import trio.testing
 
@@ -60,3 +61,18 @@ async def test_a_stream_has_no_room_until_its_peer_reads():
         await receiver.receive_some()
         await sender.wait_send_all_might_not_block()
         assert sender.send_room(MIN_READ) == MIN_READ
+
+
+@pytest.mark.parametrize(("limit", "grows"), [(64 * limits.MiB, True), (4 * limits.MiB, False)])
+async def test_the_window_of_a_consumer_that_keeps_up_grows_within_the_budget(limit, grows):
+    budget, total = Budget(limit), 8 * limits.MiB
+    async with streams(1, budget) as [(sender, receiver)], background() as nursery:
+        nursery.start_soon(sender.send_all, bytes(total))
+        while total:
+            total -= len(await receiver.receive_some())
+        await trio.testing.wait_all_tasks_blocked()
+        window = sender._window()
+        assert (window > 4 * limits.MiB) == grows
+        assert window <= max(budget.used, limits.HTTP2_WINDOW)
+        receiver.reset()
+    assert budget.used == 0

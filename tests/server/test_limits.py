@@ -241,6 +241,6 @@ def test_an_oversized_resize_ends_resizing_but_not_the_command(server):
 
 def test_a_watcher_that_is_too_far_behind_is_told_to_list_again(server):
     version = json.loads(server.request("/api/v1/pods").body)["metadata"]["resourceVersion"]
-    path = f"/api/v1/pods?watch=1&resourceVersion={int(version) - limits.WATCH_HISTORY - 1}"
+    path = f"/api/v1/pods?watch=1&resourceVersion={int(version) - 86_400 * 10**6}"
     event = json.loads(server.request(path).body)
     assert (event["type"], event["object"]["code"]) == ("ERROR", 410)

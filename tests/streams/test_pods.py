@@ -83,7 +83,9 @@ def test_a_table(target):
 @on(MAIN, EVERY_KUBECTL[1:])
 def test_kubectl_watches_a_pod_end(target):
     (pod, kill), ready = target.mortal_pod(), ready_column(target).encode()
-    watcher = target.kubectl.start("get", "pod", pod, "--watch", "--no-headers")
+    # Given a name instead, kubectl would miss a change between its get and its watch.
+    selector = f"--field-selector=metadata.name={pod}"
+    watcher = target.kubectl.start("get", "pods", selector, "--watch", "--no-headers")
     assert host.read_line(watcher.stdout).split()[:3] == [pod.encode(), ready, b"Running"]
     kill()
     assert b"0/1" in host.read(watcher.stdout, 4096, until=b" Error ")

@@ -124,7 +124,10 @@ class ServerProcess(ServerView):
         super().__init__(folder)
         folder.mkdir(parents=True, exist_ok=True)
         self.kubeconfig.unlink(missing_ok=True)
-        argv = [*program, "serve", "--listen=127.0.0.1:0", f"--state-dir={self.state}", *flags]
+        argv = [*program, "serve", "--listen=127.0.0.1:0", f"--state-dir={self.state}"]
+        if program is STREAMSRV:  # the default depends on the machine, and a release may lack it
+            argv.append(f"--workers={os.environ.get('SERVER_WORKERS', 1)}")
+        argv += flags
         with self._log.open("wb") as log:
             streams = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
             self.process = subprocess.Popen(list(map(str, argv)), **streams | popen)

@@ -76,7 +76,9 @@ async def watch(probe: Probe) -> None:
     """A watch begins at once with the pod as it is."""
     await _names(probe)
     probe.trace.hint = BUFFERING
-    async with probe.request("GET", _list_path(probe, watch="true")) as response:
+    async with probe.request(
+        "GET", _list_path(probe, watch="true", resourceVersion="0")
+    ) as response:
         received = b""
         while b"\n" not in received:
             require(data := await response.receive_some(), "an event", show(received))

@@ -32,15 +32,18 @@ class RpcError(StreamError):
         self.code = code
 
 
-@asynccontextmanager
-async def open_call(path: str, headers: Iterable[grpc.Header]) -> AsyncIterator[Http2Stream]:
-    """Start a call. Raises `Unavailable` if the runtime cannot be reached, or disconnects."""
+async def connect(path: str) -> sockets.SocketLink:
     try:
-        link = await sockets.connect(socket.socket(socket.AF_UNIX), path)
+        return await sockets.connect(socket.socket(socket.AF_UNIX), path)
     except OSError as error:
         why = error.strerror or error
         raise Unavailable(f"cannot reach the runtime at {path}: {why}") from None
-    async with Http2Connection(link, client=True).running() as connection:
+
+
+@asynccontextmanager
+async def open_call(path: str, headers: Iterable[grpc.Header]) -> AsyncIterator[Http2Stream]:
+    """Start a call. Raises `Unavailable` if the runtime cannot be reached, or disconnects."""
+    async with Http2Connection(await connect(path), client=True).running() as connection:
         try:
             yield connection.request(headers)
         except trio.BrokenResourceError:
