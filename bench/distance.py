@@ -52,10 +52,10 @@ def distant(kubeconfig, folder):
 
     async def relay(near):
         with suppress(ExceptionGroup):  # either side may reset its connection at the end
-            async with await trio.open_tcp_stream("127.0.0.1", port) as far:
-                async with trio.open_nursery() as nursery:
-                    nursery.start_soon(_delay, near, far)
-                    nursery.start_soon(_delay, far, near)
+            far = await trio.open_tcp_stream("127.0.0.1", port)
+            async with far, trio.open_nursery() as nursery:
+                nursery.start_soon(_delay, near, far)
+                nursery.start_soon(_delay, far, near)
 
     async def serve():
         sock = trio.socket.from_stdlib_socket(listener)

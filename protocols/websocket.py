@@ -2,8 +2,9 @@
 
 import os
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 from websockets.speedups import apply_mask
 from wsproto.frame_protocol import FrameDecoder, FrameProtocol, Opcode, ParseFailed, XorMaskerSimple
@@ -101,7 +102,9 @@ class Codec:
     each twice more, and take longer to parse its head than TLS takes to decrypt its payload.
     """
 
-    def __init__(self, *, client: bool, work: Work | None = None) -> None:
+    def __init__(self, *, client: bool, work: Work | None = None, borrow: bool = False) -> None:
+        """With `borrow`, a client's binary `Fragment` may hold a view of the input, not a copy."""
+        self._unmasked: Callable[[memoryview], Any] = memoryview if borrow else bytes
         self.unparsed = b""  # input that `work` did not allow for
         self._work = work or Work()
         self._client = client
@@ -120,7 +123,7 @@ class Codec:
             if self._remaining:
                 piece, view = view[: self._remaining], view[self._remaining :]
                 self._remaining -= len(piece)
-                plain = apply_mask(piece, self._key) if self._key else piece.tobytes()
+                plain = apply_mask(piece, self._key) if self._key else self._unmasked(piece)
                 if self._remaining:
                     self._key = _key_after(len(piece), self._key)
                 yield Fragment(plain, not self._remaining)

@@ -9,10 +9,12 @@ import trio
 from ..observe.recording import Recording
 from ..session.buffers import JobBuffers
 from ..tasks import STREAM_GONE, Notifier
-from ..unix.pipes import GROWN_CAPACITY, PipeReader
+from ..unix.pipes import GROWN_CAPACITY, PipeReader, PipeWriter
+from ..unix.syscalls import tee
 from .calls import InputState
 
 _HEAD = 256
+_TEE_SIZE = GROWN_CAPACITY // 2
 
 
 class JobInput:
@@ -69,7 +71,8 @@ class JobInput:
         nursery: trio.Nursery,
     ) -> None:
         with suppress(*STREAM_GONE):  # the command has closed its stdin
-            while data := await self._take(buffers, nursery):
+            shortcut = stdin if isinstance(stdin, PipeWriter) and not recording else None
+            while data := await self._take(buffers, nursery, shortcut):
                 buffers.add(len(data))
                 try:
                     if recording:
@@ -86,22 +89,34 @@ class JobInput:
         self._close_source()
         self.changed.notify()
 
-    async def _take(self, buffers: JobBuffers, nursery: trio.Nursery) -> bytes:
-        """The next bytes of whichever writer has its turn. Empty only after `end_after`."""
+    async def _take(
+        self, buffers: JobBuffers, nursery: trio.Nursery, shortcut: PipeWriter | None
+    ) -> bytes:
+        """The next bytes of whichever writer has its turn. Empty only after `end_after`.
+
+        Meanwhile, bulk input that `shortcut` has room for goes straight there, which saves a copy.
+        """
         while True:
             while not (source := self._source):
                 await self.changed.wait()
             buffers.adopt_pipe(source, nursery)
             with suppress(trio.ClosedResourceError):  # another writer has taken over
+                if shortcut and source.capacity == shortcut.capacity == GROWN_CAPACITY:
+                    await trio.lowlevel.wait_readable(source.fileno())
+                    if size := tee(source.fileno(), shortcut.fileno(), _TEE_SIZE):
+                        self._count(os.read(source.fileno(), size))
+                        continue
                 data = await source.receive_some(GROWN_CAPACITY)
                 if data or self._ending_turn == self._turn:
-                    break
+                    self._count(data)
+                    return data
                 self._close_source()
+
+    def _count(self, data: bytes) -> None:
         self.total += len(data)
         self._checksum = zlib.crc32(data, self._checksum)
         self._head += data[: _HEAD - len(self._head)]
         self.changed.notify()
-        return data
 
     def _close_source(self) -> None:
         if source := self._source:

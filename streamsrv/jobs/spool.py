@@ -22,6 +22,9 @@ OUTPUTS = Stream.STDOUT, Stream.STDERR
 LEAST_ALLOWANCE = 64 * limits.KiB
 _SEGMENTS = 16  # in a full spool
 _KEPT_BEHIND = 3 / 4
+# Output is cut after whole pages, so that those of a pipe line up with those of the next segment.
+# Some processors copy several times more slowly between pages that are a few bytes out of line.
+_PAGE = 4 * limits.KiB
 
 
 @dataclass
@@ -84,9 +87,11 @@ class Spool:
             drops.append((oldest, kept.segments.popleft()))
         kept, allowance = self.streams[stream], self._allowance()
         segment_size = allowance // _SEGMENTS
-        is_open = kept.segments and kept.end - kept.segments[-1] < segment_size
+        is_open = kept.segments and kept.end - kept.segments[-1] + _PAGE <= segment_size
         segment = kept.segments[-1] if is_open else kept.end
         size = max(0, min(most, allowance - self.held, segment + segment_size - kept.end))
+        if _PAGE < size < most:
+            size -= size % _PAGE
         self._charge(size)
         return Write(drops, stream, segment, size)
 

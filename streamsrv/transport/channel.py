@@ -64,7 +64,7 @@ class Channel(trio.abc.HalfCloseableStream):
         self.on_reset: Callable[[], None] | None = None
         self._carrier = carrier
         self._account = carrier.account
-        self._inbox = bytearray()
+        self._inbox: bytes | bytearray = b""  # one read's data stays `bytes`, which saves a copy
         self._borrowed: list[Buffer] = []
         self._shortcut: Shortcut | None = None
         self._link_lost = False
@@ -149,7 +149,7 @@ class Channel(trio.abc.HalfCloseableStream):
         self.write_eof()
         await trio.lowlevel.checkpoint()
 
-    async def receive_some(self, max_bytes: int | None = None) -> bytearray:
+    async def receive_some(self, max_bytes: int | None = None) -> bytes | bytearray:
         if not self._must_wait():
             await trio.lowlevel.checkpoint()
         while self._must_wait():
@@ -158,7 +158,7 @@ class Channel(trio.abc.HalfCloseableStream):
             raise trio.BrokenResourceError("the connection is lost")
         return self._take(max_bytes or len(self._inbox))
 
-    async def receive_remainder(self, shortcut: Shortcut | None) -> bytearray:
+    async def receive_remainder(self, shortcut: Shortcut | None) -> bytes | bytearray:
         """Like `receive_some`, but data that arrives meanwhile is offered to `shortcut` first.
 
         The connection's reader calls `shortcut` itself, so what that consumes costs no copy and no
@@ -181,16 +181,21 @@ class Channel(trio.abc.HalfCloseableStream):
     def _must_wait(self) -> bool:
         return not (self._inbox or self.received_eof or self._discarding)
 
-    def _take(self, size: int) -> bytearray:
+    def _take(self, size: int) -> bytes | bytearray:
         if size >= len(self._inbox):
-            data, self._inbox = self._inbox, bytearray()
+            data, self._inbox = self._inbox, b""
         else:
             data = self._inbox[:size]
-            del self._inbox[:size]
+            del self._mutable_inbox()[:size]
         self._carrier.buffered -= len(data)
         self._account.add(-len(data))
         self._taken.notify()
         return data
+
+    def _mutable_inbox(self) -> bytearray:
+        if isinstance(self._inbox, bytes):
+            self._inbox = bytearray(self._inbox)
+        return self._inbox
 
     # Only the connection calls what follows
 
@@ -214,17 +219,20 @@ class Channel(trio.abc.HalfCloseableStream):
         """Offer the borrowed pieces to the shortcut, and copy what it leaves into the inbox."""
         pieces, self._borrowed = self._borrowed, []
         taken = self._shortcut(pieces) if self._shortcut and pieces and not self._inbox else 0
-        if taken == sum(map(len, pieces)):  # the usual case in an upload: skip the loop
+        if not (size := sum(map(len, pieces)) - taken):  # the usual case in an upload
             return
-        for piece in pieces:
-            if taken < len(piece):
-                self._inbox += memoryview(piece)[taken:]
-                self._carrier.buffered += len(piece) - taken
-                self._account.add(len(piece) - taken)
-                self._arrived.notify()
-                taken = 0
-            else:
-                taken -= len(piece)
+        first = 0
+        while taken >= len(pieces[first]):
+            taken, first = taken - len(pieces[first]), first + 1
+        rest = [memoryview(pieces[first])[taken:], *pieces[first + 1 :]]
+        if self._inbox:
+            for piece in rest:
+                self._mutable_inbox().extend(piece)
+        else:
+            self._inbox = b"".join(rest)
+        self._carrier.buffered += size
+        self._account.add(size)
+        self._arrived.notify()
 
     def deliver_fin(self) -> None:
         self.received_fin |= not self.received_eof

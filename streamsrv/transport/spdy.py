@@ -146,7 +146,7 @@ class TunnelledSpdyConnection(SpdyConnection):
 
     def __init__(self, link: Link, *, client: bool) -> None:
         super().__init__(link, client=client)
-        self._codec = websocket.Codec(client=client, work=self._work)
+        self._codec = websocket.Codec(client=client, work=self._work, borrow=True)
 
     def _write(self, head: bytes, body: Buffer = b"") -> None:
         super()._write(*self._codec.message_parts(head, body))

@@ -30,7 +30,7 @@ class WebSocketConnection(Connection):
         super().__init__(link, client=client)
         self.close_frame = websocket.Close()
         self._framing = framing
-        self._codec = websocket.Codec(client=client, work=self._work)
+        self._codec = websocket.Codec(client=client, work=self._work, borrow=not framing.base64)
         self._decoder = channels.Decoder(framing)
         self._sent_since_pong = 0
         if framing.base64:

@@ -22,9 +22,10 @@ def warm_up_migration(still_needed: Callable[[], object]) -> None:
     until = time.monotonic() + _MAX_DURATION
     with suppress(OSError):  # this is only an optimization
         if procs := _own_procs_file(Path("/proc/self/cgroup").read_bytes()):
-            while still_needed() and time.monotonic() < until:
-                procs.write_bytes(b"0")
-                time.sleep(_INTERVAL)
+            with open(procs, "wb", buffering=0) as file:
+                while still_needed() and time.monotonic() < until:
+                    file.write(b"0")
+                    time.sleep(_INTERVAL)
 
 
 @lru_cache(1)

@@ -7,6 +7,7 @@ import struct
 AT_FDCWD = -100
 RESOLVE_NO_MAGICLINKS, RESOLVE_IN_ROOT, RESOLVE_CACHED = 0x02, 0x10, 0x20
 _SYS_OPENAT2 = 437
+_SPLICE_F_NONBLOCK = 2
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
@@ -23,3 +24,8 @@ def openat2(folder: int, path: str, flags: int, resolve: int) -> int:
     """It needs Linux 5.6, and for `RESOLVE_CACHED` 5.12."""
     how = struct.pack("QQQ", flags | os.O_CLOEXEC, 0, resolve)
     return syscall(_SYS_OPENAT2, folder, os.fsencode(path), how, len(how))
+
+
+def tee(source: int, sink: int, most: int) -> int:
+    """Share data of one pipe with another, leaving it in both. 0 if that cannot be done now."""
+    return max(0, int(_libc.tee(source, sink, ctypes.c_size_t(most), _SPLICE_F_NONBLOCK)))
