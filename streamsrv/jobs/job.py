@@ -18,7 +18,7 @@ from ..session.buffers import JobBuffers
 from ..statemachine import StateMachine, Table
 from ..tasks import STREAM_GONE, background
 from ..unix.drain import OutputDrain
-from ..unix.pipes import GROWN_CAPACITY, PipeReader
+from ..unix.pipes import DEFAULT_CAPACITY, GROWN_CAPACITY, PipeReader
 from .calls import JobStatus
 from .input import JobInput
 from .output import JobOutput
@@ -191,8 +191,9 @@ class NamedJob:
         self, kind: Stream, output: OutputDrain, stream: object, buffers: JobBuffers
     ) -> None:
         pipe = stream.fileno() if isinstance(stream, PipeReader) and not self._status.tty else None
+        size = GROWN_CAPACITY if pipe is None else DEFAULT_CAPACITY  # `append` splices the rest
         try:
-            while data := await output.receive_some(GROWN_CAPACITY):
+            while data := await output.receive_some(size):
                 buffers.add(len(data))
                 if self._recording:
                     await self._recording.output(data)

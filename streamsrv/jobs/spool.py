@@ -20,7 +20,7 @@ from .calls import Extent, Overflow
 OUTPUTS = Stream.STDOUT, Stream.STDERR
 # A job may hold this much whatever the others hold, so that a reader always gets its output.
 LEAST_ALLOWANCE = 64 * limits.KiB
-_SEGMENTS = 16  # in a full spool
+_SEGMENTS = 8  # in a full spool
 _KEPT_BEHIND = 3 / 4
 # Output is cut after whole pages, so that those of a pipe line up with those of the next segment.
 # Some processors copy several times more slowly between pages that are a few bytes out of line.
