@@ -24,7 +24,6 @@ from .report import BASELINE, KUBELET, OURS, SERVER, Row, chart, table
 from .shares import FairShares
 
 POD = "web" if LAB else "sleeper"
-KUBELET_PORT = 10250
 TLS_FLOOR = 0.45  # of bare TLS, for a download
 LONGEST_STEP = 1800  # seconds
 NOISY = 0.05  # of the CPU time, stolen from a virtual machine
@@ -51,7 +50,7 @@ class Bench:
                 )
         if LAB:
             tls = load_kubeconfig(LAB / "admin.kubeconfig").endpoint().tls
-            self._targets[KUBELET] = Target(KUBELET_PORT, tls, "spdy", POD)
+            self._targets[KUBELET] = Target(cluster.KUBELET_PORT, tls, "spdy", POD)
             self._helpers[KUBELET] = (*machine.named("kubelet"), *runtime)
             self._fair_shares = FairShares(
                 self._serve, baseline, self._targets[KUBELET], folder, self.problems
@@ -172,8 +171,7 @@ class Bench:
             self._add(*cluster.through_the_cluster(socket, POD, self._rounds))
 
     def longlogs(self):
-        targets = {SERVER: self._targets["spdy"], KUBELET: self._targets[KUBELET]}
-        self._add(*cluster.long_logs(targets, min(self._rounds, 2)))
+        self._add(*cluster.long_logs(self._server.kubeconfig, self._folder, min(self._rounds, 2)))
 
     def distance(self):
         self._add(*distance.measure(self._server.kubeconfig, self._folder, POD, self._rounds))

@@ -2,6 +2,8 @@
 
 import asyncio
 import subprocess
+from contextlib import closing
+from functools import partial
 
 import kr8s
 import kubernetes
@@ -14,13 +16,15 @@ from tests.support.tools import STREAMSRV
 
 from .client import check
 from .report import Row
-from .workloads import MiB, Stopwatch
+from .workloads import MiB, Overdue, Stopwatch, deadline
 
 SIZE = 256 * MiB
 DOWNLOAD = ["dd", "if=/dev/zero", "bs=1048576", f"count={SIZE // MiB}"]
 COMMANDS = 100
 OURS = "trio", "sync", "aio"
 OTHERS = "official", "kr8s"
+MENDED = "official, mended"
+LONGEST_DOWNLOAD = 8  # seconds
 
 
 class Count:
@@ -52,17 +56,17 @@ def contenders(kubeconfig, pod):
                 check(process.wait(), 0)
         return size
 
-    def with_official(command, times):
+    def with_official(command, times, *, is_mended=False):
         size, call = 0, official.connect_get_namespaced_pod_exec
         options = {"stdout": True, "stderr": True, "binary": True, "_preload_content": False}
         for _ in range(times):
             session = stream(call, pod, "default", command=command, **options)
-            # Left alone it joins all the frames that are waiting, in quadratic time, for minutes.
-            session._frames_immediately_available = lambda: False
-            while session.is_open():
-                size += len(session.read_stdout(timeout=None))
-            check(session.returncode, 0)
-            session.close()
+            if is_mended:  # it joins all the frames that are waiting, in quadratic time
+                session._frames_immediately_available = lambda: False
+            with closing(session):
+                while session.is_open():
+                    size += len(session.read_stdout(timeout=None))
+                check(session.returncode, 0)
         return size
 
     def with_kr8s(command, times):
@@ -81,15 +85,20 @@ def contenders(kubeconfig, pod):
         "sync": with_sync,
         "aio": lambda *what: asyncio.run(with_async(in_asyncio, *what)),
         "official": with_official,
+        MENDED: partial(with_official, is_mended=True),
         "kr8s": with_kr8s,
     }
 
 
 def downloads(title, clients):
     row = Row(title, "MiB/s")
-    for name in (OURS + OTHERS) * 3:
+    for name in (*OURS, *OTHERS, MENDED) * 3:
         with Stopwatch() as watch:
-            check(clients[name](DOWNLOAD, 1), SIZE)
+            try:
+                with deadline(LONGEST_DOWNLOAD if name == "official" else 300):
+                    check(clients[name](DOWNLOAD, 1), SIZE)
+            except Overdue:  # so its true rate is lower than the sample
+                row.details[name]["not finished"] = {"s": LONGEST_DOWNLOAD}
         row.samples[name].append(SIZE / MiB / watch.seconds)
     return row
 

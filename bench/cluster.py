@@ -1,6 +1,5 @@
 """What a cluster's users get: kubectl through the API server and the kubelet, and long logs."""
 
-import http.client
 import re
 import statistics
 import subprocess
@@ -16,9 +15,9 @@ from .pods import scratch_pod
 from .report import KUBELET, SERVER, Row
 from .workloads import MiB, Stopwatch
 
+KUBELET_PORT = 10250
 SIZE = 256  # MiB
 LOG_LINES = 1_000_000
-_TURNS = 2  # of each runtime; a change takes a restart of the kubelet
 
 
 @contextmanager
@@ -66,7 +65,10 @@ def exec_true(kubectl, pod):
 
 
 def through_the_cluster(our_socket, pod, rounds):
-    """Stock kubectl over SPDY, with the kubelet on containerd and on `--cri-listen` in turn."""
+    """Stock kubectl over SPDY, with the kubelet on containerd and on `--cri-listen` in turn.
+
+    Each change takes a restart of the kubelet.
+    """
     rows = {
         download: Row("kubectl download, under the kubelet", "MiB/s", 1.3),
         upload: Row("kubectl upload, under the kubelet", "MiB/s", 1.3),
@@ -74,10 +76,10 @@ def through_the_cluster(our_socket, pod, rounds):
     }
     with Kubectl(LAB / "admin.kubeconfig", "spdy") as kubectl:
         try:
-            for name, endpoint in [(SERVER, our_socket), (KUBELET, CONTAINERD)] * _TURNS:
+            for name, endpoint in [(SERVER, our_socket), (KUBELET, CONTAINERD)] * rounds:
                 lab("cri", endpoint)
-                download(kubectl, pod)  # not counted: the kubelet is still starting
-                for workload, row in [*rows.items()] * rounds:
+                exec_true(kubectl, pod)  # not counted: the kubelet is still starting
+                for workload, row in [*rows.items(), *[(exec_true, rows[exec_true])] * 2]:
                     row.samples[name].append(workload(kubectl, pod))
         except BaseException:
             lab("cri", CONTAINERD)
@@ -98,26 +100,23 @@ def _without_log_rotation():
         lab("cri", CONTAINERD)
 
 
-def _read_log(target, pod, query):
-    """The number of lines, and the end of the log."""
-    connection = http.client.HTTPConnection("127.0.0.1")
-    with target.connect() as connection.sock:
-        connection.request("GET", f"/containerLogs/default/{pod}/main?{query}")
-        check((response := connection.getresponse()).status, 200)
-        lines, tail = 0, b""
-        while data := response.read(MiB):
-            lines, tail = lines + data.count(b"\n"), (tail + data[-8:])[-8:]
-    return lines, tail
+def _read_log(kubeconfig, pod, query):
+    """The number of lines, and the end of the log. kubectl asks the server's kubelet route."""
+    path = f"/containerLogs/default/{pod}/main?{query}"
+    log = Kubectl(kubeconfig).output("get", "--raw", path)
+    return log.count("\n"), log[-8:]
 
 
-def long_logs(targets, rounds):
-    last = b"%d\n" % LOG_LINES
+def long_logs(our_kubeconfig, folder, rounds):
+    admin, last = (LAB / "admin.kubeconfig").read_text(), f"{LOG_LINES}\n"
+    (folder / "kubelet").write_text(admin.replace("127.0.0.1:6443", f"127.0.0.1:{KUBELET_PORT}"))
+    servers = {SERVER: our_kubeconfig, KUBELET: folder / "kubelet"}
     with _without_log_rotation(), scratch_pod(f"seq {LOG_LINES}") as pod:
-        wait_until(lambda: _read_log(targets[SERVER], pod, "tailLines=1") == (1, last), 120)
+        wait_until(lambda: _read_log(servers[KUBELET], pod, "tailLines=1") == (1, last), 120)
         for title, query in ("whole", ""), ("with timestamps", "timestamps=true"):
             row = Row(f"A log of {LOG_LINES:,} lines, {title}", "s", 1)
-            for name, target in [*targets.items()] * rounds:
+            for name, kubeconfig in [*servers.items()] * rounds:
                 with Stopwatch() as watch:
-                    check(_read_log(target, pod, query), (LOG_LINES, last))
+                    check(_read_log(kubeconfig, pod, query), (LOG_LINES, last))
                 row.samples[name].append(watch.seconds)
             yield row

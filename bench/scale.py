@@ -2,6 +2,7 @@
 
 import resource
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 from tests.support.waiting import wait_until
@@ -13,6 +14,7 @@ SESSIONS = 10_000
 GROWTH_CEILING = 1.5  # of what a session costs among all, over what it costs among 100
 _DESCRIPTORS_PER_SESSION = 8
 _EXECS = 100
+_OPENERS = 4
 
 
 def workers_needed():
@@ -51,12 +53,11 @@ def growth(server, target, problems):
     for _ in server.workers:
         workloads.exec_true(target)
     before = machine.total_mib(pids)
-    with ExitStack() as sessions:
+    with ExitStack() as sessions, ThreadPoolExecutor(_OPENERS) as pool:
         for total in 100, 1000, SESSIONS:
             with workloads.Stopwatch() as watch:
-                for _ in range(total - count):
-                    session = sessions.enter_context(workloads.idle_session(target))
-                    sessions.callback(session.finish)
+                for session in pool.map(workloads.idle_session, [target] * (total - count)):
+                    sessions.callback(sessions.enter_context(session).finish)
             seconds, count, added = seconds + watch.seconds, total, machine.total_mib(pids) - before
             opening.samples[f"up to {total}"].append(seconds / total * 1e3)
             memory.samples[f"up to {total}"].append(added / total * 1024)

@@ -30,6 +30,8 @@ _MAX_START_OUTPUT = 4096
 # `-P` keeps the current folder off the module path, unless this very package was found there.
 _IN_CURRENT_FOLDER = sys.path[:1] == [str(Path(__file__).parents[2])]
 COMMAND = [sys.executable, *([] if _IN_CURRENT_FOLDER else ["-P"]), "-m", "streamsrv"]
+# Python's own allocator frees only whole blocks of 1 MiB, and so keeps most of a peak for good.
+_ENVIRONMENT = {"PYTHONMALLOC": "malloc"}
 
 WorkerState = Literal["starting", "serving", "leaving", "ended"]
 WorkerEvent = Literal["ready", "dismiss", "exit"]
@@ -72,6 +74,7 @@ class WorkerProcess:
                     stdin=theirs.fileno(),
                     stdout=sys.stderr.fileno(),
                     stderr=subprocess.PIPE,
+                    env=_ENVIRONMENT | os.environ,
                     process_group=0,  # so that Ctrl-C reaches only the supervisor
                 )
             except OSError:
