@@ -7,7 +7,7 @@ from ...protocols.remotecommand import V1, V3
 from ...protocols.status import Exited, Failed
 from ..assertions import expect, require, show
 from ..check import REQUIRED, ROBUST, SPDY, Family
-from ..probe import OUTPUT, Probe
+from ..probe import INPUT, OUTPUT, Probe
 from ..probedcommand import ProbedCommand
 
 check = Family[Probe]("exit")
@@ -116,3 +116,13 @@ async def v1_text(probe: Probe) -> None:
     """In v1 over SPDY, the error stream stays open to report a failure."""
     result = await (await probe.exec("exit 42", offer=[V1])).result()
     require(isinstance(result, Failed), "text on the error stream", "none, which means success")
+
+
+@check(ROBUST, over=SPDY)
+async def many_at_once(probe: Probe) -> None:
+    """Commands that exit together each have their own code reported."""
+    commands = [await probe.exec("read -r _; exit $1", code, stdio=INPUT) for code in range(8)]
+    for command in commands:
+        command.send(b"\n")
+    for code, command in enumerate(commands):
+        await command.exits(code)

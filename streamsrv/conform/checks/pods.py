@@ -46,6 +46,40 @@ async def status(probe: Probe) -> None:
 
 
 @check(ROBUST)
+async def version(probe: Probe) -> None:
+    """`/version` has every field that generated clients insist on."""
+    fields = {"major", "minor", "gitVersion", "gitCommit", "gitTreeState", "buildDate"}
+    fields |= {"goVersion", "compiler", "platform"}
+    expect("the missing fields", fields - (await _get(probe, "/version")).keys(), set())
+
+
+@check(ROBUST)
+async def container_running(probe: Probe) -> None:
+    """The container's status says that it is running, and since when, which stern waits for."""
+    statuses = (await _get(probe, probe.target.pod_path))["status"]["containerStatuses"]
+    (state,) = (each["state"] for each in statuses if each["name"] == probe.target.container)
+    require(state.get("running", {}).get("startedAt"), "a time of start", show(state))
+
+
+@check(ROBUST)
+async def namespace_listed(probe: Probe) -> None:
+    """The list of namespaces, without which k9s does not work, has the pod's."""
+    names = [
+        each["metadata"]["name"] for each in (await _get(probe, "/api/v1/namespaces"))["items"]
+    ]
+    require(probe.target.namespace in names, probe.target.namespace, show(names))
+
+
+@check(ROBUST)
+async def metadata_only(probe: Probe) -> None:
+    """A client that asks only for the pod's metadata gets that."""
+    accept = [("Accept", "application/json;as=PartialObjectMetadata;v=v1;g=meta.k8s.io")]
+    pod = await _get(probe, probe.target.pod_path, accept)
+    seen = pod["kind"], pod["metadata"]["name"]
+    expect("the kind and name", seen, ("PartialObjectMetadata", probe.target.pod))
+
+
+@check(ROBUST)
 async def field_selector(probe: Probe) -> None:
     """A list that selects on `metadata.name`, as kr8s asks for a pod, holds that pod alone."""
     expect("the pods", await _names(probe), [probe.target.pod])

@@ -9,11 +9,11 @@ from ..probe import INPUT, OUTPUT, Probe
 check = Family[Probe]("process", ONCE)
 
 
-async def _own_and_main(probe: Probe, name: str, pattern: bytes) -> tuple[object, object]:
-    """What `pattern` finds in /proc/PID/`name`, for a new command and for the main process."""
+async def _own_and_main(probe: Probe, script: str, pattern: bytes) -> tuple[object, object]:
+    """What `pattern` finds in a script's output, in /proc/PID of a command and the main process."""
     if not probe.testbed.main:
         raise Skip("needs to find the container's main process")
-    texts = [await probe.run(f"cat /proc/{pid}/{name}") for pid in ("$$", probe.testbed.main.pid)]
+    texts = [await probe.run(f"cd /proc/{pid}; {script}") for pid in ("$$", probe.testbed.main.pid)]
     own, main = (re.findall(pattern, text, re.MULTILINE) for text in texts)
     return own, main
 
@@ -38,19 +38,35 @@ async def signals(probe: Probe) -> None:
 async def privileges(probe: Probe) -> None:
     """A command has the main process's user, capabilities and seccomp mode."""
     pattern = rb"^(?:Uid|Gid|CapEff|CapBnd|NoNewPrivs|Seccomp):.*"
-    expect("the privileges", *await _own_and_main(probe, "status", pattern))
+    expect("the privileges", *await _own_and_main(probe, "cat status", pattern))
 
 
 @check(ROBUST)
 async def cgroup(probe: Probe) -> None:
     """A command is in the container's cgroup, and so under its resource limits."""
-    expect("the cgroups", *await _own_and_main(probe, "cgroup", rb".+"))
+    expect("the cgroups", *await _own_and_main(probe, "cat cgroup", rb".+"))
+
+
+@check(ROBUST)
+async def namespaces(probe: Probe) -> None:
+    """A command is in all of the main process's namespaces."""
+    script = "for name in cgroup ipc mnt net pid user uts; do readlink ns/$name; done"
+    expect("the namespaces", *await _own_and_main(probe, script, rb".+"))
+
+
+@check(ROBUST)
+async def environment(probe: Probe) -> None:
+    """A command has the container's PATH and HOSTNAME."""
+    script = r"tr '\0' '\n' <environ | sort"
+    expect("the variables", *await _own_and_main(probe, script, rb"^(?:PATH|HOSTNAME)=.*"))
 
 
 @check(ROBUST)
 async def limits(probe: Probe) -> None:
     """A command has the main process's limit on open files, not the server's."""
-    expect("the limits", *await _own_and_main(probe, "limits", rb"^Max open files +(\w+) +(\w+)"))
+    expect(
+        "the limits", *await _own_and_main(probe, "cat limits", rb"^Max open files +(\w+) +(\w+)")
+    )
 
 
 @check(ROBUST)

@@ -241,3 +241,13 @@ async def header_bomb(probe: Probe) -> None:
     accepted, reset = connection.accepted, connection.reset
     await connection.until(lambda: connection.is_over or accepted or reset, "a refusal")
     require(not accepted, "RST_STREAM or GOAWAY", "a SYN_REPLY")
+
+
+@check(ROBUST)
+async def tiny_frames(probe: Probe) -> None:
+    """Input that comes as 10,000 frames of one byte arrives whole."""
+    command, stdin = await _cat(probe)
+    data = random.Random(0).randbytes(10_000)
+    frames = b"".join(spdy.encode_data(stdin, bytes([byte])) for byte in data)
+    command.connection.write(frames, "10,000 data frames")
+    await command.outputs(data)

@@ -201,3 +201,13 @@ async def unmasked_frame(probe: Probe) -> None:
     expected = "the server to end the connection"
     await command.until(lambda: connection.is_over or command.stdout, expected)
     require(not command.stdout, "no echo", show(command.stdout))
+
+
+@check(ROBUST)
+async def pong_flood(probe: Probe) -> None:
+    """A session that sends 20,000 empty pongs neither fails another nor loses its own input."""
+    (flooding, connection), (other, _) = await _cat(probe), await _cat(probe)
+    pong = websocket.Codec(client=True).control(websocket.Pong())
+    connection.write(pong * 20_000, "20,000 pongs")
+    await other.echoes(b"beside")
+    await flooding.echoes(b"after")
