@@ -4,6 +4,8 @@ import json
 import secrets
 from typing import Any
 
+import trio
+
 from ..protocols import resumable
 from ..protocols.remotecommand import Stdio, Stream
 from ..protocols.status import Failed
@@ -41,6 +43,7 @@ class ProbedJob:
         self.name = f"conform-{probe.testbed.mark}-{secrets.token_hex(4)}"
         self.argv = probe.shell(script)
         self._probe = probe
+        probe.testbed.has_named_jobs = True
 
     async def run(self, *flags: str, stdio: Stdio = OUTPUT) -> ProbedCommand:
         words = f"--job={self.name}", *flags, "--", *self.argv
@@ -60,14 +63,18 @@ class ProbedJob:
         return next((job for job in json.loads(command.stdout) if job["name"] == self.name), None)
 
     async def connect(self, *flags: str) -> "ProbedResumable":
-        return ProbedResumable(await self.run("--resumable", *flags, stdio=INPUT))
+        return ProbedResumable(
+            await self.run("--resumable", *flags, stdio=INPUT), self._probe.nursery
+        )
 
 
 class ProbedResumable:
     """One connection of `streamsrv:run --resumable`, with the frames that it has received."""
 
-    def __init__(self, command: ProbedCommand) -> None:
+    def __init__(self, command: ProbedCommand, nursery: trio.Nursery) -> None:
         self.command = command
+        self.beating = trio.CancelScope()  # cancelling it makes the client fall silent
+        self._nursery = nursery
         self.output = {Stream.STDOUT: bytearray(), Stream.STDERR: bytearray()}
         self.messages: list[resumable.Message] = []
         self._decoder = resumable.Decoder(from_server=True)
@@ -77,7 +84,14 @@ class ProbedResumable:
         self.command.send(resumable.encode(message))
 
     def hello(self, **fields: Any) -> None:
-        self.send(resumable.Hello(**{"writer": "conform", "reconnect": 60, **fields}))
+        self.send(hello := resumable.Hello(**{"writer": "conform", "reconnect": 60, **fields}))
+        self._nursery.start_soon(self._keep_beating, hello)
+
+    async def _keep_beating(self, hello: resumable.Hello) -> None:
+        with self.beating:
+            while True:
+                await trio.sleep(resumable.heartbeat_interval(hello.reconnect))
+                self.send(resumable.Ack(hello.stdout, hello.stderr))
 
     def send_input(self, data: bytes) -> None:
         self.command.send(resumable.encode_data(Stream.STDIN, data))

@@ -48,7 +48,8 @@ class MainProcess(NamedTuple):
 class Testbed:
     """The server and pod under test, shared by all the checks of a run.
 
-    `survey` makes it and fills it in. After that, checks change it only by taking from `ports`.
+    `survey` makes it and fills it in. After that, checks change only `ports` and
+    `has_named_jobs`.
     """
 
     server: Endpoint | ScratchSandbox  # the second in the `cri` dialect
@@ -60,6 +61,7 @@ class Testbed:
     with_terminal: "Testbed | None" = None  # another container, which runs a shell on a terminal
     has_builtins: bool = False  # streamsrv's built-in commands, and so jobs
     has_options: bool = False  # exec options and signals, which not every runtime allows
+    has_named_jobs: bool = False  # whether a check may have left one to remove
     mark: str = field(default_factory=lambda: secrets.token_hex(8))  # see `scripts.MARK`
     ports: list[int] = field(default_factory=lambda: random.sample(_PORTS, 1000))
 
@@ -102,18 +104,18 @@ class Probe:
         self.target = testbed.target
         self.transport = transport
         self.trace = trace
-        self._nursery = nursery
+        self.nursery = nursery
 
     @property
     def auxiliary(self) -> "Probe":
         """A probe on a transport known to work, for commands that are not themselves under test."""
-        return Probe(self.testbed, self.testbed.transport, self._nursery, self.trace)
+        return Probe(self.testbed, self.testbed.transport, self.nursery, self.trace)
 
     @property
     def with_terminal(self) -> "Probe":
         """A probe of the container that has a terminal, if the run has one besides."""
         testbed = self.testbed.with_terminal or self.testbed
-        return Probe(testbed, self.transport, self._nursery, self.trace)
+        return Probe(testbed, self.transport, self.nursery, self.trace)
 
     @property
     def sandbox(self) -> ScratchSandbox:
@@ -194,7 +196,7 @@ class Probe:
         location = await self.locate(where)
         self._trace_request(f"{self.transport} {list(offer)}", location.path)
         try:
-            connection = await self._nursery.start(self._run_connection, location, offer)
+            connection = await self.nursery.start(self._run_connection, location, offer)
         except Unsupported as error:
             raise Skip(str(error)) from None
         except Refused as error:

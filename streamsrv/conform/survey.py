@@ -84,7 +84,7 @@ def _is_only_candidate(testbed: Testbed, started: int) -> bool:
 
 async def _find_extensions(probe: Probe) -> None:
     """To a server without the built-in commands, each is a program that does not exist."""
-    await (await probe.builtin("jobs")).exits()
+    await (await probe.builtin("help")).exits()
     probe.testbed.has_builtins = True
     command = await probe.builtin("run", "--workdir=/", "--", "true")
     probe.testbed.has_options = await command.result() == Exited(0)
@@ -97,7 +97,7 @@ async def sweep(testbed: Testbed) -> str | None:
         argv = ["sh", "-c", scripts.SWEEP, "sh", testbed.mark]  # unmarked, or it would kill itself
         command = await probe.start(probe.target.command(argv, OUTPUT))
         expect("processes left:", await command.line(), b"0")
-        if testbed.has_builtins:
+        if testbed.has_named_jobs:
             await (listing := await probe.builtin("jobs", "--json")).exits()
             for job in json.loads(listing.stdout):
                 if testbed.mark in job["name"]:

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from msgspec import structs
 
+from streamsrv import limits
 from streamsrv.api.exchange import Exchange
 from streamsrv.jobs.table import JobTable
 from streamsrv.protocols import portforward, remotecommand
@@ -131,6 +132,10 @@ def ignores_variables():
 
 def restarts_lost_jobs():
     alter_arguments(JobTable, "_start", lambda call: [structs.replace(call, must_exist=False)])
+
+
+def never_pings():
+    limits.PING_INTERVAL = 3600
 
 
 def keeps_used_urls():

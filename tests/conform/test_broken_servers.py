@@ -49,6 +49,7 @@ def test_a_fault_is_found(serve, tmp_path, fault, failing, passing):
     pods.write_text(json.dumps(manifest("sleeper", "exec sleep inf", labels=SCRATCH)))
     server = serve(f"--pods={pods}", program=program, cwd=ROOT)
     only = [f"--only={failing}", f"--only={passing}"]
-    found = outcomes(server.kubeconfig, "--pod=sleeper", "--timeout=10s", *only)
+    timeout = "60s" if family(failing) in ("job", "resumable") else "10s"  # for the holder's start
+    found = outcomes(server.kubeconfig, "--pod=sleeper", f"--timeout={timeout}", *only)
     assert (list(found["fail"]), list(found["pass"])) == ([failing], [passing])
     assert "expected" in found["fail"][failing]

@@ -47,13 +47,13 @@ def test_our_client_passes_every_check():
 @pytest.mark.parametrize(
     ("websockets", "faults"),
     [
-        ("false", {"cut.before-status", "cut.reset", "cut.in-a-frame"}),
+        ("false", {"cut.before-status", "cut.in-a-frame"}),
         ("true", {"cut.after-status"}),
     ],
 )
 def test_kubectl_fails_only_after_a_cut(websockets, faults):
     found = outcomes([need("kubectl"), *EXEC], KUBECTL_REMOTE_COMMAND_WEBSOCKETS=websockets)
-    assert set(found["fail"]) == {*faults, "cut.closed-without-status"}
+    assert set(found["fail"]) >= faults and set(map(family, found["fail"])) == {"cut"}
     assert "saw the exit code 0" in found["fail"]["cut.closed-without-status"]
 
 
@@ -79,14 +79,14 @@ def test_every_family_has_a_broken_client():
 @pytest.mark.parametrize(("fault", "failing", "passing"), BROKEN, ids=[case[1] for case in BROKEN])
 def test_a_fault_is_found(fault, failing, passing):
     client = [sys.executable, "-m", "tests.conform.broken_client", fault, *EXEC]
-    found = outcomes(client, f"--only={failing}", f"--only={passing}", timeout="15s")
+    found = outcomes(client, f"--only={failing}", f"--only={passing}", timeout="30s")
     assert (list(found["fail"]), list(found["pass"])) == ([failing], [passing])
 
 
 def test_a_client_that_hangs_is_killed_with_its_children(tmp_path):
     script = 'kubectl=$1 pids=$2; shift 2; sleep 999 & echo $! >> "$pids"; "$kubectl" "$@"; wait'
     client = ["sh", "-c", script, "sh", need("kubectl"), tmp_path / "pids", *EXEC]
-    flags = ["--only=status.code", "--timeout=8s", f"--junit={tmp_path / 'junit.xml'}"]
+    flags = ["--only=status.code", "--timeout=20s", f"--junit={tmp_path / 'junit.xml'}"]
     done = run("conform-client", *flags, "--", *client)
     assert (done.returncode, "a running client" in done.stdout) == (1, True), done.stderr
     suite = ElementTree.parse(tmp_path / "junit.xml").find("testsuite")

@@ -1,8 +1,12 @@
 """Behind real proxies: a right set-up raises no alarm, and a wrong one gets a hint."""
 
+import sys
+
 import pytest
 
 from tests.streams.targets import FULL_SIZE
+from tests.support.server import PODS
+from tests.support.tools import ROOT
 
 from .proxies import proxy
 from .support import conform, only, outcomes
@@ -14,8 +18,8 @@ NO_UPGRADE = {
     "haproxy": ("listen streams", "listen streams\n  http-request del-header Upgrade"),
 }
 SHORT_TIMEOUTS = {
-    "nginx": ("proxy_read_timeout 4h", "proxy_read_timeout 3s"),
-    "haproxy": ("4h", "3s"),
+    "nginx": ("proxy_read_timeout 4h", "proxy_read_timeout 15s"),
+    "haproxy": ("4h", "15s"),
 }
 each_proxy = pytest.mark.parametrize("name", ["nginx", "haproxy"])
 
@@ -42,9 +46,11 @@ def test_an_upgrade_that_is_not_passed_on(target, tmp_path, name):
 
 
 @each_proxy
-def test_a_short_idle_timeout(target, tmp_path, name):
+def test_a_short_idle_timeout(serve, tmp_path, name):
+    program = [sys.executable, "-m", "tests.conform.broken", "never_pings"]  # like a kubelet
+    server = serve(f"--pods={PODS}", program=program, cwd=ROOT)
     idle = ["lifetime.idle", "logs.quiet-follow"]
-    with proxy(name, target.kubeconfig, tmp_path / name, SHORT_TIMEOUTS[name]) as kubeconfig:
+    with proxy(name, server.kubeconfig, tmp_path / name, SHORT_TIMEOUTS[name]) as kubeconfig:
         found = outcomes(kubeconfig, "--pod=sleeper", *(f"--only={check}" for check in idle))
     assert list(found["fail"]) == idle
     for detail in found["fail"].values():
@@ -54,6 +60,6 @@ def test_a_short_idle_timeout(target, tmp_path, name):
 def test_buffered_logs(target, tmp_path):
     pod, buffering = target.start_pod("exec sleep inf"), ("buffering off", "buffering on")
     with proxy("nginx", target.kubeconfig, tmp_path / "nginx", buffering) as kubeconfig:
-        done = conform(kubeconfig, f"--pod={pod}", "--only=logs.follow", "--timeout=10s")
+        done = conform(kubeconfig, f"--pod={pod}", "--only=logs.follow", "--timeout=30s")
     assert done.returncode == 1
     assert "likely cause: a proxy buffers the response" in done.stdout

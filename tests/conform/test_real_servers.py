@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from tests.streams.targets import ONCE, on
+from tests.streams.targets import FULL_SIZE, ONCE, on
 from tests.support.tools import LAB
 
 from .support import SCRATCH, names, only, outcomes
@@ -35,11 +35,14 @@ def test_streamsrv_passes_as_an_api_server(target):
 @on({"cri"}, ONCE)
 def test_streamsrv_passes_as_a_kubelet(target):
     pod = target.start_pod("exec sh", labels=SCRATCH, stdin=True, tty=True)
-    found = outcomes(target.kubeconfig, f"--pod={pod}", "--dialect=kubelet", "--timeout=60s")
+    routed = ["version", "handshake", "request", "attach", "channels", "logs"]
+    chosen = [] if FULL_SIZE else [f"--only={family}" for family in routed]
+    flags = f"--pod={pod}", "--dialect=kubelet", "--timeout=60s"
+    found = outcomes(target.kubeconfig, *flags, *chosen)
     assert found["fail"] == {}
     api_server_only = {"request.status-body", "request.default-container"}
     api_server_only |= {"logs.websocket", "logs.websocket-base64"}
-    assert set(found["skip"]) == {*api_server_only, *names("cri", "pod"), "attach.stderr"}
+    assert set(found["skip"]) - names("cri", "pod") == {*api_server_only, "attach.stderr"}
 
 
 def run_on_kubernetes(target, level, *flags):

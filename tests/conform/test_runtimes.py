@@ -85,6 +85,7 @@ def test_an_image_that_cannot_be_had_is_named(runtime):
     assert (done.returncode, "localhost/absent:lab" in done.stderr) == (2, True), done.stderr
 
 
+@pytest.mark.disruptive  # other tests would see its pod
 def test_a_kubelet_that_stops_the_sandbox_is_named():
     done = run("conform", *flags(CONTAINERD), "--only=cri.url-expired")
     assert (done.returncode, "A kubelet does that" in done.stderr) == (2, True), done.stderr

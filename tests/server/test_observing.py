@@ -85,7 +85,7 @@ def test_every_flag_has_a_variable(option, monkeypatch):
         return command.make_context("serve", list(args)).params[option.name]
 
     (flag,) = option.opts
-    other = "192.0.2.7" if flag == "--node-ip" else "87654321"
+    other = {"--node-ip": "192.0.2.7", "--workers": "7"}.get(flag, "87654321")
     value = "true" if option.is_flag else getattr(option.type, "choices", [other])[-1]
     default, from_flag = parsed(), parsed(flag, *([] if option.is_flag else [value]))
     monkeypatch.setenv("STREAMSRV_" + flag[2:].replace("-", "_").upper(), value)

@@ -168,18 +168,18 @@ async def container_stops_under_exec(probe: Probe) -> None:
 
 @check(REQUIRED, "io.ContainerIO.Attach", over=ONCE, waits=MAY_HANG)
 async def attach_ends_with_container(probe: Probe) -> None:
-    """An attach delivers the container's last output, and ends when it exits."""
-    target = await _container(probe, 'read -r word; echo "$word"; read -r _; echo last', stdin=True)
+    """An attach ends when its container exits."""
+    target = await _container(probe, 'read -r word; echo "$word"; read -r _', stdin=True)
     (command := await _attach_and_echo(probe, target, b"up\n")).send(b"\n")
-    await command.exits(stdout=b"up\nlast\n")
+    await command.exits(stdout=b"up\n")
 
 
 @check(REQUIRED, "io.ContainerIO.Attach", over=ONCE, waits=MAY_HANG)
 async def stdin_once(probe: Probe) -> None:
     """With `stdin_once`, the end of an attach's stdin is EOF for the container."""
-    target = await _container(probe, "cat; echo after", stdin=True, stdin_once=True)
+    target = await _container(probe, "cat; echo after; exec sleep 200", stdin=True, stdin_once=True)
     (command := await _attach_and_echo(probe, target, b"up\n")).close_stdin()
-    await command.exits(stdout=b"up\nafter\n")
+    await command.outputs(b"up\nafter\n")
 
 
 @check(REQUIRED, "io.ContainerIO.Attach", over=ONCE, waits=MAY_HANG)

@@ -79,12 +79,13 @@ async def heartbeat(probe: Probe) -> None:
     await session.command.until(lambda: session.received(resumable.Credit)[1:], "two heartbeats")
 
 
-@check(ROBUST, waits=4)
+@check(ROBUST, waits=20)
 async def silent_client(probe: Probe) -> None:
     """A temporary job is hung up when its client falls silent and does not return."""
     need_options(probe)
-    session = await _start(ProbedJob(probe, "echo $$; exec sleep 200"), "--temporary", reconnect=1)
+    session = await _start(ProbedJob(probe, "echo $$; exec sleep 200"), "--temporary", reconnect=12)
     await session.wait_for(b"\n")
+    session.beating.cancel()
     await probe.await_end("the job to be hung up", int(session.output[Stream.STDOUT]))
 
 

@@ -15,7 +15,6 @@ import h11
 import trio
 from wsproto.utilities import generate_accept_token
 
-from ...api.discovery import DOCUMENTS
 from ...certs.authority import Authority
 from ...certs.contexts import server_context
 from ...client.upgrade import Transport
@@ -44,7 +43,16 @@ _POD = {
         ],
     },
 }
-_DOCUMENTS = DOCUMENTS | {
+_RESOURCE = {"name": "pods", "singularName": "pod", "kind": "Pod", "namespaced": True}
+_DOCUMENTS = {
+    "/version": {"major": "1", "minor": "34", "gitVersion": "v1.34.0"},
+    "/api": {"kind": "APIVersions", "versions": ["v1"]},
+    "/apis": {"kind": "APIGroupList", "apiVersion": "v1", "groups": []},
+    "/api/v1": {
+        "kind": "APIResourceList",
+        "groupVersion": "v1",
+        "resources": [_RESOURCE | {"verbs": ["get", "list"]}],
+    },
     _PODS: {"kind": "PodList", "apiVersion": "v1", "metadata": {}, "items": [_POD]},
     f"{_PODS}/demo": _POD,
 }
