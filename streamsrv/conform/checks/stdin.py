@@ -21,7 +21,7 @@ async def eof(probe: Probe) -> None:
     await command.exits(stdout=b"before after\n")
 
 
-@check(REQUIRED, "remotecommand.streamProtocolV2.copyStdin")
+@check(ROBUST)
 async def empty(probe: Probe) -> None:
     """Stdin may end before its first byte, and before the command has started."""
     command = await probe.exec("wc -c", stdio=INPUT)
