@@ -4,6 +4,7 @@ Each layer imports only from those above it:
 
     assertions, hints, scripts    how a check fails, and why it may have; shell scripts for the pod
     trace, traced                 SPDY and WebSocket connections that record every frame
+    tracedcommand                 the streams of an exec on one of those, from either side
     check, attempt, runner        what a check is; running one; running all
     baseline, report              known failures; text, JSON and JUnit
     target, sandbox               the pod's URLs; the suite's own pod in a bare runtime

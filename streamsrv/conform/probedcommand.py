@@ -5,11 +5,12 @@ import trio
 from ..protocols import remotecommand, status
 from ..protocols.errors import ProtocolError
 from ..protocols.remotecommand import Stdio, Stream, TerminalSize
-from .assertions import Failure, Skip, expect, show
-from .traced import TracedConnection, TracedSpdy, TracedWebSocket
+from .assertions import Failure, expect, show
+from .traced import TracedConnection, TracedSpdy
+from .tracedcommand import TracedCommand
 
 
-class ProbedCommand:
+class ProbedCommand(TracedCommand):
     """The streams of one exec or attach, on a connection that a `Probe` owns.
 
     `stdout`, `stderr` and `error` hold all that has been read so far. Nothing is read in the
@@ -17,28 +18,16 @@ class ProbedCommand:
     """
 
     def __init__(self, connection: TracedConnection, stdio: Stdio, requested_at: float) -> None:
-        self.connection = connection
-        self.until = connection.until
-        self.requested_at = requested_at  # the server cannot have started the command earlier
-        self.numbers: dict[Stream, int] = {}  # SPDY stream ids or WebSocket channel numbers
-        self._lines_read = 0
         if isinstance(connection, TracedSpdy):
-            self.version = remotecommand.SPDY_VERSIONS[connection.protocol or remotecommand.V1]
+            protocol = connection.protocol or remotecommand.V1
+            super().__init__(connection, remotecommand.SPDY_VERSIONS[protocol])
         else:
-            self.version = remotecommand.WEBSOCKET_VERSIONS[connection.protocol]
+            super().__init__(connection, remotecommand.WEBSOCKET_VERSIONS[connection.protocol])
             self.numbers = {kind: kind.value for kind in Stream}
             connection.names = {kind.value: kind.name.lower() for kind in Stream}
+        self.requested_at = requested_at  # the server cannot have started the command earlier
+        self._lines_read = 0
         self.expected_streams = self.version.streams(stdio)
-
-    @property
-    def spdy(self) -> TracedSpdy:
-        assert isinstance(self.connection, TracedSpdy)
-        return self.connection
-
-    @property
-    def websocket(self) -> TracedWebSocket:
-        assert isinstance(self.connection, TracedWebSocket)
-        return self.connection
 
     @property
     def stdout(self) -> bytearray:
@@ -68,8 +57,7 @@ class ProbedCommand:
         self.send(remotecommand.encode_resize(TerminalSize(width, height)), Stream.RESIZE)
 
     def close_stdin(self) -> None:
-        if isinstance(self.connection, TracedWebSocket) and not self.version.framing.close_signal:
-            raise Skip(f"{self.connection.protocol} cannot tell of the end of stdin")
+        self.need_end_of_stdin()
         self.connection.send_eof(self.numbers[Stream.STDIN])
 
     async def wait_for(self, text: bytes) -> None:

@@ -4,34 +4,22 @@ from ...protocols import remotecommand, status
 from ...protocols.remotecommand import Stdio, Stream
 from ...transport.sockets import SocketLink
 from ..assertions import Skip
-from ..traced import TracedConnection, TracedSpdy, TracedWebSocket
+from ..traced import TracedConnection, TracedSpdy
+from ..tracedcommand import TracedCommand
 
 
-class ServedCommand:
+class ServedCommand(TracedCommand):
     """The streams of one exec, on a connection that a `ScriptedServer` owns.
 
     Call `open` first. As with any `TracedConnection`, nothing is read in the background.
     """
 
     def __init__(self, connection: TracedConnection, link: SocketLink, stdio: Stdio) -> None:
-        self.connection = connection
-        self.until = connection.until
+        is_spdy = isinstance(connection, TracedSpdy)
+        versions = remotecommand.SPDY_VERSIONS if is_spdy else remotecommand.WEBSOCKET_VERSIONS
+        super().__init__(connection, versions[connection.protocol])
         self.stdio = stdio
-        self.numbers: dict[Stream, int] = {}
-        self.is_spdy = isinstance(connection, TracedSpdy)
-        versions = remotecommand.SPDY_VERSIONS if self.is_spdy else remotecommand.WEBSOCKET_VERSIONS
-        self.version = versions[connection.protocol]
         self._link = link
-
-    @property
-    def spdy(self) -> TracedSpdy:
-        assert isinstance(self.connection, TracedSpdy)
-        return self.connection
-
-    @property
-    def websocket(self) -> TracedWebSocket:
-        assert isinstance(self.connection, TracedWebSocket)
-        return self.connection
 
     @property
     def stdin(self) -> bytearray:
@@ -65,10 +53,6 @@ class ServedCommand:
     def need_status(self) -> None:
         if not self.version.status:
             raise Skip(f"{self.connection.protocol or 'no subprotocol'} has no Status")
-
-    def need_end_of_stdin(self) -> None:
-        if not (self.is_spdy or self.version.framing.close_signal):
-            raise Skip(f"{self.connection.protocol} cannot tell of the end of stdin")
 
     async def read_stdin(self) -> bytearray:
         """All of stdin, once the client has ended it."""
