@@ -62,8 +62,8 @@ class Http2Stream(Link):
     connection. Flow-control credit returns to the peer when data is taken, not when it arrives, so
     the stream's window bounds its buffer. That buffer is charged to the connection's budget, and
     the window narrows as the budget fills. It grows while the consumer keeps up, so as to fill a
-    long link. `on_reset` is called if the peer resets the stream or the connection ends; from then
-    on, sending raises `BrokenResourceError`.
+    long link. Once the peer has reset the stream or the connection has ended, sending raises
+    `BrokenResourceError`.
     """
 
     def __init__(self, streams: "Http2Streams", stream_id: int) -> None:
@@ -71,7 +71,6 @@ class Http2Stream(Link):
         self.trailers: list[Header] = []
         self.received_eof = False
         self.reset_code: int | None = None  # set once the stream or its connection is gone
-        self.on_reset: Callable[[], None] | None = None
         self._streams = streams
         self._h2 = streams.h2
         self._id = stream_id
@@ -150,7 +149,6 @@ class Http2Stream(Link):
         with suppress(trio.BrokenResourceError), self._sending():
             self._h2.reset_stream(self._id, code)
         self._streams.streams.pop(self._id, None)
-        self.on_reset = None
         self.mark_reset(code)
 
     async def aclose(self) -> None:
@@ -164,8 +162,6 @@ class Http2Stream(Link):
         if self.reset_code is None:
             self.reset_code = code
             self._changed.notify()
-            if self.on_reset:
-                self.on_reset()
 
     def handle(self, event: h2.events.Event) -> None:
         match event:
