@@ -12,7 +12,7 @@ from ..jobs import calls
 from ..jobs.spool import OUTPUTS
 from ..protocols.remotecommand import Stream, TerminalSize
 from ..protocols.status import Exited
-from ..session.job import JobClient
+from ..session.job import JobClient, WriteNowait
 from ..tasks import background, first_error
 from . import listing, verbs
 from .streams import InputWriter, JobHandle, taken_over
@@ -181,8 +181,8 @@ class BuiltinCommand:
             if self._stdio.tty and _CTRL_C in data:
                 self._session.end(Exited(128 + signal.SIGINT))
 
-    async def _receive_input(self) -> bytes | bytearray:
-        if (data := await self._client.receive_input(None)) is None:
+    async def _receive_input(self, write_nowait: WriteNowait | None = None) -> bytes | bytearray:
+        if (data := await self._client.receive_input(write_nowait)) is None:
             await trio.sleep_forever()  # a cut is no end of the input; it ends the session instead
         return data
 
@@ -192,15 +192,19 @@ class BuiltinCommand:
             return await self._drop_input()
         # What is typed is new, where a file or a pipe is sent again from its start.
         append = verb.append_stdin or self._stdio.tty or job.status.tty
+        # Input that is sent again takes over only once it comes, which spares a short job a call.
+        data = None if append else await self._receive_input()
         writing = job.writing(self._session.request.id, 0, append=append)
         async with writing as writer, background() as nursery:
             if append:
                 nursery.start_soon(self._end_at_takeover, job, writer)
-            while data := await self._receive_input():
+                data = await self._receive_input(writer.send_nowait)
+            while data:
                 with self._client.open_buffers() as buffers:
                     buffers.add(len(data))
                     await writer.send(data)
                 del data  # so that an idle session holds no buffer
+                data = await self._receive_input(writer.send_nowait)
             if not (job.status.tty or self._stdio.tty):
                 await trio.sleep(_END_OF_INPUT_DELAY * self._session.request.is_translated)
                 await writer.end()

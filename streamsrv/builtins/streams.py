@@ -1,7 +1,7 @@
 """A worker's ends of a named job's streams: reading its spool, and writing to its input."""
 
 import zlib
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager, closing
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,7 +11,7 @@ import trio
 from .. import limits
 from ..errors import StreamError
 from ..jobs import calls
-from ..jobs.calls import InputState, Jobs, JobStatus, Reader
+from ..jobs.calls import Extent, InputState, Jobs, JobStatus, Reader
 from ..jobs.store import JobFolder
 from ..protocols.remotecommand import Stream
 from ..session.buffers import JobBuffers
@@ -65,35 +65,10 @@ class JobHandle:
         """
         async with trio.open_nursery() as nursery:
             for stream, offset in offsets.items():
-                nursery.start_soon(self._copy_output, stream, offset, reader, send, report_gap)
+                copy = _OutputCopy(self, stream, offset, reader, send)
+                nursery.start_soon(copy.run, report_gap)
             status = await self._wait_for_end()
         return _code_of(status)
-
-    async def _copy_output(
-        self, stream: Stream, offset: int, reader: Reader, send: SendOutput, report_gap: ReportGap
-    ) -> None:
-        folder, room = JobFolder(self.state_dir, self.status.id), _FIRST_READ
-        missing_at = None
-        while True:
-            extent = await self.jobs.call(
-                calls.WaitForOutput(self.status.id, stream, offset, reader)
-            )
-            if extent.start > offset:
-                await report_gap(stream, extent.start - offset)
-                offset = extent.start
-            elif offset == missing_at:  # so the segment was not dropped, but lost
-                raise StreamError(f"the stored output of job {self.status.name} is damaged")
-            while offset < extent.end and offset != missing_at:
-                size = self.budget.read_size(min(room, extent.end - offset))
-                with Account(self.budget, size):
-                    if data := await folder.read(stream, extent.segment, offset, size):
-                        room = await send(stream, offset, data) or room
-                    else:
-                        missing_at = offset
-                offset += len(data)
-                del data  # so that an idle session holds no buffer
-            if extent.is_last and offset == extent.end:
-                return
 
     @asynccontextmanager
     async def writing(
@@ -106,6 +81,59 @@ class JobHandle:
             async with background() as nursery:
                 buffers.adopt_pipe(pipe, nursery)
                 yield InputWriter(self, state, pipe, offset, append=append)
+
+
+class _OutputCopy:
+    """Sends one stream of a job from its spool to a client. `JobHandle.copy_outputs` owns it."""
+
+    def __init__(
+        self, job: JobHandle, stream: Stream, offset: int, reader: Reader, send: SendOutput
+    ) -> None:
+        self._job = job
+        self._folder = JobFolder(job.state_dir, job.status.id)
+        self._stream = stream
+        self._offset = offset
+        self._reader = reader
+        self._send = send
+        self._room = _FIRST_READ
+        self._missing_at: int | None = None  # where a segment's file was found to be gone
+
+    async def run(self, report_gap: ReportGap) -> None:
+        next_end = 0
+        while True:
+            was_missing = self._offset == self._missing_at
+            extent = await self._ask(0 if was_missing else next_end)
+            if extent.start > self._offset:
+                await report_gap(self._stream, extent.start - self._offset)
+                self._offset = extent.start
+            elif was_missing:  # so the segment was not dropped, but lost
+                raise StreamError(f"the stored output of job {self._job.status.name} is damaged")
+            await self._send_up_to(extent.end, extent.segment)
+            if extent.is_last and self._offset == extent.end:
+                return
+            next_end = extent.next_end
+
+    async def _ask(self, next_end: int) -> Extent:
+        """What is known of the next segment is sent meanwhile, so that the link does not idle."""
+        call = calls.WaitForOutput(self._job.status.id, self._stream, self._offset, self._reader)
+        if not next_end:
+            return await self._job.jobs.call(call)
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(self._send_up_to, next_end, self._offset)
+            extent = await self._job.jobs.call(call)
+        return extent
+
+    async def _send_up_to(self, end: int, segment: int) -> None:
+        budget = self._job.budget
+        while (offset := self._offset) < end and offset != self._missing_at:
+            size = budget.read_size(min(self._room, end - offset))
+            with Account(budget, size):
+                if data := await self._folder.read(self._stream, segment, offset, size):
+                    self._room = await self._send(self._stream, offset, data) or self._room
+                else:
+                    self._missing_at = offset
+            self._offset += len(data)
+            del data  # so that an idle session holds no buffer
 
 
 class InputWriter:
@@ -143,6 +171,13 @@ class InputWriter:
             await self._pipe.send_all(view[max(0, skip) :])
         except STREAM_GONE:
             self._pipe.close()
+
+    def send_nowait(self, pieces: Sequence[bytes | bytearray | memoryview]) -> int:
+        """Return how much was taken. Input that the job already has is left to `send`."""
+        if self._offset < self._opened.taken:
+            return 0
+        self._offset += (size := self._pipe.send_nowait(pieces))
+        return size
 
     async def end(self) -> None:
         """Give the command the end of its input, after all that has been sent."""

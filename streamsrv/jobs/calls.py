@@ -80,6 +80,7 @@ class Extent(msgspec.Struct, frozen=True):
     start: int
     end: int
     is_last: bool
+    next_end: int = 0  # where the next segment ends so far, if there is one
 
 
 class InputState(msgspec.Struct, frozen=True):

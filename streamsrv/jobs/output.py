@@ -1,7 +1,5 @@
 """A named job's output: writing it to the spool, and telling readers where it is."""
 
-import sys
-
 import trio
 
 from .. import limits
@@ -56,7 +54,8 @@ class JobOutput:
         try:
             while rest:
                 async with self._writing:
-                    write = self.spool.plan(stream, len(rest) if pipe is None else sys.maxsize)
+                    most = len(rest) if pipe is None else max(len(rest), self._longest_write())
+                    write = self.spool.plan(stream, most)
                     if write.size or write.drops:
                         written = await self._write(write, rest[: write.size], pipe)
                         self.spool.commit(write, written)
@@ -92,6 +91,10 @@ class JobOutput:
         for stream, offset in zip(OUTPUTS, (call.stdout, call.stderr), strict=True):
             self._mark_read(stream, offset)
         self._keep_pace()
+
+    def _longest_write(self) -> int:
+        """Readers hear of a write only afterwards, so writes grow with what there is to read."""
+        return self.spool.held // _SMALL_SPOOL * _SMALL_SPOOL // 2
 
     def _keep_pace(self) -> None:
         if self._is_terminal:

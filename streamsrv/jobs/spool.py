@@ -34,6 +34,10 @@ class Quota:
     limit: int
     used: int = 0
 
+    @property
+    def is_full(self) -> bool:
+        return self.limit - self.used < _PAGE
+
 
 @dataclass
 class KeptStream:
@@ -81,16 +85,18 @@ class Spool:
     def plan(self, stream: Stream, most: int) -> Write:
         """The write's `size` is 0 if the command must wait. Its `drops` are due even then."""
         drops = []
-        while self._allowance() <= self.held and (oldest := self._droppable()):
+        while self._allowance() - self.held < _PAGE and (oldest := self._droppable()):
             kept = self.streams[oldest]
             self._charge(kept.start - kept.end_of(0))
             drops.append((oldest, kept.segments.popleft()))
         kept, allowance = self.streams[stream], self._allowance()
-        segment_size = allowance // _SEGMENTS
+        room, segment_size = allowance - self.held, allowance // _SEGMENTS
         is_open = kept.segments and kept.end - kept.segments[-1] + _PAGE <= segment_size
+        if drops and room > segment_size // 2:
+            is_open = False  # only a new segment can reuse a dropped one's file
         segment = kept.segments[-1] if is_open else kept.end
-        size = max(0, min(most, allowance - self.held, segment + segment_size - kept.end))
-        if _PAGE < size < most:
+        size = max(0, min(most, room, segment + segment_size - kept.end))
+        if size < most:
             size -= size % _PAGE
         self._charge(size)
         return Write(drops, stream, segment, size)
@@ -113,8 +119,10 @@ class Spool:
         if (start := max(offset, kept.start)) >= kept.end:
             return Extent(start, start, start, is_complete)
         index = bisect_right(kept.segments, start) - 1
-        end = kept.end_of(index)
-        return Extent(kept.segments[index], start, end, is_complete and end == kept.end)
+        segment, end = kept.segments[index], kept.end_of(index)
+        if end == kept.end:
+            return Extent(segment, start, end, is_complete)
+        return Extent(segment, start, end, False, kept.end_of(index + 1))
 
     def clear(self) -> None:
         """Give up all output. The streams' lengths remain."""
@@ -124,7 +132,7 @@ class Spool:
 
     def _allowance(self) -> int:
         shared = (self.held + quota.limit - quota.used for quota in self._quotas)
-        return max(LEAST_ALLOWANCE, min(self._limit, *shared))
+        return max(LEAST_ALLOWANCE, min([self._limit, *shared]))
 
     def _droppable(self) -> Stream | None:
         """The stream whose first segment may go. A short stream outlasts a long one."""

@@ -3,7 +3,6 @@
 import os
 import select
 import time
-from io import FileIO
 
 from .syscalls import AT_FDCWD, RESOLVE_CACHED, openat2
 
@@ -19,16 +18,15 @@ def read_cached(path: str, offset: int, size: int) -> bytearray:
     """
     data = bytearray(size)
     try:
-        with _open_cached(path) as file:
-            del data[os.preadv(file.fileno(), [data], offset, _RWF_NOWAIT) :]
-        _open_cached(path).close()
+        file = openat2(AT_FDCWD, path, os.O_RDONLY, RESOLVE_CACHED)
+        try:
+            del data[os.preadv(file, [data], offset, _RWF_NOWAIT) :]
+            name = os.readlink(f"/proc/self/fd/{file}").rpartition("/")[2]
+        finally:
+            os.close(file)
     except (OSError, NotImplementedError):
         return bytearray()
-    return data
-
-
-def _open_cached(path: str) -> FileIO:
-    return FileIO(openat2(AT_FDCWD, path, os.O_RDONLY, RESOLVE_CACHED))
+    return data if name == path.rpartition("/")[2] else bytearray()
 
 
 def splice_ready(pipe: int, file: int, most: int) -> int:

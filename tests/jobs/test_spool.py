@@ -32,3 +32,26 @@ def test_a_spool_keeps_its_bounds_and_blocks_rather_than_lose_unread_output(over
         for stream, kept in spool.streams.items():
             spool.mark_read(stream, kept.end)
         assert spool.plan(OUTPUTS[0], 1).size  # a reader that has caught up always frees room
+
+
+@pytest.mark.parametrize("first", [1, 4096, 70_001])
+def test_a_busy_stream_begins_a_segment_only_as_it_drops_one(first):
+    """Only then can the new segment have the dropped one's file."""
+    spool, stream = Spool(2**21, [], "drop"), OUTPUTS[0]
+    writes = []
+    for most in [first, *[2**20] * 100]:
+        write = spool.plan(stream, most)
+        writes.append((bool(write.drops), write.segment == spool.streams[stream].end))
+        spool.commit(write, write.size)
+    assert set(writes[20:]) == {(True, True)}
+
+
+def test_an_extent_tells_how_far_the_next_segment_goes():
+    spool, stream = Spool(2**21, [], "block"), OUTPUTS[0]
+    spool.restore(stream, [100, 200, 300], 350)
+    extents = [spool.extent(stream, offset, is_complete=True) for offset in (0, 250, 300)]
+    assert [(each.start, each.end, each.next_end, each.is_last) for each in extents] == [
+        (100, 200, 300, False),
+        (250, 300, 350, False),
+        (300, 350, 0, True),
+    ]
