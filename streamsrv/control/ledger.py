@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ..errors import StreamError
 from ..observe.audit import AuditLine, AuditLog, ending_line
-from ..observe.ledger import Ending, Ledger, Usage
+from ..observe.ledger import JOB_VERB, Ending, Ledger, Usage
 from ..observe.refusals import cut
 from ..request import Request
 from . import messages
@@ -27,12 +27,15 @@ class RemoteLedger(Ledger):
         self._unreported: list[AuditLine] = []
 
     async def admit(self, request: Request) -> None:
-        # Only the audit log needs the command, which may be long.
-        await self._control.call(
-            messages.Admit(request if self._audit_log else replace(request, command=()))
-        )
         if self._audit_log:
+            await self._control.call(messages.Admit(request))
             self._audited[request.id] = request
+            return
+        message = messages.Admit(replace(request, command=()))  # which may be long
+        if request.verb == JOB_VERB:  # only the audit log could refuse a job
+            self._control.notify(message)
+        else:
+            await self._control.call(message)
 
     def record_start(self, session_id: str, seconds: float, toolbox: bool) -> None:
         self._control.notify(messages.RecordStart(session_id, seconds, toolbox))

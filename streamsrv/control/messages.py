@@ -102,7 +102,7 @@ class FailSessions(Message, frozen=True):
 
 
 class Admit(Message, frozen=True):
-    """A call. Reply: None."""
+    """A call, or a notice if it cannot be refused. Reply: None."""
 
     request: Request
 

@@ -74,6 +74,7 @@ class ControlSocket:
         self._socket = sock
         self._peer_name = peer_name
         self._running = trio.CancelScope()
+        self._is_call_starting = False  # the task for the peer's last call has not run yet
         self._ids = count(1)
         self._calls: dict[int, _PendingCall] = {}
         self._unsent: deque[tuple[memoryview, Sequence[int]]] = deque()
@@ -194,8 +195,11 @@ class ControlSocket:
                     await self._dispatch(Envelope.decode(line), calls)
 
     async def _dispatch(self, envelope: Envelope, calls: trio.Nursery) -> None:
+        while self._is_call_starting:  # `Nursery.start` would cost every call two more turns
+            await trio.lowlevel.checkpoint()
         if envelope.type and envelope.id:
-            await calls.start(self._answer, envelope)
+            self._is_call_starting = True
+            calls.start_soon(self._answer, envelope)
         elif envelope.type:
             await self._handle(envelope)
         else:
@@ -206,8 +210,8 @@ class ControlSocket:
             else:  # the caller has given up
                 _close_all(descriptors)
 
-    async def _answer(self, call: Envelope, task_status: trio.TaskStatus[None]) -> None:
-        task_status.started()
+    async def _answer(self, call: Envelope) -> None:
+        self._is_call_starting = False
         result = await self._handle(call)
         descriptors: list[int] = []
         if isinstance(result, RaisedError):

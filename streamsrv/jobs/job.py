@@ -120,6 +120,7 @@ class NamedJob:
         """Store the result, unless it is stored already, and only then make it known."""
         self.lifetime.handle("finish")
         self._process = self._recording = None
+        self.output.complete()
         if self._status.state == "running" or self._code is not None:
             result = self._result()
             try:
@@ -130,7 +131,6 @@ class NamedJob:
         self.lifetime.handle("record")
         self.has_result.set()
         self.input.close()
-        self.output.complete()
 
     def send_signal(self, number: int) -> None:
         if process := self._process:

@@ -15,6 +15,7 @@ import shutil
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
+from io import FileIO
 from pathlib import Path
 from typing import TypeVar, TypeVarTuple
 
@@ -52,7 +53,8 @@ class JobFolder:
     """The files of one job. It holds no descriptor. Only the job table writes; anyone may read."""
 
     def __init__(self, state_dir: Path, job_id: str) -> None:
-        self._path = state_dir / "jobs" / job_id
+        self._path = state_dir.joinpath("jobs", job_id)
+        self._record = f"{self._path}/record"
 
     def create(self, status: JobStatus) -> None:
         if not (version := self._path.with_name("format")).exists():
@@ -64,20 +66,20 @@ class JobFolder:
     def append_record(self, status: JobStatus) -> None:
         # The standard library writes the JSON, because a command may hold bytes that are not UTF-8.
         line = json.dumps(msgspec.to_builtins(status))
-        with open(self._path / "record", "a", opener=_private) as file:
-            file.write(f"\n{line}\n")  # the first newline ends a line that was cut short
+        with open(self._record, "ab", 0, opener=_private) as file:
+            _write_all(file, f"\n{line}\n".encode())  # the first newline ends a line cut short
 
     def sync_record(self) -> None:
         """Make the record survive a crash of the machine.
 
         On ext4, XFS and Btrfs, syncing a new file also commits the folders that lead to it.
         """
-        with suppress(OSError), open(self._path / "record", "rb", 0) as file:
+        with suppress(OSError), open(self._record, "rb", 0) as file:
             os.fdatasync(file)
 
     def read_record(self) -> JobStatus | None:
         with suppress(FileNotFoundError):
-            for line in reversed((self._path / "record").read_bytes().splitlines()):
+            for line in reversed(Path(self._record).read_bytes().splitlines()):
                 with suppress(ValueError, msgspec.ValidationError):
                     return msgspec.convert(json.loads(line), JobStatus)
         return None
@@ -101,8 +103,7 @@ class JobFolder:
         with open(_private(path, os.O_WRONLY | os.O_CREAT), "wb", 0) as file:
             if path == final_path:
                 file.seek(0, os.SEEK_END)  # splice(2) refuses O_APPEND
-            while data:
-                data = data[file.write(data) :]
+            _write_all(file, data)
             if pipe is not None:
                 size += splice_ready(pipe, file.fileno(), write.size - size)
             if path != final_path:
@@ -135,11 +136,16 @@ class JobFolder:
 
     def remove(self) -> None:
         with suppress(OSError):  # first, so that a crash cannot leave a job with half its output
-            (self._path / "record").unlink()
+            os.unlink(self._record)
         shutil.rmtree(self._path, ignore_errors=True)
 
     def _segment(self, stream: Stream, offset: int) -> str:
         return f"{self._path}/{stream.name.lower()}.{offset}"
+
+
+def _write_all(file: FileIO, data: bytes | memoryview) -> None:
+    while data:
+        data = data[file.write(data) :]
 
 
 def _read(path: str, offset: int, size: int) -> bytes:

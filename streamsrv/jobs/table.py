@@ -25,7 +25,7 @@ from ..runtime.base import Runtime
 from ..session.buffers import JobBuffers
 from ..session.starting import start_command
 from ..settings import Settings
-from ..tasks import Notifier, background, first_error
+from ..tasks import Notifier, background
 from ..transport.budget import Budget
 from ..unix.pipes import PipeWriter
 from . import calls
@@ -205,31 +205,21 @@ class JobTable:
         return await _once_started(entry)
 
     def _check_limits(self, scope: Scope) -> None:
+        def refusal(who: str, limit: int, what: str, flag: str) -> StreamError:
+            return StreamError(
+                f"{who} has {limit} {what}, which is the limit of --{flag}; "
+                "remove finished jobs with streamsrv:rm"
+            )
+
         settings, pod = self._settings, f"pod {scope.pod}"
-        spooled = self._pod_quotas.get(scope.pod_key, Quota(0)).used
-        for who, used, what, limit, flag in (
-            (
-                pod,
-                self._counts[scope.pod_key],
-                "jobs",
-                settings.max_jobs_per_pod,
-                "max-jobs-per-pod",
-            ),
-            (pod, spooled, "bytes of output", settings.job_spool_per_pod, "job-spool-per-pod"),
-            ("this node", len(self._by_id), "jobs", settings.max_jobs, "max-jobs"),
-            (
-                "this node",
-                self._quota.used,
-                "bytes of output",
-                self._quota.limit,
-                "job-spool-total",
-            ),
-        ):
-            if used >= limit:
-                raise StreamError(
-                    f"{who} has {limit} {what}, which is the limit of --{flag}; "
-                    "remove finished jobs with streamsrv:rm"
-                )
+        if self._counts[scope.pod_key] >= settings.max_jobs_per_pod:
+            raise refusal(pod, settings.max_jobs_per_pod, "jobs", "max-jobs-per-pod")
+        if (quota := self._pod_quotas.get(scope.pod_key)) and quota.is_full:
+            raise refusal(pod, quota.limit, "bytes of output", "job-spool-per-pod")
+        if len(self._by_id) >= settings.max_jobs:
+            raise refusal("this node", settings.max_jobs, "jobs", "max-jobs")
+        if self._quota.is_full:
+            raise refusal("this node", self._quota.limit, "bytes of output", "job-spool-total")
 
     def _add(self, status: JobStatus, folder: JobFolder) -> _Entry:
         pod, settings = status.scope.pod_key, self._settings
@@ -273,10 +263,8 @@ class JobTable:
     async def _run_command(self, entry: _Entry, call: calls.StartJob) -> None:
         job, settings, stdio = entry.job, self._settings, call.request.stdio
         request = replace(cut(call.request, _KEPT_COMMAND), id=entry.id, verb=JOB_VERB)
-        with first_error():
-            async with trio.open_nursery() as nursery:  # together, to start the command sooner
-                nursery.start_soon(_store, job)
-                await self._ledger.admit(request)
+        await _store(job)
+        await self._ledger.admit(request)
         self._nursery.start_soon(on_job_disk, job.folder.sync_record)
         await self._containers.make_known(call.pod, call.container)
         recording = None

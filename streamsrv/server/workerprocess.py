@@ -31,7 +31,8 @@ _MAX_START_OUTPUT = 4096
 _IN_CURRENT_FOLDER = sys.path[:1] == [str(Path(__file__).parents[2])]
 COMMAND = [sys.executable, *([] if _IN_CURRENT_FOLDER else ["-P"]), "-m", "streamsrv"]
 # Python's own allocator frees only whole blocks of 1 MiB, and so keeps most of a peak for good.
-_ENVIRONMENT = {"PYTHONMALLOC": "malloc"}
+# The holder keeps it for its speed: jobs are far fewer and smaller than sessions.
+_ENVIRONMENT = {"worker": {"PYTHONMALLOC": "malloc"}, "holder": {}}
 
 WorkerState = Literal["starting", "serving", "leaving", "ended"]
 WorkerEvent = Literal["ready", "dismiss", "exit"]
@@ -74,7 +75,7 @@ class WorkerProcess:
                     stdin=theirs.fileno(),
                     stdout=sys.stderr.fileno(),
                     stderr=subprocess.PIPE,
-                    env=_ENVIRONMENT | os.environ,
+                    env=_ENVIRONMENT[role] | os.environ,
                     process_group=0,  # so that Ctrl-C reaches only the supervisor
                 )
             except OSError:
