@@ -177,8 +177,7 @@ class Bench:
         self._add(*distance.measure(self._server.kubeconfig, self._folder, POD, self._rounds))
 
     def jobs(self):
-        room = f"--job-spool-per-pod={2**36}", f"--job-spool-total={2**36}", "--shutdown-grace=0"
-        with self._serve("jobs", *room) as server:
+        with self._serve("jobs", "--shutdown-grace=0") as server:
             targets = {transport: self._target(server, transport) for transport in OURS}
             for row in jobs.measure(server, targets, self._rounds):
                 self._add(row)

@@ -1,7 +1,7 @@
 """What a job or an option costs, against a plain exec on the same server."""
 
 import itertools
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from . import machine, workloads
 from .client import Target
@@ -16,10 +16,18 @@ class WithWords(Target):
     """A target that puts `streamsrv:run` before each command. `{}` in a word is a new number."""
 
     words: tuple[str, ...] = ()
+    jobs: list[str] = field(default_factory=list)
 
     def exec(self, *command, tty=False):
         words = [word.format(next(_numbers)) for word in self.words]
+        self.jobs.extend(word.removeprefix("--job=") for word in words if word.startswith("--job="))
         return super().exec("streamsrv:run", *words, "--", *command, tty=tty)
+
+    def remove_jobs(self):
+        """Otherwise their spools would be written back to the disk during later samples."""
+        while self.jobs:
+            with super().exec("streamsrv:rm", self.jobs.pop()) as session:
+                session.wait()
 
 
 def against_plain(title, unit, limit, targets, words, workload, rounds):
@@ -28,20 +36,25 @@ def against_plain(title, unit, limit, targets, words, workload, rounds):
     for _ in range(rounds):
         for name in OURS:
             plain = workload(target := targets[name])
-            other = workload(WithWords(**vars(target), words=words))
+            other = workload(with_words := WithWords(**vars(target), words=words))
+            with_words.remove_jobs()
             row.samples[name].append(other - plain if unit == "ms" else 100 * (1 - other / plain))
     return row
+
+
+def added_to_a_start(title, targets, words, pairs):
+    """Single execs take turns, since the machine's speed drifts by more than the difference."""
+    return against_plain(title, "ms", 5, targets, words, workloads.exec_true_once, pairs)
 
 
 def measure_options(targets, rounds):
     """The server must have a toolbox, and allow `--user`."""
     for flag in "--workdir=/tmp", "--env=A=b", "--user=nobody", "--timeout=1h", "--toolbox":
         title = f"A start with {flag.partition('=')[0]}, over an exec's"
-        yield against_plain(title, "ms", 5, targets, (flag,), workloads.exec_true, rounds)
+        yield added_to_a_start(title, targets, (flag,), 10 * rounds)
 
 
 def measure(server, targets, rounds):
-    """The server must have room to keep the output of all these jobs."""
     job = ("--job=bench-{}",)
     workloads.exec_true(WithWords(**vars(targets["spdy"]), words=job))  # the holder starts
 
@@ -60,10 +73,8 @@ def measure(server, targets, rounds):
             machine.increase(before, machine.memory_kib(pids)) / IDLE_JOBS
         )
     yield memory
-    yield against_plain(
-        "A job's start, over an exec's", "ms", 5, targets, job, workloads.exec_true, 2 * rounds
-    )
+    yield added_to_a_start("A job's start, over an exec's", targets, job, 40 * rounds)
     for title, workload in ("download", workloads.download), ("upload", workloads.upload):
         yield against_plain(
-            f"A job's {title}, under an exec's", "%", 30, targets, job, workload, rounds
+            f"A job's {title}, under an exec's", "%", 30, targets, job, workload, 2 * rounds
         )

@@ -82,15 +82,16 @@ def upload(target):
     return BULK / watch.seconds
 
 
-def exec_true(target):
-    def once():
-        with Stopwatch() as watch:
-            session = target.exec("true")
-            session.wait()
-        with session:
-            return watch.seconds * 1e3
+def exec_true_once(target):
+    with Stopwatch() as watch:
+        session = target.exec("true")
+        session.wait()
+    with session:
+        return watch.seconds * 1e3
 
-    return statistics.median(once() for _ in range(10))
+
+def exec_true(target):
+    return statistics.median(exec_true_once(target) for _ in range(10))
 
 
 def idle_session(target):
