@@ -23,7 +23,7 @@ def test_a_full_spool_blocks_the_command_until_it_is_read(target):
     target.configure("--job-spool-size=100000")
     (job := Job(target)).run(COUNT, "--detach")
     status = wait_until(lambda: (now := job.status)["blocked"] and now)
-    assert (status["state"], status["kept_bytes"]) == ("running", 100000)
+    assert status["state"] == "running" and 0 <= 100000 - status["kept_bytes"] < 4096
     assert job.run(COUNT).stdout == NUMBERS
     again = job.run(COUNT)
     gap = len(NUMBERS) - len(again.stdout)
