@@ -65,7 +65,7 @@ class JobHandle:
         """
         async with trio.open_nursery() as nursery:
             for stream, offset in offsets.items():
-                copy = _OutputCopy(self, stream, offset, reader, send)
+                copy = _SpoolSender(self, stream, offset, reader, send)
                 nursery.start_soon(copy.run, report_gap)
             status = await self._wait_for_end()
         return _code_of(status)
@@ -83,7 +83,7 @@ class JobHandle:
                 yield InputWriter(self, state, pipe, offset, append=append)
 
 
-class _OutputCopy:
+class _SpoolSender:
     """Sends one stream of a job from its spool to a client. `JobHandle.copy_outputs` owns it."""
 
     def __init__(
