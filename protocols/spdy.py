@@ -213,6 +213,14 @@ class Decoder:
                     self.unparsed = view.tobytes()
                     return
                 work.left -= 1
+                if len(view) > _HEAD.size and not self._partial:
+                    word, length = _HEAD.unpack_from(view)
+                    end = _HEAD.size + length
+                    # Nearly every frame is data that has arrived whole and has no flag.
+                    if 0 < word < _CONTROL and end <= len(view) and length <= MAX_DATA_FRAME:
+                        yield Data(word, view[_HEAD.size : end])
+                        view = view[end:]
+                        continue
                 view = self._read_head(view)
                 continue
             word, fin = self._head

@@ -22,6 +22,9 @@ _STALL_PROBE_INTERVAL = 0.25
 _BRIEF_CLOSE_TIMEOUT = 2
 _KEYSTROKE_SIZE = 64  # a read of fewer bytes, framing included, is taken for typing
 _ECHO_SPIN_TIME = 150e-6
+# A peer that sends this much with no answer awaits none, so its data may be read in batches.
+# That spares both ends a wake-up for each frame.
+_ONE_WAY_SIZE = 8 * limits.MiB
 
 
 class Connection(Carrier):
@@ -82,6 +85,7 @@ class Connection(Carrier):
         self._delivered_to: set[Channel] = set()  # the channels that got data in this read
         self._active_at = 0.0  # while closing: when data last arrived, or ours was in flight
         self._received_in_interval = False  # since `_keep_alive` last woke
+        self._one_way = 0  # bytes read since the last write, or the last lull
         self._wrote = False  # since `_spin_until_echo` began
 
     @property
@@ -150,7 +154,7 @@ class Connection(Carrier):
     def _write(self, head: bytes, body: Buffer = b"") -> None:
         if not self._close_sent:
             self.outbox.write(head, body)
-            self._wrote = True
+            self._wrote, self._one_way = True, 0
 
     def _deliver(self, channel: Channel, data: Buffer) -> None:
         channel.deliver(data)
@@ -182,13 +186,17 @@ class Connection(Carrier):
         try:
             with self._reading, suppress(*STREAM_GONE):
                 while not self._close_received:
+                    if is_batch := self._one_way > _ONE_WAY_SIZE and not unparsed:
+                        await self._link.wait_for_batch()
                     data = b"" if unparsed else await self._link.receive_view()
                     if not (data or unparsed):
                         break
                     self._received_in_interval = True
                     if self._close_sent:
                         self._active_at = trio.current_time()
-                    if is_keystroke := 0 < (size := len(data)) < _KEYSTROKE_SIZE:
+                    size = len(data)
+                    self._one_way = 0 if is_batch and size < MIN_READ else self._one_way + size
+                    if is_keystroke := 0 < size < _KEYSTROKE_SIZE:
                         self._work.left, self._next_read = limits.LEAST_WORK, MIN_READ
                     else:
                         self._work.begin()

@@ -42,6 +42,9 @@ class Link(trio.abc.Stream):
         """Like `receive_some`, but the result is only valid until the next `await`."""
         return bytes(await self.receive_some())
 
+    async def wait_for_batch(self) -> None:
+        """Let bulk data gather for a moment, so that the next read gets much of it at once."""
+
     def has_undelivered(self) -> bool:
         """Whether some of what was sent has not been acknowledged by the peer's host yet."""
         return False

@@ -5,7 +5,7 @@ The server depends on all of it. A client does without.
 
 import struct
 from fcntl import ioctl
-from socket import IPPROTO_TCP, SOL_SOCKET, TCP_CORK, TCP_INFO, TCP_KEEPIDLE, socket
+from socket import IPPROTO_TCP, SO_RCVLOWAT, SOL_SOCKET, TCP_CORK, TCP_INFO, TCP_KEEPIDLE, socket
 from termios import FIONREAD, TIOCOUTQ
 
 from .. import limits
@@ -32,6 +32,11 @@ def lift_unsent_limit(sock: socket) -> None:
 
 def cork(sock: socket, on: bool) -> None:
     sock.setsockopt(IPPROTO_TCP, TCP_CORK, on)
+
+
+def set_readable_at(sock: socket, size: int) -> None:
+    """The socket counts as readable once it holds `size` bytes, is full, or has ended."""
+    sock.setsockopt(SOL_SOCKET, SO_RCVLOWAT, size)
 
 
 def send_room(sock: socket) -> int:

@@ -4,6 +4,7 @@
 OpenSSL reads the socket itself, and one read returns many records.
 """
 
+import mmap
 import socket
 import ssl
 import struct
@@ -29,6 +30,7 @@ READ_SIZE = 256 * limits.KiB
 BULK_READ_SIZE = 1 * limits.MiB  # for bulk data that is passed on as a view
 _TLS_RECORD = 16 * limits.KiB
 _SMALL_READ = 256
+_BATCH_SIZE, _BATCH_TIMEOUT = 768 * limits.KiB, 0.004
 _LINGER = struct.Struct("HH" if sys.platform == "win32" else "ii")
 _WOULD_BLOCK = (ssl.SSLWantReadError, ssl.SSLWantWriteError, BlockingIOError)
 _choosing_alpn = threading.Lock()  # ALPN is a setting of the context, which threads may share
@@ -38,7 +40,8 @@ class _ReceiveBuffer(threading.local):
     """The one receive buffer that all of a thread's links share, so an idle link holds none."""
 
     def __init__(self) -> None:
-        self.view = memoryview(bytearray(BULK_READ_SIZE))
+        # A bytearray would touch every page at once, in each call of the blocking client.
+        self.view = memoryview(mmap.mmap(-1, BULK_READ_SIZE, access=mmap.ACCESS_COPY))
 
 
 _receive_buffer = _ReceiveBuffer()
@@ -123,6 +126,19 @@ class SocketLink(Link, trio.abc.HalfCloseableStream):
         finally:
             self._receiving = False
 
+    async def wait_for_batch(self) -> None:
+        if not (self._drained and self._linux_tcp):
+            return
+        descriptor = self._descriptor()
+        linuxtcp.set_readable_at(self.socket, _BATCH_SIZE)
+        try:
+            with trio.move_on_after(_BATCH_TIMEOUT):
+                await wait_readable(descriptor)
+                self._drained = False
+        finally:
+            with suppress(OSError):  # it has been closed meanwhile
+                linuxtcp.set_readable_at(self.socket, 1)
+
     def _read(self, buffer: memoryview) -> memoryview:
         """Fill `buffer` without waiting. An empty result is EOF, unless `_drained` is set."""
         size, room, sock = 0, len(buffer), self.socket
@@ -175,7 +191,8 @@ class SocketLink(Link, trio.abc.HalfCloseableStream):
             raise trio.BrokenResourceError(str(error)) from error
 
     def _send_each(self, *parts: Buffer) -> int:
-        sent, send = 0, self.socket.send
+        sent, tls = 0, getattr(self.socket, "_sslobj", None)
+        send = tls.write if tls else self.socket.send  # as in `_read`, a call for each record
         try:
             for part in parts:
                 view = memoryview(part)

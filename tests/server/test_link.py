@@ -13,6 +13,7 @@ from streamsrv.certs.contexts import client_context, server_context
 from streamsrv.tasks import background
 from streamsrv.transport.link import Outbox
 from streamsrv.transport.sockets import SocketLink
+from streamsrv.transport.spdy import SpdyConnection
 
 
 async def linked(folder=None):
@@ -86,3 +87,43 @@ async def test_borrowed_frames_of_any_size_survive_push_back(certificates):
         while data := await near.receive_some(chance.randrange(1, 40_000)):
             received += data
     assert received == sent
+
+
+@pytest.mark.parametrize("has_tls", [False, True])
+async def test_a_batch_that_never_fills_withholds_nothing(certificates, has_tls):
+    near, far = await linked(certificates if has_tls else None)
+    async with near, far:
+        with trio.fail_after(30):
+            for piece in b"first", b"second", b"third":
+                await near.send_all(piece)
+                await far.wait_for_batch()
+                assert await far.receive_some() == piece
+            await near.aclose()
+            await far.wait_for_batch()
+            assert await far.receive_some() == b""
+
+
+async def test_only_a_long_flow_with_no_answer_is_read_in_batches(monkeypatch):
+    near, far = await linked()
+    batches, wait_for_batch = [], far.wait_for_batch
+    monkeypatch.setattr(far, "wait_for_batch", lambda: batches.append(1) or wait_for_batch())
+    client, server = SpdyConnection(near, client=True), SpdyConnection(far, client=False)
+    server.on_stream = lambda channel: True
+
+    async def is_batched(data):
+        before, received = len(batches), bytearray()
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(channel.send_all, data)
+            while len(received) < len(data):
+                received += await server.channels[1].receive_some()
+        assert received == data
+        return len(batches) > before
+
+    async with client.running(ping=False), server.running(ping=False):
+        await client.wait_accepted(channel := client.start_stream({}))
+        block = random.Random(0).randbytes(6 * 2**20)
+        for _ in range(3):
+            assert not await is_batched(block)
+            server.channels[1].write(b"an answer")
+        assert await is_batched(2 * block)
+        assert [await is_batched(b"x") for _ in range(3)][1:] == [False, False]
