@@ -18,6 +18,7 @@ from ..observe.logqueue import configure_logging
 from ..runtime.base import Runtime
 from ..runtime.oci.scratch import clean_up
 from ..runtime.toolbox import Toolbox
+from ..session.memory import pace_collections
 from ..tasks import background
 from ..unix.parent import continue_when_parent_dies
 
@@ -50,6 +51,7 @@ async def _serve(sock: socket.socket, is_holder: bool) -> None:
     def on_ready() -> None:
         os.dup2(_STDOUT, _STDERR)
         gc.freeze()  # spare later collections from walking the objects of start-up
+        pace_collections()
 
     control = ControlSocket(sock, "the server", ignore)
     async with background() as nursery:

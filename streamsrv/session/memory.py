@@ -1,9 +1,24 @@
-"""Returning memory to the system after many sessions have ended."""
+"""Keeping the memory of many sessions cheap to hold, and returning it when they have ended."""
 
 import ctypes
 import gc
 
 _MIN_DROP = 50
+
+
+def pace_collections() -> None:
+    """Collect the whole heap only when it has doubled. For a process that is the server's own.
+
+    Python does so at each growth by a quarter, and thousands of sessions all stall meanwhile.
+    """
+    young, middle, least = gc.get_threshold()
+    step = max(1, young * middle)  # the new objects for each count toward a full collection
+
+    def pace(phase: str, info: dict[str, int]) -> None:
+        if (phase, info["generation"]) == ("stop", 2):
+            gc.set_threshold(young, middle, max(least, len(gc.get_objects()) // step))
+
+    gc.callbacks.append(pace)
 
 
 class Reclaimer:
