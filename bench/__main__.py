@@ -40,7 +40,9 @@ class Bench:
         self._targets = {transport: self._target(self._server, transport) for transport in OURS}
         runtime = machine.named(*machine.RUNTIME) if LAB else []
         self._helpers = dict.fromkeys(OURS, (*machine.server_processes(self._server.pid), *runtime))
+        self._builds = {SERVER: {}}
         if baseline:
+            self._builds[BASELINE + SERVER] = {"program": [baseline]}
             other = stack.enter_context(self._serve("baseline", program=[baseline]))
             for transport in OURS:
                 self._targets[BASELINE + transport] = self._target(other, transport)
@@ -70,7 +72,7 @@ class Bench:
                     row.samples[name].append(grown / 100)
 
     def download(self):
-        ours = self._compare("Download", "MiB/s", 2.5, workloads.download, cpu=True)
+        ours = self._compare("Download", "MiB/s", 2.5, workloads.download, cpu=True, turns=3)
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         context.load_cert_chain(*(self._server.state / f"server.{kind}" for kind in ("crt", "key")))
         measure = partial(extras.bare_tls, self._targets["spdy"], context)
@@ -82,7 +84,7 @@ class Bench:
                 self.problems.append(f"download over {name} against bare TLS")
 
     def upload(self):
-        self._compare("Upload", "MiB/s", 2.2, workloads.upload, cpu=True, turns=2)
+        self._compare("Upload", "MiB/s", 2.2, workloads.upload, cpu=True, turns=3)
 
     def exec(self):
         self._compare("Exec true", "ms", 1.4, workloads.exec_true, turns=4)
@@ -98,7 +100,7 @@ class Bench:
 
     def forward(self):
         workloads.prepare_web_server(self._targets["spdy"])
-        self._compare("Port-forward download", "MiB/s", 1.5, workloads.forward_download, turns=2)
+        self._compare("Port-forward download", "MiB/s", 1.5, workloads.forward_download, turns=3)
 
     def runc(self):
         with Kubectl(self._server.kubeconfig) as kubectl:
@@ -166,9 +168,13 @@ class Bench:
             self._add(*scale.cost_by_workers(both, self._rounds))
 
     def kubectl(self):
-        socket = f"unix://{self._folder}/under.sock"
-        with self._serve("under", f"--cri-listen={socket}"):
-            self._add(*cluster.through_the_cluster(socket, POD, self._rounds))
+        endpoints = {KUBELET: CONTAINERD}
+        with ExitStack() as stack:
+            for index, (name, options) in enumerate(self._builds.items()):
+                endpoints[name] = socket = f"unix://{self._folder}/under{index}.sock"
+                flag = f"--cri-listen={socket}"
+                stack.enter_context(self._serve(f"under{index}", flag, **options))
+            self._add(*cluster.through_the_cluster(endpoints, self._folder, POD, self._rounds))
 
     def longlogs(self):
         self._add(*cluster.long_logs(self._server.kubeconfig, self._folder, min(self._rounds, 2)))

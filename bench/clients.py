@@ -4,6 +4,7 @@ import asyncio
 import subprocess
 from contextlib import closing
 from functools import partial
+from urllib.parse import urlencode, urlsplit
 
 import kr8s
 import kubernetes
@@ -11,19 +12,20 @@ import trio
 from kubernetes.stream import stream
 
 import streamsrv
+from streamsrv.client.config import load_kubeconfig
 from tests.support.kubectl import Kubectl
 from tests.support.tools import STREAMSRV
 
-from .client import check
+from .client import Target, check
 from .report import Row
 from .workloads import MiB, Overdue, Stopwatch, deadline
 
 SIZE = 256 * MiB
 DOWNLOAD = ["dd", "if=/dev/zero", "bs=1048576", f"count={SIZE // MiB}"]
+ECHO = ["echo"]
 COMMANDS = 100
 OURS = "trio", "sync", "aio"
 OTHERS = "official", "kr8s"
-MENDED = "official, mended"
 LONGEST_DOWNLOAD = 8  # seconds
 
 
@@ -36,70 +38,118 @@ class Count:
         self.size += len(data)
 
 
-def contenders(kubeconfig, pod):
-    """For each client, a function that runs a command some times and returns its output's size."""
+class Clients:
+    """Each client, set up for one pod. `measure` owns it."""
 
-    async def with_async(client, command, times):
-        size = 0
-        for _ in range(times):
-            async with client.exec(pod, command) as process:
-                async for data in process.stdout:
-                    size += len(data)
-                check(await process.wait(), 0)
+    def __init__(self, kubeconfig, pod):
+        self._pod = pod
+        self._endpoint = load_kubeconfig(kubeconfig).endpoint()
+        self._trio, self._aio = streamsrv.Client(kubeconfig), streamsrv.aio.Client(kubeconfig)
+        self._sync = streamsrv.sync.Client(kubeconfig)
+        self._spdy = streamsrv.sync.Client(kubeconfig, transport="spdy")
+        api = kubernetes.config.new_client_from_config(str(kubeconfig))
+        self._official = kubernetes.client.CoreV1Api(api)
+        self._kr8s = kr8s.objects.Pod.get(pod, "default", api=kr8s.api(kubeconfig=str(kubeconfig)))
+
+    def downloaders(self):
+        """For each client, a function that streams `DOWNLOAD` and returns its size."""
+        return {
+            "trio": lambda: trio.run(self._stream_async, self._trio),
+            "sync": partial(self._stream_sync, self._sync),
+            "aio": lambda: asyncio.run(self._stream_async(self._aio)),
+            "official": partial(self._with_official, DOWNLOAD),
+            "kr8s": partial(self._with_kr8s, DOWNLOAD),
+            "official, mended": partial(self._with_official, DOWNLOAD, is_mended=True),
+            "sync, over SPDY": partial(self._stream_sync, self._spdy),
+            "limit: a client that only discards": self._discard,
+        }
+
+    def runners(self):
+        """For each client, a function that runs `ECHO` and returns the seconds that it took."""
+
+        def timed(run):
+            with Stopwatch() as watch:
+                check(run(), 1)
+            return watch.seconds
+
+        async def timed_async(client):  # a caller's own loop is already running
+            with Stopwatch() as watch:
+                check(_size_of(await client.run(self._pod, ECHO)), 1)
+            return watch.seconds
+
+        return {
+            "trio": lambda: trio.run(timed_async, self._trio),
+            "sync": partial(timed, lambda: _size_of(self._sync.run(self._pod, ECHO))),
+            "aio": lambda: asyncio.run(timed_async(self._aio)),
+            "official": partial(timed, partial(self._with_official, ECHO)),
+            "kr8s": partial(timed, partial(self._with_kr8s, ECHO)),
+        }
+
+    async def _stream_async(self, client):
+        async with client.exec(self._pod, DOWNLOAD) as process:
+            size = sum([len(data) async for data in process.stdout])
+            check(await process.wait(), 0)
         return size
 
-    def with_sync(command, times):
-        size = 0
-        for _ in range(times):
-            with blocking.exec(pod, command) as process:
-                size += sum(map(len, process.stdout))
-                check(process.wait(), 0)
+    def _stream_sync(self, client):
+        with client.exec(self._pod, DOWNLOAD) as process:
+            size = sum(map(len, process.stdout))
+            check(process.wait(), 0)
         return size
 
-    def with_official(command, times, *, is_mended=False):
-        size, call = 0, official.connect_get_namespaced_pod_exec
+    def _with_official(self, command, *, is_mended=False):
+        size, call = 0, self._official.connect_get_namespaced_pod_exec
         options = {"stdout": True, "stderr": True, "binary": True, "_preload_content": False}
-        for _ in range(times):
-            session = stream(call, pod, "default", command=command, **options)
-            if is_mended:  # it joins all the frames that are waiting, in quadratic time
-                session._frames_immediately_available = lambda: False
-            with closing(session):
-                while session.is_open():
-                    size += len(session.read_stdout(timeout=None))
-                check(session.returncode, 0)
+        session = stream(call, self._pod, "default", command=command, **options)
+        if is_mended:  # it joins all the frames that are waiting, in quadratic time
+            session._frames_immediately_available = lambda: False
+        with closing(session):
+            while session.is_open():
+                size += len(session.read_stdout(timeout=None))
+            check(session.returncode, 0)
         return size
 
-    def with_kr8s(command, times):
+    def _with_kr8s(self, command):
         count = Count()
-        for _ in range(times):
-            check(found.exec(command, stdout=count, capture_output=False).returncode, 0)
+        check(self._kr8s.exec(command, stdout=count, capture_output=False).returncode, 0)
         return count.size
 
-    blocking = streamsrv.sync.Client(kubeconfig)
-    in_trio, in_asyncio = streamsrv.Client(kubeconfig), streamsrv.aio.Client(kubeconfig)
-    api = kubernetes.config.new_client_from_config(str(kubeconfig))
-    official = kubernetes.client.CoreV1Api(api)
-    found = kr8s.objects.Pod.get(pod, "default", api=kr8s.api(kubeconfig=str(kubeconfig)))
-    return {
-        "trio": lambda *what: trio.run(with_async, in_trio, *what),
-        "sync": with_sync,
-        "aio": lambda *what: asyncio.run(with_async(in_asyncio, *what)),
-        "official": with_official,
-        MENDED: partial(with_official, is_mended=True),
-        "kr8s": with_kr8s,
-    }
+    def _discard(self):
+        """What the servers can deliver over SPDY, their faster transport, to any client."""
+        target = Target(urlsplit(self._endpoint.url).port, self._endpoint.tls, "spdy", self._pod)
+        command = ["sh", "-c", '"$@" 2> /dev/null; cat', "sh", *DOWNLOAD]
+        query = urlencode({"command": command, "stdin": 1, "stdout": 1, "stderr": 1}, doseq=True)
+        with target.exec_at(f"/api/v1/namespaces/default/pods/{self._pod}/exec?{query}") as session:
+            session.discard(SIZE)
+            session.finish()
+        return SIZE
 
 
-def downloads(title, clients):
+def _size_of(result):
+    check(result.exit_code, 0)
+    return len(result.stdout)
+
+
+def downloads(title, downloaders):
     row = Row(title, "MiB/s")
-    for name in (*OURS, *OTHERS, MENDED) * 3:
+    for name, download in [*downloaders.items()] * 3:
         with Stopwatch() as watch:
             try:
                 with deadline(LONGEST_DOWNLOAD if name == "official" else 300):
-                    check(clients[name](DOWNLOAD, 1), SIZE)
+                    check(download(), SIZE)
             except Overdue:  # so its true rate is lower than the sample
                 row.details[name]["not finished"] = {"s": LONGEST_DOWNLOAD}
         row.samples[name].append(SIZE / MiB / watch.seconds)
+    return row
+
+
+def commands(title, runners, rounds):
+    """Single commands take turns, since the machine's speed drifts by more than the difference."""
+    row = Row(title, "s")
+    for _ in range(rounds):
+        turns = [{name: run() for name, run in runners.items()} for _ in range(COMMANDS)]
+        for name in runners:
+            row.samples[name].append(sum(turn[name] for turn in turns))
     return row
 
 
@@ -113,17 +163,12 @@ def measure(stock, ours, pod, rounds, problems):
             problems.extend([f"{row.name}: {name}"] * (ratio < least))
 
     for where, kubeconfig in ("stock cluster", stock), ("streamsrv", ours):
-        clients = contenders(kubeconfig, pod)
-        yield (row := downloads(f"Python download, {where}", clients))
+        clients = Clients(kubeconfig, pod)
+        yield (row := downloads(f"Python download, {where}", clients.downloaders()))
         require(row, OURS, OTHERS, 2)
         require(row, OURS[1:], ["trio"], 0.8)
-
-        row = Row(f"{COMMANDS} commands from Python, {where}", "s")
-        for name in (OURS + OTHERS) * 5:  # in five turns
-            with Stopwatch() as watch:
-                check(clients[name](["echo"], COMMANDS // 5), COMMANDS // 5)
-            row.samples[name].append(5 * watch.seconds)
-        yield row
+        title = f"{COMMANDS} commands from Python, {where}"
+        yield (row := commands(title, clients.runners(), min(rounds, 3)))
         require(row, OURS, OTHERS, 1)
 
     programs = {"ours": [*STREAMSRV, f"--kubeconfig={stock}"], "kubectl": Kubectl(stock).argv}

@@ -13,6 +13,7 @@ from tests.support.waiting import wait_until
 from .client import check
 from .pods import scratch_pod
 from .report import KUBELET, SERVER, Row
+from .switch import kubelet_on_switch
 from .workloads import MiB, Stopwatch
 
 KUBELET_PORT = 10250
@@ -64,26 +65,22 @@ def exec_true(kubectl, pod):
     return statistics.median(once() for _ in range(5))
 
 
-def through_the_cluster(our_socket, pod, rounds):
-    """Stock kubectl over SPDY, with the kubelet on containerd and on `--cri-listen` in turn.
-
-    Each change takes a restart of the kubelet.
-    """
+def through_the_cluster(endpoints, folder, pod, rounds):
+    """Stock kubectl over SPDY, with the kubelet on each of the CRI `endpoints` in turn."""
     rows = {
         download: Row("kubectl download, under the kubelet", "MiB/s", 1.3),
         upload: Row("kubectl upload, under the kubelet", "MiB/s", 1.3),
         exec_true: Row("kubectl exec true, under the kubelet", "ms", 1.1),
     }
-    with Kubectl(LAB / "admin.kubeconfig", "spdy") as kubectl:
-        try:
-            for name, endpoint in [(SERVER, our_socket), (KUBELET, CONTAINERD)] * rounds:
-                lab("cri", endpoint)
-                exec_true(kubectl, pod)  # not counted: the kubelet is still starting
-                for workload, row in [*rows.items(), *[(exec_true, rows[exec_true])] * 2]:
-                    row.samples[name].append(workload(kubectl, pod))
-        except BaseException:
-            lab("cri", CONTAINERD)
-            raise
+    with (
+        Kubectl(LAB / "admin.kubeconfig", "spdy") as kubectl,
+        kubelet_on_switch(folder / "switch.sock") as switch,
+    ):
+        for workload, row in rows.items():
+            for name, endpoint in [*endpoints.items()] * 3 * rounds:
+                switch.turn_to(endpoint)
+                wait_until(lambda: kubectl.run("exec", pod, "--", "true").returncode == 0)
+                row.samples[name].append(workload(kubectl, pod))
     return rows.values()
 
 
