@@ -281,7 +281,8 @@ def _start_runtime(
         argv = [*_WITH_TOOLBOX, f"/proc/self/fd/{mount}", *argv]
     if container.oom_score not in (None, oom_score("self")):
         argv = [*_WITH_OOM_SCORE, str(container.oom_score), *argv]
-    env = {"PATH": os.environ.get("PATH", os.defpath)}
+    # runc does one thing at a time, and starts sooner with fewer threads.
+    env = {"PATH": os.environ.get("PATH", os.defpath), "GOMAXPROCS": "1"}
     return start_process(
         argv, fds, env=env, umask=container.umask, inherit_oom_score=True, pass_fds=passed
     )
