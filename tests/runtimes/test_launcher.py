@@ -14,7 +14,7 @@ from streamsrv.protocols.remotecommand import Stdio
 from streamsrv.runtime.oci import launcher
 from streamsrv.runtime.oci.runtime import OciRuntime
 from streamsrv.tasks import background
-from streamsrv.unix.children import own_children, wait_for_exit
+from streamsrv.unix.children import own_children, start_process, wait_for_exit
 from tests.support.oci import SLEEPER, bare_container
 from tests.support.waiting import wait_until
 
@@ -44,16 +44,24 @@ def start_runtime(tmp_path, nursery):
     return start
 
 
+@pytest.mark.parametrize("is_fork_slow", [False, True])
 async def test_a_runc_that_hangs_is_killed_at_the_start_timeout(
-    start_runtime, mock_clock, nursery, tmp_path
+    start_runtime, mock_clock, nursery, tmp_path, monkeypatch, is_fork_slow
 ):
     runtime, _ = await start_runtime(f"touch {tmp_path}/running; sleep 999")
     before = own_children()
+
+    def start_slowly(*args, **options):
+        pid = start_process(*args, **options)
+        wait_until(lambda: mock_clock.current_time() >= 30)
+        return pid
 
     async def pass_time():
         await trio.to_thread.run_sync(wait_until, (tmp_path / "running").exists)
         mock_clock.jump(30)
 
+    if is_fork_slow:
+        monkeypatch.setattr(launcher, "start_process", start_slowly)
     nursery.start_soon(pass_time)
     with pytest.raises(Unavailable, match="runc did not answer within 30 s"):
         async with runtime.exec(POD, POD.containers[0], ["true"], Stdio()):

@@ -160,6 +160,7 @@ class Launcher:
 
     async def _start(self, child: _ExecChild, plan: Plan, stdio: Stdio, mount: int | None) -> None:
         container, runtime = child.container, ChildProcess()
+        deadline = trio.current_time() + START_TIMEOUT  # a slow fork counts too
         with ExitStack() as stack:
             stack.callback((folder := StartFolder.create(self._scratch)).remove)
             with open(folder.process_file, "wb") as file:
@@ -175,7 +176,7 @@ class Launcher:
             self._start_reaping(runtime)
             self._start_began.notify()
             try:
-                with trio.move_on_after(START_TIMEOUT):
+                with trio.move_on_at(deadline):
                     await runtime.exited.wait()
                 if not runtime.exited.is_set():
                     raise Unavailable(f"{container.binary} did not answer within {START_TIMEOUT} s")
