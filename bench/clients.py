@@ -4,6 +4,7 @@ import asyncio
 import subprocess
 from contextlib import closing
 from functools import partial
+from random import Random
 from urllib.parse import urlencode, urlsplit
 
 import kr8s
@@ -144,10 +145,13 @@ def downloads(title, downloaders):
 
 
 def commands(title, runners, rounds):
-    """Single commands take turns, since the machine's speed drifts by more than the difference."""
-    row = Row(title, "s")
+    """Single commands take turns, since the machine's speed drifts by more than the difference.
+
+    The order changes, because a command is slowed by the clean-up after the one before it.
+    """
+    row, shuffled = Row(title, "s"), partial(Random(0).sample, [*runners], len(runners))
     for _ in range(rounds):
-        turns = [{name: run() for name, run in runners.items()} for _ in range(COMMANDS)]
+        turns = [{name: runners[name]() for name in shuffled()} for _ in range(COMMANDS)]
         for name in runners:
             row.samples[name].append(sum(turn[name] for turn in turns))
     return row
