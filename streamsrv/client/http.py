@@ -58,8 +58,7 @@ class Endpoint:
             is_socks = proxy.scheme == "socks5"
             proxy_port = proxy.port or (1080 if is_socks else 80)
             first_hop = (proxy.hostname, proxy_port) if proxy.hostname else (host, port)
-            async with await trio.open_tcp_stream(*first_hop) as stream:
-                link = take_over(stream.socket)
+            link = take_over((await trio.open_tcp_stream(*first_hop)).socket)
             try:
                 if is_socks:
                     await open_socks_tunnel(link, proxy, host, port)
