@@ -22,12 +22,10 @@ def api_of(target):
     )
 
 
-def start(target, script, **options):
+def start(target, script, pod="sleeper", **options):
     options.setdefault("command", ["sh", "-c", script])
     options |= {"stdout": True, "_preload_content": False}
-    session = stream(
-        api_of(target).connect_get_namespaced_pod_exec, "sleeper", "default", **options
-    )
+    session = stream(api_of(target).connect_get_namespaced_pod_exec, pod, "default", **options)
     target.callback(session.close)
     return session
 
@@ -48,7 +46,9 @@ def test_exec(target):
     [("no-such-program", 127), ("/no/such", 127), ("/etc/passwd", 126), ("/etc", 126)],
 )
 def test_a_program_that_cannot_start_has_a_shells_exit_code(target, program, code):
-    session = start(target, "", command=[program])
+    # containerd mixes up the errors of starts that fail at once in a container, so share none.
+    pod = target.start_pod("exec sleep inf") if target.kind == "stream" else "sleeper"
+    session = start(target, "", pod, command=[program])
     session.run_forever(30)
     status = session.peek_channel(3)
     assert session.returncode == code, status
