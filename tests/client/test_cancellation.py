@@ -25,16 +25,15 @@ async def test_no_checkpoint_of_a_run_leaks_its_socket(server, transport):
     client = Client(server.kubeconfig, transport=transport)
     await client.run("sleeper", ["true"])
     for step in count():
-        with leaking_no_socket():
-            with trio.CancelScope() as scope:
-                trio.lowlevel.add_instrument(canceller := CancelAtStep(scope, step))
-                try:
-                    await client.run("sleeper", ["true"])
-                except trio.Cancelled as error:
-                    kept = error  # as by a caller's traceback, so only a close frees the socket
-                    raise
-                finally:
-                    trio.lowlevel.remove_instrument(canceller)
+        with leaking_no_socket(), trio.CancelScope() as scope:
+            trio.lowlevel.add_instrument(canceller := CancelAtStep(scope, step))
+            try:
+                await client.run("sleeper", ["true"])
+            except trio.Cancelled as error:
+                kept = error  # as by a caller's traceback, so only a close frees the socket
+                raise
+            finally:
+                trio.lowlevel.remove_instrument(canceller)
         if not scope.cancel_called:
             break
     assert isinstance(kept, trio.Cancelled)
