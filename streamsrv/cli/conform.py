@@ -9,7 +9,7 @@ import trio
 from ..client.config import load_kubeconfig
 from ..conform.checks import CHECKS
 from ..conform.runner import Finding, OnFinding, run_checks
-from ..conform.sandbox import open_sandbox
+from ..conform.sandbox import open_sandbox, rule_out_stop
 from ..conform.survey import survey_pod, survey_sandbox, sweep
 from ..conform.target import Dialect, Target
 from ..settings import socket_path
@@ -75,7 +75,10 @@ def command(
     async def in_runtime(on_finding: OnFinding) -> list[Finding]:
         async with open_sandbox(socket_path(runtime_endpoint or ""), image or "", _warn) as sandbox:
             testbed = await survey_sandbox(sandbox)
-            return await run_checks(checks, testbed.bind, flags.timeout, on_finding)
+            findings = await run_checks(checks, testbed.bind, flags.timeout, on_finding)
+            if any(finding.verdict == "fail" for finding in findings):
+                await rule_out_stop(sandbox)
+            return findings
 
     if dialect == "cri":
         if not (runtime_endpoint and image):

@@ -162,8 +162,7 @@ async def open_sandbox(
             yield sandbox
     except StreamError:
         if sandbox.id:
-            with trio.move_on_after(_STOP_NOTICED_WITHIN):
-                await _watch(sandbox)  # the error may be the first sign of a stop
+            await rule_out_stop(sandbox)
         raise
     finally:
         with trio.CancelScope(shield=True):
@@ -171,6 +170,12 @@ async def open_sandbox(
                 await sandbox.remove()
             except StreamError as error:
                 warn(f"the sandbox {sandbox.name} may be left in the runtime: {error}")
+
+
+async def rule_out_stop(sandbox: ScratchSandbox) -> None:
+    """Raise if the sandbox is being stopped. A failure may be the first sign of that."""
+    with trio.move_on_after(_STOP_NOTICED_WITHIN):
+        await _watch(sandbox)
 
 
 async def _watch(sandbox: ScratchSandbox) -> None:

@@ -2,7 +2,7 @@
 
 import subprocess
 import tempfile
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from tests.support.tools import LAB
@@ -25,6 +25,14 @@ class BareRuntime:
         listed = self.ctr("containers", "list", "--quiet")
         assert listed.returncode == 0, listed.stderr
         return listed.stdout.split()
+
+    def runs(self, container, text):
+        """Whether the command line of a process in the container has `text` in it."""
+        for row in self.ctr("tasks", "ps", container).stdout.splitlines()[1:]:
+            with suppress(FileNotFoundError, ProcessLookupError):
+                if text in Path(f"/proc/{row.split()[0]}/cmdline").read_text():
+                    return True
+        return False
 
 
 @contextmanager

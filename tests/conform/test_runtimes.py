@@ -85,6 +85,18 @@ def test_an_image_that_cannot_be_had_is_named(runtime):
     assert (done.returncode, "localhost/absent:lab" in done.stderr) == (2, True), done.stderr
 
 
+def test_a_check_that_fails_because_its_pod_was_stopped_is_no_finding(runtime):
+    def with_the_session():
+        return [each for each in runtime.containers if runtime.runs(each, "read -r word")]
+
+    argv = [*STREAMSRV, "conform", *flags(runtime.endpoint), "--only=lifetime.idle"]
+    with subprocess.Popen(argv, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as suite:
+        [container] = wait_until(with_the_session)
+        runtime.ctr("tasks", "kill", "--signal=KILL", container)
+        report, errors = suite.communicate(timeout=60)
+    assert (suite.returncode, report, "stopped the suite's pod" in errors) == (2, "", True), errors
+
+
 @pytest.mark.disruptive  # other tests would see its pod
 def test_a_kubelet_that_stops_the_sandbox_is_named():
     done = run("conform", *flags(CONTAINERD), "--only=cri.url-expired")
