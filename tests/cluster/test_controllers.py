@@ -114,15 +114,20 @@ def test_pods_that_share_a_port_are_each_judged_by_their_own_answers(node, port,
         command = [sys.executable, str(Path(__file__).with_name("web.py")), str(port), str(folder)]
         return container(command=command, readinessProbe=probe)
 
-    deployment = Workload(node, "Deployment", version("old"))
-    (tmp_path / "old/healthy").touch()
+    def refusals(pod):  # other events name the port, whose digits may be 404 too
+        return [each["message"] for each in events(node, pod) if "status 404" in each["message"]]
+
+    healthy = version("old")
+    (tmp_path / "old/healthy").touch()  # before it starts, so that it never answers 404 itself
+    deployment = Workload(node, "Deployment", healthy)
     deployment.wait_for_status(availableReplicas=1)
     [old] = names(deployment.pods())
 
     new = deployment.change(containers=[version("new")])
     wait_until(lambda: (tmp_path / "new/answered").read_text().count("404") >= 5, 60)
     assert [condition(node.pod(name), "Ready") for name in (old, new)] == ["True", "False"]
-    assert not any("404" in event["message"] for event in events(node, old))
+    wait_until(lambda: refusals(new))
+    assert refusals(old) == []
 
     (tmp_path / "new/healthy").touch()
     wait_until(lambda: names(deployment.pods()) == {new}, 60)
