@@ -28,7 +28,8 @@ START_TIMEOUT = 60
 _MAX_START_OUTPUT = 4096
 
 # `-P` keeps the current folder off the module path, unless this very package was found there.
-_IN_CURRENT_FOLDER = sys.path[:1] == [str(Path(__file__).parents[2])]
+_FOUND_IN = Path(__file__).parents[2]
+_IN_CURRENT_FOLDER = sys.path[:1] == [str(_FOUND_IN)] and _FOUND_IN.samefile(os.curdir)
 COMMAND = [sys.executable, *([] if _IN_CURRENT_FOLDER else ["-P"]), "-m", "streamsrv"]
 # Python's own allocator frees only whole blocks of 1 MiB, and so keeps most of a peak for good.
 # The holder keeps it for its speed: jobs are far fewer and smaller than sessions.

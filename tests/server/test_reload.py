@@ -85,9 +85,17 @@ def test_the_old_worker_goes_on_if_the_new_cannot_start(start, installed, name, 
     assert ask(server, "http/1.1", run_path("echo hi"), "POST") == (200, b"hi\n")
 
 
-def test_a_worker_takes_no_module_from_the_current_folder(start, tmp_path):
+@pytest.mark.parametrize(
+    "program",
+    [
+        [Path(sys.executable).with_name("streamsrv")],
+        ["env", f"PYTHONPATH={ROOT}", sys.executable, "-P", "-m", "streamsrv"],
+    ],
+    ids=["installed", "PYTHONPATH"],
+)
+def test_a_worker_takes_no_module_from_the_current_folder(start, tmp_path, program):
     (tmp_path / "trio.py").write_text("raise SystemExit('planted')")
-    server = start(program=[Path(sys.executable).with_name("streamsrv")], cwd=tmp_path)
+    server = start(program=program, cwd=tmp_path)
     assert server.request("/healthz").status == 200
 
 
