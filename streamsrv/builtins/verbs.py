@@ -4,19 +4,20 @@ import re
 import secrets
 import signal
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any
-
-import click
+from typing import get_args
 
 from ..jobs.calls import Overflow
 from ..options import SWITCHES, ExecOptions, parse_variable
 from ..request import BUILTIN_PREFIX as PREFIX
 from ..request import is_builtin, job_name
 from ..settings import parse_duration
+from .flags import Flags, UsageError, converted, split_flags
 
 _MAX_ERROR = 200
 _MAX_OPTIONS = 1000  # words before the command
+_EXEC_OPTIONS = "workdir", "env", "user", "timeout", "toolbox"
 
 HELP = """\
 These commands are answered by streamsrv, and need nothing in the container's image.
@@ -69,13 +70,13 @@ class RunVerb(Verb):
 
     command: Sequence[str]
     options: ExecOptions
-    detach: bool
-    overflow: Overflow | None
-    append_stdin: bool
-    resumable: bool
-    temporary: bool  # hang the job up, and remove it, when its client does not return
-    stdin: bool  # these two describe the command, since the exec's own streams carry frames
-    tty: bool
+    detach: bool = False
+    overflow: Overflow | None = None
+    append_stdin: bool = False
+    resumable: bool = False
+    temporary: bool = False  # hang the job up, and remove it, when its client does not return
+    stdin: bool = False  # these two describe the command, since the exec's own streams carry frames
+    tty: bool = False
     has_made_up_name: bool = False
 
 
@@ -83,15 +84,15 @@ class RunVerb(Verb):
 class JobsVerb(Verb):
     """`streamsrv:jobs`"""
 
-    json: bool
+    json: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
 class AttachVerb(Verb):
     """`streamsrv:attach`"""
 
-    stdout_offset: int
-    stderr_offset: int
+    stdout_offset: int = 0
+    stderr_offset: int = 0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -103,7 +104,7 @@ class WaitVerb(Verb):
 class KillVerb(Verb):
     """`streamsrv:kill`"""
 
-    signal: int
+    signal: int = int(signal.SIGTERM)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -152,35 +153,36 @@ def _timeout(text: str) -> float:
     return seconds
 
 
-def _flags(*names: str) -> list[click.Parameter]:
-    return [click.Option([name], is_flag=True) for name in names]
+def _overflow(text: str) -> str:
+    if text not in get_args(Overflow):
+        raise ValueError(f"{text!r} is neither block nor drop")
+    return text
 
 
-def _offset(name: str) -> click.Option:
-    return click.Option([name], type=click.IntRange(0, 2**62), default=0)
+def _offset(text: str) -> int:
+    with suppress(ValueError):
+        if 0 <= (offset := int(text)) <= 2**62:
+            return offset
+    raise ValueError(f"{text!r} is not a number of bytes")
 
 
-_NAME = click.Argument(["job"], type=job_name, metavar="NAME")
-_PARAMETERS: dict[str, tuple[type[Verb], list[click.Parameter]]] = {
-    "run": (
-        RunVerb,
-        [
-            click.Option(["--job"], type=job_name),
-            click.Option(["--overflow"], type=click.Choice(["block", "drop"])),
-            click.Option(["--workdir"], type=_not_empty),
-            click.Option(["--env"], type=parse_variable, multiple=True),
-            click.Option(["--user"], type=_user),
-            click.Option(["--timeout"], type=_timeout),
-            *_flags(*SWITCHES),
-            click.Argument(["command"], nargs=-1),
-        ],
-    ),
-    "jobs": (JobsVerb, _flags("--json")),
-    "attach": (AttachVerb, [_offset("--stdout-offset"), _offset("--stderr-offset"), _NAME]),
-    "wait": (WaitVerb, [_NAME]),
-    "kill": (KillVerb, [click.Option(["--signal"], type=_signal_number, default="TERM"), _NAME]),
-    "rm": (RemoveVerb, [_NAME]),
-    "help": (HelpVerb, []),
+_RUN_FLAGS: Flags = {
+    "--job": job_name,
+    "--overflow": _overflow,
+    "--workdir": _not_empty,
+    "--env": parse_variable,
+    "--user": _user,
+    "--timeout": _timeout,
+    **dict.fromkeys(SWITCHES),
+}
+_VERBS: dict[str, tuple[type[Verb], Flags]] = {
+    "run": (RunVerb, _RUN_FLAGS),
+    "jobs": (JobsVerb, {"--json": None}),
+    "attach": (AttachVerb, {"--stdout-offset": _offset, "--stderr-offset": _offset}),
+    "wait": (WaitVerb, {}),
+    "kill": (KillVerb, {"--signal": _signal_number}),
+    "rm": (RemoveVerb, {}),
+    "help": (HelpVerb, {}),
 }
 
 
@@ -191,43 +193,48 @@ def parse(command: Sequence[str]) -> Verb | None:
     name = command[0].removeprefix(PREFIX)
     try:
         return _parse(name, list(command[1:]))
-    except click.UsageError as error:
-        why = " ".join(error.format_message()[:_MAX_ERROR].split()).rstrip(".")
+    except UsageError as error:
+        why = " ".join(str(error)[:_MAX_ERROR].split()).rstrip(".")
         printable = "".join(c if c.isprintable() else "?" for c in why)
         return Mistake(message=f"{printable}; see {PREFIX}help")
 
 
 def _parse(name: str, words: list[str]) -> Verb:
-    if name not in _PARAMETERS:
-        raise click.UsageError(f"there is no command {PREFIX}{name}")
-    kind, parameters = _PARAMETERS[name]
+    if name not in _VERBS:
+        raise UsageError(f"there is no command {PREFIX}{name}")
+    kind, flags = _VERBS[name]
     if words[:1] in (["--help"], ["-h"]):
         return HelpVerb()
     if len(words) > _MAX_OPTIONS and "--" not in words[:_MAX_OPTIONS]:
-        raise click.UsageError(f"there are over {_MAX_OPTIONS} words before --")
-    parser = click.Command(name, params=parameters, add_help_option=False)
-    # The options of `run` end at the command, so that the command's own are never taken for them.
-    context = parser.make_context(name, words, allow_interspersed_args=kind is not RunVerb)
-    values: dict[str, Any] = {**context.params, "job": context.params.get("job") or ""}
+        raise UsageError(f"there are over {_MAX_OPTIONS} words before --")
+    # The flags of `run` end at the command, so that the command's own are never taken for them.
+    given, arguments = split_flags(words, flags, stop_at_argument=kind is RunVerb)
+    fields = {flag.removeprefix("--").replace("-", "_"): value for flag, value in given}
     if kind is RunVerb:
-        given = {key: values.pop(key) for key in ("workdir", "user", "timeout", "toolbox")}
-        values["options"] = ExecOptions(env=dict(values.pop("env")), **given)
-    verb = kind(**values)
-    if isinstance(verb, RunVerb):
+        options = {key: fields.pop(key) for key in _EXEC_OPTIONS if key in fields}
+        options["env"] = dict(value for flag, value in given if flag == "--env")
+        verb = RunVerb(**fields, command=tuple(arguments), options=ExecOptions(**options))
         _check_run(verb)
         if verb.detach and not verb.job:
             return replace(verb, job=f"job-{secrets.token_hex(6)}", has_made_up_name=True)
-    return verb
+        return verb
+    if kind not in (JobsVerb, HelpVerb):
+        if not arguments:
+            raise UsageError(f"{PREFIX}{name} needs a job's NAME")
+        fields["job"] = converted("NAME", job_name, arguments.pop(0))
+    if arguments:
+        raise UsageError(f"{PREFIX}{name} has no use for {arguments[0]!r}")
+    return kind(**fields)
 
 
 def _check_run(verb: RunVerb) -> None:
     if not verb.command:
-        raise click.UsageError(f"{PREFIX}run needs a command after --")
+        raise UsageError(f"{PREFIX}run needs a command after --")
     if is_builtin(verb.command):
-        raise click.UsageError(f"{PREFIX}run cannot run another built-in command")
+        raise UsageError(f"{PREFIX}run cannot run another built-in command")
     if (verb.overflow or verb.append_stdin or verb.resumable) and not (verb.job or verb.detach):
-        raise click.UsageError("--overflow, --append-stdin and --resumable need --job")
+        raise UsageError("--overflow, --append-stdin and --resumable need --job")
     if (verb.temporary or verb.stdin or verb.tty) and not verb.resumable:
-        raise click.UsageError("give -i and -t to kubectl; --stdin and --tty go with --resumable")
+        raise UsageError("give -i and -t to kubectl; --stdin and --tty go with --resumable")
     if verb.resumable and verb.detach:
-        raise click.UsageError("--resumable cannot go with --detach")
+        raise UsageError("--resumable cannot go with --detach")
