@@ -39,6 +39,8 @@ logger = logging.getLogger(__name__)
 
 _SWEEP_INTERVAL = 1
 _KEPT_COMMAND = 4096  # characters
+# A record is synced while runc loads. Any sooner, the sync would delay the thread that forks runc.
+_SYNC_DELAY = 0.002
 _STOP_TIMEOUT = 3  # beyond `--drain-timeout`, for the jobs' results to be stored
 # A temporary job's name is remembered this long, since a proxy may still hold a request to run it.
 _TOMBSTONE_LIFE = 600
@@ -265,7 +267,7 @@ class JobTable:
         request = replace(cut(call.request, _KEPT_COMMAND), id=entry.id, verb=JOB_VERB)
         await _store(job)
         await self._ledger.admit(request)
-        self._nursery.start_soon(on_job_disk, job.folder.sync_record)
+        self._nursery.start_soon(_sync_record, job)
         await self._containers.make_known(call.pod, call.container)
         recording = None
         if stdio.tty and settings.record_dir:
@@ -384,6 +386,12 @@ async def _store(job: NamedJob) -> None:
         await on_job_disk(job.folder.create, job.status)
     except OSError as error:
         raise StreamError(f"the job cannot be stored: {error.strerror}") from None
+
+
+async def _sync_record(job: NamedJob) -> None:
+    with trio.CancelScope(shield=True):
+        await trio.sleep(_SYNC_DELAY)
+        await on_job_disk(job.folder.sync_record)
 
 
 async def _once_started(entry: _Entry) -> JobStatus:
