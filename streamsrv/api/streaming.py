@@ -166,7 +166,7 @@ class Streaming:
         async def send_log(session: Session, send: Callable[[bytes], Awaitable[None]]) -> None:
             await LogSender(session, self._log_readers, files, options, is_running, send).run()
 
-        async with aclosing(await self._open_log(pod, container, options.previous)) as files:
+        async with aclosing(await self._open_log(pod, container, options)) as files:
             if isinstance(exchange, PlainExchange):
                 async with self.sessions.open(exchange.request) as session:
                     await exchange.start_body("text/plain")
@@ -191,13 +191,13 @@ class Streaming:
                         connection.close_frame = websocket.Close(websocket.INTERNAL_ERROR, why)
                     await session.close(connection)
 
-    async def _open_log(self, pod: Pod, container: Container, previous: bool) -> LogFiles:
+    async def _open_log(self, pod: Pod, container: Container, options: LogOptions) -> LogFiles:
         where = f'container "{container.name}" in pod "{pod.name}"'
-        if not (path := await self.runtime.log_file(pod, container, previous)):
-            if previous:
+        if not (path := await self.runtime.log_file(pod, container, options.previous)):
+            if options.previous:
                 raise Refused(400, f"previous terminated {where} not found")
             raise Refused(400, f"{where} is waiting to start: {container.reason}")
         try:
-            return await LogFiles.open(path)
+            return await LogFiles.open(path, options.follow)
         except OSError as error:
             raise StreamError(f"cannot open the log {path}: {error.strerror}") from None

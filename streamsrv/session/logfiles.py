@@ -16,6 +16,7 @@ from .. import limits
 from ..errors import StreamError
 from ..protocols import crilog
 from ..transport.pacing import Pace
+from ..unix.logclaim import set_claim
 from ..unix.logdisk import on_log_disk
 
 _TAIL_CHUNK = 64 * limits.KiB
@@ -37,10 +38,12 @@ class LogFiles:
     while others look ahead. Only threads touch the disk.
     """
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, follow: bool) -> None:
         self.path = path.resolve()
         self.position = 0  # in the file being read
         self._files: deque[BufferedIOBase] = deque([self.path.open("rb")])
+        if follow:
+            set_claim(self._files[0], True)
         self._newest = os.fstat(self._files[0].fileno())
         self.size = self._newest.st_size  # of the first file when it was opened, and later 0
         self._prefix = os.pread(self._files[0].fileno(), _PREFIX_SIZE, 0) if self.size else b""
@@ -49,13 +52,13 @@ class LogFiles:
         self._looking_ahead = trio.Lock()
 
     @classmethod
-    async def open(cls, path: Path) -> Self:
+    async def open(cls, path: Path, follow: bool = False) -> Self:
         """Raises `OSError`."""
         for _ in range(25):
             with suppress(FileNotFoundError):  # during a rotation, the file is missing for a moment
-                return await on_log_disk(cls, path)
+                return await on_log_disk(cls, path, follow)
             await trio.sleep(0.02)
-        return await on_log_disk(cls, path)
+        return await on_log_disk(cls, path, follow)
 
     async def aclose(self) -> None:
         with trio.CancelScope(shield=True):
@@ -129,7 +132,8 @@ class LogFiles:
     def should_look_ahead(self, now: os.stat_result | None) -> bool:
         if not now or self._missed_a_file or len(self._files) >= _MAX_HELD:
             return False
-        return not os.path.samestat(now, self._newest)
+        # A follower that was full has given up its claim, and looking ahead renews it.
+        return self._was_full or not os.path.samestat(now, self._newest)
 
     async def advance(self) -> None:
         if len(self._files) == 1:
@@ -149,10 +153,16 @@ class LogFiles:
             await on_log_disk(self._look_ahead)
 
     def _look_ahead(self) -> None:
+        newest = self._files[-1]
         with suppress(FileNotFoundError):  # a rotation is under way; the next call sees its result
-            if self.should_look_ahead(self.path.stat()):
-                self._hold_successors(self._files[-1])
+            now = self.path.stat()
+            if self.should_look_ahead(now) and not os.path.samestat(now, self._newest):
+                self._hold_successors(newest)
             self._was_full = len(self._files) >= _MAX_HELD
+        # A follower that can open no more files must not hold up the container's output.
+        set_claim(self._files[-1], not (self._was_full or self._missed_a_file))
+        if newest is not self._files[-1]:
+            set_claim(newest, False)
 
     def _hold_successors(self, newest: BufferedIOBase) -> None:
         # Compression gives a file a new inode, so it is recognized by its first timestamp.

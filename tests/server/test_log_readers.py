@@ -1,7 +1,7 @@
 """Many readers of a log, and a disk that hangs, must leave the rest of the server alone."""
 
 import os
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, aclosing, closing
 
 import pytest
 import trio
@@ -10,12 +10,15 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from streamsrv import limits
+from streamsrv.errors import StreamError
 from streamsrv.protocols import crilog
+from streamsrv.runtime.local import logwriter
 from streamsrv.runtime.local.logwriter import LogWriter, Rotation
 from streamsrv.session import logfiles
 from streamsrv.session.logpoller import INTERVAL
 from streamsrv.transport.pacing import Share
 from streamsrv.unix import logdisk
+from streamsrv.unix.logclaim import is_claimed
 from tests.support.waiting import wait_until
 
 from .clocked import CatRuntime
@@ -116,6 +119,41 @@ async def test_a_disk_that_hangs_holds_up_only_the_writer_of_a_log(tmp_path):
                     records = decoder.receive(await disk.receive_some())
                     written += b"".join(record.content for record in records)
     assert written == TEXT
+
+
+async def test_a_stuck_follower_holds_up_the_writer_only_so_long_and_is_failed(log, monkeypatch):
+    monkeypatch.setattr(logwriter, "_CLAIM_TIMEOUT", 0)
+    with closing(LogWriter(log, Rotation(max_size=1, max_files=2))) as writer:
+        async with aclosing(await logfiles.LogFiles.open(log, follow=True)) as files:
+            for line in b"a\n", b"b\n", b"c\n":
+                await writer.write(b"stdout", line)
+            assert len(list(log.parent.glob("0.log*"))) == 2
+            await files.look_ahead()
+            with pytest.raises(StreamError, match="fell behind"):
+                await files.advance()
+
+
+async def test_a_follower_claims_its_newest_file_while_it_can_hold_more(log, monkeypatch):
+    def claims():
+        return [is_claimed(path) for path in [*sorted(log.parent.glob("0.log.*")), log]]
+
+    monkeypatch.setattr(logfiles, "_MAX_HELD", 3)
+    with closing(LogWriter(log, Rotation(max_size=1))) as writer:
+        async with aclosing(await logfiles.LogFiles.open(log)):
+            assert claims() == [False]
+        async with aclosing(await logfiles.LogFiles.open(log, follow=True)) as files:
+            await writer.write(b"stdout", b"a\n")
+            assert claims() == [True, False]
+            await files.look_ahead()
+            assert claims() == [False, True]
+            await writer.write(b"stdout", b"b\n")
+            await files.look_ahead()
+            assert claims() == [False, False, False]
+            await files.advance()
+            assert files.should_look_ahead(log.stat())
+            await files.look_ahead()
+            assert claims() == [False, False, True]
+        assert not any(claims())
 
 
 @settings(suppress_health_check=[HealthCheck.function_scoped_fixture], deadline=None)

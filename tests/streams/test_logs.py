@@ -8,6 +8,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 import grpc
+import pytest
 
 from tests.client.support import Cli
 from tests.support.tools import CONTAINERD
@@ -114,14 +115,15 @@ def test_following_across_ten_rotations(target):
     assert not target.kubectl.output("logs", pod).startswith("ready\n")
 
 
-def test_a_burst_does_not_outrun_a_follower_and_old_files_are_deleted(target):
-    target.configure("--log-max-size=100000", "--log-max-files=3")
+@pytest.mark.parametrize("kept", [2, 3])
+def test_a_burst_does_not_outrun_a_follower_and_old_files_are_deleted(target, kept):
+    target.configure("--log-max-size=100000", f"--log-max-files={kept}")
     pod = target.start_pod("echo 0; read x; seq 100000", stdin=True, stdinOnce=True)
     follower = target.kubectl.start("logs", "-f", pod)
     assert host.read_line(follower.stdout) == b"0\n"
     target.kubectl.output("attach", "-qi", pod, input=b"\n")
     assert host.finish(follower) == (0, numbers(1, 100000), b"")
-    assert len(list(target.server.state.glob(f"logs/default/{pod}/main/*"))) == 3
+    assert len(list(target.server.state.glob(f"logs/default/{pod}/main/*"))) == kept
 
 
 def test_a_follower_that_loses_part_of_the_log_is_failed(target):

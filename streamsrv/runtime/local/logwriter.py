@@ -10,12 +10,13 @@ import trio
 
 from ... import limits
 from ...protocols import crilog
+from ...unix.logclaim import is_claimed
 from ...unix.logdisk import on_log_disk
 
 logger = logging.getLogger(__name__)
 
-# `logs -f` looks for new files every 0.1 s. Faster rotation could delete one before it is seen.
-_PAUSE_AFTER_ROTATION = 0.05
+_PAUSE_AFTER_ROTATION = 0.05  # `logs -f` lingers at the end of each file, and must keep up
+_CLAIM_TIMEOUT = 5  # a follower whose worker is stuck holds up the output for no longer
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,11 @@ class LogWriter:
         """Append `data`. A failure to write is logged once, and never stops the container."""
         async with self._writing:
             if await on_log_disk(self._write, stream, data):
-                await trio.sleep(_PAUSE_AFTER_ROTATION)
+                deadline = trio.current_time() + _CLAIM_TIMEOUT
+                done = False
+                while not done:
+                    done = await on_log_disk(self._delete_old, trio.current_time() > deadline)
+                    await trio.sleep(_PAUSE_AFTER_ROTATION)
 
     def _write(self, stream: bytes, data: bytes) -> bool:
         """Runs in a thread. Returns whether it rotated the log."""
@@ -81,9 +86,19 @@ class LogWriter:
         self._path.rename(f"{self._path}.{time.time_ns()}")
         full, self._file, self._size = self._file, self._path.open("ab", buffering=0), 0
         full.close()
-        rotated = sorted(self._path.parent.glob(f"{glob.escape(self._path.name)}.*"), reverse=True)
-        for path in rotated[self._rotation.max_files - 1 :]:
-            path.unlink()
+
+    def _delete_old(self, even_if_claimed: bool) -> bool:
+        """Runs in a thread. Returns False if a follower has yet to open the newer files."""
+        try:
+            pattern = f"{glob.escape(self._path.name)}.*"
+            newest_first = sorted(self._path.parent.glob(pattern), reverse=True)
+            for path in reversed(newest_first[self._rotation.max_files - 1 :]):
+                if not even_if_claimed and is_claimed(path):
+                    return False
+                path.unlink()
+        except OSError as error:
+            logger.error("cannot delete the old files of %s: %s", self._path, error.strerror)
+        return True
 
     def close(self) -> None:
         self._file.close()
