@@ -13,7 +13,7 @@ from cryptography.hazmat.primitives import hashes, serialization
 
 from ..certs import issue
 from ..certs.files import write_atomically
-from ..errors import StreamError, Unavailable
+from ..errors import Refused, StreamError, Unavailable
 from .api import ApiClient, Json
 from .backoff import Backoff
 
@@ -137,7 +137,9 @@ class NodeCertificate:
             if approved and (chain := base64.b64decode(status.get("certificate", ""))):
                 waiting.cancel()
 
-        query = {"fieldSelector": f"metadata.name={name}"}
+        # Without a version the API server waits for its cache to catch up with etcd, and with an
+        # old etcd it gives up.
+        query = {"fieldSelector": f"metadata.name={name}", "resourceVersion": "0"}
         backoff = Backoff(f"watch the request {name}")
         with trio.move_on_after(_APPROVAL_TIMEOUT) as waiting:
             while True:
@@ -151,7 +153,10 @@ class NodeCertificate:
                 try:
                     await api.watch(_CSRS, query, _REMINDER_INTERVAL, on_change)
                     await trio.sleep(1)  # do not spin if the server ends each watch at once
-                except Unavailable as error:  # the request outlives a restart of the API server
+                except (Unavailable, Refused) as error:
+                    # Keep the request that the log has named, unless our credentials are at fault.
+                    if isinstance(error, Refused) and error.status in (401, 403):
+                        raise
                     await backoff.wait(error)
         if not chain:
             raise StreamError(f"{name} was not signed within {_APPROVAL_TIMEOUT // 60} minutes")

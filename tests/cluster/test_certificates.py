@@ -3,10 +3,14 @@ import ssl
 import stat
 
 import pytest
+import trio
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes
 
+from streamsrv.cluster import certificates
+from streamsrv.cluster.api import ApiClient
 from streamsrv.cluster.certificates import NodeCertificate, renewal_time
+from streamsrv.errors import Refused
 from tests.support.kubectl import Kubectl
 from tests.support.node import NODE_IP, api, lab_certificate, write_kubeconfig
 from tests.support.tools import LAB
@@ -135,6 +139,25 @@ def test_rotates_both_certificates_under_a_live_session(new_node, kubectl):
     assert session.returncode == 0
     node.wait_for_pod(pod := start(node))
     assert kubectl.sh("echo new", pod) == "new\n"
+
+
+async def test_a_request_can_be_watched_while_the_cluster_changes(new_node, monkeypatch):
+    class BusyCluster(ApiClient):
+        async def watch(self, *arguments):
+            # After this write, the API server's cache of requests is older than etcd.
+            api("POST", f"/api/v1/namespaces/{new_node.namespace}/configmaps", config_map)
+            try:
+                await super().watch(*arguments)
+            except Refused as error:
+                pytest.fail(str(error))
+            done.cancel()
+
+    config_map = {"metadata": {"name": "unrelated"}}
+    monkeypatch.setattr(certificates, "_REMINDER_INTERVAL", 4)  # a refusal takes 3 s
+    client = BusyCluster.from_kubeconfig(LAB / "admin.kubeconfig")
+    with trio.fail_after(60), trio.CancelScope() as done:
+        await NodeCertificate(new_node.folder, new_node.name, [NODE_IP]).obtain(lambda: client)
+    assert done.cancelled_caught
 
 
 def test_the_deployed_binding_has_a_renewal_approved(new_node, create):

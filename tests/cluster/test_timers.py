@@ -28,8 +28,11 @@ async def test_backoff_doubles_up_to_its_limit_and_starts_over_after_two_quiet_m
     assert await pause(backoff) <= 1.6
 
 
+@pytest.mark.parametrize(
+    "error", [Unavailable("away"), Refused(410, "old"), Refused(429, "busy"), Refused(504, "late")]
+)
 async def test_a_request_that_is_unsigned_after_15_minutes_is_made_anew(
-    autojump_clock, tmp_path, caplog
+    autojump_clock, tmp_path, caplog, error
 ):
     created = []
 
@@ -40,7 +43,7 @@ async def test_a_request_that_is_unsigned_after_15_minutes_is_made_anew(
 
         async def watch(self, path, query, seconds, handle):
             await trio.sleep(seconds)
-            raise Unavailable("restarting")  # which is no reason for another request
+            raise error  # which is no reason for another request
 
     with trio.move_on_after(20 * 60):
         await NodeCertificate(tmp_path, "node").obtain(NeverSigns)

@@ -1,7 +1,7 @@
 """A `streamsrv serve --register-node` in the lab's cluster."""
 
 import secrets
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import UTC, datetime, timedelta
 from functools import cache
 
@@ -99,7 +99,9 @@ class LabNode:
         assert condition(self.get(), "Ready") == "True"
 
     def wait_for_log(self, text):
-        wait_until(lambda: text in self.server.log or self.server.process.poll() is not None, 60)
+        server = self.server
+        with suppress(AssertionError):  # the next one shows the log
+            wait_until(lambda: text in server.log or server.process.poll() is not None, 60)
         assert text in self.server.log, self.server.log
 
     def get(self):
