@@ -153,16 +153,13 @@ class LogFiles:
             await on_log_disk(self._look_ahead)
 
     def _look_ahead(self) -> None:
-        newest = self._files[-1]
         with suppress(FileNotFoundError):  # a rotation is under way; the next call sees its result
             now = self.path.stat()
             if self.should_look_ahead(now) and not os.path.samestat(now, self._newest):
-                self._hold_successors(newest)
+                self._hold_successors(self._files[-1])
             self._was_full = len(self._files) >= _MAX_HELD
         # A follower that can open no more files must not hold up the container's output.
         set_claim(self._files[-1], not (self._was_full or self._missed_a_file))
-        if newest is not self._files[-1]:
-            set_claim(newest, False)
 
     def _hold_successors(self, newest: BufferedIOBase) -> None:
         # Compression gives a file a new inode, so it is recognized by its first timestamp.
@@ -186,6 +183,9 @@ class LogFiles:
                 while len(found) > 1:
                     found.pop().close()
             newest_now = os.fstat(found[0].fileno())
+            # Move the claim first: once there are newer files, `advance` may close `newest`.
+            set_claim(found[0], True)
+            set_claim(newest, False)
             self._files.extend(reversed(found))
             self._newest = newest_now
             found = []

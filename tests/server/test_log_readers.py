@@ -18,7 +18,7 @@ from streamsrv.session import logfiles
 from streamsrv.session.logpoller import INTERVAL
 from streamsrv.transport.pacing import Share
 from streamsrv.unix import logdisk
-from streamsrv.unix.logclaim import is_claimed
+from streamsrv.unix.logclaim import is_claimed, set_claim
 from tests.support.waiting import wait_until
 
 from .clocked import CatRuntime
@@ -154,6 +154,21 @@ async def test_a_follower_claims_its_newest_file_while_it_can_hold_more(log, mon
             await files.look_ahead()
             assert claims() == [False, False, True]
         assert not any(claims())
+
+
+async def test_a_follower_may_advance_while_a_slow_thread_moves_its_claim(log, monkeypatch):
+    def overtaken(file, claimed):
+        if files.has_next:
+            trio.from_thread.run(files.advance)
+        set_claim(file, claimed)
+
+    with closing(LogWriter(log, Rotation(max_size=1))) as writer:
+        async with aclosing(await logfiles.LogFiles.open(log, follow=True)) as files:
+            await writer.write(b"stdout", b"a\n")
+            monkeypatch.setattr(logfiles, "set_claim", overtaken)
+            await files.look_ahead()
+            assert not files.has_next
+            assert is_claimed(log)
 
 
 @settings(suppress_health_check=[HealthCheck.function_scoped_fixture], deadline=None)
