@@ -13,7 +13,7 @@ from pathlib import Path
 
 import click
 
-from streamsrv.client.config import load_kubeconfig
+from streamsrv.wire.kubeconfig.loading import load_kubeconfig
 from tests.support.kubectl import Kubectl
 from tests.support.server import PODS, ServerProcess
 from tests.support.tools import CONTAINERD, LAB, ROOT

@@ -13,7 +13,7 @@ import trio
 from kubernetes.stream import stream
 
 import streamsrv
-from streamsrv.client.config import load_kubeconfig
+from streamsrv.wire.kubeconfig.loading import load_kubeconfig
 from tests.support.kubectl import Kubectl
 from tests.support.tools import STREAMSRV
 

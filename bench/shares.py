@@ -14,7 +14,7 @@ from urllib.parse import urlsplit
 import grpc
 
 from streamsrv.protocols.remotecommand import Stream
-from streamsrv.runtime.cri import api_pb2 as cri
+from streamsrv.server.runtime.cri import api_pb2 as cri
 from tests.support.waiting import wait_until
 
 from . import floods, load, machine, workloads

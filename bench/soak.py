@@ -22,11 +22,11 @@ import click
 import trio
 
 from streamsrv import Stdio, StreamError
-from streamsrv.client.command import open_command
 from streamsrv.client.conversation import converse
+from streamsrv.common.tasks import STREAM_GONE, background
 from streamsrv.protocols.remotecommand import V5
-from streamsrv.tasks import STREAM_GONE, background
-from streamsrv.transport.sockets import take_over
+from streamsrv.wire.remote.command import open_command
+from streamsrv.wire.transport.sockets import take_over
 from tests.support.server import PODS, ServerProcess
 from tests.support.waiting import wait_until
 

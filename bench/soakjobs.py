@@ -16,7 +16,7 @@ import click
 import trio
 
 from streamsrv import Client, Result, StreamError
-from streamsrv.tasks import background
+from streamsrv.common.tasks import background
 from tests.support.cutter import Cutter
 from tests.support.server import PODS, ServerProcess
 from tests.support.waiting import wait_until

@@ -3,8 +3,8 @@
 import json
 from contextlib import suppress
 
-from streamsrv.documents import load_documents
-from streamsrv.errors import ConfigError
+from streamsrv.common.documents import load_documents
+from streamsrv.common.errors import ConfigError
 
 SEEDS = [
     b"a: &x {b: [1, 0x1f, 1e3, 12:30, yes, ~]}\nc:\n  <<: *x\n  d: !!binary YQ==\n---\ne: |\n  f\n",

@@ -3,9 +3,9 @@
 from contextlib import suppress
 from types import SimpleNamespace
 
-from streamsrv.errors import StreamError
-from streamsrv.options import ExecOptions
-from streamsrv.runtime.users import find_user
+from streamsrv.common.errors import StreamError
+from streamsrv.common.options import ExecOptions
+from streamsrv.server.runtime.users import find_user
 
 _FILES = b"\xffroot:x:0:0::/root:/bin/sh\napp:x:1000:10::/app:\n\xffroot:x:0:\nweb:x:33:app,b\n"
 SEEDS = [user + _FILES for user in (b"app", b"1000:web", b"4294967296", b"root", b"7:0")]

@@ -14,15 +14,15 @@ if TYPE_CHECKING:
     from .client.jobs import JobInfo
     from .client.library import Client, Result
     from .client.output import Output, PodProcess
-    from .errors import ConfigError, NotFound, Refused, StreamError, Unavailable, Unsupported
-    from .options import ExecOptions
-    from .pods import Container, Pod
-    from .process import Process
+    from .common.errors import ConfigError, NotFound, Refused, StreamError, Unavailable, Unsupported
+    from .common.options import ExecOptions
+    from .common.pods import Container, Pod
+    from .common.process import Process
     from .protocols.remotecommand import Stdio, TerminalSize
-    from .runtime.base import Runtime
-    from .server.embedded import open_server
-    from .server.lifecycle import Server
-    from .settings import Settings
+    from .server.runtime.base import Runtime
+    from .server.service.embedded import open_server
+    from .server.service.lifecycle import Server
+    from .server.settings import Settings
 
 __all__ = [
     "Client",
@@ -53,15 +53,22 @@ _MODULES = {
     "client.jobs": ("JobInfo",),
     "client.library": ("Client", "Result"),
     "client.output": ("Output", "PodProcess"),
-    "errors": ("ConfigError", "NotFound", "Refused", "StreamError", "Unavailable", "Unsupported"),
-    "options": ("ExecOptions",),
-    "pods": ("Container", "Pod"),
-    "process": ("Process",),
+    "common.errors": (
+        "ConfigError",
+        "NotFound",
+        "Refused",
+        "StreamError",
+        "Unavailable",
+        "Unsupported",
+    ),
+    "common.options": ("ExecOptions",),
+    "common.pods": ("Container", "Pod"),
+    "common.process": ("Process",),
     "protocols.remotecommand": ("Stdio", "TerminalSize"),
-    "runtime.base": ("Runtime",),
-    "server.embedded": ("open_server",),
-    "server.lifecycle": ("Server",),
-    "settings": ("Settings",),
+    "server.runtime.base": ("Runtime",),
+    "server.service.embedded": ("open_server",),
+    "server.service.lifecycle": ("Server",),
+    "server.settings": ("Settings",),
 }
 
 if not TYPE_CHECKING:

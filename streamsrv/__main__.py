@@ -1,3 +1,3 @@
-from .cli import main
+from streamsrv.cli import main
 
 main(prog_name="streamsrv")

@@ -8,10 +8,10 @@ from contextlib import AbstractAsyncContextManager, aclosing, asynccontextmanage
 from functools import partial, wraps
 from typing import Any, Concatenate, Literal, ParamSpec, Self, TypeVar
 
-from .client import library
-from .client.bridge import BlockThread, InputQueue, LoopThread, Prefetcher, send_signal
-from .client.output import AsyncReader, PodProcess
-from .protocols.remotecommand import TerminalSize
+from streamsrv.client import library
+from streamsrv.client.bridge import BlockThread, InputQueue, LoopThread, Prefetcher, send_signal
+from streamsrv.client.output import AsyncReader, PodProcess
+from streamsrv.protocols.remotecommand import TerminalSize
 
 __all__ = ["Client", "Input", "Output", "Process"]
 

@@ -14,11 +14,11 @@ from contextlib import (
 from functools import partial, wraps
 from typing import Any, Concatenate, Literal, ParamSpec, TypeVar
 
-from .client import library
-from .client.bridge import BlockThread, InputQueue, LoopThread, Prefetcher, send_signal
-from .client.lines import Unread, as_text
-from .client.output import MAX_OUTPUT, PodProcess, append_within
-from .protocols.remotecommand import TerminalSize
+from streamsrv.client import library
+from streamsrv.client.bridge import BlockThread, InputQueue, LoopThread, Prefetcher, send_signal
+from streamsrv.client.lines import Unread, as_text
+from streamsrv.client.output import MAX_OUTPUT, PodProcess, append_within
+from streamsrv.protocols.remotecommand import TerminalSize
 
 __all__ = ["Client", "Input", "Output", "Process"]
 

@@ -7,13 +7,13 @@ import pytest
 import trio
 import trio.testing
 
-from streamsrv import limits
+from streamsrv.common import limits
+from streamsrv.common.tasks import background
 from streamsrv.protocols import channels, spdy, websocket
 from streamsrv.protocols.errors import LimitExceeded, ProtocolError
-from streamsrv.tasks import background
-from streamsrv.transport.link import Link
-from streamsrv.transport.spdy import SpdyConnection
-from streamsrv.transport.websocket import WebSocketConnection
+from streamsrv.wire.transport.link import Link
+from streamsrv.wire.transport.spdy import SpdyConnection
+from streamsrv.wire.transport.websocket import WebSocketConnection
 
 HOUR = 3600
 INSTANT = 0.001

@@ -10,10 +10,10 @@ import trio
 import trio.testing
 
 from streamsrv import NotFound, Refused, StreamError, Unavailable
-from streamsrv.control import messages
-from streamsrv.control.socket import CALL_TIMEOUT, ControlSocket, WithDescriptors
-from streamsrv.request import Request
-from streamsrv.tasks import background
+from streamsrv.common.tasks import background
+from streamsrv.server.control import messages
+from streamsrv.server.control.socket import CALL_TIMEOUT, ControlSocket, WithDescriptors
+from streamsrv.server.request import Request
 
 
 @asynccontextmanager

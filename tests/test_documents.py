@@ -5,8 +5,8 @@ import subprocess
 
 import pytest
 
-from streamsrv.documents import load_documents
-from streamsrv.errors import ConfigError
+from streamsrv.common.documents import load_documents
+from streamsrv.common.errors import ConfigError
 from tests.support.tools import need
 
 HEAD = "apiVersion: example.com/v1\nkind: Thing\nmetadata: {name: a}\n"

@@ -6,10 +6,10 @@ import ssl
 import pytest
 import trio
 
-from streamsrv.errors import StreamError, describe
+from streamsrv.common.errors import StreamError, describe
+from streamsrv.common.tasks import background
 from streamsrv.protocols.status import Failed
-from streamsrv.session.outcomes import reporting_errors
-from streamsrv.tasks import background
+from streamsrv.server.session.outcomes import reporting_errors
 
 
 def caused_by(error, cause):

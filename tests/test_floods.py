@@ -14,14 +14,14 @@ import pytest
 import trio
 import trio.testing
 
-from streamsrv import limits
+from streamsrv.common import limits
+from streamsrv.common.tasks import background
 from streamsrv.protocols import channels, spdy
 from streamsrv.protocols.remotecommand import Stream, TerminalSize, encode_resize
-from streamsrv.tasks import background
-from streamsrv.transport.budget import MIN_READ, Budget
-from streamsrv.transport.sockets import SocketLink
-from streamsrv.transport.spdy import SpdyConnection, TunnelledSpdyConnection
-from streamsrv.transport.websocket import WebSocketConnection
+from streamsrv.wire.transport.budget import MIN_READ, Budget
+from streamsrv.wire.transport.sockets import SocketLink
+from streamsrv.wire.transport.spdy import SpdyConnection, TunnelledSpdyConnection
+from streamsrv.wire.transport.websocket import WebSocketConnection
 
 from .session.harness import TRANSPORTS, open_node
 

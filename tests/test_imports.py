@@ -9,38 +9,51 @@ import pytest
 
 from tests.support.tools import ROOT
 
-# A part imports only from the lines above its own.
-LAYERS = [
-    "protocols certs",
-    "errors pods",
-    "tasks",
-    "documents limits process settings statemachine",
-    "request transport",
-    "options",
-    "client unix observe",
-    "runtime sync aio",
-    "session relay",
-    "jobs",
-    "builtins control",
-    "api",
-    "http",
-    "server",
-    "cluster testing conform",
-    "cli",
-    "__init__ __main__",
-]
-RANK = {part: rank for rank, layer in enumerate(LAYERS) for part in layer.split()}
-PACKAGE = ROOT / "streamsrv"
-PARTS = {path.stem: path for path in PACKAGE.iterdir() if path.suffix == ".py"} | {
-    path.parent.name: path.parent for path in PACKAGE.glob("*/__init__.py")
+# Within each package, a part imports only from the lines above its own.
+LAYERS = {
+    "": [
+        "protocols certs",
+        "common",
+        "wire",
+        "client server",
+        "sync aio testing conform",
+        "cli",
+        "__init__ __main__",
+    ],
+    "wire.": ["__init__", "transport", "remote", "kubeconfig"],
+    "server.": [
+        "__init__ settings statemachine request",
+        "unix observe",
+        "runtime",
+        "session relay",
+        "jobs",
+        "builtins control",
+        "api",
+        "http",
+        "service",
+        "cluster",
+    ],
 }
-# Each module's syntax tree, by a name such as `session.job` or `cli.__init__`
+PACKAGE = ROOT / "streamsrv"
+# Each module's syntax tree, by a name such as `server.settings` or `cli.__init__`
 MODULES = {
     ".".join(path.relative_to(PACKAGE).with_suffix("").parts): ast.parse(path.read_text())
-    for part in PARTS.values()
-    for path in (part.rglob("*.py") if part.is_dir() else [part])
+    for pattern in ("**/*.py", "protocols/*.py", "certs/*.py")  # `**` does not follow links
+    for path in PACKAGE.glob(pattern)
     if not path.stem.endswith("_pb2")
 }
+
+
+def part_of(name, package):
+    return name.removeprefix(package).partition(".")[0]
+
+
+def parts_in(package):
+    return {part_of(name, package) for name in MODULES if name.startswith(package)}
+
+
+# The top's parts, with the server's in place of the server
+PARTS = (parts_in("") - {"server"}) | {f"server.{part}" for part in parts_in("server.")}
 
 
 def imports(prefix):
@@ -60,8 +73,9 @@ def libraries(part):
     return {name.split(".")[0] for name in imports(part)}
 
 
-def parts_used(prefix):
-    return {name.split(".")[1] for name in imports(prefix) if name.startswith("streamsrv.")}
+def parts_used(prefix, package=""):
+    package = f"streamsrv.{package}"
+    return {part_of(name, package) for name in imports(prefix) if name.startswith(package)}
 
 
 def modules_used(prefix):
@@ -74,15 +88,18 @@ def classes():
         yield from ((module, node) for node in ast.walk(tree) if isinstance(node, ast.ClassDef))
 
 
-@pytest.mark.parametrize("part", sorted(PARTS))
-def test_imports_run_one_way(part):
-    used = parts_used(part) - {part, "__version__"}
-    assert {other for other in used if RANK[other] >= RANK[part]} == set()
+@pytest.mark.parametrize(
+    "package, part", [(package, part) for package in LAYERS for part in sorted(parts_in(package))]
+)
+def test_imports_run_one_way(package, part):
+    rank = {name: rank for rank, layer in enumerate(LAYERS[package]) for name in layer.split()}
+    used = parts_used(package + part, package) - {part, "__version__"}
+    assert {other for other in used if rank[other] >= rank[part]} == set()
 
 
 def test_no_modules_import_each_other_in_a_circle():
     graph = {module: modules_used(module) for module in MODULES}
-    assert "session.job" in graph["session.attachment"]
+    assert "server.session.job" in graph["server.session.attachment"]
     TopologicalSorter(graph).prepare()  # raises CycleError, which names the modules
 
 
@@ -91,21 +108,35 @@ def test_protocols_do_no_io():
 
 
 def test_a_job_knows_nothing_of_its_client():
-    assert not parts_used("session.job") & {"transport", "observe"}
-    assert not modules_used("session.job") & {"session.sessions", "session.attachment"}
+    assert "wire" not in parts_used("server.session.job")
+    assert "observe" not in parts_used("server.session.job", "server.")
+    assert not modules_used("server.session.job") & {
+        "server.session.sessions",
+        "server.session.attachment",
+    }
 
 
 def test_few_parts_name_a_runtime():
     def names_one(part):
-        used = modules_used(part) - {"runtime.oci.scratch"}  # the supervisor cleans up with that
-        return any(name.count(".") > 1 for name in used if name.startswith("runtime."))
+        used = modules_used(part) - {"server.runtime.oci.scratch"}  # the supervisor cleans up
+        return any(name.count(".") > 2 for name in used if name.startswith("server.runtime."))
 
-    assert set(filter(names_one, PARTS)) == {"runtime", "cli", "relay", "cluster", "conform"}
+    assert set(filter(names_one, PARTS)) == {
+        "server.runtime",
+        "server.relay",
+        "server.cluster",
+        "cli",
+        "conform",
+    }
 
 
 @pytest.mark.parametrize(
     "library, homes",
-    [("hypercorn", {"http"}), ("google", {"runtime", "relay", "conform"}), ("httpx", set())],
+    [
+        ("hypercorn", {"server.http"}),
+        ("google", {"server.runtime", "server.relay", "conform"}),
+        ("httpx", set()),
+    ],
 )
 def test_a_library_stays_in_its_parts(library, homes):
     assert {part for part in PARTS if library in libraries(part)} == homes

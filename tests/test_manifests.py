@@ -8,11 +8,11 @@ import socket
 import pytest
 import yaml
 
-from streamsrv.errors import ConfigError
+from streamsrv.common.errors import ConfigError
 from streamsrv.protocols.remotecommand import Stdio
-from streamsrv.runtime.local.manifests import parse_manifest
-from streamsrv.runtime.local.podfile import load_manifests
-from streamsrv.runtime.local.runtime import ProcessRuntime
+from streamsrv.server.runtime.local.manifests import parse_manifest
+from streamsrv.server.runtime.local.podfile import load_manifests
+from streamsrv.server.runtime.local.runtime import ProcessRuntime
 from tests.support.kubectl import Kubectl
 from tests.support.waiting import wait_until
 

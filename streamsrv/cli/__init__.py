@@ -6,8 +6,9 @@ from typing import Any
 
 import click
 
-from .. import __version__
-from ..errors import StreamError
+from streamsrv import __version__
+from streamsrv.common.errors import StreamError
+
 from .params import KubectlGroup
 
 _NAMES = (

@@ -5,8 +5,9 @@ from dataclasses import replace
 
 import click
 
-from ..client.podclient import PodClient
-from ..protocols.remotecommand import TerminalSize
+from streamsrv.client.podclient import PodClient
+from streamsrv.protocols.remotecommand import TerminalSize
+
 from . import console
 from .interactive import choose_stdio, interact, stream_options
 from .target import choose_container, client_command, client_options, container_option, pod_argument

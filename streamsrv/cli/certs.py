@@ -5,8 +5,9 @@ from pathlib import Path
 
 import click
 
-from ..errors import ConfigError, describe
-from ..settings import default_state_dir
+from streamsrv.common.errors import ConfigError, describe
+from streamsrv.common.values import default_state_dir
+
 from .params import DURATION, FOLDER
 
 
@@ -39,12 +40,12 @@ def command(
     """
     from urllib.parse import quote
 
-    from ..certs import kubeconfig
-    from ..certs.authority import Authority
-    from ..certs.contexts import CertificateError
-    from ..certs.files import write_atomically
-    from ..documents import load_documents
-    from ..server.tls import OWN_NAME
+    from streamsrv.certs import kubeconfig
+    from streamsrv.certs.authority import Authority
+    from streamsrv.certs.contexts import CertificateError
+    from streamsrv.certs.files import write_atomically
+    from streamsrv.common.documents import load_documents
+    from streamsrv.server.service.tls import OWN_NAME
 
     if not (state_dir / "kubeconfig").exists():
         raise ConfigError(f"no server has run with the state folder {state_dir}; start one first")

@@ -6,13 +6,14 @@ from typing import get_args
 import click
 import trio
 
-from ..client.config import load_kubeconfig
-from ..conform.checks import CHECKS
-from ..conform.runner import Finding, OnFinding, run_checks
-from ..conform.sandbox import open_sandbox, rule_out_stop
-from ..conform.survey import survey_pod, survey_sandbox, sweep
-from ..conform.target import Dialect, Target
-from ..settings import socket_path
+from streamsrv.common.values import socket_path
+from streamsrv.conform.checks import CHECKS
+from streamsrv.conform.runner import Finding, OnFinding, run_checks
+from streamsrv.conform.sandbox import open_sandbox, rule_out_stop
+from streamsrv.conform.survey import survey_pod, survey_sandbox, sweep
+from streamsrv.conform.target import Dialect, Target
+from streamsrv.wire.kubeconfig.loading import load_kubeconfig
+
 from . import console
 from .suite import SuiteFlags, suite_options
 from .target import ClientCommand, kubeconfig_option

@@ -7,9 +7,10 @@ from pathlib import Path
 
 import click
 
-from ..conform.clients.checks import CLIENT_CHECKS
-from ..conform.clients.trial import ClientUnderTest
-from ..conform.runner import Finding, OnFinding, run_checks
+from streamsrv.conform.clients.checks import CLIENT_CHECKS
+from streamsrv.conform.clients.trial import ClientUnderTest
+from streamsrv.conform.runner import Finding, OnFinding, run_checks
+
 from .suite import SuiteFlags, suite_options
 
 

@@ -16,9 +16,9 @@ from typing import NoReturn
 
 import trio
 
-from ..errors import NotFound, Refused, StreamError, describe
-from ..protocols.remotecommand import TerminalSize
-from ..tasks import background
+from streamsrv.common.errors import NotFound, Refused, StreamError, describe
+from streamsrv.common.tasks import background
+from streamsrv.protocols.remotecommand import TerminalSize
 
 _READ_SIZE = 256 * 1024
 # Windows has only some of these signals, and no terminal that this module can drive.

@@ -9,10 +9,11 @@ from typing import NamedTuple
 import click
 import trio
 
-from ..client.copy import Copier
-from ..client.cuts import Retries
-from ..client.packing import size_of
-from ..client.podclient import PodClient
+from streamsrv.client.cp.copier import Copier
+from streamsrv.client.cp.packing import size_of
+from streamsrv.client.cuts import Retries
+from streamsrv.client.podclient import PodClient
+
 from . import console
 from .target import choose_container, client_command, client_options, container_option
 

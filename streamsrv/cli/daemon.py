@@ -16,23 +16,24 @@ from typing import Literal
 import msgspec
 import trio
 
-from ..control.messages import RuntimeChoice, WorkerOptions
-from ..errors import ConfigError
-from ..observe.logqueue import LogQueue, configure_logging
-from ..runtime.local.logwriter import Rotation
-from ..runtime.local.podfile import load_manifests
-from ..runtime.local.runtime import ProcessRuntime
-from ..runtime.toolbox import Toolbox, check_at_start
-from ..server.lifecycle import Server
-from ..server.state import lock_state
-from ..server.supervisor import Supervisor
-from ..server.systemd import ServiceManager
-from ..settings import Settings, join_address, split_address
-from ..tasks import background
+from streamsrv.common.errors import ConfigError
+from streamsrv.common.tasks import background
+from streamsrv.common.values import join_address, split_address
+from streamsrv.server.control.messages import RuntimeChoice, WorkerOptions
+from streamsrv.server.observe.logqueue import LogQueue, configure_logging
+from streamsrv.server.runtime.local.logwriter import Rotation
+from streamsrv.server.runtime.local.podfile import load_manifests
+from streamsrv.server.runtime.local.runtime import ProcessRuntime
+from streamsrv.server.runtime.toolbox import Toolbox, check_at_start
+from streamsrv.server.service.lifecycle import Server
+from streamsrv.server.service.state import lock_state
+from streamsrv.server.service.supervisor import Supervisor
+from streamsrv.server.service.systemd import ServiceManager
+from streamsrv.server.settings import Settings
 
 logger = logging.getLogger(__name__)
 
-_DEMO = Path(__file__).parents[1] / "runtime/local/demo.yaml"
+_DEMO = Path(__file__).parents[1] / "server/runtime/local/demo.yaml"
 _SIGNALS = signal.SIGTERM, signal.SIGINT, signal.SIGHUP
 _CORES_PER_WORKER, _MOST_DEFAULT_WORKERS = 8, 4
 _RUNTIMES_OF_FLAG = {
@@ -163,7 +164,7 @@ def _prepare(
 def _prepare_node(
     supervisor: Supervisor, settings: Settings, options: Options
 ) -> AbstractAsyncContextManager[Server]:
-    from ..cluster.node import serving_as_node
+    from streamsrv.server.cluster.node import serving_as_node
 
     if "runtime" not in options.given:
         raise ConfigError(

@@ -5,11 +5,12 @@ from typing import Any
 
 import click
 
-from ..client.jobs import ContainerJobs
-from ..client.podclient import PodClient
-from ..client.reconnecting import check_reconnect, despite_cuts
-from ..client.starting import choose_start
-from ..options import ExecOptions, parse_variable
+from streamsrv.client.jobs import ContainerJobs
+from streamsrv.client.podclient import PodClient
+from streamsrv.client.resume.reconnecting import check_reconnect, despite_cuts
+from streamsrv.client.starting import choose_start
+from streamsrv.common.options import ExecOptions, parse_variable
+
 from . import console
 from .interactive import choose_stdio, interact, stream_options
 from .params import DURATION

@@ -9,11 +9,12 @@ from functools import partial
 import click
 import trio
 
-from ..client.command import RemoteProcess
-from ..client.conversation import converse
-from ..process import Process
-from ..protocols.remotecommand import Stdio
-from ..tasks import STREAM_GONE, background
+from streamsrv.client.conversation import converse
+from streamsrv.common.process import Process
+from streamsrv.common.tasks import STREAM_GONE, background
+from streamsrv.protocols.remotecommand import Stdio
+from streamsrv.wire.remote.command import RemoteProcess
+
 from . import console
 
 

@@ -4,9 +4,10 @@ from collections.abc import Callable
 
 import click
 
-from ..client.jobs import ContainerJobs, check_job_name
-from ..client.podclient import PodClient
-from ..protocols.remotecommand import Stdio
+from streamsrv.client.jobs import ContainerJobs, check_job_name
+from streamsrv.client.podclient import PodClient
+from streamsrv.protocols.remotecommand import Stdio
+
 from . import console
 from .interactive import interact
 from .params import KubectlGroup

@@ -7,15 +7,16 @@ from typing import Any
 import click
 import trio
 
-from ..client.logresume import read_lines
-from ..client.logs import LogRequest, open_log
-from ..client.logselection import SelectionFollower
-from ..client.podclient import Json, PodClient, containers, default_container
-from ..client.podlist import list_pods
-from ..client.reconnecting import check_reconnect, despite_cuts
-from ..client.workloads import Workload
-from ..errors import StreamError
-from ..tasks import first_error
+from streamsrv.client.logs.reading import LogRequest, open_log
+from streamsrv.client.logs.resuming import read_lines
+from streamsrv.client.logs.selection import SelectionFollower
+from streamsrv.client.podclient import Json, PodClient, containers, default_container
+from streamsrv.client.podlist import list_pods
+from streamsrv.client.resume.reconnecting import check_reconnect, despite_cuts
+from streamsrv.client.workloads import Workload
+from streamsrv.common.errors import StreamError
+from streamsrv.common.tasks import first_error
+
 from . import console
 from .params import DURATION
 from .target import (

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import click
 
-from ..settings import parse_duration
+from streamsrv.common.values import parse_duration
 
 FILE = click.Path(dir_okay=False, readable=False, path_type=Path)
 FOLDER = click.Path(file_okay=False, readable=False, path_type=Path)

@@ -7,14 +7,15 @@ from functools import partial
 import click
 import trio
 
-from ..client.forward import LocalForwarder, LocalReset, listen
-from ..client.podclient import PodClient
-from ..client.workloads import Workload
-from ..errors import StreamError
-from ..settings import join_address
-from ..tasks import background
-from ..transport.forwardedend import ForwardedEnd
-from ..transport.link import Link
+from streamsrv.client.forward.local import LocalForwarder, LocalReset, listen
+from streamsrv.client.podclient import PodClient
+from streamsrv.client.workloads import Workload
+from streamsrv.common.errors import StreamError
+from streamsrv.common.tasks import background
+from streamsrv.common.values import join_address
+from streamsrv.wire.transport.forwardedend import ForwardedEnd
+from streamsrv.wire.transport.link import Link
+
 from . import console
 from .target import client_command, client_options, pod_argument
 

@@ -7,7 +7,9 @@ from typing import Any
 
 import click
 
-from ..settings import Settings, default_state_dir
+from streamsrv.common.values import default_state_dir
+from streamsrv.server.settings import Settings
+
 from .params import DURATION, FILE, FOLDER
 
 

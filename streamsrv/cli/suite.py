@@ -10,11 +10,12 @@ from typing import Any
 import click
 import trio
 
-from ..conform.baseline import load_baseline
-from ..conform.check import Check, Subject
-from ..conform.report import Report, progress
-from ..conform.runner import Finding, OnFinding
-from ..errors import StreamError
+from streamsrv.common.errors import StreamError
+from streamsrv.conform.baseline import load_baseline
+from streamsrv.conform.check import Check, Subject
+from streamsrv.conform.report import Report, progress
+from streamsrv.conform.runner import Finding, OnFinding
+
 from . import console
 from .params import DURATION, FILE
 

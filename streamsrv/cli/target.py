@@ -10,13 +10,14 @@ from typing import Any
 import click
 import trio
 
-from ..client import workloads
-from ..client.config import Overrides, load_kubeconfig
-from ..client.http import TIMEOUT
-from ..client.offers import TRANSPORTS, OfferPolicy
-from ..client.podclient import Json, PodClient, containers
-from ..client.workloads import Workload
-from ..errors import ConfigError, StreamError
+from streamsrv.client import workloads
+from streamsrv.client.offers import TRANSPORTS, OfferPolicy
+from streamsrv.client.podclient import Json, PodClient, containers
+from streamsrv.client.workloads import Workload
+from streamsrv.common.errors import ConfigError, StreamError
+from streamsrv.wire.kubeconfig.loading import Overrides, load_kubeconfig
+from streamsrv.wire.remote.http import TIMEOUT
+
 from .console import note
 from .params import DURATION, FILE, FOLDER
 

@@ -10,21 +10,21 @@ from typing import TYPE_CHECKING, Any
 import click
 import trio
 
-from ..control import messages
-from ..control.runtime import RemoteRuntime
-from ..control.socket import ControlSocket
-from ..errors import ConfigError
-from ..observe.logqueue import configure_logging
-from ..runtime.base import Runtime
-from ..runtime.oci.scratch import clean_up
-from ..runtime.toolbox import Toolbox
-from ..session.memory import pace_collections
-from ..tasks import background
-from ..unix.parent import continue_when_parent_dies
+from streamsrv.common.errors import ConfigError
+from streamsrv.common.tasks import background
+from streamsrv.server.control import messages
+from streamsrv.server.control.runtime import RemoteRuntime
+from streamsrv.server.control.socket import ControlSocket
+from streamsrv.server.observe.logqueue import configure_logging
+from streamsrv.server.runtime.base import Runtime
+from streamsrv.server.runtime.oci.scratch import clean_up
+from streamsrv.server.runtime.toolbox import Toolbox
+from streamsrv.server.session.memory import pace_collections
+from streamsrv.server.unix.parent import continue_when_parent_dies
 
 if TYPE_CHECKING:
-    from ..api.access import Reviewer
-    from ..cluster.api import ApiClient
+    from streamsrv.server.api.access import Reviewer
+    from streamsrv.server.cluster.api import ApiClient
 
 _STDIN, _STDOUT, _STDERR = range(3)
 
@@ -60,12 +60,12 @@ async def _serve(sock: socket.socket, is_holder: bool) -> None:
         config, descriptors = await control.call_for_descriptors(hello, messages.WorkerConfig)
         log = configure_logging(config.options.log_format, config.options.log_level, _STDOUT)
         if is_holder:  # each role imports only its own half of the server, to save memory
-            from ..server.holder import JobHolder
+            from streamsrv.server.service.holder import JobHolder
 
             ledger = (holder := JobHolder(control, config, log)).ledger
             await holder.run(_make_runtime(config, control, None), on_ready)
         else:
-            from ..server.supervised import SupervisedWorker
+            from streamsrv.server.service.supervised import SupervisedWorker
 
             ledger = (worker := SupervisedWorker(control, config, log)).ledger
             cluster = _make_cluster_client(config.options)
@@ -88,17 +88,17 @@ def _make_runtime(
     shared: dict[str, Any] = {"scratch": config.scratch}
     shared["toolbox"] = Toolbox.load(choice.toolbox) if choice.toolbox else None
     if choice.kind == "oci":
-        from ..runtime.oci.runtime import OciRuntime
+        from streamsrv.server.runtime.oci.runtime import OciRuntime
 
         assert choice.root
         return OciRuntime(choice.root, choice.binary or "runc", **shared)
     arguments = choice.endpoint, choice.exec_via, choice.root, choice.binary
     if cluster:
-        from ..cluster.podobjects import ClusterCriRuntime
+        from streamsrv.server.cluster.podobjects import ClusterCriRuntime
 
         node = config.settings.node_name
         return ClusterCriRuntime(cluster, node, *arguments, **shared)
-    from ..runtime.cri.runtime import CriRuntime
+    from streamsrv.server.runtime.cri.runtime import CriRuntime
 
     return CriRuntime(*arguments, **shared)
 
@@ -106,7 +106,7 @@ def _make_runtime(
 def _make_cluster_client(options: messages.WorkerOptions) -> "ApiClient | None":
     if not options.cluster_kubeconfig:
         return None
-    from ..cluster.api import ApiClient
+    from streamsrv.server.cluster.api import ApiClient
 
     if options.node_certificate:
         return ApiClient.as_node(options.cluster_kubeconfig, options.node_certificate)
@@ -116,6 +116,6 @@ def _make_cluster_client(options: messages.WorkerOptions) -> "ApiClient | None":
 def _make_reviewer(cluster: "ApiClient | None") -> "Reviewer | None":
     if not cluster:
         return None
-    from ..cluster.reviews import ClusterReviewer
+    from streamsrv.server.cluster.reviews import ClusterReviewer
 
     return ClusterReviewer(cluster)

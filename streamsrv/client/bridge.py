@@ -13,10 +13,11 @@ from typing import Any, Generic, TypeVar
 
 import trio
 
-from ..errors import StreamError
-from ..tasks import STREAM_GONE, background
+from streamsrv.common.errors import StreamError
+from streamsrv.common.tasks import STREAM_GONE, background
+from streamsrv.common.threads import Resolver
+
 from .output import Output, PodProcess
-from .threads import Resolver
 
 T = TypeVar("T")
 R = TypeVar("R")

@@ -6,9 +6,9 @@ from os import fsdecode
 
 import trio
 
-from ..errors import StreamError
-from ..process import Process
-from ..tasks import background
+from streamsrv.common.errors import StreamError
+from streamsrv.common.process import Process
+from streamsrv.common.tasks import background
 
 Feeder = Callable[[trio.abc.SendStream], Awaitable[None]]
 Sink = Callable[[bytes | bytearray], Awaitable[None]]

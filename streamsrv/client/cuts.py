@@ -6,17 +6,13 @@ from typing import TypeVar
 
 import trio
 
-from ..errors import Refused, StreamError, Unavailable
-from .http import HttpError
+from streamsrv.common.errors import NoExitCode, Refused, StreamError, Unavailable
+from streamsrv.wire.remote.http import HttpError
 
 T = TypeVar("T")
 Notice = Callable[[str], None]
 
 FIRST_PAUSE, LONGEST_PAUSE = 0.05, 1
-
-
-class NoExitCode(StreamError):
-    """A session has failed, so its command may have done all, some or none of its work."""
 
 
 def is_cut(error: StreamError) -> bool:

@@ -10,12 +10,12 @@ from typing import Literal
 
 import msgspec
 
-from ..errors import ConfigError, StreamError, Unsupported
-from ..options import ExecOptions, as_flags
-from ..protocols import status
-from ..protocols.remotecommand import Stdio
-from ..request import job_name
-from .command import RemoteProcess
+from streamsrv.common.errors import ConfigError, StreamError, Unsupported
+from streamsrv.common.options import ExecOptions, as_flags, job_name
+from streamsrv.protocols import status
+from streamsrv.protocols.remotecommand import Stdio
+from streamsrv.wire.remote.command import RemoteProcess
+
 from .conversation import OutputHead, converse
 from .podclient import PodClient
 

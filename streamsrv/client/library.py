@@ -11,26 +11,27 @@ from typing import Literal, ParamSpec
 
 import trio
 
-from ..errors import ConfigError, Refused, StreamError
-from ..options import ExecOptions
-from ..pods import Pod
-from ..process import Process
-from ..protocols.remotecommand import Stdio
-from ..tasks import STREAM_GONE, background
-from .config import load_kubeconfig
+from streamsrv.common.errors import ConfigError, Refused, StreamError
+from streamsrv.common.options import ExecOptions
+from streamsrv.common.pods import Pod
+from streamsrv.common.process import Process
+from streamsrv.common.tasks import STREAM_GONE, background
+from streamsrv.protocols.remotecommand import Stdio
+from streamsrv.wire.kubeconfig.loading import load_kubeconfig
+
 from .conversation import converse
-from .copy import Copier
+from .cp.copier import Copier
 from .cuts import Retries
-from .forward import LocalForwarder, listen
+from .forward.local import LocalForwarder, listen
 from .jobs import ContainerJobs, JobInfo, check_job_name, run_words
 from .lines import as_text, split_lines
-from .logresume import read_lines
-from .logs import LogRequest
+from .logs.reading import LogRequest
+from .logs.resuming import read_lines
 from .offers import OfferPolicy
 from .output import MAX_OUTPUT, PodProcess, append_within, as_pod_process
 from .podclient import PodClient, containers, default_container
 from .podlist import as_pod, list_pods
-from .reconnecting import check_reconnect, despite_cuts
+from .resume.reconnecting import check_reconnect, despite_cuts
 from .starting import choose_start
 from .workloads import Workload
 

@@ -2,8 +2,8 @@
 
 import codecs
 
-from .. import limits
-from ..errors import StreamError
+from streamsrv.common import limits
+from streamsrv.common.errors import StreamError
 
 MAX_LINE = 16 * limits.MiB
 

@@ -4,10 +4,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, get_args
 
-from ..errors import ConfigError
-from ..protocols import portforward, remotecommand
-from ..protocols.remotecommand import V4, V5, Stdio
-from .upgrade import Transport
+from streamsrv.common.errors import ConfigError
+from streamsrv.protocols import portforward, remotecommand
+from streamsrv.protocols.remotecommand import V4, V5, Stdio
+from streamsrv.wire.remote.upgrade import Transport
 
 TRANSPORTS = ("auto", *get_args(Transport))
 LOG_PROTOCOL = "binary.k8s.io"

@@ -8,11 +8,12 @@ from typing import Self, TypeVar
 
 import trio
 
-from .. import limits
-from ..errors import StreamError
-from ..process import Process
-from ..protocols.remotecommand import TerminalSize
-from ..tasks import STREAM_GONE, Notifier, background
+from streamsrv.common import limits
+from streamsrv.common.errors import StreamError
+from streamsrv.common.process import Process
+from streamsrv.common.tasks import STREAM_GONE, Notifier, background
+from streamsrv.protocols.remotecommand import TerminalSize
+
 from .conversation import CheckedOutput
 from .lines import Unread, as_text
 

@@ -8,16 +8,16 @@ from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontext
 from typing import Any, Self, TypeVar
 from urllib.parse import quote, urlencode
 
-from .. import limits
-from ..errors import ConfigError, NotFound, Refused, StreamError
-from ..protocols.remotecommand import Stdio
-from .command import RemoteProcess, open_command
-from .context import Kubeconfig
-from .credentials import Credentials
-from .cuts import NoExitCode
-from .http import TIMEOUT, Endpoint, Headers, Response, request
+from streamsrv.common import limits
+from streamsrv.common.errors import ConfigError, NoExitCode, NotFound, Refused, StreamError
+from streamsrv.protocols.remotecommand import Stdio
+from streamsrv.wire.kubeconfig.context import Kubeconfig
+from streamsrv.wire.kubeconfig.credentials import Credentials
+from streamsrv.wire.remote.command import RemoteProcess, open_command
+from streamsrv.wire.remote.http import TIMEOUT, Endpoint, Headers, Response, request
+from streamsrv.wire.remote.upgrade import Transport
+
 from .offers import Offer, OfferPolicy
-from .upgrade import Transport
 
 T = TypeVar("T")
 Json = dict[str, Any]

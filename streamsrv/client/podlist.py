@@ -5,9 +5,10 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from datetime import datetime
 
-from ..errors import StreamError
-from ..pods import Container, Pod, Port
-from .http import Headers, HttpError, Response
+from streamsrv.common.errors import StreamError
+from streamsrv.common.pods import Container, Pod, Port
+from streamsrv.wire.remote.http import Headers, HttpError, Response
+
 from .lines import Unread
 from .podclient import Json, PodClient, container_status, containers, with_query
 

@@ -3,13 +3,14 @@
 from collections.abc import Sequence
 from contextlib import AbstractAsyncContextManager
 
-from ..errors import ConfigError
-from ..options import ExecOptions
-from ..process import Process
-from ..protocols.remotecommand import Stdio
+from streamsrv.common.errors import ConfigError
+from streamsrv.common.options import ExecOptions
+from streamsrv.common.process import Process
+from streamsrv.protocols.remotecommand import Stdio
+
 from .cuts import Notice
 from .jobs import ContainerJobs, run_words
-from .reconnecting import open_resuming
+from .resume.reconnecting import open_resuming
 from .wrapper import can_wrap, open_wrapped
 
 

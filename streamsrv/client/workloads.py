@@ -7,7 +7,8 @@ from typing import Self
 
 import trio
 
-from ..errors import ConfigError, StreamError
+from streamsrv.common.errors import ConfigError, StreamError
+
 from .podclient import Json, PodClient, containers, default_container, with_query
 
 _POLL_INTERVAL = 0.25

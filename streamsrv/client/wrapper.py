@@ -11,13 +11,14 @@ from dataclasses import replace
 
 import trio
 
-from ..errors import ConfigError, StreamError, Unsupported
-from ..options import TIMED_OUT, ExecOptions, flag_names
-from ..process import Process
-from ..protocols import status
-from ..protocols.remotecommand import Stdio, TerminalSize
-from ..tasks import background
-from .command import RemoteProcess
+from streamsrv.common.errors import ConfigError, StreamError, Unsupported
+from streamsrv.common.options import TIMED_OUT, ExecOptions, flag_names
+from streamsrv.common.process import Process
+from streamsrv.common.tasks import background
+from streamsrv.protocols import status
+from streamsrv.protocols.remotecommand import Stdio, TerminalSize
+from streamsrv.wire.remote.command import RemoteProcess
+
 from .conversation import CheckedOutput, OutputHead, converse
 from .jobs import ContainerJobs
 

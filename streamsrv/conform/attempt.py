@@ -6,8 +6,9 @@ from typing import Literal
 
 import trio
 
-from ..errors import StreamError
-from ..protocols.errors import ProtocolError
+from streamsrv.common.errors import StreamError
+from streamsrv.protocols.errors import ProtocolError
+
 from .assertions import Failure, Skip, show
 from .trace import Trace
 

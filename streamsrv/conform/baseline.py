@@ -6,9 +6,10 @@ from typing import Literal
 
 import msgspec
 
-from ..documents import load_documents
-from ..errors import ConfigError
-from ..limits import MiB
+from streamsrv.common.documents import load_documents
+from streamsrv.common.errors import ConfigError
+from streamsrv.common.limits import MiB
+
 from .attempt import Verdict
 from .runner import Finding
 

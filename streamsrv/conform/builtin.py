@@ -6,9 +6,10 @@ from typing import Any
 
 import trio
 
-from ..protocols import resumable
-from ..protocols.remotecommand import Stdio, Stream
-from ..protocols.status import Failed
+from streamsrv.protocols import resumable
+from streamsrv.protocols.remotecommand import Stdio, Stream
+from streamsrv.protocols.status import Failed
+
 from .assertions import Skip, require, show
 from .probe import INPUT, OUTPUT, Probe
 from .probedcommand import ProbedCommand

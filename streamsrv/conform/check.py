@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from typing import Generic, Literal, TypeVar
 
-from ..client.upgrade import Transport
+from streamsrv.wire.remote.upgrade import Transport
 
 Level = Literal["required", "robust"]
 Transports = Sequence[Transport]

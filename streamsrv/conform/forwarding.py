@@ -3,9 +3,10 @@
 import itertools
 from collections.abc import Callable
 
-from ..protocols import portforward
-from ..protocols.portforward import StreamRole
-from ..protocols.remotecommand import V4
+from streamsrv.protocols import portforward
+from streamsrv.protocols.portforward import StreamRole
+from streamsrv.protocols.remotecommand import V4
+
 from . import scripts
 from .assertions import Failure, Skip, expect, show
 from .probe import INPUT, Probe

@@ -9,13 +9,14 @@ from typing import NamedTuple
 
 import trio
 
-from ..client.http import Endpoint, Headers, Response, request
-from ..client.upgrade import Transport, upgrade
-from ..errors import Refused, Unsupported
-from ..limits import MiB
-from ..protocols import portforward
-from ..protocols.remotecommand import V4, V5, Stdio
-from ..request import BUILTIN_PREFIX
+from streamsrv.common.errors import Refused, Unsupported
+from streamsrv.common.limits import MiB
+from streamsrv.common.options import BUILTIN_PREFIX
+from streamsrv.protocols import portforward
+from streamsrv.protocols.remotecommand import V4, V5, Stdio
+from streamsrv.wire.remote.http import Endpoint, Headers, Response, request
+from streamsrv.wire.remote.upgrade import Transport, upgrade
+
 from . import hints, scripts
 from .assertions import Failure, Skip, require, show
 from .attempt import BoundBody

@@ -2,9 +2,10 @@
 
 import trio
 
-from ..protocols import remotecommand, status
-from ..protocols.errors import ProtocolError
-from ..protocols.remotecommand import Stdio, Stream, TerminalSize
+from streamsrv.protocols import remotecommand, status
+from streamsrv.protocols.errors import ProtocolError
+from streamsrv.protocols.remotecommand import Stdio, Stream, TerminalSize
+
 from .assertions import Failure, expect, show
 from .traced import TracedConnection, TracedSpdy
 from .tracedcommand import TracedCommand

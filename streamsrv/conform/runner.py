@@ -6,7 +6,8 @@ from typing import Any
 
 import trio
 
-from ..client.upgrade import Transport
+from streamsrv.wire.remote.upgrade import Transport
+
 from .attempt import BoundBody, CheckAttempt, Verdict, attempt
 from .check import Body, Check, Subject
 

@@ -8,13 +8,14 @@ from urllib.parse import urlsplit
 import trio
 from google.protobuf.message import Message
 
-from ..certs.contexts import client_context
-from ..client.http import Endpoint
-from ..errors import StreamError
-from ..runtime.cri import api_pb2 as api
-from ..runtime.cri import lifecycle_pb2 as lifecycle
-from ..runtime.cri import rpc
-from ..tasks import background
+from streamsrv.certs.contexts import client_context
+from streamsrv.common.errors import StreamError
+from streamsrv.common.tasks import background
+from streamsrv.server.runtime.cri import api_pb2 as api
+from streamsrv.server.runtime.cri import lifecycle_pb2 as lifecycle
+from streamsrv.server.runtime.cri import rpc
+from streamsrv.wire.remote.http import Endpoint
+
 from .target import Location, Operation
 
 _NAME = "streamsrv-conform"  # of the namespace and the label, and the start of the pod's name

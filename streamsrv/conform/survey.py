@@ -3,10 +3,11 @@
 import json
 from dataclasses import replace
 
-from ..client.http import Endpoint
-from ..client.upgrade import Transport
-from ..errors import StreamError
-from ..protocols.status import Exited
+from streamsrv.common.errors import StreamError
+from streamsrv.protocols.status import Exited
+from streamsrv.wire.remote.http import Endpoint
+from streamsrv.wire.remote.upgrade import Transport
+
 from . import scripts
 from .assertions import expect
 from .attempt import attempt

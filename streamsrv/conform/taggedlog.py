@@ -5,8 +5,9 @@ from contextlib import asynccontextmanager
 
 import trio
 
-from ..client.http import Response
-from ..limits import MiB
+from streamsrv.common.limits import MiB
+from streamsrv.wire.remote.http import Response
+
 from .assertions import expect, require, show
 from .hints import BUFFERING
 from .probe import DECLINED, Probe, ProbeResponse

@@ -4,7 +4,8 @@ import secrets
 
 import trio
 
-from ..protocols.remotecommand import Stdio
+from streamsrv.protocols.remotecommand import Stdio
+
 from .assertions import Skip
 from .probe import Probe
 from .probedcommand import ProbedCommand

@@ -12,10 +12,10 @@ from urllib.parse import quote, urlencode
 
 import msgspec
 
-from ..client.http import Endpoint, request
-from ..errors import NotFound, Refused, StreamError
-from ..limits import MiB
-from ..protocols.remotecommand import Stdio
+from streamsrv.common.errors import NotFound, Refused, StreamError
+from streamsrv.common.limits import MiB
+from streamsrv.protocols.remotecommand import Stdio
+from streamsrv.wire.remote.http import Endpoint, request
 
 Dialect = Literal["apiserver", "kubelet", "cri"]
 Query = Sequence[tuple[str, str]]

@@ -4,7 +4,8 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import fields
 
-from ..protocols import spdy, websocket
+from streamsrv.protocols import spdy, websocket
+
 from .assertions import show
 
 Frame = spdy.Frame | websocket.Event

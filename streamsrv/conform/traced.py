@@ -12,11 +12,12 @@ from dataclasses import replace
 
 import trio
 
-from ..limits import MiB
-from ..protocols import channels, spdy, websocket
-from ..protocols.remotecommand import V5
-from ..tasks import STREAM_GONE
-from ..transport.link import Link, Outbox
+from streamsrv.common.limits import MiB
+from streamsrv.common.tasks import STREAM_GONE
+from streamsrv.protocols import channels, spdy, websocket
+from streamsrv.protocols.remotecommand import V5
+from streamsrv.wire.transport.link import Link, Outbox
+
 from .assertions import Failure, require, show
 from .trace import Frame, Trace, describe
 

@@ -1,6 +1,7 @@
 """What the two sides of an exec under test have in common."""
 
-from ..protocols.remotecommand import Stream, Version
+from streamsrv.protocols.remotecommand import Stream, Version
+
 from .assertions import Skip
 from .traced import TracedConnection, TracedSpdy, TracedWebSocket
 

@@ -2,9 +2,10 @@
 
 from collections.abc import Sequence
 
-from ..client.http import Headers
-from ..protocols import spdy
-from ..protocols.remotecommand import V4
+from streamsrv.protocols import spdy
+from streamsrv.protocols.remotecommand import V4
+from streamsrv.wire.remote.http import Headers
+
 from .probe import OUTPUT, Destination, Probe, ProbeResponse
 from .target import Operation
 

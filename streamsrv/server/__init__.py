@@ -1,1 +1,1 @@
-"""Putting the parts together into a server, and the files that it keeps."""
+"""The server: it admits sessions, and bridges their streams to a container runtime."""

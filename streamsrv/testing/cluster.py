@@ -13,15 +13,16 @@ from typing import Self
 
 import trio
 
-from ..client.library import Result
-from ..pods import Container, Pod
-from ..protocols import crilog
-from ..server.embedded import open_own_worker
-from ..server.lifecycle import open_resources
-from ..settings import Settings
-from ..tasks import background
-from ..transport.accept import accept_forever
-from ..transport.sockets import SocketLink
+from streamsrv.client.library import Result
+from streamsrv.common.pods import Container, Pod
+from streamsrv.common.tasks import background
+from streamsrv.protocols import crilog
+from streamsrv.server.service.embedded import open_own_worker
+from streamsrv.server.service.lifecycle import open_resources
+from streamsrv.server.settings import Settings
+from streamsrv.wire.transport.accept import accept_forever
+from streamsrv.wire.transport.sockets import SocketLink
+
 from .scripted import ScriptedRuntime, current_link
 from .scripts import Call, CommandFunction, PortFunction, Script, as_bytes
 

@@ -11,13 +11,13 @@ from dataclasses import dataclass
 
 import trio
 
-from ..errors import Refused, StreamError, Unsupported
-from ..options import ExecOptions
-from ..pods import Container, Pod
-from ..process import Process
-from ..protocols.remotecommand import Stdio, TerminalSize
-from ..runtime.base import Runtime
-from ..tasks import background
+from streamsrv.common.errors import Refused, StreamError, Unsupported
+from streamsrv.common.options import ExecOptions
+from streamsrv.common.pods import Container, Pod
+from streamsrv.common.process import Process
+from streamsrv.common.tasks import background
+from streamsrv.protocols.remotecommand import Stdio, TerminalSize
+from streamsrv.server.runtime.base import Runtime
 
 _TIMEOUT = 30
 _BULK = 3 * 1024 * 1024  # more than any pipe holds

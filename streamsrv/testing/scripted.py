@@ -13,16 +13,17 @@ from typing import TypeVar
 
 import trio
 
-from ..client.library import Result
-from ..client.threads import in_thread
-from ..errors import StreamError
-from ..options import ExecOptions
-from ..pods import Container, Pod
-from ..process import Process
-from ..protocols.remotecommand import Stdio
-from ..runtime.base import Runtime
-from ..tasks import STREAM_GONE, background
-from ..transport.sockets import SocketLink
+from streamsrv.client.library import Result
+from streamsrv.common.errors import StreamError
+from streamsrv.common.options import ExecOptions
+from streamsrv.common.pods import Container, Pod
+from streamsrv.common.process import Process
+from streamsrv.common.tasks import STREAM_GONE, background
+from streamsrv.common.threads import in_thread
+from streamsrv.protocols.remotecommand import Stdio
+from streamsrv.server.runtime.base import Runtime
+from streamsrv.wire.transport.sockets import SocketLink
+
 from .scripts import Call, Script, as_bytes
 
 logger = logging.getLogger("streamsrv")

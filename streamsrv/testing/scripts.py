@@ -5,8 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal
 
-from ..client.library import Result
-from ..options import ExecOptions
+from streamsrv.client.library import Result
+from streamsrv.common.options import ExecOptions
 
 
 @dataclass

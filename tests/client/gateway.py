@@ -7,7 +7,7 @@ from functools import partial
 import trio
 import yaml
 
-from streamsrv.tasks import STREAM_GONE
+from streamsrv.common.tasks import STREAM_GONE
 from tests.support.tools import STREAMSRV
 
 

@@ -6,12 +6,12 @@ from pathlib import Path
 
 import pytest
 
-from streamsrv.client.config import load_kubeconfig
-from streamsrv.client.forward import LocalForwarder, listen
+from streamsrv.client.forward.local import LocalForwarder, listen
 from streamsrv.client.offers import OfferPolicy
 from streamsrv.client.podclient import PodClient
 from streamsrv.client.workloads import Workload
-from streamsrv.tasks import background
+from streamsrv.common.tasks import background
+from streamsrv.wire.kubeconfig.loading import load_kubeconfig
 from tests.support.terminal import Terminal
 from tests.support.tools import STREAMSRV
 

@@ -10,7 +10,7 @@ import trio
 import yaml
 
 from streamsrv import Client, ConfigError, Refused, StreamError, Unavailable
-from streamsrv.client.config import load_kubeconfig
+from streamsrv.wire.kubeconfig.loading import load_kubeconfig
 from tests.support.tools import LAB
 
 from .gateway import listen, read_head, splice

@@ -10,10 +10,10 @@ import pytest
 import trio
 
 from streamsrv import StreamError
-from streamsrv.client.config import load_kubeconfig
-from streamsrv.client.copy import Copier
+from streamsrv.client.cp.copier import Copier
 from streamsrv.client.offers import OfferPolicy
 from streamsrv.client.podclient import PodClient
+from streamsrv.wire.kubeconfig.loading import load_kubeconfig
 from tests.support.waiting import wait_until
 
 

@@ -6,8 +6,9 @@ from types import SimpleNamespace
 import pytest
 
 from streamsrv import StreamError, sync
-from streamsrv.client import copy, podfiles
-from streamsrv.client.cuts import NoExitCode
+from streamsrv.client.cp import copier as copy
+from streamsrv.client.cp import podfiles
+from streamsrv.common.errors import NoExitCode
 from tests.support.cutter import Cutter
 from tests.support.tools import LAB
 

@@ -5,7 +5,7 @@ from pathlib import PurePosixPath, PureWindowsPath
 
 import pytest
 
-from streamsrv.client import archive
+from streamsrv.client.cp import archive
 from tests.support.tools import ROOT
 
 from .test_library import python

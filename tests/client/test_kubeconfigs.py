@@ -9,8 +9,8 @@ import pytest
 import trio
 import yaml
 
-from streamsrv.client.config import load_kubeconfig
-from streamsrv.client.http import send_request
+from streamsrv.wire.kubeconfig.loading import load_kubeconfig
+from streamsrv.wire.remote.http import send_request
 from tests.support.kubectl import Kubectl
 from tests.support.node import api
 from tests.support.tools import LAB

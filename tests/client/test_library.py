@@ -69,9 +69,8 @@ def test_the_client_loads_none_of_the_server(cli):
         atexit.register(lambda: print(*sys.modules))
         main(["exec", "sleeper", "--", "true"])"""
     loaded = set(python("-c", script, env=cli.env).split())
-    assert "streamsrv.client.command" in loaded
-    server = ("api", "cluster", "http", "observe", "relay", "runtime", "server", "session")
-    server += ("cli.daemon", "unix")
+    assert "streamsrv.wire.remote.command" in loaded
+    server = ("server.api", "server.runtime", "server.service", "cli.daemon")
     heavy = {"cryptography", "google", "h2", "httpx", "hypercorn", "prometheus_client"}
     assert not loaded & ({f"streamsrv.{name}" for name in server} | heavy)
 

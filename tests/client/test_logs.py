@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from streamsrv import StreamError, sync
-from streamsrv.client.logcursor import LogComplaint, LogCursor
+from streamsrv.client.logs.cursor import LogComplaint, LogCursor
 from streamsrv.protocols import crilog
 from tests.streams.host import read_line
 from tests.streams.targets import LAB_PODS, manifest

@@ -14,8 +14,8 @@ import pytest
 import trio
 import yaml
 
-from streamsrv.client.tunnels import MAX_TUNNELS
-from streamsrv.tasks import background
+from streamsrv.client.forward.tunnels import MAX_TUNNELS
+from streamsrv.common.tasks import background
 from tests.support.kubectl import Kubectl
 from tests.support.tools import LAB, ROOT
 from tests.support.waiting import wait_until

@@ -19,8 +19,8 @@ from hypothesis import strategies as st
 
 import streamsrv
 from streamsrv import ConfigError, NotFound, Result, Stdio, StreamError, Unsupported, aio, sync
-from streamsrv.client import config
 from streamsrv.client.lines import MAX_LINE, Unread
+from streamsrv.wire.kubeconfig import loading as config
 from tests.support.node import api, unique
 from tests.support.tools import LAB, ROOT
 from tests.support.waiting import wait_until

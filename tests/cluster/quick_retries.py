@@ -7,8 +7,8 @@ check the real pauses.
 import trio
 
 from streamsrv.cli import main
-from streamsrv.cluster import events
-from streamsrv.cluster.backoff import Backoff
+from streamsrv.server.cluster import events
+from streamsrv.server.cluster.backoff import Backoff
 
 PAUSE = 0.5
 

@@ -2,8 +2,8 @@ import re
 
 import pytest
 
-from streamsrv.cluster.admission import admit
-from streamsrv.errors import ConfigError
+from streamsrv.common.errors import ConfigError
+from streamsrv.server.cluster.admission import admit
 
 from .support import container, manifest
 

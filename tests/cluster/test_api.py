@@ -13,10 +13,10 @@ import pytest
 import trio
 
 from streamsrv import __version__
-from streamsrv.client.http import Endpoint
-from streamsrv.cluster import api as module
-from streamsrv.cluster.api import ApiClient
-from streamsrv.errors import ConfigError, Refused, Unavailable
+from streamsrv.common.errors import ConfigError, Refused, Unavailable
+from streamsrv.server.cluster import api as module
+from streamsrv.server.cluster.api import ApiClient
+from streamsrv.wire.remote.http import Endpoint
 
 from .support import closed_port, until
 

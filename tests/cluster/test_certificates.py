@@ -7,10 +7,10 @@ import trio
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes
 
-from streamsrv.cluster import certificates
-from streamsrv.cluster.api import ApiClient
-from streamsrv.cluster.certificates import NodeCertificate, renewal_time
-from streamsrv.errors import Refused
+from streamsrv.common.errors import Refused
+from streamsrv.server.cluster import certificates
+from streamsrv.server.cluster.api import ApiClient
+from streamsrv.server.cluster.certificates import NodeCertificate, renewal_time
 from tests.support.kubectl import Kubectl
 from tests.support.node import NODE_IP, api, lab_certificate, write_kubeconfig
 from tests.support.tools import LAB

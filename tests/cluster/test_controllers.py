@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 import yaml
 
-from streamsrv.cluster.registration import TAINT
-from streamsrv.unix.members import find_members
+from streamsrv.server.cluster.registration import TAINT
+from streamsrv.server.unix.members import find_members
 from tests.support.node import api, condition, unique
 from tests.support.tools import ROOT
 from tests.support.waiting import wait_until

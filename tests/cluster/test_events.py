@@ -3,11 +3,11 @@ from dataclasses import replace
 import pytest
 import trio
 
-from streamsrv.client.config import load_kubeconfig
-from streamsrv.cluster import events as module
-from streamsrv.cluster.api import ApiClient
-from streamsrv.cluster.events import EventRecorder, PodEvent
-from streamsrv.errors import Unavailable
+from streamsrv.common.errors import Unavailable
+from streamsrv.server.cluster import events as module
+from streamsrv.server.cluster.api import ApiClient
+from streamsrv.server.cluster.events import EventRecorder, PodEvent
+from streamsrv.wire.kubeconfig.loading import load_kubeconfig
 from tests.support.node import api, unique
 from tests.support.tools import LAB
 

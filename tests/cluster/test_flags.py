@@ -51,8 +51,10 @@ def test_a_wrong_flag_is_named(serve, flags, change, message):
 @pytest.mark.parametrize(
     ("module", "unwanted"),
     [
-        pytest.param("cli.daemon", "streamsrv.cluster", id="a server without a cluster"),
-        pytest.param("cluster.node", "httpx", id="a node, since only the tests install httpx"),
+        pytest.param("cli.daemon", "streamsrv.server.cluster", id="a server without a cluster"),
+        pytest.param(
+            "server.cluster.node", "httpx", id="a node, since only the tests install httpx"
+        ),
     ],
 )
 def test_what_is_not_needed_is_not_loaded(module, unwanted):

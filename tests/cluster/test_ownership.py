@@ -7,9 +7,9 @@ from contextlib import contextmanager
 
 import pytest
 
-from streamsrv.cluster.ownership import POD_VARIABLE, PodSockets, kill_daemons
-from streamsrv.errors import StreamError
-from streamsrv.unix.listeners import can_find_listeners
+from streamsrv.common.errors import StreamError
+from streamsrv.server.cluster.ownership import POD_VARIABLE, PodSockets, kill_daemons
+from streamsrv.server.unix.listeners import can_find_listeners
 from tests.support.node import unique
 
 IPS = ["127.0.0.1", "::1", "127.0.0.2"]

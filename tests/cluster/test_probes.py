@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from streamsrv.unix.listeners import find_listener
+from streamsrv.server.unix.listeners import find_listener
 from tests.support.node import api, condition
 from tests.support.waiting import wait_until
 

@@ -2,8 +2,8 @@ import pytest
 import trio
 
 import streamsrv
-from streamsrv.cluster.api import ApiClient
-from streamsrv.cluster.registration import TAINT, NodeRegistration
+from streamsrv.server.cluster.api import ApiClient
+from streamsrv.server.cluster.registration import TAINT, NodeRegistration
 from tests.support.kubectl import Kubectl
 from tests.support.node import NODE_IP, api, condition
 from tests.support.tools import LAB

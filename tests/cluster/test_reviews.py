@@ -5,11 +5,11 @@ import pytest
 import trio
 import websocket
 
-from streamsrv.api.access import Action, User
-from streamsrv.cluster.api import ApiClient
-from streamsrv.cluster.cache import SIZE
-from streamsrv.cluster.reviews import ClusterReviewer
-from streamsrv.errors import Refused, Unavailable
+from streamsrv.common.errors import Refused, Unavailable
+from streamsrv.server.api.access import Action, User
+from streamsrv.server.cluster.api import ApiClient
+from streamsrv.server.cluster.cache import SIZE
+from streamsrv.server.cluster.reviews import ClusterReviewer
 from tests.support.kubectl import Kubectl
 from tests.support.node import lab_certificate, unique, write_kubeconfig
 from tests.support.server import PODS

@@ -3,10 +3,10 @@
 import pytest
 import trio
 
-from streamsrv.cluster.backoff import Backoff
-from streamsrv.cluster.certificates import NodeCertificate
-from streamsrv.cluster.watch import PodWatch
-from streamsrv.errors import Refused, Unavailable
+from streamsrv.common.errors import Refused, Unavailable
+from streamsrv.server.cluster.backoff import Backoff
+from streamsrv.server.cluster.certificates import NodeCertificate
+from streamsrv.server.cluster.watch import PodWatch
 
 
 async def pause(backoff):

@@ -5,10 +5,10 @@ from contextlib import asynccontextmanager
 import pytest
 import trio
 
-from streamsrv.cluster import watch
-from streamsrv.cluster.api import ApiClient
-from streamsrv.errors import Refused
-from streamsrv.tasks import background
+from streamsrv.common.errors import Refused
+from streamsrv.common.tasks import background
+from streamsrv.server.cluster import watch
+from streamsrv.server.cluster.api import ApiClient
 from tests.support.lab import stopped
 from tests.support.node import api
 from tests.support.tools import LAB

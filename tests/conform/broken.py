@@ -7,21 +7,21 @@ from dataclasses import replace
 
 from msgspec import structs
 
-from streamsrv import limits
-from streamsrv.api.exchange import Exchange
-from streamsrv.jobs.table import JobTable
+from streamsrv.common import limits
 from streamsrv.protocols import portforward, remotecommand
 from streamsrv.protocols.status import Exited
-from streamsrv.relay.tokens import Tokens
-from streamsrv.runtime.local.console import Console
-from streamsrv.runtime.local.runtime import ProcessRuntime
-from streamsrv.session.job import Job
-from streamsrv.session.logfiles import LogFiles
-from streamsrv.transport.channel import Channel
-from streamsrv.transport.sockets import SocketLink
-from streamsrv.transport.spdy import SpdyConnection
-from streamsrv.transport.websocket import WebSocketConnection
-from streamsrv.unix.children import ChildProcess
+from streamsrv.server.api.exchange import Exchange
+from streamsrv.server.jobs.table import JobTable
+from streamsrv.server.relay.tokens import Tokens
+from streamsrv.server.runtime.local.console import Console
+from streamsrv.server.runtime.local.runtime import ProcessRuntime
+from streamsrv.server.session.job import Job
+from streamsrv.server.session.logfiles import LogFiles
+from streamsrv.server.unix.children import ChildProcess
+from streamsrv.wire.transport.channel import Channel
+from streamsrv.wire.transport.sockets import SocketLink
+from streamsrv.wire.transport.spdy import SpdyConnection
+from streamsrv.wire.transport.websocket import WebSocketConnection
 from tests.support.patched import main
 
 

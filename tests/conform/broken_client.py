@@ -7,8 +7,8 @@ import streamsrv.cli
 from streamsrv.certs.contexts import client_context
 from streamsrv.cli import console
 from streamsrv.protocols import status, websocket
-from streamsrv.transport.channel import Channel
-from streamsrv.transport.websocket import WebSocketConnection
+from streamsrv.wire.transport.channel import Channel
+from streamsrv.wire.transport.websocket import WebSocketConnection
 
 
 def exit_code():

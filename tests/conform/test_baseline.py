@@ -6,8 +6,8 @@ from xml.etree import ElementTree
 
 import pytest
 
+from streamsrv.common.errors import ConfigError
 from streamsrv.conform.baseline import load_baseline
-from streamsrv.errors import ConfigError
 from tests.support.server import PODS
 from tests.support.tools import ROOT
 

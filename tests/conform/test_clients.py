@@ -7,7 +7,7 @@ from xml.etree import ElementTree
 import pytest
 
 from streamsrv.conform.clients.checks import CLIENT_CHECKS
-from streamsrv.unix.children import process_stat
+from streamsrv.server.unix.children import process_stat
 from tests.streams.targets import FULL_SIZE
 from tests.support.tools import ROOT, STREAMSRV, TOOLS, need
 from tests.support.waiting import wait_until

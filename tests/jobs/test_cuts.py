@@ -9,15 +9,15 @@ import pytest
 import trio
 
 from streamsrv import ExecOptions, Settings, Stdio
-from streamsrv.client.command import RemoteProcess
 from streamsrv.client.conversation import converse
 from streamsrv.client.jobs import ContainerJobs
-from streamsrv.client.reconnecting import open_resuming
-from streamsrv.jobs import job, output, store, table
-from streamsrv.observe.serverledger import ServerLedger
+from streamsrv.client.resume.reconnecting import open_resuming
+from streamsrv.common.tasks import STREAM_GONE, background
 from streamsrv.protocols.remotecommand import V5, WEBSOCKET_VERSIONS, Stream
-from streamsrv.tasks import STREAM_GONE, background
-from streamsrv.transport.budget import Budget
+from streamsrv.server.jobs import job, output, store, table
+from streamsrv.server.observe.serverledger import ServerLedger
+from streamsrv.wire.remote.command import RemoteProcess
+from streamsrv.wire.transport.budget import Budget
 from tests.session.harness import Node, Puppet, PuppetRuntime
 
 

@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from streamsrv.jobs.spool import LEAST_ALLOWANCE, OUTPUTS, Quota, Spool
+from streamsrv.server.jobs.spool import LEAST_ALLOWANCE, OUTPUTS, Quota, Spool
 
 
 @pytest.mark.parametrize("overflow", ["block", "drop"])

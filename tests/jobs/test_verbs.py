@@ -2,8 +2,8 @@
 
 import pytest
 
-from streamsrv.builtins import verbs
-from streamsrv.options import ExecOptions
+from streamsrv.common.options import ExecOptions
+from streamsrv.server.builtins import verbs
 
 
 def parse(line):

@@ -6,7 +6,7 @@ import subprocess
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from streamsrv.unix.children import process_ids, process_stat
+from streamsrv.server.unix.children import process_ids, process_stat
 from tests.support.oci import SLEEPER, bare_container
 from tests.support.waiting import wait_until
 

@@ -5,10 +5,10 @@ from contextlib import asynccontextmanager
 import pytest
 
 from streamsrv import ExecOptions
-from streamsrv.runtime.cri.runtime import CriRuntime
-from streamsrv.runtime.local.podfile import load_manifests
-from streamsrv.runtime.local.runtime import ProcessRuntime
-from streamsrv.runtime.oci.runtime import OciRuntime
+from streamsrv.server.runtime.cri.runtime import CriRuntime
+from streamsrv.server.runtime.local.podfile import load_manifests
+from streamsrv.server.runtime.local.runtime import ProcessRuntime
+from streamsrv.server.runtime.oci.runtime import OciRuntime
 from streamsrv.testing.contract import check_runtime
 from tests.support.oci import bare_containers
 from tests.support.server import PODS

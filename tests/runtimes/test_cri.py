@@ -11,10 +11,10 @@ from pathlib import Path
 import pytest
 import trio
 
-from streamsrv.errors import Unavailable
+from streamsrv.common.errors import Unavailable
 from streamsrv.protocols.remotecommand import Stdio
-from streamsrv.runtime.cri.runtime import CriRuntime
-from streamsrv.unix.children import process_stat
+from streamsrv.server.runtime.cri.runtime import CriRuntime
+from streamsrv.server.unix.children import process_stat
 from tests.support.lab import lab
 from tests.support.tools import CONTAINERD
 from tests.support.waiting import wait_until

@@ -7,7 +7,7 @@ import subprocess
 import grpc
 import pytest
 
-from streamsrv.runtime.cri import api_pb2 as api
+from streamsrv.server.runtime.cri import api_pb2 as api
 from tests.support.oci import bare_container
 
 from .fake_cri import FakeCri

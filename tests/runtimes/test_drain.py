@@ -6,9 +6,9 @@ import pytest
 import trio
 from trio.testing import wait_all_tasks_blocked
 
-from streamsrv.limits import KiB, MiB
-from streamsrv.unix.drain import OutputDrain
-from streamsrv.unix.pipes import PipeReader
+from streamsrv.common.limits import KiB, MiB
+from streamsrv.server.unix.drain import OutputDrain
+from streamsrv.server.unix.pipes import PipeReader
 
 
 @pytest.fixture

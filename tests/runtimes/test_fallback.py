@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 import grpc
 import pytest
 
-from streamsrv.runtime.cri import api_pb2 as api
+from streamsrv.server.runtime.cri import api_pb2 as api
 from tests.server.observing import json_lines
 from tests.support.waiting import wait_until
 

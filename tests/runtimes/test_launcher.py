@@ -8,13 +8,13 @@ from contextlib import ExitStack
 import pytest
 import trio
 
-from streamsrv.errors import Unavailable
-from streamsrv.pods import Container, Pod
+from streamsrv.common.errors import Unavailable
+from streamsrv.common.pods import Container, Pod
+from streamsrv.common.tasks import background
 from streamsrv.protocols.remotecommand import Stdio
-from streamsrv.runtime.oci import launcher
-from streamsrv.runtime.oci.runtime import OciRuntime
-from streamsrv.tasks import background
-from streamsrv.unix.children import own_children, start_process, wait_for_exit
+from streamsrv.server.runtime.oci import launcher
+from streamsrv.server.runtime.oci.runtime import OciRuntime
+from streamsrv.server.unix.children import own_children, start_process, wait_for_exit
 from tests.support.oci import SLEEPER, bare_container
 from tests.support.waiting import wait_until
 

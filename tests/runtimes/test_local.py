@@ -9,11 +9,11 @@ from pathlib import Path
 import pytest
 import trio
 
-from streamsrv.runtime.local.manifests import parse_manifest
-from streamsrv.runtime.local.runtime import ProcessRuntime
-from streamsrv.unix import orphans
-from streamsrv.unix.children import oom_score, process_stat, signal_process
-from streamsrv.unix.orphans import kill_marked, kill_unix_sessions, write_marker
+from streamsrv.server.runtime.local.manifests import parse_manifest
+from streamsrv.server.runtime.local.runtime import ProcessRuntime
+from streamsrv.server.unix import orphans
+from streamsrv.server.unix.children import oom_score, process_stat, signal_process
+from streamsrv.server.unix.orphans import kill_marked, kill_unix_sessions, write_marker
 from tests.support.server import PODS
 from tests.support.waiting import wait_until
 
@@ -24,7 +24,7 @@ async def test_the_back_off_doubles_up_to_five_minutes(
     async def without_a_thread(function, *arguments):  # which the mock clock would not wait for
         return function(*arguments)
 
-    monkeypatch.setattr("streamsrv.runtime.local.container.on_log_disk", without_a_thread)
+    monkeypatch.setattr("streamsrv.server.runtime.local.container.on_log_disk", without_a_thread)
     containers = [{"name": "main", "command": ["no-such-program"]}]
     manifest = parse_manifest({"metadata": {"name": "a"}, "spec": {"containers": containers}})
     await nursery.start((runtime := ProcessRuntime(tmp_path, [manifest])).run)

@@ -13,7 +13,7 @@ import pytest
 from hyperframe.frame import GoAwayFrame
 
 from streamsrv.protocols import grpc as wire
-from streamsrv.runtime.cri import api_pb2 as api
+from streamsrv.server.runtime.cri import api_pb2 as api
 from tests.support.server import ServerProcess
 from tests.support.waiting import wait_until
 

@@ -10,13 +10,13 @@ from pathlib import Path
 import pytest
 import trio
 
-from streamsrv.errors import Unavailable
+from streamsrv.common.errors import Unavailable
 from streamsrv.protocols.remotecommand import Stdio
-from streamsrv.runtime.oci import scratch as scratch_module
-from streamsrv.runtime.oci.launcher import START_TIMEOUT
-from streamsrv.runtime.oci.runtime import OciRuntime
-from streamsrv.runtime.oci.scratch import StartFolder, clean_up, make_scratch
-from streamsrv.unix.children import own_children, process_stat
+from streamsrv.server.runtime.oci import scratch as scratch_module
+from streamsrv.server.runtime.oci.launcher import START_TIMEOUT
+from streamsrv.server.runtime.oci.runtime import OciRuntime
+from streamsrv.server.runtime.oci.scratch import StartFolder, clean_up, make_scratch
+from streamsrv.server.unix.children import own_children, process_stat
 from tests.support.oci import SLEEPER, bare_container
 from tests.support.waiting import wait_until
 

@@ -6,12 +6,12 @@ import grpc
 import pytest
 import trio
 
-from streamsrv.errors import StreamError
+from streamsrv.common.errors import StreamError
 from streamsrv.protocols.grpc import Code
-from streamsrv.runtime.cri import api_pb2 as api
-from streamsrv.runtime.cri import inventory as inventory_module
-from streamsrv.runtime.cri.inventory import Inventory
-from streamsrv.runtime.cri.rpc import RpcError
+from streamsrv.server.runtime.cri import api_pb2 as api
+from streamsrv.server.runtime.cri import inventory as inventory_module
+from streamsrv.server.runtime.cri.inventory import Inventory
+from streamsrv.server.runtime.cri.rpc import RpcError
 from tests.support.tools import CONTAINERD
 from tests.support.waiting import wait_until
 

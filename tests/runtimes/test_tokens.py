@@ -10,9 +10,9 @@ from websockets.exceptions import InvalidStatus
 from websockets.sync.client import connect as websocket
 
 from streamsrv import Refused
-from streamsrv.relay.tokens import Tokens
-from streamsrv.request import Request, StreamingCall
-from streamsrv.runtime.cri import api_pb2 as api
+from streamsrv.server.relay.tokens import Tokens
+from streamsrv.server.request import Request, StreamingCall
+from streamsrv.server.runtime.cri import api_pb2 as api
 
 
 @pytest.fixture

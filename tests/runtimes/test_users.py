@@ -6,8 +6,8 @@ from contextlib import closing
 import pytest
 
 from streamsrv import ExecOptions, Refused, StreamError
-from streamsrv.runtime.users import find_user
-from streamsrv.unix.rootfs import RootFs
+from streamsrv.server.runtime.users import find_user
+from streamsrv.server.unix.rootfs import RootFs
 
 PASSWD = """# a comment:with:many:colons:in:it
 broken line

@@ -2,9 +2,9 @@
 
 import trio
 
-from streamsrv.server.embedded import open_own_worker
-from streamsrv.server.lifecycle import open_resources
-from streamsrv.tasks import background
+from streamsrv.common.tasks import background
+from streamsrv.server.service.embedded import open_own_worker
+from streamsrv.server.service.lifecycle import open_resources
 
 from .clocked import CatRuntime, ClockedServer
 

@@ -8,7 +8,7 @@ from functools import partial
 import pytest
 
 from streamsrv.certs.authority import Authority
-from streamsrv.server.trust import OWNER
+from streamsrv.server.service.trust import OWNER
 
 from .observing import json_lines
 from .wire import WAYS, ask, credentials, exec_path

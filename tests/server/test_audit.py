@@ -8,8 +8,8 @@ from datetime import UTC, datetime
 
 import pytest
 
-from streamsrv.observe.audit import AuditLog, audit_line
-from streamsrv.request import Request
+from streamsrv.server.observe.audit import AuditLog, audit_line
+from streamsrv.server.request import Request
 from tests.support.kubectl import Kubectl
 
 from .observing import json_lines

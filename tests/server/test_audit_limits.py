@@ -6,9 +6,9 @@ import threading
 import pytest
 from websockets import InvalidStatus
 
-from streamsrv.observe import auditqueue, refusals
-from streamsrv.observe.audit import AuditLog
-from streamsrv.request import Request
+from streamsrv.server.observe import auditqueue, refusals
+from streamsrv.server.observe.audit import AuditLog
+from streamsrv.server.request import Request
 from tests.support.waiting import wait_until
 
 from .observing import json_lines

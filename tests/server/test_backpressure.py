@@ -4,7 +4,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from streamsrv import limits
+from streamsrv.common import limits
 from tests.support.server import ServerProcess
 from tests.support.waiting import wait_until
 

@@ -15,17 +15,17 @@ import pytest
 import trio
 
 import streamsrv
-from streamsrv.client.command import open_command
-from streamsrv.client.config import load_kubeconfig
-from streamsrv.client.upgrade import upgrade
-from streamsrv.limits import KiB, MiB
+from streamsrv.common.limits import KiB, MiB
+from streamsrv.common.tasks import STREAM_GONE, background
 from streamsrv.protocols import portforward
 from streamsrv.protocols.remotecommand import V4, V4_BASE64, V5, Stdio
-from streamsrv.tasks import STREAM_GONE, background
-from streamsrv.transport.budget import MIN_READ, Account, Budget
-from streamsrv.transport.spdy import SpdyConnection
-from streamsrv.unix.network import dial_loopback
-from streamsrv.unix.pipes import DEFAULT_CAPACITY, GROWN_CAPACITY, PipeReader, PipeWriter
+from streamsrv.server.unix.network import dial_loopback
+from streamsrv.server.unix.pipes import DEFAULT_CAPACITY, GROWN_CAPACITY, PipeReader, PipeWriter
+from streamsrv.wire.kubeconfig.loading import load_kubeconfig
+from streamsrv.wire.remote.command import open_command
+from streamsrv.wire.remote.upgrade import upgrade
+from streamsrv.wire.transport.budget import MIN_READ, Account, Budget
+from streamsrv.wire.transport.spdy import SpdyConnection
 
 STALLED = 12
 WAYS = [("spdy", V4), ("websocket", V5), ("websocket", V4_BASE64), ("h2", V5)]

@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from h2.errors import ErrorCodes
 from h2.settings import SettingCodes
 
-from streamsrv import limits
+from streamsrv.common import limits
 
 from .clocked import is_closed
 from .wire import (

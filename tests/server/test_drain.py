@@ -10,8 +10,8 @@ import pytest
 import trio.testing
 from h2.errors import ErrorCodes
 
-from streamsrv.http.connection import LINGER_TIMEOUT
-from streamsrv.http.drain import DRAIN_IDLE_TIMEOUT
+from streamsrv.server.http.connection import LINGER_TIMEOUT
+from streamsrv.server.http.drain import DRAIN_IDLE_TIMEOUT
 from tests.support.kubectl import Kubectl
 from tests.support.waiting import wait_until
 

@@ -13,11 +13,11 @@ from hyperframe.frame import PingFrame
 from hypothesis import given
 from hypothesis import strategies as st
 
-from streamsrv import limits
-from streamsrv.api.exchange import parse_query
-from streamsrv.http import heads
-from streamsrv.http.fields import FieldDecoder
-from streamsrv.transport.pacing import PER_TURN, Share
+from streamsrv.common import limits
+from streamsrv.server.api.exchange import parse_query
+from streamsrv.server.http import heads
+from streamsrv.server.http.fields import FieldDecoder
+from streamsrv.wire.transport.pacing import PER_TURN, Share
 from tests.support.waiting import wait_until
 
 from . import floods

@@ -7,7 +7,7 @@ from h2.errors import ErrorCodes
 from websockets.frames import Frame, Opcode
 from websockets.protocol import Protocol, Side
 
-from streamsrv import limits
+from streamsrv.common import limits
 from tests.support.waiting import wait_until
 
 from .wire import Http2, ask, exec_path, run_path

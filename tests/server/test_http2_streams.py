@@ -7,11 +7,11 @@ import pytest
 import trio
 import trio.testing
 
-from streamsrv import limits
-from streamsrv.tasks import background
-from streamsrv.transport.budget import MIN_READ, Budget
-from streamsrv.transport.http2 import Http2Connection
-from streamsrv.transport.sockets import SocketLink
+from streamsrv.common import limits
+from streamsrv.common.tasks import background
+from streamsrv.wire.transport.budget import MIN_READ, Budget
+from streamsrv.wire.transport.http2 import Http2Connection
+from streamsrv.wire.transport.sockets import SocketLink
 
 REQUEST = [(b":method", b"POST"), (b":scheme", b"http"), (b":authority", b"a"), (b":path", b"/")]
 

@@ -10,7 +10,7 @@ from collections import defaultdict
 import pytest
 import trio
 
-from streamsrv import limits
+from streamsrv.common import limits
 from tests.support.census import free_what_is_not_leaked
 from tests.support.waiting import wait_until
 

@@ -9,7 +9,7 @@ from h2.errors import ErrorCodes
 from h2.settings import SettingCodes
 from websockets.frames import Frame, Opcode
 
-from streamsrv import limits
+from streamsrv.common import limits
 from streamsrv.protocols import spdy
 from tests.support.kubectl import Kubectl
 from tests.support.tools import STREAMSRV

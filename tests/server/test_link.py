@@ -10,10 +10,10 @@ import trio.testing
 
 from streamsrv.certs.authority import Authority
 from streamsrv.certs.contexts import client_context, server_context
-from streamsrv.tasks import background
-from streamsrv.transport.link import Outbox
-from streamsrv.transport.sockets import SocketLink
-from streamsrv.transport.spdy import SpdyConnection
+from streamsrv.common.tasks import background
+from streamsrv.wire.transport.link import Outbox
+from streamsrv.wire.transport.sockets import SocketLink
+from streamsrv.wire.transport.spdy import SpdyConnection
 
 
 async def linked(folder=None):

@@ -9,16 +9,16 @@ from h2.settings import SettingCodes
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from streamsrv import limits
-from streamsrv.errors import StreamError
+from streamsrv.common import limits
+from streamsrv.common.errors import StreamError
 from streamsrv.protocols import crilog
-from streamsrv.runtime.local import logwriter
-from streamsrv.runtime.local.logwriter import LogWriter, Rotation
-from streamsrv.session import logfiles
-from streamsrv.session.logpoller import INTERVAL
-from streamsrv.transport.pacing import Share
-from streamsrv.unix import logdisk
-from streamsrv.unix.logclaim import is_claimed, set_claim
+from streamsrv.server.runtime.local import logwriter
+from streamsrv.server.runtime.local.logwriter import LogWriter, Rotation
+from streamsrv.server.session import logfiles
+from streamsrv.server.session.logpoller import INTERVAL
+from streamsrv.server.unix import logdisk
+from streamsrv.server.unix.logclaim import is_claimed, set_claim
+from streamsrv.wire.transport.pacing import Share
 from tests.support.waiting import wait_until
 
 from .clocked import CatRuntime

@@ -14,11 +14,11 @@ import trio.testing
 from hypothesis import given
 from hypothesis import strategies as st
 
-from streamsrv import limits
-from streamsrv.observe.recording import Recording
+from streamsrv.common import limits
+from streamsrv.common.tasks import background
 from streamsrv.protocols.remotecommand import TerminalSize
-from streamsrv.request import Request
-from streamsrv.tasks import background
+from streamsrv.server.observe.recording import Recording
+from streamsrv.server.request import Request
 from tests.session.harness import TRANSPORTS, open_node
 from tests.support.kubectl import Kubectl
 from tests.support.terminal import Terminal

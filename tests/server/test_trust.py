@@ -9,13 +9,14 @@ from datetime import UTC, datetime, timedelta
 import pytest
 from cryptography import x509
 
-from streamsrv import Settings, limits
+from streamsrv import Settings
 from streamsrv.certs import authority, issue
 from streamsrv.certs.authority import Authority
 from streamsrv.certs.contexts import CertificateError
 from streamsrv.certs.files import write_atomically
-from streamsrv.server import trust
-from streamsrv.server.trust import OWNER
+from streamsrv.common import limits
+from streamsrv.server.service import trust
+from streamsrv.server.service.trust import OWNER
 from tests.support.kubectl import Kubectl
 from tests.support.tools import need
 from tests.support.waiting import wait_until

@@ -6,7 +6,7 @@ import signal
 from collections import Counter
 from contextlib import ExitStack
 
-from streamsrv.unix.children import process_stat
+from streamsrv.server.unix.children import process_stat
 from tests.support.kubectl import Kubectl
 from tests.support.waiting import wait_until
 

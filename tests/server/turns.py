@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 import trio
 
-from streamsrv.transport.budget import Budget
+from streamsrv.wire.transport.budget import Budget
 
 
 class Turns(trio.abc.Instrument):

@@ -11,20 +11,20 @@ import trio
 import trio.testing
 
 from streamsrv import Container, Pod, Process, Runtime, Settings
-from streamsrv.api.access import Access
-from streamsrv.api.app import App
-from streamsrv.api.exchange import Peer, UpgradeExchange
-from streamsrv.api.index import PodIndex
-from streamsrv.api.streaming import Streaming
 from streamsrv.certs.contexts import Identity
-from streamsrv.observe.serverledger import ServerLedger
+from streamsrv.common.tasks import background
 from streamsrv.protocols.remotecommand import V5, WEBSOCKET_VERSIONS, Stream
-from streamsrv.session.sessions import Sessions
-from streamsrv.tasks import background
-from streamsrv.transport.budget import Budget
-from streamsrv.transport.link import Link
-from streamsrv.transport.spdy import SpdyConnection
-from streamsrv.transport.websocket import WebSocketConnection
+from streamsrv.server.api.access import Access
+from streamsrv.server.api.app import App
+from streamsrv.server.api.exchange import Peer, UpgradeExchange
+from streamsrv.server.api.index import PodIndex
+from streamsrv.server.api.streaming import Streaming
+from streamsrv.server.observe.serverledger import ServerLedger
+from streamsrv.server.session.sessions import Sessions
+from streamsrv.wire.transport.budget import Budget
+from streamsrv.wire.transport.link import Link
+from streamsrv.wire.transport.spdy import SpdyConnection
+from streamsrv.wire.transport.websocket import WebSocketConnection
 
 OWNER = Identity("owner", (), "issuer")
 TRANSPORTS = ["websocket", "spdy"]

@@ -7,8 +7,8 @@ from signal import SIGCONT, SIGHUP
 import pytest
 import trio
 
-from streamsrv.session import states
-from streamsrv.tasks import STREAM_GONE
+from streamsrv.common.tasks import STREAM_GONE
+from streamsrv.server.session import states
 
 OUTPUT = bytes(range(256)) * 3
 

@@ -6,9 +6,9 @@ import pytest
 import trio
 
 from streamsrv import TerminalSize
+from streamsrv.common.tasks import STREAM_GONE, background
 from streamsrv.protocols import portforward
 from streamsrv.protocols.remotecommand import V5, Stream, encode_resize
-from streamsrv.tasks import STREAM_GONE, background
 
 from .harness import MemoryUpgrade, open_stream, read_to_end
 

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from streamsrv.client.config import load_kubeconfig
+from streamsrv.wire.kubeconfig.loading import load_kubeconfig
 from tests.support.kubectl import Kubectl
 from tests.support.node import api, registered_node
 from tests.support.oci import bare_containers

@@ -7,7 +7,7 @@ import socket
 
 import pytest
 
-from streamsrv.client.tunnels import MAX_TUNNELS
+from streamsrv.client.forward.tunnels import MAX_TUNNELS
 from tests.client.support import Cli
 
 from . import host

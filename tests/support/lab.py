@@ -3,7 +3,7 @@ from contextlib import contextmanager
 
 import grpc
 
-from streamsrv.runtime.cri import api_pb2 as api
+from streamsrv.server.runtime.cri import api_pb2 as api
 
 from .tools import CONTAINERD, LAB, ROOT
 

@@ -11,7 +11,7 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 
 from streamsrv.certs import issue
-from streamsrv.client.config import load_kubeconfig
+from streamsrv.wire.kubeconfig.loading import load_kubeconfig
 
 from .server import ServerProcess
 from .tools import LAB, STREAMSRV

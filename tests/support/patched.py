@@ -3,7 +3,7 @@
 import sys
 
 import streamsrv.cli
-from streamsrv.server import workerprocess
+from streamsrv.server.service import workerprocess
 
 
 def main(*own_arguments):

@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from streamsrv.client.config import load_kubeconfig
+from streamsrv.wire.kubeconfig.loading import load_kubeconfig
 
 from .tools import ROOT, STREAMSRV
 from .waiting import wait_until

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from importlib import import_module
 
-from ..check import Check
-from ..probe import Probe
+from streamsrv.conform.check import Check
+from streamsrv.conform.probe import Probe
 
 # In the order in which they run. `flood` is last, as it rotates away the log that `logs` reads.
 _MODULES = """

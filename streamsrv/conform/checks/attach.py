@@ -1,10 +1,10 @@
 """Attach. To leave the main process undisturbed, no check sends it a line, a signal or EOF."""
 
-from ..assertions import Skip, expect, require, show
-from ..check import REQUIRED, ROBUST, Family
-from ..probe import Probe
-from ..probedcommand import ProbedCommand
-from ..taggedoutput import TaggedOutput
+from streamsrv.conform.assertions import Skip, expect, require, show
+from streamsrv.conform.check import REQUIRED, ROBUST, Family
+from streamsrv.conform.probe import Probe
+from streamsrv.conform.probedcommand import ProbedCommand
+from streamsrv.conform.taggedoutput import TaggedOutput
 
 check = Family[Probe]("attach", exclusive=True)
 

@@ -2,15 +2,15 @@
 
 import random
 
-from ...limits import MiB
-from ...protocols import portforward
-from ...protocols.remotecommand import V4, V5
-from ..assertions import expect
-from ..check import REQUIRED, WEBSOCKET, Family
-from ..forwarding import closed_port, listen, open_channels
-from ..probe import Probe
-from ..traced import TracedWebSocket
-from ..upgrades import chosen, request_upgrade
+from streamsrv.common.limits import MiB
+from streamsrv.conform.assertions import expect
+from streamsrv.conform.check import REQUIRED, WEBSOCKET, Family
+from streamsrv.conform.forwarding import closed_port, listen, open_channels
+from streamsrv.conform.probe import Probe
+from streamsrv.conform.traced import TracedWebSocket
+from streamsrv.conform.upgrades import chosen, request_upgrade
+from streamsrv.protocols import portforward
+from streamsrv.protocols.remotecommand import V4, V5
 
 check = Family[Probe]("channels", WEBSOCKET)
 

@@ -4,15 +4,15 @@ from dataclasses import replace
 
 import trio
 
-from ...protocols.remotecommand import V4, Stdio
-from ...protocols.status import Exited
-from ...runtime.cri.rpc import RpcError
-from ..assertions import Failure, expect, require, show
-from ..check import MAY_HANG, ONCE, OVER_A_MINUTE, REQUIRED, ROBUST, Family
-from ..probe import INPUT, OUTPUT, Probe
-from ..probedcommand import ProbedCommand
-from ..target import Location, Operation, Target
-from ..upgrades import noop, request_upgrade
+from streamsrv.conform.assertions import Failure, expect, require, show
+from streamsrv.conform.check import MAY_HANG, ONCE, OVER_A_MINUTE, REQUIRED, ROBUST, Family
+from streamsrv.conform.probe import INPUT, OUTPUT, Probe
+from streamsrv.conform.probedcommand import ProbedCommand
+from streamsrv.conform.target import Location, Operation, Target
+from streamsrv.conform.upgrades import noop, request_upgrade
+from streamsrv.protocols.remotecommand import V4, Stdio
+from streamsrv.protocols.status import Exited
+from streamsrv.server.runtime.cri.rpc import RpcError
 
 check = Family[Probe]("cri")
 

@@ -3,12 +3,12 @@
 import json
 from typing import Any
 
-from ...protocols.remotecommand import V1, V3
-from ...protocols.status import Exited, Failed
-from ..assertions import expect, require, show
-from ..check import REQUIRED, ROBUST, SPDY, Family
-from ..probe import INPUT, OUTPUT, Probe
-from ..probedcommand import ProbedCommand
+from streamsrv.conform.assertions import expect, require, show
+from streamsrv.conform.check import REQUIRED, ROBUST, SPDY, Family
+from streamsrv.conform.probe import INPUT, OUTPUT, Probe
+from streamsrv.conform.probedcommand import ProbedCommand
+from streamsrv.protocols.remotecommand import V1, V3
+from streamsrv.protocols.status import Exited, Failed
 
 check = Family[Probe]("exit")
 

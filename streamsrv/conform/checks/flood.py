@@ -2,13 +2,13 @@
 
 import itertools
 
-from ...limits import MiB
-from ..assertions import Skip, expect
-from ..check import ROBUST, SPDY, Family
-from ..probe import Probe
-from ..taggedlog import write_log
-from ..taggedoutput import TaggedOutput
-from ..target import SCRATCH_LABEL
+from streamsrv.common.limits import MiB
+from streamsrv.conform.assertions import Skip, expect
+from streamsrv.conform.check import ROBUST, SPDY, Family
+from streamsrv.conform.probe import Probe
+from streamsrv.conform.taggedlog import write_log
+from streamsrv.conform.taggedoutput import TaggedOutput
+from streamsrv.conform.target import SCRATCH_LABEL
 
 check = Family[Probe]("flood", SPDY, exclusive=True)
 

@@ -4,13 +4,19 @@ import hashlib
 import math
 import random
 
-from ...limits import MiB
-from ...tasks import background
-from ..assertions import expect
-from ..check import CREATION_TIMEOUT, REQUIRED, ROBUST, WEBSOCKET, Family
-from ..forwarding import ForwardedSocket, PairDialer, closed_port, listen, open_dialer
-from ..probe import Probe
-from ..traced import TracedTunnel
+from streamsrv.common.limits import MiB
+from streamsrv.common.tasks import background
+from streamsrv.conform.assertions import expect
+from streamsrv.conform.check import CREATION_TIMEOUT, REQUIRED, ROBUST, WEBSOCKET, Family
+from streamsrv.conform.forwarding import (
+    ForwardedSocket,
+    PairDialer,
+    closed_port,
+    listen,
+    open_dialer,
+)
+from streamsrv.conform.probe import Probe
+from streamsrv.conform.traced import TracedTunnel
 
 check = Family[Probe]("forward")
 

@@ -1,11 +1,11 @@
 """The upgrade, and the choice of a protocol."""
 
-from ...protocols import spdy
-from ...protocols.remotecommand import V1, V2, V3, V4
-from ..assertions import Skip, expect, require, show
-from ..check import REQUIRED, ROBUST, SPDY, WEBSOCKET, Family
-from ..probe import Probe
-from ..upgrades import SAMPLE_ACCEPT, chosen, noop, request_upgrade
+from streamsrv.conform.assertions import Skip, expect, require, show
+from streamsrv.conform.check import REQUIRED, ROBUST, SPDY, WEBSOCKET, Family
+from streamsrv.conform.probe import Probe
+from streamsrv.conform.upgrades import SAMPLE_ACCEPT, chosen, noop, request_upgrade
+from streamsrv.protocols import spdy
+from streamsrv.protocols.remotecommand import V1, V2, V3, V4
 
 check = Family[Probe]("handshake")
 

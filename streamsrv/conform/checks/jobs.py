@@ -1,10 +1,10 @@
 """streamsrv's jobs. A script that prints its process id shows whether it has run twice."""
 
-from ...protocols.remotecommand import Stdio
-from ..assertions import expect, require, show
-from ..builtin import ProbedJob, expect_refusal, need_builtins, need_options
-from ..check import ONCE, ROBUST, Family
-from ..probe import INPUT, TERMINAL, Probe
+from streamsrv.conform.assertions import expect, require, show
+from streamsrv.conform.builtin import ProbedJob, expect_refusal, need_builtins, need_options
+from streamsrv.conform.check import ONCE, ROBUST, Family
+from streamsrv.conform.probe import INPUT, TERMINAL, Probe
+from streamsrv.protocols.remotecommand import Stdio
 
 check = Family[Probe]("job", ONCE)
 

@@ -4,14 +4,14 @@ from collections.abc import Sequence
 
 import trio
 
-from ...limits import MiB
-from ...protocols import websocket
-from ...protocols.remotecommand import V4, V5, Stdio
-from ..assertions import Skip, expect, require
-from ..check import MAY_HANG, OVER_A_MINUTE, ROBUST, WEBSOCKET, Family
-from ..hints import IDLE_TIMEOUT
-from ..probe import INPUT, OUTPUT, TERMINAL, Probe
-from ..probedcommand import ProbedCommand
+from streamsrv.common.limits import MiB
+from streamsrv.conform.assertions import Skip, expect, require
+from streamsrv.conform.check import MAY_HANG, OVER_A_MINUTE, ROBUST, WEBSOCKET, Family
+from streamsrv.conform.hints import IDLE_TIMEOUT
+from streamsrv.conform.probe import INPUT, OUTPUT, TERMINAL, Probe
+from streamsrv.conform.probedcommand import ProbedCommand
+from streamsrv.protocols import websocket
+from streamsrv.protocols.remotecommand import V4, V5, Stdio
 
 check = Family[Probe]("lifetime")
 

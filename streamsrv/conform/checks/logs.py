@@ -8,14 +8,22 @@ from datetime import datetime, timedelta
 
 import trio
 
-from ...errors import StreamError
-from ..assertions import Failure, Skip, expect, require, show
-from ..check import OVER_A_MINUTE, REQUIRED, ROBUST, SPDY, WEBSOCKET, Family
-from ..hints import IDLE_TIMEOUT
-from ..probe import Probe
-from ..taggedlog import TaggedLog, fetch_log, log_path, need_logs, open_log, read_log, write_log
-from ..target import Location
-from ..traced import TracedWebSocket
+from streamsrv.common.errors import StreamError
+from streamsrv.conform.assertions import Failure, Skip, expect, require, show
+from streamsrv.conform.check import OVER_A_MINUTE, REQUIRED, ROBUST, SPDY, WEBSOCKET, Family
+from streamsrv.conform.hints import IDLE_TIMEOUT
+from streamsrv.conform.probe import Probe
+from streamsrv.conform.taggedlog import (
+    TaggedLog,
+    fetch_log,
+    log_path,
+    need_logs,
+    open_log,
+    read_log,
+    write_log,
+)
+from streamsrv.conform.target import Location
+from streamsrv.conform.traced import TracedWebSocket
 
 check = Family[Probe]("logs", SPDY, exclusive=True)
 

@@ -1,12 +1,12 @@
 """streamsrv's exec options."""
 
-from ...protocols.remotecommand import Stdio
-from ...protocols.status import Failed
-from ..assertions import expect, require, show
-from ..builtin import ProbedJob, expect_refusal, need_options
-from ..check import ONCE, ROBUST, Family
-from ..probe import OUTPUT, TERMINAL, Probe
-from ..probedcommand import ProbedCommand
+from streamsrv.conform.assertions import expect, require, show
+from streamsrv.conform.builtin import ProbedJob, expect_refusal, need_options
+from streamsrv.conform.check import ONCE, ROBUST, Family
+from streamsrv.conform.probe import OUTPUT, TERMINAL, Probe
+from streamsrv.conform.probedcommand import ProbedCommand
+from streamsrv.protocols.remotecommand import Stdio
+from streamsrv.protocols.status import Failed
 
 check = Family[Probe]("option", ONCE)
 

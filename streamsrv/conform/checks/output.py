@@ -2,12 +2,12 @@
 
 import trio
 
-from ...limits import KiB, MiB
-from ...protocols.remotecommand import Stdio
-from ..assertions import expect, require
-from ..check import REQUIRED, ROBUST, Family
-from ..probe import INPUT, Probe
-from ..probedcommand import ProbedCommand
+from streamsrv.common.limits import KiB, MiB
+from streamsrv.conform.assertions import expect, require
+from streamsrv.conform.check import REQUIRED, ROBUST, Family
+from streamsrv.conform.probe import INPUT, Probe
+from streamsrv.conform.probedcommand import ProbedCommand
+from streamsrv.protocols.remotecommand import Stdio
 
 check = Family[Probe]("output")
 

@@ -4,11 +4,11 @@ import json
 from typing import Any
 from urllib.parse import urlencode
 
-from ...client.http import Headers
-from ..assertions import Skip, expect, require, show
-from ..check import ONCE, ROBUST, Family
-from ..hints import BUFFERING
-from ..probe import Probe
+from streamsrv.conform.assertions import Skip, expect, require, show
+from streamsrv.conform.check import ONCE, ROBUST, Family
+from streamsrv.conform.hints import BUFFERING
+from streamsrv.conform.probe import Probe
+from streamsrv.wire.remote.http import Headers
 
 check = Family[Probe]("pod", ONCE)
 

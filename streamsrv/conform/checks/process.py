@@ -2,9 +2,9 @@
 
 import re
 
-from ..assertions import Skip, expect
-from ..check import ONCE, ROBUST, Family
-from ..probe import INPUT, OUTPUT, Probe
+from streamsrv.conform.assertions import Skip, expect
+from streamsrv.conform.check import ONCE, ROBUST, Family
+from streamsrv.conform.probe import INPUT, OUTPUT, Probe
 
 check = Family[Probe]("process", ONCE)
 

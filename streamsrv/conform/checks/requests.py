@@ -3,14 +3,14 @@
 import json
 from dataclasses import replace
 
-from ...errors import Unavailable
-from ...protocols.remotecommand import V4, Stdio
-from ...protocols.status import Failed
-from ..assertions import Failure, Skip, expect, require, show
-from ..check import REQUIRED, ROBUST, SPDY, Family
-from ..probe import OUTPUT, Probe, ProbeResponse
-from ..target import Target
-from ..upgrades import request_upgrade
+from streamsrv.common.errors import Unavailable
+from streamsrv.conform.assertions import Failure, Skip, expect, require, show
+from streamsrv.conform.check import REQUIRED, ROBUST, SPDY, Family
+from streamsrv.conform.probe import OUTPUT, Probe, ProbeResponse
+from streamsrv.conform.target import Target
+from streamsrv.conform.upgrades import request_upgrade
+from streamsrv.protocols.remotecommand import V4, Stdio
+from streamsrv.protocols.status import Failed
 
 check = Family[Probe]("request")
 

@@ -1,12 +1,12 @@
 """The frames of `streamsrv:run --resumable`, on which `streamsrv exec --reconnect` is built."""
 
-from ...protocols import resumable
-from ...protocols.remotecommand import Stream
-from ...protocols.status import Failed
-from ..assertions import expect, require, show
-from ..builtin import ProbedJob, ProbedResumable, need_options
-from ..check import ONCE, ROBUST, Family
-from ..probe import Probe
+from streamsrv.conform.assertions import expect, require, show
+from streamsrv.conform.builtin import ProbedJob, ProbedResumable, need_options
+from streamsrv.conform.check import ONCE, ROBUST, Family
+from streamsrv.conform.probe import Probe
+from streamsrv.protocols import resumable
+from streamsrv.protocols.remotecommand import Stream
+from streamsrv.protocols.status import Failed
 
 check = Family[Probe]("resumable", ONCE)
 

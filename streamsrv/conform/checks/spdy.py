@@ -5,15 +5,15 @@ import struct
 
 import trio
 
-from ...limits import MiB
-from ...protocols import spdy
-from ...protocols.remotecommand import Stream
-from ...protocols.status import Failed
-from ..assertions import expect, require, show
-from ..check import CREATION_TIMEOUT, MAY_HANG, REQUIRED, ROBUST, SPDY, Family
-from ..probe import INPUT, Probe
-from ..probedcommand import ProbedCommand
-from ..trace import describe
+from streamsrv.common.limits import MiB
+from streamsrv.conform.assertions import expect, require, show
+from streamsrv.conform.check import CREATION_TIMEOUT, MAY_HANG, REQUIRED, ROBUST, SPDY, Family
+from streamsrv.conform.probe import INPUT, Probe
+from streamsrv.conform.probedcommand import ProbedCommand
+from streamsrv.conform.trace import describe
+from streamsrv.protocols import spdy
+from streamsrv.protocols.remotecommand import Stream
+from streamsrv.protocols.status import Failed
 
 check = Family[Probe]("spdy", SPDY)
 

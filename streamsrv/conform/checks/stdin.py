@@ -3,11 +3,11 @@
 import hashlib
 import random
 
-from ...limits import MiB
-from ...protocols.remotecommand import Stdio
-from ..assertions import require, show
-from ..check import MAY_HANG, REQUIRED, ROBUST, Family
-from ..probe import INPUT, Probe
+from streamsrv.common.limits import MiB
+from streamsrv.conform.assertions import require, show
+from streamsrv.conform.check import MAY_HANG, REQUIRED, ROBUST, Family
+from streamsrv.conform.probe import INPUT, Probe
+from streamsrv.protocols.remotecommand import Stdio
 
 check = Family[Probe]("stdin")
 

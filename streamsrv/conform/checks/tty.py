@@ -2,11 +2,11 @@
 
 import trio
 
-from ...protocols.remotecommand import V2, V3, Stdio, Stream
-from ..assertions import Skip, expect, require, show
-from ..check import REQUIRED, ROBUST, SPDY, Family
-from ..probe import TERMINAL, Probe
-from ..probedcommand import ProbedCommand
+from streamsrv.conform.assertions import Skip, expect, require, show
+from streamsrv.conform.check import REQUIRED, ROBUST, SPDY, Family
+from streamsrv.conform.probe import TERMINAL, Probe
+from streamsrv.conform.probedcommand import ProbedCommand
+from streamsrv.protocols.remotecommand import V2, V3, Stdio, Stream
 
 check = Family[Probe]("tty")
 

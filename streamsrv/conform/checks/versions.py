@@ -3,14 +3,14 @@
 from collections.abc import Iterator
 from functools import partial
 
-from ...client.upgrade import Transport
-from ...protocols import portforward, remotecommand
-from ...protocols.remotecommand import V1, V1_BASE64, V2, V3, V4, V4_BASE64, V5
-from ...protocols.status import Exited, Failed
-from ..assertions import expect, require
-from ..check import REQUIRED, Body, Check, Family
-from ..forwarding import listen, open_channels, open_dialer
-from ..probe import INPUT, Probe
+from streamsrv.conform.assertions import expect, require
+from streamsrv.conform.check import REQUIRED, Body, Check, Family
+from streamsrv.conform.forwarding import listen, open_channels, open_dialer
+from streamsrv.conform.probe import INPUT, Probe
+from streamsrv.protocols import portforward, remotecommand
+from streamsrv.protocols.remotecommand import V1, V1_BASE64, V2, V3, V4, V4_BASE64, V5
+from streamsrv.protocols.status import Exited, Failed
+from streamsrv.wire.remote.upgrade import Transport
 
 _LABELS = {V5: "v5", V4: "v4", V3: "v3", V2: "v2", V1: "v1"}
 _LABELS |= {V4_BASE64: "v4-base64", V1_BASE64: "v1-base64", "": "unnamed"}

@@ -2,15 +2,15 @@
 
 import random
 
-from ...limits import MiB
-from ...protocols import websocket
-from ...protocols.remotecommand import V4, V4_BASE64, V5, Stdio, Stream
-from ..assertions import expect, require, show
-from ..check import REQUIRED, ROBUST, WEBSOCKET, Family
-from ..probe import INPUT, OUTPUT, Probe
-from ..probedcommand import ProbedCommand
-from ..trace import describe
-from ..traced import TracedWebSocket
+from streamsrv.common.limits import MiB
+from streamsrv.conform.assertions import expect, require, show
+from streamsrv.conform.check import REQUIRED, ROBUST, WEBSOCKET, Family
+from streamsrv.conform.probe import INPUT, OUTPUT, Probe
+from streamsrv.conform.probedcommand import ProbedCommand
+from streamsrv.conform.trace import describe
+from streamsrv.conform.traced import TracedWebSocket
+from streamsrv.protocols import websocket
+from streamsrv.protocols.remotecommand import V4, V4_BASE64, V5, Stdio, Stream
 
 check = Family[Probe]("websocket", WEBSOCKET)
 

@@ -1,11 +1,11 @@
 """The server's side of one exec. No command runs: the check writes its output and its status."""
 
-from ...protocols import remotecommand, status
-from ...protocols.remotecommand import Stdio, Stream
-from ...transport.sockets import SocketLink
-from ..assertions import Skip
-from ..traced import TracedConnection, TracedSpdy
-from ..tracedcommand import TracedCommand
+from streamsrv.conform.assertions import Skip
+from streamsrv.conform.traced import TracedConnection, TracedSpdy
+from streamsrv.conform.tracedcommand import TracedCommand
+from streamsrv.protocols import remotecommand, status
+from streamsrv.protocols.remotecommand import Stdio, Stream
+from streamsrv.wire.transport.sockets import SocketLink
 
 
 class ServedCommand(TracedCommand):

@@ -15,16 +15,17 @@ import h11
 import trio
 from wsproto.utilities import generate_accept_token
 
-from ...certs.authority import Authority
-from ...certs.contexts import server_context
-from ...client.upgrade import Transport
-from ...protocols import remotecommand, spdy
-from ...protocols.remotecommand import Stdio
-from ...tasks import STREAM_GONE
-from ...transport.sockets import SocketLink, take_over
-from ..assertions import Skip
-from ..trace import Trace
-from ..traced import TracedSpdy, TracedWebSocket
+from streamsrv.certs.authority import Authority
+from streamsrv.certs.contexts import server_context
+from streamsrv.common.tasks import STREAM_GONE
+from streamsrv.conform.assertions import Skip
+from streamsrv.conform.trace import Trace
+from streamsrv.conform.traced import TracedSpdy, TracedWebSocket
+from streamsrv.protocols import remotecommand, spdy
+from streamsrv.protocols.remotecommand import Stdio
+from streamsrv.wire.remote.upgrade import Transport
+from streamsrv.wire.transport.sockets import SocketLink, take_over
+
 from .served import ServedCommand
 
 _HOST = "127.0.0.1"

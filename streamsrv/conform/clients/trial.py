@@ -10,15 +10,16 @@ from pathlib import Path
 
 import trio
 
-from ...client.upgrade import Transport
-from ...errors import StreamError
-from ...limits import MiB
-from ...protocols.remotecommand import Stream
-from ...tasks import STREAM_GONE, Notifier
-from ..assertions import Failure, Skip, expect, require, show
-from ..attempt import BoundBody, attempt
-from ..check import Body
-from ..trace import Trace
+from streamsrv.common.errors import StreamError
+from streamsrv.common.limits import MiB
+from streamsrv.common.tasks import STREAM_GONE, Notifier
+from streamsrv.conform.assertions import Failure, Skip, expect, require, show
+from streamsrv.conform.attempt import BoundBody, attempt
+from streamsrv.conform.check import Body
+from streamsrv.conform.trace import Trace
+from streamsrv.protocols.remotecommand import Stream
+from streamsrv.wire.remote.upgrade import Transport
+
 from .served import ServedCommand
 from .server import ExecRequest, ScriptedServer, ServerIdentity, status_body
 

@@ -2,8 +2,9 @@
 
 from collections.abc import Sequence
 
-from ...check import Check
-from ..trial import Trial
+from streamsrv.conform.check import Check
+from streamsrv.conform.clients.trial import Trial
+
 from . import endings, framing, requests, streams
 
 _FAMILIES = (

@@ -2,11 +2,11 @@
 
 import json
 
-from ....protocols.remotecommand import V1, V2, V3, Stream
-from ...assertions import Skip, expect
-from ...check import ONCE, REQUIRED, ROBUST, Family
-from ..served import ServedCommand
-from ..trial import Trial
+from streamsrv.conform.assertions import Skip, expect
+from streamsrv.conform.check import ONCE, REQUIRED, ROBUST, Family
+from streamsrv.conform.clients.served import ServedCommand
+from streamsrv.conform.clients.trial import Trial
+from streamsrv.protocols.remotecommand import V1, V2, V3, Stream
 
 status = Family[Trial]("status", ONCE)
 cut = Family[Trial]("cut", ONCE)

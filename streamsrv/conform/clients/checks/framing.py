@@ -2,12 +2,12 @@
 
 import struct
 
-from ....protocols import spdy as spdy_frames
-from ....protocols import websocket as websocket_frames
-from ....protocols.remotecommand import Stream
-from ...assertions import expect, require, show
-from ...check import ONCE, REQUIRED, ROBUST, Family
-from ..trial import Trial
+from streamsrv.conform.assertions import expect, require, show
+from streamsrv.conform.check import ONCE, REQUIRED, ROBUST, Family
+from streamsrv.conform.clients.trial import Trial
+from streamsrv.protocols import spdy as spdy_frames
+from streamsrv.protocols import websocket as websocket_frames
+from streamsrv.protocols.remotecommand import Stream
 
 ping = Family[Trial]("ping", ONCE)
 spdy = Family[Trial]("spdy", ONCE)

@@ -2,12 +2,12 @@
 
 import base64
 
-from ....protocols import spdy
-from ....protocols.remotecommand import V4, V4_BASE64, V5, Stream
-from ...assertions import Skip, expect, require, show
-from ...check import ONCE, REQUIRED, ROBUST, Family
-from ..server import ExecRequest, status_body
-from ..trial import Trial
+from streamsrv.conform.assertions import Skip, expect, require, show
+from streamsrv.conform.check import ONCE, REQUIRED, ROBUST, Family
+from streamsrv.conform.clients.server import ExecRequest, status_body
+from streamsrv.conform.clients.trial import Trial
+from streamsrv.protocols import spdy
+from streamsrv.protocols.remotecommand import V4, V4_BASE64, V5, Stream
 
 request = Family[Trial]("request", ONCE)
 refusal = Family[Trial]("refusal", ONCE)

@@ -5,12 +5,12 @@ from functools import partial
 
 import trio
 
-from ....limits import MiB
-from ....protocols.remotecommand import Stream
-from ....tasks import background
-from ...assertions import expect, require, show
-from ...check import ONCE, REQUIRED, ROBUST, Family
-from ..trial import Trial
+from streamsrv.common.limits import MiB
+from streamsrv.common.tasks import background
+from streamsrv.conform.assertions import expect, require, show
+from streamsrv.conform.check import ONCE, REQUIRED, ROBUST, Family
+from streamsrv.conform.clients.trial import Trial
+from streamsrv.protocols.remotecommand import Stream
 
 output = Family[Trial]("output", ONCE)
 stdin = Family[Trial]("stdin", ONCE)

@@ -1,0 +1,1 @@
+"""Commands that go on after a cut: the client's side of `--reconnect`."""

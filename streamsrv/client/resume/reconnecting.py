@@ -1,0 +1,154 @@
+"""`--reconnect`: connecting again after each cut, for as long as the user allows."""
+
+import secrets
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import asynccontextmanager, suppress
+from typing import TypeVar
+
+import trio
+
+from streamsrv.client.cuts import FIRST_PAUSE, LONGEST_PAUSE, Notice, Patience, is_cut
+from streamsrv.client.jobs import NO_BUILTINS, ContainerJobs, check_job_name, is_unknown_program
+from streamsrv.common.errors import (
+    ConfigError,
+    NotFound,
+    Refused,
+    StreamError,
+    Unavailable,
+    Unsupported,
+)
+from streamsrv.common.options import ExecOptions, as_flags
+from streamsrv.common.process import Process
+from streamsrv.common.tasks import STREAM_GONE, background
+from streamsrv.protocols import resumable
+from streamsrv.protocols.remotecommand import Stdio
+
+from .process import NotGreeted, ResumingProcess
+
+T = TypeVar("T")
+
+_CONNECT_TIMEOUT = 10
+_GOODBYE_TIMEOUT = 3
+_FRAMES = Stdio(stdin=True, stderr=False)
+
+
+def check_reconnect(seconds: float) -> None:
+    if not 0 < seconds <= resumable.MAX_RECONNECT:
+        raise ConfigError("the time to reconnect must be more than 0, and at most 168h")
+
+
+async def despite_cuts(request: Callable[[], Awaitable[T]], seconds: float, notice: Notice) -> T:
+    """Make a request that changes nothing, again and again while the server is out of reach."""
+    patience = Patience(seconds, notice)
+    while True:
+        try:
+            return await request()
+        except StreamError as error:
+            await patience.pause_after(error)
+
+
+@asynccontextmanager
+async def open_resuming(
+    jobs: ContainerJobs,
+    command: Sequence[str],
+    stdio: Stdio,
+    job: str | None,
+    options: ExecOptions,
+    reconnect: float,
+    notice: Notice,
+) -> AsyncIterator[Process]:
+    """Start a command, or join `job`. Leaving the block hangs up a command that is no named job."""
+    check_reconnect(reconnect)
+    name = check_job_name(f"reconnect-{secrets.token_hex(12)}" if job is None else job)
+    flags = {"--temporary": not job, "--stdin": stdio.stdin, "--tty": stdio.tty}
+    argv = ["streamsrv:run", f"--job={name}", "--resumable", *filter(flags.get, flags)]
+    process = ResumingProcess(stdio, reconnect, notice)
+    connector = _Connector(jobs, [*argv, *as_flags(options), "--", *command], reconnect, notice)
+    async with background() as nursery:
+        nursery.start_soon(connector.run, process)
+        try:
+            while not (process.starts or process.result):
+                await process.changed.wait()
+            if not process.starts:
+                await process.wait()
+            yield process
+        finally:
+            process.leave()
+            connector.scope.relative_deadline = _GOODBYE_TIMEOUT
+
+
+class _Connector:
+    """Makes the connections of one `ResumingProcess`. `open_resuming` runs `run` in a task.
+
+    `scope` shields that task, so that a client which is cancelled can still say goodbye.
+    """
+
+    def __init__(
+        self,
+        jobs: ContainerJobs,
+        argv: Sequence[str],
+        reconnect: float,
+        notice: Notice,
+    ) -> None:
+        self.scope = trio.CancelScope(shield=True)
+        self._client, self._pod, self._container = jobs.client, jobs.pod, jobs.container
+        self._argv = argv
+        self._reconnect = reconnect
+        self._notice = notice
+
+    async def run(self, process: ResumingProcess) -> None:
+        deadline, pause, told_at = trio.current_time() + self._reconnect, FIRST_PAUSE, -1
+        with self.scope:
+            while True:
+                starts, began = process.starts, trio.current_time()
+                try:
+                    return await self._connect(process, deadline)
+                except StreamError as error:
+                    if process.result or process.is_leaving:
+                        return None
+                    await self._raise_if_final(error, process)
+                    why = str(error)
+                if process.starts > starts:
+                    deadline = trio.current_time() + self._reconnect
+                    pause = FIRST_PAUSE if process.heard_at - began > pause else pause
+                if told_at != (told_at := process.starts):
+                    self._notice(f"cut off ({why}); reconnecting for up to {self._reconnect:g} s")
+                if trio.current_time() + pause > deadline:
+                    return process.finish(resumable.Result(failure=self._gave_up(why)))
+                await trio.sleep(pause)
+                pause = min(2 * pause, LONGEST_PAUSE)
+
+    async def _connect(self, process: ResumingProcess, deadline: float) -> None:
+        timeout = min(_CONNECT_TIMEOUT, max(1, deadline - trio.current_time()))
+        opening = self._client.command(self._pod, self._container, self._argv, _FRAMES)
+        with trio.move_on_after(timeout) as connecting, suppress(*STREAM_GONE):
+            async with opening as exec_:
+                connecting.deadline = float("inf")
+                return await process.carry(exec_)
+        raise Unavailable("the server did not answer")
+
+    async def _raise_if_final(self, error: StreamError, process: ResumingProcess) -> None:
+        if not process.was_greeted:
+            if isinstance(error, NotGreeted) or is_unknown_program(error):
+                raise Unsupported(NO_BUILTINS) from None
+            if "; see streamsrv:help" in str(error):  # a flag is wrong
+                raise error
+            if _is_final(error) and not process.starts:
+                raise error
+        if isinstance(error, NotFound):  # a kubelet that has just started says so of any pod
+            try:
+                with trio.move_on_after(_CONNECT_TIMEOUT):
+                    await self._client.pod(self._pod)
+            except NotFound:
+                raise NotFound(f"the pod {self._pod} is gone") from None
+            except StreamError:
+                pass
+
+    def _gave_up(self, why: str) -> str:
+        is_temporary = "--temporary" in self._argv[: self._argv.index("--")]
+        fate = "the server hangs the command up" if is_temporary else "the job goes on"
+        return f"could not reconnect within {self._reconnect:g} s ({why}); {fate}"
+
+
+def _is_final(error: StreamError) -> bool:
+    return isinstance(error, Refused | ConfigError | NotFound) and not is_cut(error)

@@ -1,0 +1,204 @@
+"""What both dialects do once they have found the pod: negotiate, admit, upgrade and serve."""
+
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import aclosing
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+
+import trio
+
+from streamsrv.common.errors import Refused, StreamError
+from streamsrv.common.options import ExecOptions
+from streamsrv.common.pods import Container, Pod
+from streamsrv.protocols import portforward, remotecommand, websocket
+from streamsrv.protocols.channels import Framing
+from streamsrv.protocols.errors import ProtocolError
+from streamsrv.protocols.remotecommand import Stdio
+from streamsrv.protocols.status import Exited, Failed
+from streamsrv.server.builtins import verbs
+from streamsrv.server.builtins.serving import attachment_for
+from streamsrv.server.builtins.target import JobTarget
+from streamsrv.server.jobs.calls import Jobs
+from streamsrv.server.request import check_command
+from streamsrv.server.runtime.base import Runtime
+from streamsrv.server.session import command as commands
+from streamsrv.server.session.attachment import Attachment, ClientStreams
+from streamsrv.server.session.job import ContainerJob, Job
+from streamsrv.server.session.logfiles import LogFiles
+from streamsrv.server.session.logs import LogOptions, LogReaders, LogSender
+from streamsrv.server.session.outcomes import Completed
+from streamsrv.server.session.portforward import Forwarder
+from streamsrv.server.session.sessions import Session, Sessions
+from streamsrv.server.settings import Settings
+from streamsrv.wire.transport.spdy import SpdyConnection, TunnelledSpdyConnection
+from streamsrv.wire.transport.websocket import LogConnection, WebSocketConnection
+
+from .exchange import JSON, Exchange, PlainExchange
+from .index import PodIndex
+from .negotiation import as_upgrade, negotiate_spdy, negotiate_websocket
+
+_LOG_FRAMINGS = {"binary.k8s.io": Framing(), "base64.binary.k8s.io": Framing(True), "": Framing()}
+
+
+def check_stdio(*, stdin: bool, stdout: bool, stderr: bool, tty: bool) -> Stdio:
+    stdio = Stdio(stdin, stdout, stderr and not tty, tty)
+    if not (stdio.stdin or stdio.stdout or stdio.stderr):
+        raise Refused(400, "you must specify at least 1 of stdin, stdout, stderr")
+    return stdio
+
+
+def query_ports(exchange: Exchange, parameter: str) -> list[int]:
+    """The ports to forward. Empty for SPDY, bare or tunnelled, where each stream names its own."""
+    offers = exchange.header_list("sec-websocket-protocol")
+    if exchange.upgrade in (None, "spdy") or portforward.TUNNEL in offers:
+        return []
+    try:
+        return portforward.parse_ports(parameter, exchange.query.get(parameter, []))
+    except ProtocolError as error:
+        raise Refused(400, str(error)) from None
+
+
+@dataclass(frozen=True)
+class Streaming:
+    """Serves an exchange as a session. A worker owns it, and `jobs` is that worker's nursery.
+
+    Each public method raises a `StreamError` to refuse the exchange, or else returns when the
+    session has ended and its connection is closed.
+    """
+
+    settings: Settings
+    runtime: Runtime
+    index: PodIndex
+    sessions: Sessions
+    jobs: trio.Nursery
+    named_jobs: Jobs
+
+    @cached_property
+    def _log_readers(self) -> LogReaders:
+        return LogReaders(self.jobs)
+
+    async def exec_or_attach(self, exchange: Exchange, pod: Pod, container: Container) -> None:
+        verb = self._check_command(exchange) if exchange.request.verb == "exec" else None
+        exchange = as_upgrade(exchange)
+        if exchange.upgrade == "spdy":
+            name = negotiate_spdy(exchange, remotecommand.SPDY_VERSIONS, remotecommand.V1)
+            version = remotecommand.SPDY_VERSIONS[name or remotecommand.V1]
+        else:
+            name = negotiate_websocket(exchange, remotecommand.WEBSOCKET_VERSIONS)
+            version = remotecommand.WEBSOCKET_VERSIONS[name]
+        async with self.sessions.open(exchange.request) as session:
+            link = await exchange.switch(name)
+            start_job = partial(self._start_job, session, pod, container, verb)
+            if exchange.upgrade == "spdy":
+                timeout = self.settings.stream_creation_timeout
+                await commands.serve_spdy(session, link, version, start_job, timeout)
+            else:
+                await commands.serve_websocket(session, link, version, start_job)
+
+    def _check_command(self, exchange: Exchange) -> verbs.Verb | None:
+        """Returns the built-in command that it is, if any."""
+        check_command(command := exchange.request.command)
+        if verb := None if self.settings.no_builtins else verbs.parse(command):
+            exchange.describe(job=verb.job)
+        return verb
+
+    def _start_job(
+        self,
+        session: Session,
+        pod: Pod,
+        container: Container,
+        verb: verbs.Verb | None,
+        streams: ClientStreams,
+    ) -> None:
+        request, options = session.request, ExecOptions()
+        if isinstance(verb, verbs.RunVerb) and not verb.job:  # that is a plain exec
+            request, options, verb = replace(request, command=verb.command), verb.options, None
+        if verb:
+            target = JobTarget(self.named_jobs, session, pod, container, self.settings)
+            serve = attachment_for(verb, target, streams, self.jobs)
+        else:
+            kind = ContainerJob if request.verb == "attach" else Job
+            job = kind(request, self.runtime, pod, container, self.settings, self.jobs, options)
+            serve = Attachment(session, streams, job, self.settings).run
+        self.jobs.start_soon(self.sessions.finish_before_shutdown, serve)
+
+    async def run(self, exchange: Exchange, pod: Pod, container: Container) -> None:
+        verb, argv = self._check_command(exchange), exchange.request.command
+        async with self.sessions.open(exchange.request) as session:
+            start_job = partial(self._start_job, session, pod, container, verb)
+            match await commands.run_to_end(session, start_job):
+                case Exited(0), output:
+                    await exchange.respond(200, output, JSON)
+                case Exited(code), output:
+                    why = f"command '{' '.join(argv)}' exited with {code}: "
+                    await exchange.respond(500, why.encode(errors="replace") + output)
+                case Failed(why), _:
+                    await exchange.respond(500, why.encode(errors="replace"))
+
+    async def port_forward(self, exchange: Exchange, pod: Pod, ports: Sequence[int]) -> None:
+        exchange = as_upgrade(exchange)
+        if exchange.upgrade == "spdy":
+            name = negotiate_spdy(exchange, [portforward.SPDY_VERSION], portforward.SPDY_VERSION)
+        else:
+            channel_versions = portforward.CHANNEL_VERSIONS if ports else {}
+            name = negotiate_websocket(exchange, [portforward.TUNNEL, *channel_versions])
+        exchange.describe(ports=ports)
+        async with self.sessions.open(exchange.request) as session:
+            link = await exchange.switch(name)
+            forwarder = Forwarder(session, self.runtime, pod, self.settings)
+            if exchange.upgrade == "spdy" or name == portforward.TUNNEL:
+                kind = TunnelledSpdyConnection if name == portforward.TUNNEL else SpdyConnection
+                await forwarder.serve_spdy(kind(link, client=False))
+            else:
+                framing = portforward.CHANNEL_VERSIONS[name]
+                connection = WebSocketConnection(link, framing, client=False)
+                await forwarder.serve_channels(connection, ports)
+
+    async def logs(
+        self, exchange: Exchange, pod: Pod, container: Container, options: LogOptions
+    ) -> None:
+        def is_running() -> bool:
+            now = self.index.get(pod.namespace, pod.name)
+            run = now.container(container.name) if now and now.uid == pod.uid else None
+            if not run or run.state != "running" or options.previous:
+                return False
+            return (run.id, run.restart_count) == (container.id, container.restart_count)
+
+        async def send_log(session: Session, send: Callable[[bytes], Awaitable[None]]) -> None:
+            await LogSender(session, self._log_readers, files, options, is_running, send).run()
+
+        async with aclosing(await self._open_log(pod, container, options)) as files:
+            if isinstance(exchange, PlainExchange):
+                async with self.sessions.open(exchange.request) as session:
+                    await exchange.start_body("text/plain")
+                    await send_log(session, exchange.send)
+                    if isinstance(session.outcome, Completed):
+                        with trio.move_on_after(session.close_timeout):
+                            await exchange.end_body()
+                return
+            exchange = as_upgrade(exchange)
+            if exchange.upgrade == "spdy":
+                raise Refused(400, "logs are served over plain HTTP or WebSocket, not SPDY")
+            name = negotiate_websocket(exchange, _LOG_FRAMINGS)
+            async with self.sessions.open(exchange.request) as session:
+                link = await exchange.switch(name)
+                connection = LogConnection(link, _LOG_FRAMINGS[name], client=False)
+                session.end_with(connection)
+                async with connection.running():
+                    (channel := connection.open_channel(0)).write(b"")
+                    await send_log(session, channel.send_all)
+                    if isinstance(session.outcome, Failed):
+                        why = session.outcome.message
+                        connection.close_frame = websocket.Close(websocket.INTERNAL_ERROR, why)
+                    await session.close(connection)
+
+    async def _open_log(self, pod: Pod, container: Container, options: LogOptions) -> LogFiles:
+        where = f'container "{container.name}" in pod "{pod.name}"'
+        if not (path := await self.runtime.log_file(pod, container, options.previous)):
+            if options.previous:
+                raise Refused(400, f"previous terminated {where} not found")
+            raise Refused(400, f"{where} is waiting to start: {container.reason}")
+        try:
+            return await LogFiles.open(path, options.follow)
+        except OSError as error:
+            raise StreamError(f"cannot open the log {path}: {error.strerror}") from None

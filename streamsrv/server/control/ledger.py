@@ -1,0 +1,107 @@
+"""The supervisor's ledger across the control socket: a worker's end, and the supervisor's."""
+
+from contextlib import closing, suppress
+from dataclasses import replace
+from pathlib import Path
+
+from streamsrv.common.errors import StreamError
+from streamsrv.server.observe.audit import AuditLine, AuditLog, ending_line
+from streamsrv.server.observe.ledger import JOB_VERB, Ending, Ledger, Usage
+from streamsrv.server.observe.refusals import cut
+from streamsrv.server.request import Request
+
+from . import messages
+from .socket import ControlSocket
+
+
+class RemoteLedger(Ledger):
+    """A worker's way to the ledger. The worker process owns it.
+
+    If the supervisor is killed, the ends of the open sessions can no longer be reported. They are
+    kept instead, and the worker calls `audit_unreported` just before it exits.
+    """
+
+    def __init__(self, control: ControlSocket, audit_log: Path | None) -> None:
+        self._control = control
+        self._audit_log = audit_log
+        self._audited: dict[str, Request] = {}
+        self._unreported: list[AuditLine] = []
+
+    async def admit(self, request: Request) -> None:
+        if self._audit_log:
+            await self._control.call(messages.Admit(request))
+            self._audited[request.id] = request
+            return
+        message = messages.Admit(replace(request, command=()))  # which may be long
+        if request.verb == JOB_VERB:  # only the audit log could refuse a job
+            self._control.notify(message)
+        else:
+            await self._control.call(message)
+
+    def record_start(self, session_id: str, seconds: float, toolbox: bool) -> None:
+        self._control.notify(messages.RecordStart(session_id, seconds, toolbox))
+
+    def count_bytes(self, session_id: str, bytes_in: int, bytes_out: int) -> None:
+        self._control.notify(messages.CountBytes(session_id, bytes_in, bytes_out))
+
+    def record_end(self, session_id: str, ending: Ending) -> None:
+        self._control.notify(messages.RecordEnd(session_id, ending))
+        if (request := self._audited.pop(session_id, None)) and self._control.closed.is_set():
+            self._unreported.append(ending_line(request, ending))
+
+    def release(self, session_id: str) -> None:
+        self._control.notify(messages.Release(session_id))
+
+    def count_refusal(self, reason: str) -> None:
+        self._control.notify(messages.CountRefusal(reason))
+
+    def record_refusal(self, request: Request, reason: str, message: str) -> None:
+        if self._audit_log:
+            self._control.notify(messages.RecordRefusal(cut(request), reason, message))
+        else:
+            self.count_refusal(reason)
+
+    async def flush(self) -> None:
+        if self._audit_log:
+            with suppress(StreamError):
+                await self._control.call(messages.Flush(), timeout=2)
+
+    async def render_metrics(self, usage: Usage) -> bytes:
+        text: bytes = await self._control.call(messages.RenderMetrics(usage), bytes)
+        return text
+
+    def audit_unreported(self) -> None:
+        """This blocks, so call it when nothing else is left to do."""
+        if self._audit_log and self._unreported:
+            with suppress(OSError), closing(AuditLog(self._audit_log)) as log:
+                for line in self._unreported:
+                    log.append(line)
+
+
+class LedgerHost:
+    """Applies one worker's messages to the ledger, and knows which sessions that worker has."""
+
+    def __init__(self, ledger: Ledger) -> None:
+        self.session_ids: set[str] = set()
+        self._ledger = ledger
+
+    async def handle(self, message: messages.Message) -> None:
+        match message:
+            case messages.Admit(request):
+                self.session_ids.add(request.id)
+                await self._ledger.admit(request)
+            case messages.RecordStart(session_id, seconds, toolbox):
+                self._ledger.record_start(session_id, seconds, toolbox)
+            case messages.CountBytes(session_id, bytes_in, bytes_out):
+                self._ledger.count_bytes(session_id, bytes_in, bytes_out)
+            case messages.RecordEnd(session_id, ending):
+                self._ledger.record_end(session_id, ending)
+            case messages.Release(session_id):
+                self.session_ids.discard(session_id)
+                self._ledger.release(session_id)
+            case messages.CountRefusal(reason):
+                self._ledger.count_refusal(reason)
+            case messages.RecordRefusal(request, reason, text):
+                self._ledger.record_refusal(request, reason, text)
+            case messages.Flush():
+                await self._ledger.flush()

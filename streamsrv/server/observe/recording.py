@@ -1,0 +1,177 @@
+"""Terminal sessions as asciicast v2 files."""
+
+import codecs
+import json
+import os
+import shlex
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from io import FileIO
+from pathlib import Path
+
+import trio
+
+from streamsrv.common import limits
+from streamsrv.common.errors import StreamError
+from streamsrv.common.options import redacted
+from streamsrv.protocols.remotecommand import TerminalSize
+from streamsrv.server.request import Request
+
+_DEFAULT_SIZE = TerminalSize(80, 24)
+_PAGE = 4096
+_MIN_EVENT_SIZE = 64  # enough for any resize, or any one character
+_PIECE = 16 * limits.KiB  # the most that is encoded in one turn of the event loop
+_CANCELLED_CLOSE_TIMEOUT = 1
+_Utf8Decoder = codecs.getincrementaldecoder("utf-8")
+# Recordings have threads of their own, so that a slow disk holds up no other use of threads.
+_threads = trio.lowlevel.RunVar[trio.CapacityLimiter]("recording threads")
+
+
+class _CastFile:
+    """A recording's file. Its methods block and raise `OSError`, and are called in threads.
+
+    A thread that was given up on may still be at work, so the methods exclude each other.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._file: FileIO | None = None
+        self._closed = False
+        self._lock = threading.Lock()
+
+    def append(self, lines: bytes, offset: int) -> None:
+        """Add all of `lines` or nothing. At offset 0, this creates the file."""
+        with self._lock:
+            if self._closed:
+                return
+            if not self._file:
+                self._file = FileIO(self._path, "x", opener=partial(os.open, mode=0o600))
+            written = 0
+            try:
+                while written < len(lines):
+                    written += os.pwrite(self._file.fileno(), lines[written:], offset + written)
+            except OSError:
+                with suppress(OSError):
+                    self._file.truncate(offset) if offset else self._path.unlink()
+                raise
+
+    def close(self) -> None:
+        with self._lock, suppress(OSError):
+            self._closed = True
+            if self._file:
+                self._file.close()
+
+
+class Recording:
+    """The recording of one terminal session. Its attachment owns it, from `start` to `aclose`.
+
+    Each method returns once its event is in the file. So whatever is passed on afterwards has been
+    recorded, and a slow disk slows this session and nothing else. Several tasks may call at once.
+    After a failed write they raise `StreamError`, since a session that must be recorded may not go
+    on without it.
+
+    Writes are unbuffered, and no line crosses a page boundary. A crash cuts a write at such a
+    boundary, so the file keeps whole lines and still plays.
+    """
+
+    def __init__(self, folder: Path, request: Request, *, with_input: bool) -> None:
+        self._request = request
+        self._file = _CastFile(folder / f"{request.id}.cast")
+        self._began = time.monotonic()
+        self._length = 0
+        self._failure = ""
+        self._writing = trio.Lock()
+        # A character may be split between two reads.
+        self._decoders = {kind: _Utf8Decoder("replace") for kind in ("oi" if with_input else "o")}
+
+    async def start(self, size: TerminalSize | None) -> None:
+        request = self._request
+        width, height = size if size and all(size) else _DEFAULT_SIZE
+        header = {"version": 2, "width": width, "height": height, "timestamp": int(time.time())}
+        target = f"{request.namespace}/{request.pod}/{request.container}"
+        title = f"{request.user}: {request.verb} {target}"
+        command = shlex.join(redacted(request.command))
+        line = json.dumps({**header, "title": title, "command": command})
+        await self._write(_padded(line, 0))
+
+    async def output(self, data: bytes | bytearray) -> None:
+        await self._record("o", data)
+
+    async def input(self, data: bytes | bytearray) -> None:
+        if "i" in self._decoders:
+            await self._record("i", data)
+
+    async def resize(self, size: TerminalSize) -> None:
+        await self._event("r", f"{size.width}x{size.height}")
+
+    async def flush(self) -> None:
+        """Record the start of any character whose end never came."""
+        for kind, decoder in self._decoders.items():
+            await self._event(kind, decoder.decode(b"", final=True))
+
+    async def aclose(self) -> None:
+        try:
+            with suppress(StreamError):
+                await self.flush()
+            async with self._writing:  # after the events that other tasks are still writing
+                await _in_thread(self._file.close)
+        except trio.Cancelled:
+            with trio.move_on_after(_CANCELLED_CLOSE_TIMEOUT, shield=True):
+                await _in_thread(self._file.close)
+            raise
+
+    async def _record(self, kind: str, data: bytes | bytearray) -> None:
+        for start in range(0, len(data), _PIECE):
+            await self._event(kind, self._decoders[kind].decode(data[start : start + _PIECE]))
+
+    async def _event(self, kind: str, text: str) -> None:
+        if text:
+            async with self._writing:
+                opening = f'[{time.monotonic() - self._began:.6f}, "{kind}", '
+                await self._write(_event_lines(opening, text, self._length))
+
+    async def _write(self, lines: str) -> None:
+        if not self._failure:
+            # This stands if the wait is cancelled, since the file's length is then unknown.
+            self._failure = "a write was interrupted"
+            try:
+                with trio.fail_after(limits.RECORDING_TIMEOUT):
+                    await _in_thread(self._file.append, lines.encode(), self._length)
+                self._failure = ""
+            except OSError as error:
+                self._failure = error.strerror or str(error)
+            except trio.TooSlowError:
+                self._failure = f"the disk did not answer within {limits.RECORDING_TIMEOUT}s"
+        if self._failure:
+            raise StreamError(f"the session cannot be recorded: {self._failure}")
+        self._length += len(lines)
+
+
+async def _in_thread(function: Callable[..., None], *arguments: object) -> None:
+    try:
+        threads = _threads.get()
+    except LookupError:
+        _threads.set(threads := trio.CapacityLimiter(limits.RECORDING_THREADS))
+    await trio.to_thread.run_sync(function, *arguments, abandon_on_cancel=True, limiter=threads)
+
+
+def _event_lines(opening: str, text: str, offset: int) -> str:
+    """`text` as one event at `offset`, or as several where it would cross a page boundary."""
+    lines, start = "", 0
+    while start < len(text):
+        at = offset + len(lines)
+        size = room = _PAGE - at % _PAGE - len(opening) - len("]\n")
+        while len(quoted := json.dumps(piece := text[start : start + size])) > room:
+            size = len(piece) * room // len(quoted)
+        lines += _padded(f"{opening}{quoted}]", at)
+        start += len(piece)
+    return lines
+
+
+def _padded(line: str, offset: int) -> str:
+    """End the line, filling its page with spaces if too little would be left for the next."""
+    left = -(offset + len(line) + 1) % _PAGE
+    return line + " " * (left if left < _MIN_EVENT_SIZE else 0) + "\n"

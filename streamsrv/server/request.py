@@ -1,0 +1,53 @@
+"""What a client asked of the server, whichever dialect and transport brought it."""
+
+import uuid
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from streamsrv.common import limits
+from streamsrv.common.errors import Refused
+from streamsrv.protocols.remotecommand import Stdio
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    """Who asked for what. It holds plain values only, so it can be passed between processes.
+
+    A session's request is complete when the session is admitted, and never changes after that.
+    A refused request has only the fields that were known when it was refused.
+    """
+
+    peer: str = ""  # the client's address
+    id: str = field(default_factory=lambda: str(uuid.uuid4()))
+    user: str = ""
+    groups: Sequence[str] = ()
+    verb: str = ""
+    namespace: str = ""
+    pod: str = ""
+    container: str = ""
+    command: Sequence[str] = ()
+    ports: Sequence[int] = ()
+    transport: str = "http"
+    protocol: str = ""
+    stdio: Stdio = field(default_factory=Stdio)
+    is_from_go: bool = False  # whether the User-Agent is that of kubectl or another Go program
+    is_translated: bool = False  # whether it is that of an API server's WebSocket-to-SPDY proxy
+    job: str = ""  # the name of the job that a built-in command is about
+
+
+@dataclass(frozen=True, slots=True)
+class StreamingCall:
+    """An Exec, Attach or PortForward from the kubelet, whose `request` has no names yet."""
+
+    request: Request
+    target_id: str  # the runtime's id for the container, or for a port-forward the sandbox
+
+
+def check_command(command: Sequence[str]) -> None:
+    """Raises `Refused` for a command that no runtime should be given."""
+    if not command:
+        raise Refused(400, "you must specify at least one command for the container")
+    if sum(len(word.encode(errors="replace")) + 1 for word in command) > limits.COMMAND:
+        raise Refused(413, f"the command is over the limit of {limits.COMMAND} bytes")
+    if any("\0" in word for word in command):
+        raise Refused(400, "a command cannot contain a NUL byte")

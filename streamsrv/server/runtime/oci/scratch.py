@@ -1,0 +1,192 @@
+"""The scratch folder: the files of `runc exec`, and a record of the commands that it started.
+
+The process that started the commands may be killed. `clean_up` then lets another process hang them
+up, knowing nothing but the folder's path. The folder holds:
+
+    start_TICKS_NANOSECONDS/    a start in progress, and when it began on the boot and wall clocks
+    command_PID_TICKS_TICKS     a running command, and two times between which its process began
+
+A process that reuses the pid begins after the second time, so it is never taken for the command.
+"""
+
+import logging
+import os
+import shutil
+import tempfile
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from signal import SIGCONT, SIGKILL
+
+import trio
+
+from streamsrv.server.unix.children import process_stat
+from streamsrv.server.unix.proctree import find_processes, kill_processes
+
+logger = logging.getLogger(__name__)
+
+# Both are in memory: runc syncs its pid file, which on a disk takes longer than the exec. /run is
+# better, since a pod with `hostIPC` shares /dev/shm and could alter what runc is about to read.
+_PARENT = "/run" if os.path.ismount("/run") and os.access("/run", os.W_OK) else "/dev/shm"
+_TICK_NS = 10**9 // os.sysconf("SC_CLK_TCK")
+_FILE_TIME_ERROR = 3  # in ticks; the kernel stamps files with a coarse clock
+_START_WAIT = 5
+_PID_FILE_WAIT = 0.2
+_DESCRIPTOR_WAIT = 5
+_POLL_INTERVAL = 0.02
+
+
+def make_scratch() -> Path:
+    """Create a private folder. Its owner passes it to one runtime, and at last to `clean_up`."""
+    return Path(tempfile.mkdtemp(prefix="streamsrv-", dir=_PARENT))
+
+
+async def clean_up(scratch: Path, signal: int | None) -> None:
+    """Signal each recorded command's process group, let it continue, and remove `scratch`.
+
+    If `signal` is None, a group only continues: `PipeWriter.guard` may have stopped it.
+
+    Call it once the process that used the folder has ended. A start in progress gets a few seconds
+    to finish, and is then killed. The folder may be missing. Errors are logged, not raised.
+    """
+    try:
+        await trio.to_thread.run_sync(_clean_up, scratch, signal, abandon_on_cancel=True)
+    except (OSError, RuntimeError, ValueError) as error:
+        logger.warning("cannot clean up after the commands in %s: %s", scratch, error)
+
+
+class StartFolder:
+    """The files of one `runc exec`. Whoever calls `create` must call `remove`."""
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+        self.log, self.pid_file = f"{path}/log", f"{path}/pid"
+        self.process_file, self.console = f"{path}/process", f"{path}/console"
+        self.pid_flag = f"--pid-file={self.pid_file}"  # by which the runtime's process is found
+        self._began, self._began_ns = map(int, path.rsplit("_", 2)[1:])
+
+    @classmethod
+    def create(cls, scratch: Path) -> "StartFolder":
+        os.mkdir(path := f"{scratch}/start_{_ticks()}_{time.time_ns()}")
+        return cls(path)
+
+    def remove(self) -> None:
+        # Unlike `rmtree`, this needs no free descriptor.
+        for file in self.log, self.pid_file, self.process_file, self.console:
+            with suppress(FileNotFoundError):
+                os.unlink(file)
+        try:
+            os.rmdir(self.path)
+        except OSError:  # a runtime that was killed has left a temporary file
+            shutil.rmtree(self.path, ignore_errors=True)
+
+    def record_command(self) -> tuple[int, str]:
+        """Record the started command, which is our unreaped child. Return its pid and record."""
+        with open(self.pid_file, "rb", buffering=0) as file:
+            pid = int(file.read())
+        record = f"{os.path.dirname(self.path)}/command_{pid}_{self._began}_{_ticks()}"
+        os.rename(self.pid_file, record)
+        return pid, record
+
+    def abort(self) -> None:
+        """Kill every process of this start, so that the command cannot run later. It blocks."""
+        self.forbid()
+        _with_free_descriptor(self._kill)
+
+    def forbid(self) -> None:
+        """Make a runtime fail that has not yet read its files, and so may not yet be visible."""
+        with suppress(FileNotFoundError):
+            os.unlink(self.process_file)
+
+    def is_in_progress(self) -> bool:
+        return bool(find_processes(self.pid_flag, self._began))
+
+    def signal_command(self, signal: int) -> bool:
+        """Signal the command that the pid file names. False if there is no such file yet."""
+        try:
+            pid, written = int(Path(self.pid_file).read_bytes()), os.stat(self.pid_file).st_mtime_ns
+        except (FileNotFoundError, ValueError):
+            return False
+        duration = (written - self._began_ns) // _TICK_NS + _FILE_TIME_ERROR
+        _signal_group(pid, self._began, self._began + duration, signal)
+        return True
+
+    def _kill(self) -> None:
+        # Only crun itself knows the pid of a command that has just begun, so it is killed last.
+        kill_processes(self.pid_flag, self._began, only_forks=True)
+        deadline = time.monotonic() + _PID_FILE_WAIT
+        while self.is_in_progress() and time.monotonic() < deadline:
+            time.sleep(_POLL_INTERVAL)
+        kill_processes(self.pid_flag, self._began)
+        self.signal_command(SIGKILL)
+
+
+def _clean_up(scratch: Path, signal: int | None) -> None:
+    try:
+        status = scratch.lstat()
+    except FileNotFoundError:
+        return
+    # After a reboot, any user could create a folder of this name, and list our victims in it.
+    if status.st_uid != os.geteuid() or status.st_mode & 0o077:
+        raise PermissionError("it is not a private folder of this user")
+    try:
+        names: list[str] = []
+        _with_free_descriptor(lambda: names.extend(os.listdir(scratch)))
+        _signal_commands(names, signal or SIGCONT)
+        if signal is not None:
+            _signal_starts(scratch, names, signal)
+    finally:
+        for _ in range(3):  # a runtime that is still starting may add a file meanwhile
+            shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _signal_commands(names: list[str], signal: int) -> None:
+    for name in names:
+        if name.startswith("command_"):
+            pid, earliest, latest = map(int, name.split("_")[1:])
+            _with_free_descriptor(partial(_signal_group, pid, earliest, latest, signal))
+
+
+def _signal_starts(scratch: Path, names: list[str], signal: int) -> None:
+    starts = [StartFolder(f"{scratch}/{name}") for name in names if name.startswith("start_")]
+    for start in starts:
+        start.forbid()
+    deadline = time.monotonic() + _START_WAIT
+    while starts and time.monotonic() < deadline:  # the runtimes are not our children, so poll
+        for start in starts.copy():
+            with suppress(OSError):  # out of file descriptors
+                in_progress = start.is_in_progress()
+                if start.signal_command(signal) or not in_progress:
+                    starts.remove(start)
+        time.sleep(_POLL_INTERVAL)
+    for start in starts:
+        start.abort()
+
+
+def _signal_group(pid: int, earliest: int, latest: int, signal: int) -> None:
+    """Signal the group of `pid`, if that process began between the two times and has not exited.
+
+    To `killpg`, the groups 0 and 1 mean our own group and every process.
+    """
+    stat = process_stat(pid)
+    if stat and earliest <= stat.start_time <= latest and stat.state != "Z" and stat.group > 1:
+        for number in signal, SIGCONT:  # a stopped process would miss SIGHUP
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(stat.group, number)
+
+
+def _with_free_descriptor(action: Callable[[], None]) -> None:
+    """Repeat `action` for a while if it fails, as it does when no file descriptor is free."""
+    deadline = time.monotonic() + _DESCRIPTOR_WAIT
+    while time.monotonic() < deadline:
+        with suppress(OSError):
+            return action()
+        time.sleep(_POLL_INTERVAL)
+    return action()
+
+
+def _ticks() -> int:
+    """The time since boot, in the unit of a process's start time."""
+    return time.clock_gettime_ns(time.CLOCK_BOOTTIME) // _TICK_NS

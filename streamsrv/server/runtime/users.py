@@ -1,0 +1,72 @@
+"""`--user`: finding a user in a container's /etc/passwd and /etc/group."""
+
+from typing import NamedTuple
+
+from streamsrv.common import limits
+from streamsrv.common.errors import StreamError, describe
+from streamsrv.common.options import ExecOptions, root_refusal
+from streamsrv.server.unix.children import UnixUser
+from streamsrv.server.unix.rootfs import RootFs
+
+_MAX_FILE = 1 * limits.MiB
+_MAX_ID = 2**31 - 1
+_MAX_GROUPS = 1024
+
+
+class Login(NamedTuple):
+    """A user, and their home folder."""
+
+    user: UnixUser
+    home: str
+
+
+def find_user(files: RootFs, options: ExecOptions) -> Login:
+    """Raises `Refused` for a root that is not allowed, and `StreamError`. This blocks.
+
+    A number that /etc/passwd lacks has the group of that number. A given group is the only one.
+    """
+    assert options.user
+    user, _, group = options.user.partition(":")
+    uid, gid, name, home = _number(user), _number(user), None, "/"
+    for row in _rows(files, "/etc/passwd", 6):
+        if (row[0] == user if uid is None else _number(row[2]) == uid) and _number(
+            row[3]
+        ) is not None:
+            uid, gid, name, home = _number(row[2]), _number(row[3]), row[0], row[5] or home
+            break
+    if uid is None or gid is None:
+        raise StreamError(f"--user: the container's /etc/passwd has no user {user}")
+    groups = _rows(files, "/etc/group", 4) if name or _number(group) is None else []
+    if not group:
+        others = [_number(row[2]) for row in groups if name in row[3].split(",")]
+    elif (given := _number(group)) is not None:
+        gid, others = given, []
+    elif found := [n for row in groups if row[0] == group and (n := _number(row[2])) is not None]:
+        gid, others = found[0], []
+    else:
+        raise StreamError(f"--user: the container's /etc/group has no group {group}")
+    gids = list(dict.fromkeys([gid, *(each for each in others if each is not None)]))
+    if not options.allow_root and 0 in (uid, *gids):
+        raise root_refusal(options.user)
+    if len(gids) > _MAX_GROUPS:
+        raise StreamError(f"--user: {user} is in more than {_MAX_GROUPS} groups")
+    return Login(UnixUser(uid, gid, gids), home)
+
+
+def _number(text: str) -> int | None:
+    """To the kernel, a larger one could mean 0, or no change."""
+    is_number = text.isascii() and text.isdecimal() and len(text) <= 10
+    return int(text) if is_number and int(text) <= _MAX_ID else None
+
+
+def _rows(files: RootFs, path: str, width: int) -> list[list[str]]:
+    try:
+        text = files.read(path, _MAX_FILE).decode(errors="replace").replace("\0", "\ufffd")
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+    except OSError as error:
+        raise StreamError(
+            f"--user: cannot read the container's {path}: {describe(error)}"
+        ) from None
+    rows = (line.strip().split(":") for line in text.split("\n") if line.count(":") >= width - 1)
+    return [row for row in rows if not row[0].startswith("#")]

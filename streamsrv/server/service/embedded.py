@@ -1,0 +1,72 @@
+"""`open_server`: a whole server in the caller's process, with one worker and no helpers."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+import trio
+
+from streamsrv.common.tasks import background
+from streamsrv.server.jobs.table import open_job_table
+from streamsrv.server.request import StreamingCall
+from streamsrv.server.runtime.base import Runtime
+from streamsrv.server.settings import Settings
+from streamsrv.wire.transport.budget import Budget
+
+from .lifecycle import Resources, Server, open_resources, serving
+from .state import lock_state
+from .worker import Worker, open_worker
+
+
+@asynccontextmanager
+async def open_server(runtime: Runtime, settings: Settings | None = None) -> AsyncIterator[Server]:
+    """Serve `runtime` until the block ends; then shut down as `streamsrv serve` does on SIGTERM.
+
+    If the block is cancelled or raises, the open sessions fail at once, and are told why.
+    """
+    stop, stopped = trio.Event(), trio.Event()
+
+    async def serve(task_status: trio.TaskStatus[Server]) -> None:
+        with trio.CancelScope() as scope:
+            async with _open_server(runtime, settings or Settings()) as server:
+                scope.shield = True  # only `stop` ends it, so that it always shuts down in order
+                task_status.started(server)
+                await stop.wait()
+        stopped.set()
+
+    async with background() as nursery:
+        server: Server = await nursery.start(serve)
+        try:
+            yield server
+            stop.set()
+            await stopped.wait()
+        finally:
+            server.skip_grace()
+            stop.set()
+
+
+@asynccontextmanager
+async def _open_server(runtime: Runtime, settings: Settings) -> AsyncIterator[Server]:
+    with lock_state(settings.state_dir):
+        # The blocks end in reverse, so the worker's jobs end before the runtime does.
+        async with open_resources(settings) as resources, background() as nursery:
+            await nursery.start(runtime.run)
+            async with open_own_worker(resources, runtime) as worker:
+                worker.accept([listener.dup() for listener in resources.listeners])
+                async with serving(resources, worker, worker.runtime_endpoint) as server:
+                    yield server
+
+
+@asynccontextmanager
+async def open_own_worker(resources: Resources, runtime: Runtime) -> AsyncIterator[Worker]:
+    """A worker that uses `resources` and a job table directly, with no control socket between."""
+
+    async def redeem(segments: list[str]) -> StreamingCall:
+        return resources.tokens.redeem(segments)
+
+    settings, ledger, owner = resources.settings, resources.ledger, resources.trust.owner
+    budget = Budget(settings.buffer_budget)
+    async with open_job_table(settings, runtime, ledger, budget) as table:
+        ledger.metrics.spool_bytes.set_function(lambda: table.spool_bytes)
+        async with open_worker(settings, runtime, ledger, owner, redeem, budget, table) as worker:
+            yield worker
+        await table.fail_all("the server has shut down")

@@ -1,0 +1,136 @@
+"""The worker: the part of a server that serves connections, apart from what must outlive it."""
+
+import socket
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import asynccontextmanager
+from functools import partial
+
+import trio
+
+from streamsrv.certs.contexts import Identity
+from streamsrv.common.errors import Refused, Unavailable, describe
+from streamsrv.common.tasks import background
+from streamsrv.server.api.access import Access, Reviewer
+from streamsrv.server.api.app import App
+from streamsrv.server.api.index import PodIndex
+from streamsrv.server.api.streaming import Streaming
+from streamsrv.server.http.server import HttpServer
+from streamsrv.server.jobs.calls import Jobs
+from streamsrv.server.observe.ledger import Ledger
+from streamsrv.server.relay.tokens import PendingRequest
+from streamsrv.server.request import StreamingCall
+from streamsrv.server.runtime.base import Runtime
+from streamsrv.server.session.sessions import Sessions
+from streamsrv.server.settings import Settings
+from streamsrv.wire.transport.accept import accept_forever
+from streamsrv.wire.transport.budget import Budget
+
+from .tls import TlsContexts
+
+# More than a session needs, so that the kubelet gets no URL whose session would then be refused
+_DESCRIPTORS_FOR_A_URL = 32
+_JOB_POLL_INTERVAL = 1
+
+RedeemToken = Callable[[list[str]], Awaitable[StreamingCall]]
+
+
+class Worker:
+    """TLS, HTTP, sessions and jobs. It may be used inside its `open_worker` block only.
+
+    Call `accept` once. To end it gently, call `retire` or `shut_down` before leaving the block.
+    """
+
+    def __init__(
+        self,
+        streaming: Streaming,
+        access: Access,
+        ledger: Ledger,
+        redeem: RedeemToken,
+        connections: trio.Nursery,
+    ) -> None:
+        self.sessions = streaming.sessions
+        self.runtime_endpoint = ""
+        self.gives_way = False  # to other workers that accept from the same sockets
+        self._jobs = streaming.jobs
+        self._redeem = redeem
+        self._connections = connections
+        self._accepting = trio.CancelScope()
+        self._listeners_closed = trio.Event()
+        app = App(streaming, access, ledger)
+        self.https = HttpServer(app.handle, ledger, TlsContexts(streaming.settings).context)
+        self._servers = [self.https]
+        if streaming.settings.cri_listen:
+            from streamsrv.server.relay.targets import (
+                CallTargets,  # imported late, as it loads protobuf
+            )
+
+            self._targets = CallTargets(streaming.runtime)
+            self.runtime_endpoint = self._targets.endpoint
+            handle = partial(app.handle_streaming_url, self._find_by_token)
+            self._servers.append(HttpServer(handle, ledger, None))
+
+    def accept(self, listeners: Sequence[socket.socket]) -> None:
+        """Takes ownership of the TLS port's socket and, with a relay, the streaming URLs'."""
+
+        async def accept() -> None:
+            with self._accepting:
+                async with trio.open_nursery() as nursery:
+                    for listener, server in zip(listeners, self._servers, strict=True):
+                        arguments = self._connections, server.serve, self.sessions.budget
+                        nursery.start_soon(
+                            accept_forever, listener, *arguments, lambda: self.gives_way
+                        )
+            self._listeners_closed.set()
+
+        self._connections.start_soon(accept)
+
+    async def stop_accepting(self) -> None:
+        self._accepting.cancel()
+        await self._listeners_closed.wait()
+
+    async def check_call(self, call: StreamingCall) -> None:
+        try:
+            self.sessions.check_available(_DESCRIPTORS_FOR_A_URL)
+            await self._targets.find(call)
+        except (Refused, OSError) as error:
+            raise Unavailable(describe(error)) from None
+
+    async def retire(self) -> None:
+        """Leave new connections to another worker. Returns when this one has nothing left."""
+        await self.stop_accepting()
+        async with trio.open_nursery() as nursery:
+            for server in self._servers:
+                nursery.start_soon(server.drain)
+        await self.sessions.wait_until_idle()
+        while self._jobs.child_tasks:  # as with `--on-disconnect keep`; a nursery has no such event
+            await trio.sleep(_JOB_POLL_INTERVAL)
+
+    async def shut_down(self, grace: trio.CancelScope) -> None:
+        self.sessions.stop_admitting()
+        await self.stop_accepting()
+        await self.sessions.shut_down(grace)
+
+    async def _find_by_token(self, segments: list[str]) -> PendingRequest:
+        return await self._targets.find(await self._redeem(segments))
+
+
+@asynccontextmanager
+async def open_worker(
+    settings: Settings,
+    runtime: Runtime,
+    ledger: Ledger,
+    owner: Identity,
+    redeem: RedeemToken,
+    budget: Budget,
+    named_jobs: Jobs,
+    reviewer: Reviewer | None = None,
+) -> AsyncIterator[Worker]:
+    """Leaving the block cuts the connections that are left, and then hangs up their jobs."""
+    async with background() as jobs, background() as connections:
+        index = PodIndex(runtime)
+        sessions = Sessions(ledger, budget, settings.idle_timeout)
+        streaming = Streaming(settings, runtime, index, sessions, jobs, named_jobs)
+        worker = Worker(streaming, Access(settings, owner, reviewer), ledger, redeem, connections)
+        connections.start_soon(index.keep_current)
+        connections.start_soon(sessions.keep_sweeping)
+        yield worker

@@ -1,0 +1,119 @@
+"""What the supervisor lends to its workers, and takes back from one that has ended."""
+
+import signal
+from dataclasses import dataclass
+from pathlib import Path
+
+import trio
+
+from streamsrv.common.errors import Unsupported
+from streamsrv.server.control import messages
+from streamsrv.server.control.ledger import LedgerHost
+from streamsrv.server.control.runtimehost import RuntimeHost
+from streamsrv.server.control.socket import WithDescriptors
+from streamsrv.server.observe.ledger import Usage
+from streamsrv.server.observe.logqueue import LogQueue
+from streamsrv.server.runtime.base import Runtime
+from streamsrv.server.runtime.oci.scratch import clean_up
+
+from .lifecycle import Resources
+from .scratch import ScratchRoot
+from .workerprocess import WorkerProcess
+
+DISCONNECT_SIGNALS = {"hangup": signal.SIGHUP, "kill": signal.SIGKILL, "keep": None}
+
+
+@dataclass
+class _Loan:
+    """All that one worker holds of the server's."""
+
+    ledger: LedgerHost
+    runtime: RuntimeHost | None
+    scratch: Path | None
+    usage: Usage = Usage()  # noqa: RUF009
+    dropped_log_lines: int = 0
+
+
+class WorkerHost:
+    """Answers the workers' messages. The supervisor owns it, and calls `take_back` for each worker.
+
+    It has a `runtime` to lend if the pods are local, and otherwise a `scratch` folder.
+    """
+
+    def __init__(
+        self,
+        resources: Resources,
+        lock: int,
+        options: messages.WorkerOptions,
+        log: LogQueue,
+        runtime: Runtime | None,
+        scratch: ScratchRoot | None,
+    ) -> None:
+        self._resources = resources
+        self._ledger = resources.ledger
+        self._lock = lock
+        self._options = options
+        self._log = log
+        self._runtime = runtime
+        self._scratch = scratch
+        self._loans: dict[WorkerProcess, _Loan] = {}
+        self._own_dropped_log_lines = 0
+
+    async def handle(self, worker: WorkerProcess, message: messages.Message) -> object:
+        if isinstance(message, messages.Hello):
+            return self._greet(worker, message)
+        loan = self._loans[worker]
+        match message:
+            case messages.RuntimeMessage() if loan.runtime:
+                return await loan.runtime.handle(message)
+            case messages.RedeemToken(segments):
+                return self._resources.tokens.redeem(segments)
+            case messages.Heartbeat(usage, dropped):
+                self._ledger.metrics.dropped_log_lines.inc(dropped - loan.dropped_log_lines)
+                loan.usage, loan.dropped_log_lines = usage, dropped
+                return self._total_usage().buffer_bytes - usage.buffer_bytes
+            case messages.RenderMetrics(usage):
+                loan.usage, dropped = usage, self._log.dropped
+                self._ledger.metrics.dropped_log_lines.inc(dropped - self._own_dropped_log_lines)
+                self._own_dropped_log_lines = dropped
+                return await self._ledger.render_metrics(self._total_usage())
+        await loan.ledger.handle(message)
+        return None
+
+    def count_sessions(self, worker: WorkerProcess) -> int:
+        return len(self._loans[worker].ledger.session_ids)
+
+    async def take_back(self, worker: WorkerProcess) -> None:
+        """Fail the sessions that the worker has left open, and hang up their commands."""
+        if not (loan := self._loans.pop(worker, None)):
+            return
+        for session_id in loan.ledger.session_ids:
+            self._ledger.abandon(session_id, f"{worker.title} {worker.failure or 'has exited'}")
+        policy = DISCONNECT_SIGNALS[self._resources.settings.on_disconnect]
+        if worker.role == "holder":  # its jobs will be reported as failed, so they must not go on
+            policy = signal.SIGKILL
+        if loan.runtime:
+            await loan.runtime.close_all(policy)
+        if loan.scratch:
+            await clean_up(loan.scratch, policy)
+
+    def _greet(self, worker: WorkerProcess, hello: messages.Hello) -> WithDescriptors:
+        if messages.VERSION not in hello.versions:
+            raise Unsupported("this release cannot work under the running one; restart the server")
+        resources = self._resources
+        scratch = self._scratch.new_folder() if self._scratch else None
+        runtime = RuntimeHost(self._runtime) if self._runtime else None
+        self._loans[worker] = _Loan(LedgerHost(self._ledger), runtime, scratch)
+        config = messages.WorkerConfig(
+            resources.settings, self._options, resources.trust.owner, scratch
+        )
+        listeners = [each.fileno() for each in resources.listeners if worker.role == "worker"]
+        return WithDescriptors.copying(config, [self._lock, *listeners])
+
+    def _total_usage(self) -> Usage:
+        usages = [loan.usage for loan in self._loans.values()]
+        return Usage(
+            trio.lowlevel.current_statistics().tasks_living + sum(u.tasks for u in usages),
+            sum(usage.buffer_bytes for usage in usages),
+            sum(usage.spool_bytes for usage in usages),
+        )

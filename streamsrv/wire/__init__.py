@@ -1,0 +1,1 @@
+"""The wire: connections that carry streams, and reaching a server. Both sides use it."""

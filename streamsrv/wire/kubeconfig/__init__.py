@@ -1,0 +1,1 @@
+"""Kubeconfigs: which server to call, and with which credentials."""
