@@ -7,6 +7,7 @@ from typing import TypeVar
 import trio
 
 from streamsrv.common.errors import NoExitCode, Refused, StreamError, Unavailable
+from streamsrv.common.pauses import Pauses
 from streamsrv.wire.remote.http import HttpError
 
 T = TypeVar("T")
@@ -28,7 +29,7 @@ class Retries:
         self.are_allowed = count != 0
         self._left = math.inf if count < 0 else count
         self._notice = notice
-        self._pause = FIRST_PAUSE
+        self._while_down = Pauses(first=1, longest=10)
 
     async def run(self, attempt: Callable[[], Awaitable[T]]) -> T:
         """Await `attempt`, and again after each cut."""
@@ -41,9 +42,12 @@ class Retries:
                 self._left -= 1
                 self._notice(f"cut off ({error}); trying again")
                 # A server that is down for a moment must not use up the attempts at once.
-                is_down = isinstance(error, Unavailable | Refused)
-                self._pause = min(2 * self._pause + 0.5, 10) if is_down else FIRST_PAUSE
-            await trio.sleep(self._pause)
+                if isinstance(error, Unavailable | Refused):
+                    pause = self._while_down.take()
+                else:
+                    pause = FIRST_PAUSE
+                    self._while_down.reset()
+            await trio.sleep(pause)
 
 
 class Patience:
@@ -53,11 +57,12 @@ class Patience:
         self._seconds = seconds
         self._notice = notice
         self._cut_at: float | None = None
-        self._pause = FIRST_PAUSE
+        self._pauses = Pauses(FIRST_PAUSE, LONGEST_PAUSE)
 
     def reset(self) -> None:
         """Call it when the server has been reached again."""
-        self._cut_at, self._pause = None, FIRST_PAUSE
+        self._cut_at = None
+        self._pauses.reset()
 
     async def pause_after(self, error: StreamError) -> None:
         """Wait before the next attempt, or raise if there is to be none."""
@@ -68,5 +73,4 @@ class Patience:
             self._notice(f"cut off ({error}); reconnecting for up to {self._seconds:g} s")
         elif trio.current_time() > self._cut_at + self._seconds:
             raise Unavailable(f"could not reconnect within {self._seconds:g} s ({error})")
-        await trio.sleep(self._pause)
-        self._pause = min(2 * self._pause, LONGEST_PAUSE)
+        await trio.sleep(self._pauses.take())

@@ -18,6 +18,7 @@ from streamsrv.common.errors import (
     Unsupported,
 )
 from streamsrv.common.options import ExecOptions, as_flags
+from streamsrv.common.pauses import Pauses
 from streamsrv.common.process import Process
 from streamsrv.common.tasks import STREAM_GONE, background
 from streamsrv.protocols import resumable
@@ -97,26 +98,32 @@ class _Connector:
         self._notice = notice
 
     async def run(self, process: ResumingProcess) -> None:
-        deadline, pause, told_at = trio.current_time() + self._reconnect, FIRST_PAUSE, -1
+        deadline = trio.current_time() + self._reconnect
+        pauses = Pauses(FIRST_PAUSE, LONGEST_PAUSE)
+        has_told_of_cut = False
         with self.scope:
             while True:
                 starts, began = process.starts, trio.current_time()
                 try:
-                    return await self._connect(process, deadline)
+                    await self._connect(process, deadline)
+                    return
                 except StreamError as error:
                     if process.result or process.is_leaving:
-                        return None
+                        return
                     await self._raise_if_final(error, process)
                     why = str(error)
-                if process.starts > starts:
+                if process.starts > starts:  # the attempt reached the command, so this cut is new
                     deadline = trio.current_time() + self._reconnect
-                    pause = FIRST_PAUSE if process.heard_at - began > pause else pause
-                if told_at != (told_at := process.starts):
+                    has_told_of_cut = False
+                    if process.heard_at - began > pauses.upcoming:
+                        pauses.reset()
+                if not has_told_of_cut:
+                    has_told_of_cut = True
                     self._notice(f"cut off ({why}); reconnecting for up to {self._reconnect:g} s")
-                if trio.current_time() + pause > deadline:
-                    return process.finish(resumable.Result(failure=self._gave_up(why)))
-                await trio.sleep(pause)
-                pause = min(2 * pause, LONGEST_PAUSE)
+                if trio.current_time() + pauses.upcoming > deadline:
+                    process.finish(resumable.Result(failure=self._gave_up(why)))
+                    return
+                await trio.sleep(pauses.take())
 
     async def _connect(self, process: ResumingProcess, deadline: float) -> None:
         timeout = min(_CONNECT_TIMEOUT, max(1, deadline - trio.current_time()))
@@ -124,7 +131,8 @@ class _Connector:
         with trio.move_on_after(timeout) as connecting, suppress(*STREAM_GONE):
             async with opening as exec_:
                 connecting.deadline = float("inf")
-                return await process.carry(exec_)
+                await process.carry(exec_)
+                return
         raise Unavailable("the server did not answer")
 
     async def _raise_if_final(self, error: StreamError, process: ResumingProcess) -> None:

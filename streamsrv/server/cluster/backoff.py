@@ -5,6 +5,8 @@ import random
 
 import trio
 
+from streamsrv.common.pauses import Pauses
+
 logger = logging.getLogger(__name__)
 
 _RESET_AFTER = 120
@@ -21,17 +23,15 @@ class Backoff:
         self, task: str, first: float = 0.8, longest: float = 30, jitter: float = 1
     ) -> None:
         self._task = task
-        self._first = self._delay = first
-        self._longest = longest
+        self._pauses = Pauses(first, longest)
         self._jitter = jitter
         self._waited_until = -float("inf")
 
     async def wait(self, why: object) -> None:
         """Log the failure, and sleep until it is time to retry."""
         if trio.current_time() - self._waited_until > _RESET_AFTER:
-            self._delay = self._first
-        pause = self._delay * random.uniform(1, 1 + self._jitter)
-        self._delay = min(2 * self._delay, self._longest)
+            self._pauses.reset()
+        pause = self._pauses.take() * random.uniform(1, 1 + self._jitter)
         logger.warning("cannot %s: %s; trying again in %.0f s", self._task, why, pause)
         await trio.sleep(pause)
         self._waited_until = trio.current_time()

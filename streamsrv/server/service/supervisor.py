@@ -9,6 +9,7 @@ from contextlib import AsyncExitStack, asynccontextmanager, suppress
 import trio
 
 from streamsrv.common.errors import ConfigError, StreamError, Unavailable
+from streamsrv.common.pauses import Pauses
 from streamsrv.common.tasks import Notifier, background
 from streamsrv.server.control import messages
 from streamsrv.server.observe.logqueue import LogQueue
@@ -123,7 +124,7 @@ class Supervisor:
                 await self._wait_until_no_workers()
 
     async def _keep_replacing(self) -> None:
-        pause = _FIRST_RETRY
+        pauses = Pauses(_FIRST_RETRY, _LONGEST_RETRY)
         with self._replacing:
             while True:
                 while len(self._current) == self._count and not self._reload_wanted:
@@ -134,14 +135,13 @@ class Supervisor:
                 try:
                     started = await self._start_workers(self._count - len(self._current))
                     self._set_current(self._current + started)
-                    pause = _FIRST_RETRY
+                    pauses.reset()
                 except StreamError as error:
                     what = "a worker is missing" if self._current else "no worker is serving"
                     logger.error("%s: %s", what, error)
-                    with trio.move_on_after(pause):
+                    with trio.move_on_after(pauses.take()):
                         while not self._reload_wanted:
                             await self._changed.wait()
-                    pause = min(2 * pause, _LONGEST_RETRY)
 
     async def _reload(self) -> None:
         self._reload_wanted = False
