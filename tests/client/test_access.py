@@ -166,6 +166,12 @@ def test_the_local_server_is_the_last_resort(server, tmp_path, monkeypatch):
         assert load_kubeconfig().cluster.source == path
 
 
+def test_a_variable_names_the_state_folder_of_the_local_server(cli, server, tmp_path):
+    del cli.env["KUBECONFIG"]
+    cli.env |= {"HOME": str(tmp_path), "STREAMSRV_STATE_DIR": str(server.state)}
+    assert cli.output("exec", "sleeper", "--", "echo", "in") == "in\n"
+
+
 def test_kubeconfigs_are_merged_and_a_context_can_be_chosen(cli, server, tmp_path):
     context = {"cluster": "streamsrv", "user": "streamsrv-client", "namespace": "shop"}
     (tmp_path / "more").write_text(json.dumps({"contexts": [{"name": "s", "context": context}]}))

@@ -236,6 +236,14 @@ def test_the_embedded_server_example(tmp_path):
             server.kill()
 
 
+async def test_an_embedded_server_says_where_it_is(tmp_path):
+    sandbox = runpy.run_path(EXAMPLES / "embedded_server.py")["Sandbox"]()
+    settings = streamsrv.Settings(listen="127.0.0.1:0", state_dir=tmp_path)
+    async with streamsrv.open_server(sandbox, settings) as server:
+        assert server.url == f"https://127.0.0.1:{server.port}"
+        assert server.kubeconfig == tmp_path / "kubeconfig"
+
+
 async def test_the_embedded_runtime_keeps_the_contract():
     sandbox = runpy.run_path(EXAMPLES / "embedded_server.py")["Sandbox"]()
     await streamsrv.testing.check_runtime(sandbox, "sandbox", skip=["terminal"])

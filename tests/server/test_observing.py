@@ -9,6 +9,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from streamsrv.cli.serve import command
+from tests.support.tools import ROOT
 
 from .wire import V5, Exec, ask, credentials, exec_path
 
@@ -55,6 +56,13 @@ def test_metrics_count_what_happened_and_hold_no_text_of_a_user(start):
     assert {key: after[key] for key in expected} == expected
     assert after["process_open_fds",] > 0
     assert "evil" not in str(after).lower()
+
+
+def test_the_metrics_are_those_in_the_manual(server):
+    rows = re.findall(r"(?m)^\| `streamsrv_[^|]*", (ROOT / "docs/operations.md").read_text())
+    documented = set(re.findall(r"streamsrv_\w+", "".join(rows)))
+    served = re.findall(r"(?m)^# TYPE (streamsrv_\w+)", server.request("/metrics").body.decode())
+    assert {name for name in served if not name.endswith("_created")} == documented
 
 
 def fail_loudly(server):

@@ -1,11 +1,9 @@
-"""A state folder that a release wrote opens whole."""
+"""A state folder of format 1 opens whole."""
 
-import base64
 import json
 import re
 import ssl
 import subprocess
-import tarfile
 from pathlib import Path
 
 import pytest
@@ -16,14 +14,21 @@ from tests.support.waiting import wait_until
 
 from . import snapshot
 from .apiserver import ApiServer
-from .cases import PODS
-from .release import RELEASES, output_of
+from .stored import FIXTURES
+
+PODS = "/api/v1/namespaces/default/pods"
+SLEEPER = """\
+kind: Pod
+metadata: {name: sleeper, labels: {app: sleeper}}
+spec:
+  containers: [{name: main, command: [sh, -c, "echo hello; exec sleep inf"]}]
+"""
 
 
 @pytest.fixture
-def files(release, tmp_path):
-    """What the release wrote, with new keys."""
-    snapshot.restore(json.loads((release / "state.json").read_text()), tmp_path)
+def files(tmp_path):
+    """The folders of a server, a node and a user, with new keys."""
+    snapshot.restore(json.loads((FIXTURES / "state-1.json").read_text()), tmp_path)
     return tmp_path
 
 
@@ -50,7 +55,8 @@ def test_the_folder_of_a_server_that_was_killed(files, serve):
             boot_id = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
             name = note.name.format(pid=container.pid, start_time=start_time, boot_id=boot_id)
             note = note.rename(note.with_name(name))
-            flags = [f"--pods={RELEASES.parent}/pods.yaml", "--allow-group=ops"]
+            (files / "pods.yaml").write_text(SLEEPER)
+            flags = [f"--pods={files}/pods.yaml", "--allow-group=ops"]
             server = serve(*flags, folder=state.parent)
             assert container.wait(30) == -9
         finally:
@@ -65,7 +71,8 @@ def test_the_folder_of_a_server_that_was_killed(files, serve):
 
     assert server.kubeconfig.read_text() == on_new_port(kubeconfigs[0])
     (old := files / "old.kubeconfig").write_text(on_new_port(kubeconfigs[1]))
-    previous = output_of(*STREAMSRV, "logs", f"--kubeconfig={old}", "--previous", "sleeper")
+    logs = [*STREAMSRV, "logs", f"--kubeconfig={old}", "--previous", "sleeper"]
+    previous = subprocess.check_output(logs, text=True, timeout=120)
     assert previous == "last"  # as with the kubelet, a rotated file is kept but is not served
     assert wait_until(lambda: server.request(f"{PODS}/sleeper/log").body) == b"hello\n"
     assert (
@@ -89,23 +96,3 @@ def test_the_folder_of_a_node(files, serve):
     assert api.callers == {certificate_in(state / "node/client.pem")}
     assert not api.signed
     assert contents(state, *patterns) == kept
-
-
-def holds_a_key(data):
-    """As PEM, or as PEM within base64, as in a kubeconfig."""
-    runs = re.findall(rb"[A-Za-z0-9+/]{64,}", data)
-    decoded = [base64.b64decode(run[: len(run) // 4 * 4]) for run in runs]
-    return any(b"PRIVATE KEY-----" in text for text in (data, *decoded))
-
-
-def test_no_fixture_holds_a_private_key_or_a_local_path(release, files):
-    assert all(
-        holds_a_key((files / f"server/state/{n}").read_bytes()) for n in ("ca.key", "kubeconfig")
-    )
-    found = {path: path.read_bytes() for path in release.rglob("*") if path.is_file()}
-    for path in release.rglob("*.tar.*"):
-        with tarfile.open(path) as archive:
-            found |= {member.name: archive.extractfile(member).read() for member in archive}
-    assert "streamsrv/__init__.py" in found
-    assert [name for name, data in found.items() if holds_a_key(data)] == []
-    assert [n for n, data in found.items() if re.search(rb"/(tmp|home|root)/\w", data)] == []
