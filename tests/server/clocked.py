@@ -84,12 +84,20 @@ class ClockedServer(ServerView):
 
     def __enter__(self):
         threading.Thread(target=self._run, daemon=True).start()
-        self._token.result(60)
-        self.wait_ready()
+        try:
+            self._token.result(60)
+            self.wait_ready()
+        except BaseException:
+            self._token.add_done_callback(self._ask_to_stop)  # also if it starts only later
+            raise
         return self
 
+    def _ask_to_stop(self, token):
+        if not token.exception():
+            token.result().run_sync_soon(self._stop.set)
+
     def __exit__(self, *_):
-        self._token.result().run_sync_soon(self._stop.set)
+        self._ask_to_stop(self._token)
         self._finished.result(60)
 
 

@@ -6,7 +6,7 @@ import os
 import secrets
 import signal
 import socket
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import cached_property
 from pathlib import Path
 
@@ -64,7 +64,8 @@ class Target(ExitStack):
 
     @cached_property
     def server(self):
-        return self._shared.server if self._shared else self._deploy()
+        """A deployment that fails undoes itself, so the next test can try again in its folder."""
+        return self._shared.server if self._shared else self.enter_context(self._deploy())
 
     @property
     def kubeconfig(self):
@@ -151,7 +152,7 @@ class Target(ExitStack):
 
     def _serve(self, *flags):
         flags = [*flags, *COMMON_FLAGS, *self._flags]
-        return self.enter_context(ServerProcess(self._folder / "server", *flags, **self._options))
+        return ServerProcess(self._folder / "server", *flags, **self._options)
 
 
 class Process(Target):
@@ -171,9 +172,12 @@ class Process(Target):
 class Oci(Target):
     """`--runtime oci`, on one container under a bare runc or crun."""
 
+    @contextmanager
     def _deploy(self):
-        root = self.enter_context(bare_containers(self.kind, self._folder))
-        return self._serve("--runtime=oci", f"--runtime-root={root}", f"--oci-binary={self.kind}")
+        with bare_containers(self.kind, self._folder) as root:
+            flags = "--runtime=oci", f"--runtime-root={root}", f"--oci-binary={self.kind}"
+            with self._serve(*flags) as server:
+                yield server
 
     def mortal_pod(self):
         self.configure()
@@ -215,7 +219,7 @@ class UnderKubelet(InLab):
         pid, _, folder = UNDER_KUBELET.partition(":")
         server = ServerView(Path(folder), int(pid))
         server.wait_ready()
-        return server
+        return nullcontext(server)
 
 
 class Node(Target):
@@ -227,14 +231,16 @@ class Node(Target):
 
     @cached_property
     def _node(self):
-        if self._shared:
-            return self._shared._node
-        node = self.enter_context(registered_node(self._folder, *COMMON_FLAGS, *self._flags))
-        node.run_pods(PODS)
-        return node
+        return self._shared._node if self._shared else self.enter_context(self._register())
+
+    @contextmanager
+    def _register(self):
+        with registered_node(self._folder, *COMMON_FLAGS, *self._flags) as node:
+            node.run_pods(PODS)
+            yield node
 
     def _deploy(self):
-        return self._node.server
+        return nullcontext(self._node.server)
 
     def _get(self, pod):
         return api("GET", f"{self._node.pods}/{pod}")

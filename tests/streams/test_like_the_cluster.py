@@ -55,6 +55,13 @@ class Comparison(ExitStack):
 
     def __init__(self, source, folder):
         super().__init__()
+        try:
+            self._set_up(source, folder)
+        except BaseException:
+            self.close()
+            raise
+
+    def _set_up(self, source, folder):
         self.source, self.namespace = source, unique(source)
         api("POST", "/api/v1/namespaces", {"metadata": {"name": self.namespace}})
         self.callback(api, "DELETE", f"/api/v1/namespaces/{self.namespace}")

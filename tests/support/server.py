@@ -13,6 +13,7 @@ from .tools import ROOT, STREAMSRV
 from .waiting import wait_until
 
 PODS = ROOT / "tests/pods.yaml"
+START_TIMEOUT = 60
 
 
 class ServerView:
@@ -118,37 +119,53 @@ def _children(pid):
 
 
 class ServerProcess(ServerView):
-    """`streamsrv serve` on a free port. Leaving its `with` block stops it."""
+    """`streamsrv serve` on a free port. Leaving its `with` block stops it.
+
+    If it does not become ready, the constructor stops it before it raises.
+    """
 
     def __init__(self, folder, *flags, wait=True, program=STREAMSRV, **popen):
         super().__init__(folder)
         folder.mkdir(parents=True, exist_ok=True)
         self.kubeconfig.unlink(missing_ok=True)
         argv = [*program, "serve", "--listen=127.0.0.1:0", f"--state-dir={self.state}"]
-        if program is STREAMSRV:  # the default depends on the machine, and a release may lack it
-            argv.append(f"--workers={os.environ.get('SERVER_WORKERS', 1)}")
+        # The default number of workers depends on the machine.
+        argv.append(f"--workers={os.environ.get('SERVER_WORKERS', 1)}")
         argv += flags
         with self._log.open("wb") as log:
             streams = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
             self.process = subprocess.Popen(list(map(str, argv)), **streams | popen)
         self.pid = self.process.pid
         if wait:
-            self.wait_ready()
+            try:
+                self.wait_ready()
+            except BaseException:
+                self._shut_down()
+                raise
 
     def wait_ready(self):
-        wait_until(lambda: self.kubeconfig.exists() or self.process.poll() is not None, 60)
+        def is_ready_or_gone():
+            return self.kubeconfig.exists() or self.process.poll() is not None
+
+        wait_until(is_ready_or_gone, START_TIMEOUT, f"the server to start; see {self._log}")
         assert self.process.poll() is None, self.log
         super().wait_ready()
+
+    def _shut_down(self):
+        """Returns the exit code. Signals come before a kill, so that the server stops its pods."""
+        self.process.terminate()
+        self.process.send_signal(signal.SIGINT)  # a second signal skips the grace period
+        try:
+            with suppress(subprocess.TimeoutExpired):
+                self.process.wait(30)
+        finally:
+            self.process.kill()
+        return self.process.wait()
 
     def stop(self):
         """Shut down with no grace period, and check the exit code and the log."""
         if self.process.poll() is None:
-            self.process.terminate()
-            self.process.send_signal(signal.SIGINT)  # a second signal skips the grace period
-            try:
-                assert self.process.wait(30) == 0, self.log
-            finally:
-                self.process.kill()
+            assert self._shut_down() == 0, self.log
         assert "Traceback" not in self.log, self.log
 
     def __enter__(self):
