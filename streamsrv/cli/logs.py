@@ -10,12 +10,13 @@ import trio
 from streamsrv.client.logs.reading import LogRequest, open_log
 from streamsrv.client.logs.resuming import read_lines
 from streamsrv.client.logs.selection import SelectionFollower
-from streamsrv.client.podclient import Json, PodClient, containers, default_container
+from streamsrv.client.podclient import PodClient, containers, default_container
 from streamsrv.client.podlist import list_pods
 from streamsrv.client.resume.reconnecting import check_reconnect, despite_cuts
 from streamsrv.client.workloads import Workload
 from streamsrv.common.errors import StreamError
 from streamsrv.common.tasks import first_error
+from streamsrv.wire.remote.kubeapi import Json
 
 from . import console
 from .params import DURATION

@@ -12,11 +12,12 @@ import trio
 
 from streamsrv.client import workloads
 from streamsrv.client.offers import TRANSPORTS, OfferPolicy
-from streamsrv.client.podclient import Json, PodClient, containers
+from streamsrv.client.podclient import PodClient, containers
 from streamsrv.client.workloads import Workload
 from streamsrv.common.errors import ConfigError, StreamError
 from streamsrv.wire.kubeconfig.loading import Overrides, load_kubeconfig
 from streamsrv.wire.remote.http import TIMEOUT
+from streamsrv.wire.remote.kubeapi import Json
 
 from .console import note
 from .params import DURATION, FILE, FOLDER

@@ -1,29 +1,25 @@
 """Requests for the pods of one namespace, sent to an API server or a server with its routes."""
 
 import copy
-import json
 import os
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
-from typing import Any, Self, TypeVar
-from urllib.parse import quote, urlencode
+from typing import Self, TypeVar
+from urllib.parse import quote
 
-from streamsrv.common import limits
-from streamsrv.common.errors import ConfigError, NoExitCode, NotFound, Refused, StreamError
+from streamsrv.common.errors import ConfigError, NoExitCode, NotFound, Refused
 from streamsrv.protocols.remotecommand import Stdio
 from streamsrv.wire.kubeconfig.context import Kubeconfig
 from streamsrv.wire.kubeconfig.credentials import Credentials
 from streamsrv.wire.remote.command import RemoteProcess, open_command
 from streamsrv.wire.remote.http import TIMEOUT, Endpoint, Headers, Response, request
+from streamsrv.wire.remote.kubeapi import Json, Query, read_object, with_query
 from streamsrv.wire.remote.upgrade import Transport
 
 from .offers import Offer, OfferPolicy
 
 T = TypeVar("T")
-Json = dict[str, Any]
-Query = Mapping[str, str | int | Sequence[str] | None]
 
-_MAX_OBJECT = 64 * limits.MiB
 # After one of these from a gateway, the command may or may not have started on its backend.
 _GATEWAY_ERRORS = (502, 504)
 
@@ -51,7 +47,8 @@ class PodClient:
 
     def in_namespace(self, namespace: str) -> Self:
         """A client for another namespace, which shares this one's credentials."""
-        (other := copy.copy(self)).namespace = namespace
+        other = copy.copy(self)
+        other.namespace = namespace
         return other
 
     def object_path(self, kind: str, name: str | None = None, api: str = "api/v1") -> str:
@@ -73,11 +70,7 @@ class PodClient:
     async def get_json(self, path: str, headers: Headers = ()) -> Json:
         async with self.get(path, headers) as response:
             with (await self._credentials.endpoint()).waiting():
-                body = await response.read(_MAX_OBJECT)
-        try:
-            return dict(json.loads(body))
-        except (ValueError, TypeError):
-            raise StreamError("the answer is not JSON; is this a Kubernetes API server?") from None
+                return await read_object(response)
 
     def get(self, path: str, headers: Headers = ()) -> AbstractAsyncContextManager[Response]:
         return self._authenticated(_get, path, headers)
@@ -124,7 +117,8 @@ class PodClient:
                 except (Refused, NotFound) as error:
                     if offer is offers[-1]:
                         raise
-                    if not repeatable and getattr(error, "status", 0) in _GATEWAY_ERRORS:
+                    is_from_gateway = isinstance(error, Refused) and error.status in _GATEWAY_ERRORS
+                    if is_from_gateway and not repeatable:
                         raise NoExitCode(
                             f"a gateway failed, and the command may have started: {error}; "
                             "if it cannot carry WebSocket, use the transport spdy"
@@ -140,7 +134,8 @@ class PodClient:
         Tokens expire, so if cached credentials get a 401, load them again and retry once.
         """
         async with AsyncExitStack() as stack:
-            for is_last_try in (not self._credentials.are_cached, True):
+            may_retry = self._credentials.are_cached
+            while True:
                 try:
                     attempt = start(await self._credentials.endpoint(), *args)
                     started = await stack.enter_async_context(attempt)
@@ -150,19 +145,10 @@ class PodClient:
                         raise NotFound(f"{error} in the namespace {self.namespace}") from None
                     if error.status == 401:
                         self._credentials.forget()
-                    if error.status != 401 or is_last_try:
+                    if error.status != 401 or not may_retry:
                         raise
+                    may_retry = False
             yield started
-
-
-def with_query(path: str, query: Query) -> str:
-    # A false parameter is omitted, because some servers read any value as true.
-    fields = {
-        name: "true" if value is True else value
-        for name, value in query.items()
-        if value is not None and value is not False
-    }
-    return f"{path}?{urlencode(fields, True, errors='surrogateescape')}" if fields else path
 
 
 def containers(pod: Json | None) -> list[Json]:

@@ -7,10 +7,10 @@ from datetime import datetime
 
 from streamsrv.common.errors import StreamError
 from streamsrv.common.pods import Container, Pod, Port
-from streamsrv.wire.remote.http import Headers, HttpError, Response
+from streamsrv.wire.remote.http import Headers
+from streamsrv.wire.remote.kubeapi import Json, WatchEvents, with_query
 
-from .lines import Unread
-from .podclient import Json, PodClient, container_status, containers, with_query
+from .podclient import PodClient, container_status, containers
 
 _PAGE = 500
 
@@ -30,33 +30,13 @@ async def list_pods(
     return whole
 
 
-class PodEvents:
-    """The events of one watch, usable inside the block of `watch_pods`."""
-
-    def __init__(self, response: Response) -> None:
-        self._response = response
-        self._unread = Unread()
-
-    async def next(self) -> tuple[str, Json] | None:
-        """An event's type and pod. None once the watch is over, and a new list is needed."""
-        while (line := self._unread.take_line()) is None:
-            self._unread.add(await self._response.receive_some())
-        if not line:
-            return None
-        try:
-            event = json.loads(line)
-        except ValueError:
-            raise HttpError("a watch event is cut short") from None
-        return None if event["type"] == "ERROR" else (event["type"], event["object"])
-
-
 @asynccontextmanager
-async def watch_pods(client: PodClient, selector: str, listed: Json) -> AsyncIterator[PodEvents]:
+async def watch_pods(client: PodClient, selector: str, listed: Json) -> AsyncIterator[WatchEvents]:
     """Watch for what happens after `listed`, which `list_pods` returned."""
     version = listed["metadata"].get("resourceVersion")
     query = {"labelSelector": selector, "watch": True, "resourceVersion": version}
     async with client.get(with_query(client.object_path("pods"), query)) as response:
-        yield PodEvents(response)
+        yield WatchEvents(response)
 
 
 def as_pod(pod: Json) -> Pod:

@@ -8,8 +8,9 @@ from typing import Self
 import trio
 
 from streamsrv.common.errors import ConfigError, StreamError
+from streamsrv.wire.remote.kubeapi import Json, with_query
 
-from .podclient import Json, PodClient, containers, default_container, with_query
+from .podclient import PodClient, containers, default_container
 
 _POLL_INTERVAL = 0.25
 

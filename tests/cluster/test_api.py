@@ -14,8 +14,8 @@ import trio
 
 from streamsrv import __version__
 from streamsrv.common.errors import ConfigError, Refused, Unavailable
-from streamsrv.server.cluster import api as module
 from streamsrv.server.cluster.api import ApiClient
+from streamsrv.wire.remote import kubeapi
 from streamsrv.wire.remote.http import Endpoint
 
 from .support import closed_port, until
@@ -129,7 +129,7 @@ async def test_an_error_from_the_server_is_a_refusal(server, reply, status, mess
     ],
 )
 async def test_an_unusable_answer_means_unavailable(server, monkeypatch, call, reply):
-    monkeypatch.setattr(module, "_MAX_OBJECT", 1000)
+    monkeypatch.setattr(kubeapi, "MAX_OBJECT", 1000)
     server.reply = reply
     with pytest.raises(Unavailable):
         await call(server.client)
@@ -142,7 +142,7 @@ async def test_a_token_that_http_forbids_is_not_quoted(server):
 
 
 async def test_the_size_limit_of_a_watch_is_for_each_event(server, monkeypatch):
-    monkeypatch.setattr(module, "_MAX_OBJECT", 1000)
+    monkeypatch.setattr(kubeapi, "MAX_OBJECT", 1000)
     server.reply, seen = STREAM + chunks(*[ADDED[:9], ADDED[9:] + ADDED] * 50, b""), []
     await watch(server.client, lambda *event: seen.append(event))
     assert seen == [("ADDED", {"metadata": {"name": "a"}})] * 100

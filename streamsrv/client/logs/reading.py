@@ -9,11 +9,12 @@ from typing import NamedTuple
 
 import trio
 
-from streamsrv.client.podclient import Json, PodClient, Query, container_status
+from streamsrv.client.podclient import PodClient, container_status
 from streamsrv.common.errors import NotFound, StreamError
 from streamsrv.common.tasks import STREAM_GONE
 from streamsrv.protocols import websocket
 from streamsrv.protocols.errors import ProtocolError
+from streamsrv.wire.remote.kubeapi import Json, Query
 from streamsrv.wire.remote.upgrade import upgrade
 from streamsrv.wire.transport.link import Link
 

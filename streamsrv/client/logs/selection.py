@@ -1,16 +1,17 @@
 """Following the logs of the pods that a label selector matches, as they come and restart."""
 
 from collections.abc import Awaitable, Callable
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from dataclasses import dataclass, replace
 
 import trio
 
 from streamsrv.client.cuts import LONGEST_PAUSE, Notice, Patience
-from streamsrv.client.podclient import Json, PodClient
+from streamsrv.client.podclient import PodClient
 from streamsrv.client.podlist import list_pods, watch_pods
-from streamsrv.common.errors import NotFound, StreamError
+from streamsrv.common.errors import NotFound, Refused, StreamError
 from streamsrv.common.tasks import background, first_error
+from streamsrv.wire.remote.kubeapi import Json
 
 from .reading import LogRequest, Run, run_of
 from .resuming import ResumingLog
@@ -71,12 +72,13 @@ class SelectionFollower:
         self._has_listed = True
         async with watch_pods(self.client, self.selector, listed) as events:
             patience.reset()
-            with trio.move_on_after(_WATCH_TIME):
+            # A watch that ends with an error, such as an expired version, needs only a new list.
+            with trio.move_on_after(_WATCH_TIME), suppress(Refused):
                 while event := await events.next():
-                    if event[0] == "DELETED":
-                        self._followed.pop(event[1]["metadata"]["uid"], None)
+                    if event.type == "DELETED":
+                        self._followed.pop(event.object["metadata"]["uid"], None)
                     else:
-                        self._see(event[1])
+                        self._see(event.object)
 
     def _see(self, pod: Json) -> None:
         known = self._followed.setdefault(pod["metadata"]["uid"], {})

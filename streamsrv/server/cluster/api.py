@@ -8,20 +8,25 @@ import json
 import logging
 import socket
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
-from urllib.parse import urlencode
 
 import trio
 
 from streamsrv import __version__
-from streamsrv.common import limits
 from streamsrv.common.errors import Refused, StreamError, Unavailable, describe
 from streamsrv.wire.kubeconfig.context import Section
 from streamsrv.wire.kubeconfig.loading import load_kubeconfig
 from streamsrv.wire.remote.http import Endpoint, HttpError, Response, refusal, send_request
+from streamsrv.wire.remote.kubeapi import (
+    MAX_OBJECT,
+    NotAnObject,
+    WatchEvents,
+    read_object,
+    with_query,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -29,7 +34,6 @@ Json = dict[str, Any]
 
 TIMEOUT = 10
 _CREDENTIALS_LIFETIME = 60  # token files are rotated, and plugins' credentials expire
-_MAX_OBJECT = 64 * limits.MiB
 # TCP keep-alive is how a quiet watch notices that the API server has vanished.
 _KEEPALIVE = {socket.TCP_KEEPIDLE: 30, socket.TCP_KEEPINTVL: 5, socket.TCP_KEEPCNT: 3}
 
@@ -62,7 +66,7 @@ class ApiClient:
         self._read_at = -float("inf")
 
     async def get(self, path: str, query: Mapping[str, str] | None = None) -> Json:
-        return await self._call("GET", f"{path}?{urlencode(query)}" if query else path)
+        return await self._call("GET", with_query(path, query or {}))
 
     async def create(self, path: str, body: Json) -> Json:
         return await self._call("POST", path, body)
@@ -78,23 +82,15 @@ class ApiClient:
     ) -> None:
         """Pass each event's type and object to `handle`, until the server ends the watch."""
         query = {**query, "watch": "true", "timeoutSeconds": str(seconds)}
-        target = f"{path}?{urlencode(query)}"
+        target = with_query(path, query)
         async with self._request("GET", target, None, seconds + TIMEOUT) as response:
-            rest = b""
-            while chunk := await response.receive_some():
-                if len(rest) + len(chunk) > _MAX_OBJECT:
-                    raise HttpError(f"a watch event is longer than {_MAX_OBJECT} bytes")
-                *lines, rest = (rest + chunk).split(b"\n")
-                for line in lines:
-                    match _parse(line):
-                        case {"type": "ERROR", "object": {"code": int(code)} as status}:
-                            raise Refused(code, str(status.get("message")))
-                        case {"type": str(kind), "object": {"metadata": dict()} as changed}:
-                            handle(kind, changed)
+            events = WatchEvents(response)
+            while event := await events.next():
+                handle(event.type, event.object)
 
     async def _call(self, method: str, path: str, body: Json | None = None) -> Json:
         async with self._request(method, path, body, TIMEOUT) as response:
-            return _parse(await response.read(_MAX_OBJECT))
+            return await read_object(response)
 
     @asynccontextmanager
     async def _request(
@@ -114,10 +110,10 @@ class ApiClient:
                     if (status := response.status) == 401:
                         self.reload_credentials()
                     if not 200 <= status < 300:
-                        error_body = await response.read(_MAX_OBJECT)
+                        error_body = await response.read(MAX_OBJECT)
                         raise refusal(status, error_body, f"{status} {response.reason}")
                     yield response
-        except HttpError as error:
+        except (HttpError, NotAnObject) as error:
             raise Unavailable(f"cannot talk to {endpoint.authority}: {describe(error)}") from None
 
     async def _current_endpoint(self) -> Endpoint:
@@ -130,13 +126,6 @@ class ApiClient:
             except StreamError as error:
                 logger.error("keeping the old credentials for the cluster: %s", error)
         return replace(self._endpoint, user_agent=f"streamsrv/{__version__}", proxy=None)
-
-
-def _parse(data: bytes) -> Json:
-    with suppress(ValueError):
-        if isinstance(parsed := json.loads(data), dict):
-            return parsed
-    raise Unavailable("the answer is not from a Kubernetes API server")
 
 
 async def unless(status: int, call: Awaitable[Json]) -> Json | None:
