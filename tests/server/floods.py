@@ -62,7 +62,7 @@ def http2(count):
         "RST_STREAM": opened + frames.RstStreamFrame(1).serialize() * count,
         "HEADERS": b"".join(request(stream, block()) for stream in streams),
         "CONTINUATION": b"".join(map(continued, streams)),
-        "Huffman": request(1, huffman_block(min(count * 25, 500_000))),
+        "Huffman": b"".join(request(stream, huffman_block(2000)) for stream in streams),
     }
 
 

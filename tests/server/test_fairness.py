@@ -5,7 +5,6 @@ from contextlib import ExitStack
 from urllib.parse import parse_qs
 
 import h11
-import hpack
 import pytest
 import trio
 from h2.errors import ErrorCodes
@@ -16,7 +15,6 @@ from hypothesis import strategies as st
 from streamsrv.common import limits
 from streamsrv.server.api.exchange import parse_query
 from streamsrv.server.http import heads
-from streamsrv.server.http.fields import FieldDecoder
 from streamsrv.wire.transport.pacing import PER_TURN, Share
 from tests.support.waiting import wait_until
 
@@ -53,6 +51,46 @@ def test_a_flood_over_http1(clocked, name):
         sock.sendall(HTTP1_FLOODS[name] + head("/version", headers={"Connection": "close"}))
         assert b'"major"' in read_to_end(sock)
     assert_spread_out(turns)
+
+
+def test_the_longest_huffman_blocks_are_decoded_one_in_a_turn(clocked):
+    server, block = clocked(), floods.huffman_block(heads.MAX_HTTP2_HEAD - 200)
+    flood = b"".join(floods.request(stream, block) for stream in range(1, 20, 2))
+    with connect(server, credentials(server, None), "h2") as sock, counting(server) as turns:
+        sock.sendall(floods.PREFACE + flood + PingFrame(0, b"all done").serialize())
+        received = b""
+        while b"all done" not in received:
+            received += (data := sock.recv(65536))
+            assert data
+    # Each decoded byte counts as a call, though it is only appended to a buffer.
+    assert turns.most < heads.MAX_HTTP2_HEAD + CALLS_IN_A_TURN / 5 < turns.total / 5
+
+
+@pytest.mark.parametrize(
+    ("block", "code"),
+    [
+        (floods.huffman_block(500_000), ErrorCodes.ENHANCE_YOUR_CALM),
+        (b"\x82" * 16_000, ErrorCodes.ENHANCE_YOUR_CALM),
+        (b"\x20" * 16_000 + floods.block(), ErrorCodes.PROTOCOL_ERROR),
+        (b"\xff" * 16_000, ErrorCodes.PROTOCOL_ERROR),
+    ],
+    ids=["Huffman", "fields", "table sizes", "integer"],
+)
+def test_a_header_block_that_would_be_slow_to_decode_is_refused(clocked, block, code):
+    server = clocked()
+    with Http2(server, credentials(server, None)) as client, counting(server) as turns:
+        client.flush()
+        client.socket.sendall(floods.request(1, block))
+        client.until(lambda: client.goaway)
+    assert client.goaway.error_code == code
+    assert turns.most < CALLS_IN_A_TURN
+
+
+def test_a_header_block_may_begin_with_two_table_sizes(clocked):
+    with Http2(clocked()) as client:
+        client.h2.encoder.header_table_size = 0
+        client.h2.encoder.header_table_size = 4096
+        assert client.status(client.request("/healthz")) == 200
 
 
 def test_a_repeated_header_is_refused_at_once(clocked):
@@ -112,7 +150,7 @@ def test_an_oversized_http2_frame_is_not_buffered_whole(clocked):
         client.flush()
         client.socket.sendall(b"\xff\xff\xff\0\0\0\0\0\1" + bytes(700_000))
         client.until(lambda: client.goaway)
-    assert client.goaway.additional_data.decode() == heads.TOO_LARGE
+    assert client.goaway.additional_data.decode() == heads.TOO_LARGE_FOR_HTTP2
 
 
 def test_large_heads_count_against_the_budget(clocked, monkeypatch):
@@ -123,13 +161,9 @@ def test_large_heads_count_against_the_budget(clocked, monkeypatch):
             sock.sendall(head(path)[:-2])
         wait_until(lambda: budgets[0].used > 2 * 450_000)
         assert ask(server, "http/1.1", path) == (503, heads.NO_ROOM.encode())
-        with Http2(server) as client:
-            client.request(path)
-            client.until(lambda: client.goaway)
-        assert client.goaway.additional_data.decode() == heads.NO_ROOM
         assert ask(server, "h2", "/healthz") == (200, b"ok")
     wait_until(lambda: budgets[0].used == 0)
-    assert ask(server, "http/1.1", path) == ask(server, "h2", path) == (200, b"ok")
+    assert ask(server, "http/1.1", path) == (200, b"ok")
 
 
 def test_handshakes_take_turns_and_those_that_stall_hold_up_nobody(clocked):
@@ -206,32 +240,8 @@ async def test_a_share_goes_on_when_the_caller_that_counts_its_turns_is_cancelle
             first.cancel_scope.cancel()
 
 
-FIELDS = st.lists(st.tuples(*[st.sampled_from([b"a", b":path"]) | st.binary(max_size=40)] * 2))
-
-
-@given(st.lists(st.tuples(FIELDS, st.booleans(), st.sampled_from([0, 100, 4096])), max_size=4))
-def test_header_blocks_are_decoded_as_they_were_encoded(blocks):
-    encoder, decoder = hpack.Encoder(), FieldDecoder()
-    for fields, huffman, table_size in blocks:
-        encoder.header_table_size, decoded = table_size, []
-        list(decoder.decode(encoder.encode(fields, huffman), decoded))
-        assert decoded == fields
-
-
-@given(st.binary(max_size=12))
-def test_any_header_block_means_what_it_means_to_hpack(block):
-    try:
-        expected = hpack.Decoder().decode(block, raw=True)
-    except hpack.HPACKError:
-        with pytest.raises(hpack.HPACKError):
-            list(FieldDecoder().decode(block, []))
-    else:
-        list(FieldDecoder().decode(block, fields := []))
-        assert fields == expected
-
-
 @given(st.lists(st.sampled_from(["a", "=", "&", "+", "\\", "n", "%26", "%3d", "%5C", "%ff", "é"])))
-def test_a_long_query_means_what_a_short_one_does(parts):
-    query = "".join(parts) + "&" * 3000
+def test_a_query_means_what_it_means_to_the_standard_library(parts):
+    query = "".join(parts)
     expected = parse_qs(query, keep_blank_values=True, errors="surrogateescape")
     assert parse_query(query.encode()) == expected

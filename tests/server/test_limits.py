@@ -74,16 +74,16 @@ def test_the_parts_of_a_request_head(server, path, headers, status, cause):
 
 
 @pytest.mark.parametrize(
-    ("path", "fields", "cause"),
+    ("path", "fields"),
     [
-        (padded(limits.REQUEST_HEAD), [], "head is over the limit of 524288 bytes"),
+        (padded(16_250), []),
         # Repeated headers are sent as one byte each, and still count in full.
-        ("/", [("a", "x" * 2000)] * 33, "headers are over the limit of 65536 bytes"),
-        ("/", [("a", "x")] * 997, "more than 1000 headers"),
+        ("/", [("a", "x" * 2000)] * 8),
+        ("/", [("a", "x")] * 477),
     ],
     ids=range(3),
 )
-def test_request_head_over_http2(server, path, fields, cause):
+def test_request_head_over_http2(server, path, fields):
     start = [(":method", "GET"), (":scheme", "https"), (":authority", "a")]
     with Http2(server) as client:
         client.h2.send_headers(1, [*start, (":path", path[:-100] or path), *fields[1:]], True)
@@ -91,27 +91,39 @@ def test_request_head_over_http2(server, path, fields, cause):
         client.h2.send_headers(3, [*start, (":path", path), *fields], True)
         client.until(lambda: client.goaway)
         assert client.goaway.error_code == ErrorCodes.ENHANCE_YOUR_CALM
-        assert client.goaway.additional_data.decode().endswith(cause)
+        assert client.goaway.additional_data.decode() == (
+            "the request head is over the limit of 16384 bytes for HTTP/2; use HTTP/1.1"
+        )
 
 
-@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("way", ["http/1.1", "spdy", "websocket"])
 def test_query_parameters(server, way):
     assert ask(server, way, exec_path(*["a"] * 30_000, pod="missing"))[0] == 404
     status, body = ask(server, way, exec_path("a") + "&" * 60_000)
     assert status == 413 and b"more than 60000 parameters" in body
-    status, body = ask(server, way, exec_path("a") + "%" * 3000)
+
+
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("count", [1, 3000])
+def test_a_malformed_escape(server, way, count):
+    status, body = ask(server, way, exec_path("a") + "%" * count)
     assert status == 400 and b"two hex digits" in body
 
 
-@pytest.mark.parametrize("way", ["websocket", "spdy", "h2"])
+@pytest.mark.parametrize("way", ["websocket", "spdy"])
 def test_a_command_of_thousands_of_arguments(server, way):
     words = [f"{number}\\x41 é%+&=" + "x" * 12 for number in range(8000)]
-    if way == "h2":
-        argv = [*STREAMSRV, "exec", f"--kubeconfig={server.kubeconfig}", "--transport=h2"]
-        output = subprocess.check_output([*argv, "sleeper", "--", "echo", *words], text=True)
-    else:
-        output = Kubectl(server.kubeconfig, way).output("exec", "sleeper", "--", "echo", *words)
+    output = Kubectl(server.kubeconfig, way).output("exec", "sleeper", "--", "echo", *words)
     assert output == " ".join(words) + "\n"
+
+
+def test_a_long_command_over_http2_runs_or_is_refused_with_advice(server):
+    argv = [*STREAMSRV, "exec", f"--kubeconfig={server.kubeconfig}", "--transport=h2", "sleeper"]
+    output = subprocess.check_output([*argv, "--", "echo", "x" * 15_000], text=True)
+    assert output == "x" * 15_000 + "\n"
+    done = subprocess.run([*argv, "--", "echo", "x" * 17_000], capture_output=True, text=True)
+    assert done.returncode and not done.stdout
+    assert "limit of 16384 bytes for HTTP/2; use the transport websocket or spdy" in done.stderr
 
 
 def test_request_body(server):

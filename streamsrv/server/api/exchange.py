@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Literal
-from urllib.parse import parse_qs, unquote
+from urllib.parse import unquote
 
 from streamsrv.certs.contexts import Identity
 from streamsrv.common.errors import Refused
@@ -20,7 +20,6 @@ Headers = Sequence[tuple[str, str]]
 TEXT = "text/plain; charset=utf-8"
 JSON = "application/json"
 MAX_PARAMETERS = 60_000  # more than the arguments of any command that fits in a request's head
-_SHORT_QUERY = 2048
 _ORIGIN = re.compile(rb"^https?://[^/?]*")  # RFC 9112 section 3.2.2: a target may be a whole URL
 
 
@@ -114,25 +113,29 @@ class UpgradeExchange(Exchange):
 
 
 def parse_query(query: bytes) -> dict[str, list[str]]:
-    """Raises `Refused` for a query that would be slow to parse."""
+    """Like `urllib.parse.parse_qs`, but raises `Refused` for a query that is malformed or too long.
+
+    `parse_qs` loops over the escapes in Python, so a long command would hold up the event loop.
+    Here all the names and values are joined by NUL, and decoded in one call.
+    """
     if query.count(b"&") >= MAX_PARAMETERS:
         raise Refused(413, f"the query has more than {MAX_PARAMETERS} parameters")
-    if len(query) <= _SHORT_QUERY:
-        # A command's arguments may be any bytes, so those that are not UTF-8 must be preserved.
-        text = query.decode(errors="surrogateescape")
-        return parse_qs(text, keep_blank_values=True, errors="surrogateescape")
-    # `parse_qs` loops over the escapes in Python. This decodes all names and values in one call.
     if b"%00" in query or b"\0" in query:
-        raise Refused(400, "a long query cannot contain a NUL byte")
-    fields = filter(None, query.split(b"&"))
-    joined = b"\0".join([word for field in fields for word in field.partition(b"=")[::2]])
-    escaped = joined.replace(b"+", b" ").replace(b"\\", b"\\\\").replace(b"%", b"\\x")
-    try:
-        decoded = escaped.decode("unicode_escape").encode("latin-1")
-    except UnicodeDecodeError:
-        raise Refused(400, "the query has a % that is not followed by two hex digits") from None
-    words = decoded.decode(errors="surrogateescape").split("\0")
+        raise Refused(400, "a command or other parameter cannot contain a NUL byte")
+    fields = [field.partition(b"=") for field in query.split(b"&") if field]
+    joined = b"\0".join([word for name, _, value in fields for word in (name, value)])
+    # A command's arguments may be any bytes, so those that are not UTF-8 must be preserved.
+    words = _unescape(joined).decode(errors="surrogateescape").split("\0")
     parameters: dict[str, list[str]] = {}
     for name, value in zip(words[::2], words[1::2], strict=False):
         parameters.setdefault(name, []).append(value)
     return parameters
+
+
+def _unescape(text: bytes) -> bytes:
+    """Turn each %XX into Python's own escape for that byte, which a codec decodes in C."""
+    escaped = text.replace(b"+", b" ").replace(b"\\", b"\\\\").replace(b"%", b"\\x")
+    try:
+        return escaped.decode("unicode_escape").encode("latin-1")
+    except UnicodeDecodeError:
+        raise Refused(400, "the query has a % that is not followed by two hex digits") from None

@@ -1,7 +1,8 @@
 """Reading the frames of an HTTP/2 client that is not trusted: one at a time, and each at a cost."""
 
+import re
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, cast
 
 import h2.events
 import h2.exceptions
@@ -13,25 +14,24 @@ from hyperframe.frame import Frame, HeadersFrame, SettingsFrame, WindowUpdateFra
 
 from streamsrv.common import limits
 from streamsrv.protocols.errors import LimitExceeded
-from streamsrv.wire.transport.budget import Account
 from streamsrv.wire.transport.http2 import GracefulH2, Header
 from streamsrv.wire.transport.pacing import Pace
 
 from . import costs, heads
-from .fields import FieldDecoder
 
 _KNOWN_SETTINGS = frozenset(SettingCodes)
-_SHORT_TARGET = (b":path", b"/")
+# A block may begin with two new sizes for the table (RFC 7541 section 4.2). hpack takes any number.
+_THREE_TABLE_SIZES = re.compile(rb"(?:[\x20-\x3e]|\x3f[\x80-\xff]*[\x00-\x7f]){3}")
 
 
 class _Decoded(hpack.Decoder):
-    """Stands in for h2's decoder, and gives it the fields that `FieldDecoder` has ready."""
+    """Stands in for h2's decoder, so that a block's decoding and its checks are paced apart."""
 
     fields: list[Header]
 
     def decode(self, data: bytes, raw: bool = False) -> Any:
         fields, self.fields = self.fields, []
-        return [hpack.HeaderTuple(*field) for field in fields]
+        return fields
 
 
 class PacedH2(GracefulH2):
@@ -41,43 +41,38 @@ class PacedH2(GracefulH2):
     `LimitExceeded` or h2's `ProtocolError`, and the caller then closes the connection.
     """
 
-    def __init__(self, pace: Pace, account: Account) -> None:
-        """`account` is charged for a large header block until it has been received."""
+    def __init__(self, pace: Pace) -> None:
         settings = {
             SettingCodes.MAX_CONCURRENT_STREAMS: limits.HTTP2_STREAMS,
-            SettingCodes.MAX_HEADER_LIST_SIZE: limits.REQUEST_HEAD,
+            SettingCodes.MAX_HEADER_LIST_SIZE: heads.MAX_HTTP2_HEAD,
             SettingCodes.ENABLE_CONNECT_PROTOCOL: 1,
         }
         super().__init__(client=False, settings=settings)
         self.decoder = self._decoded = _Decoded()
         self._pace = pace
-        self._account = account
-        self._fields = FieldDecoder()
+        self._hpack = hpack.Decoder(heads.MAX_HTTP2_HEAD)
         self._buffer = FrameBuffer(server=True)
         self._buffer.max_frame_size = self.max_inbound_frame_size
-        self._long_target = b""
         self._unframed = 0  # bytes received in reads that completed no frame or header block
 
     def frames(self, data: bytes) -> Iterator[Frame]:
         # h2 would buffer a frame of 16 MiB before it looked at the size.
-        if self._unframed > limits.REQUEST_HEAD:
-            raise LimitExceeded(heads.TOO_LARGE)
+        if self._unframed > heads.MAX_HTTP2_HEAD + self.max_inbound_frame_size:
+            raise LimitExceeded(heads.TOO_LARGE_FOR_HTTP2)
         self._unframed += len(data)
-        if not heads.charge(self._account, self._unframed):
-            raise LimitExceeded(heads.NO_ROOM)
         self._buffer.add_data(data)
         try:
             for frame in self._buffer:
                 self._unframed = 0
                 yield frame
-                self._account.set(0)
         except HyperframeError as error:
             raise h2.exceptions.ProtocolError(str(error)) from None
 
     async def prepare(self, frame: Frame) -> None:
         """Do the slow part of receiving `frame`, and wait until there is room for the rest."""
         if isinstance(frame, HeadersFrame):
-            return await self._decode(frame)
+            await self._decode(frame.data)
+            return
         cost = costs.FRAME
         if isinstance(frame, SettingsFrame):
             cost += frame.body_len / 6 * costs.FIELD
@@ -88,27 +83,21 @@ class PacedH2(GracefulH2):
         await self._pace(cost)
 
     def receive(self, frame: Frame) -> list[h2.events.Event]:
-        target, self._long_target = self._long_target, b""
-        events = self._receive_frame(frame)
-        if target and events and isinstance(request := events[0], h2.events.RequestReceived):
-            index = request.headers.index(hpack.HeaderTuple(*_SHORT_TARGET))
-            request.headers[index] = hpack.HeaderTuple(b":path", target)
-        return events
+        return self._receive_frame(frame)
 
-    async def _decode(self, frame: HeadersFrame) -> None:
-        fields: list[Header] = []
+    async def _decode(self, block: bytes) -> None:
+        if len(block) > heads.MAX_HTTP2_HEAD:
+            raise LimitExceeded(heads.TOO_LARGE_FOR_HTTP2)
+        if _THREE_TABLE_SIZES.match(block):
+            raise h2.exceptions.ProtocolError("malformed header block")
+        await self._pace(costs.HPACK_BYTE * len(block))
         try:
-            for cost in self._fields.decode(frame.data, fields):
-                await self._pace(cost)
+            fields = cast(list[Header], self._hpack.decode(block, raw=True))
+        except hpack.OversizedHeaderListError:
+            raise LimitExceeded(heads.TOO_LARGE_FOR_HTTP2) from None
         except hpack.HPACKError:  # its message may quote a token
             raise h2.exceptions.ProtocolError("malformed header block") from None
         target = dict(fields).get(b":path", b"")
-        size = sum(len(name) + len(value) for name, value in fields) - len(target)
+        size = sum(len(name) + len(value) for name, value in fields)
         await self._pace(costs.of_request(target, len(fields), size))
-        # h2 checks each byte of a field in Python, so it is shown a short target for a long one.
-        if len(target) > heads.MAX_PATH:
-            if any(byte in target for byte in b"\0\r\n"):
-                raise h2.exceptions.ProtocolError("illegal character in :path")
-            fields[fields.index((b":path", target))] = _SHORT_TARGET
-            self._long_target = target
-        self._decoded.fields, frame.data = fields, b""
+        self._decoded.fields = fields

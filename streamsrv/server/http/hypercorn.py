@@ -26,7 +26,6 @@ from hypercorn.trio.worker_context import WorkerContext
 from streamsrv.common import limits
 from streamsrv.common.tasks import STREAM_GONE, background
 from streamsrv.protocols.errors import LimitExceeded
-from streamsrv.wire.transport.budget import Account
 from streamsrv.wire.transport.http2 import Http2Stream, Http2Streams
 from streamsrv.wire.transport.link import Outbox
 
@@ -78,8 +77,9 @@ class _Http1(H11Protocol):
         await stream.handle(EndBody(STREAM_ID))
 
     async def _send_h11_event(self, event: Any) -> None:
+        # If a request is cancelled while its head is sent, Hypercorn follows that head with a 500.
         if isinstance(event, h11.Response) and self.connection.our_state is not h11.SEND_RESPONSE:
-            self._was_cut = True  # while it sent the head, so Hypercorn follows it with a 500
+            self._was_cut = True
         if self._was_cut:
             return
         if isinstance(event, h11.Response) and self._drain.started:
@@ -154,8 +154,7 @@ class Http2Server(H2Protocol):
     def __init__(self, client: HttpConnection) -> None:
         self._tasks = TaskGroup()
         super().__init__(*_arguments(client, self._tasks, self._on_event))
-        self._head_account = Account(client.link.budget)
-        self.connection = PacedH2(client.pace, self._head_account)
+        self.connection = PacedH2(client.pace)
         self._client = client
         self._outbox = Outbox(client.link)
         self._tunnels = Http2Streams(self.connection, self._outbox)
@@ -177,7 +176,7 @@ class Http2Server(H2Protocol):
                 self.connection.initiate_connection()
                 self._tunnels.widen_windows()
                 self._reading.relative_deadline = limits.REQUEST_TIMEOUT
-                with self._reading, self._head_account:
+                with self._reading:
                     await self._read()
                 orderly = self._is_ending and self._is_idle
                 await self._close(limits.RESPONSE_TIMEOUT if orderly else 1)
@@ -291,13 +290,14 @@ class Http2Server(H2Protocol):
 
     async def stream_send(self, event: StreamEvent) -> None:
         if not isinstance(event, Body | EndBody):
-            return await super().stream_send(event)
-        if response := self._responses.streams.get(event.stream_id):
+            await super().stream_send(event)
+        elif response := self._responses.streams.get(event.stream_id):
             with suppress(*STREAM_GONE):  # the request's handler is about to be cancelled
                 if isinstance(event, Body):
-                    return await response.send_all(event.data)
-                await response.send_eof()
-                self._responses.streams.pop(event.stream_id, None)
+                    await response.send_all(event.data)
+                else:
+                    await response.send_eof()
+                    self._responses.streams.pop(event.stream_id, None)
 
     async def _close_stream(self, stream_id: int) -> None:
         """Also reset the stream if its response is incomplete."""

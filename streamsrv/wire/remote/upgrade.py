@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 import trio
 from wsproto.utilities import generate_accept_token, generate_nonce
 
-from streamsrv.common.errors import StreamError, Unsupported
+from streamsrv.common.errors import Refused, StreamError, Unsupported
 from streamsrv.protocols import spdy
 from streamsrv.wire.transport.connection import Connection
 from streamsrv.wire.transport.link import Link
@@ -95,8 +95,21 @@ async def _websocket_over_h2(
                 await connection.settings_received.wait()
                 if not connection.h2.remote_settings.enable_connect_protocol:
                     raise unsupported
-                stream = connection.request((k.lower().encode(), v.encode()) for k, v in headers)
+                fields = [(name.lower().encode(), value.encode()) for name, value in headers]
+                _check_head_size(fields, connection.h2.remote_settings.max_header_list_size)
+                stream = connection.request(fields)
                 answer = dict(await stream.receive_headers())
                 if answer[b":status"] != b"200":
                     raise refusal(int(answer[b":status"]), await stream.receive_some())
             yield Upgraded(stream, answer.get(b"sec-websocket-protocol", b"").decode("latin-1"))
+
+
+def _check_head_size(fields: list[tuple[bytes, bytes]], limit: int | None) -> None:
+    """Refuse here, since a server may answer a head over its limit by ending the connection."""
+    size = sum(len(name) + len(value) + 32 for name, value in fields)  # RFC 9113 section 6.5.2
+    if limit is not None and size > limit:
+        raise Refused(
+            431,
+            f"the request is over the server's limit of {limit} bytes for HTTP/2; "
+            "use the transport websocket or spdy for a command this long",
+        )
