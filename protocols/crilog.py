@@ -97,7 +97,7 @@ class Renderer:
         self._timestamps = timestamps
         self._reads_times = timestamps or since is not None
         self._only_strips = not self._reads_times and {b"stdout", b"stderr"} <= {*streams}
-        self._skipping = since is not None  # until a block comes near that time
+        self._skipping = since is not None  # skipping ends at a block near that time
         self._unfinished = b""
         self._at_line_start = True
 
@@ -107,7 +107,8 @@ class Renderer:
         if not newline:
             return b""
         if len(block) <= MAX_RECORD:
-            lines = (marked := b"\n" + block).count(b"\n")
+            marked = b"\n" + block
+            lines = marked.count(b"\n")
             if self._skipping:
                 self._skipping = self._is_all_too_old(marked, lines)
                 if self._skipping:

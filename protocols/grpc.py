@@ -62,7 +62,8 @@ def status_headers(code: int, message: str = "") -> list[Header]:
 
 def parse_status(headers: Iterable[Header]) -> tuple[int, str]:
     fields = dict(headers)
-    if not re.fullmatch(rb"\d{1,3}", code := fields.get(b"grpc-status", b"")):
+    code = fields.get(b"grpc-status", b"")
+    if not re.fullmatch(rb"\d{1,3}", code):
         raise ProtocolError("the answer has no gRPC status")
     return int(code), unquote(fields.get(b"grpc-message", b""))
 
@@ -85,7 +86,8 @@ class MessageDecoder:
                 raise ProtocolError("compressed gRPC messages are not supported")
             if size > MAX_MESSAGE:
                 raise LimitExceeded(f"gRPC message over {MAX_MESSAGE} bytes")
-            if len(self._buffer) < (end := _PREFIX.size + size):
+            end = _PREFIX.size + size
+            if len(self._buffer) < end:
                 return
             message = bytes(self._buffer[_PREFIX.size : end])
             del self._buffer[:end]

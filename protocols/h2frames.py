@@ -29,7 +29,7 @@ class Frame(NamedTuple):
     flags: int
     stream_id: int
     raw: bytes
-    block: bytes = b""  # of a HEADERS frame
+    block: bytes = b""  # the header block, if this is a HEADERS frame
 
     @property
     def payload(self) -> bytes:
@@ -52,7 +52,7 @@ class Decoder:
     def __init__(self, *, from_client: bool) -> None:
         self._preface = PREFACE if from_client else b""  # what is still to come of it
         self._buffer = bytearray()
-        self._unfinished: list[Frame] = []  # of a header block
+        self._unfinished: list[Frame] = []  # the frames of a header block so far
         self._unfinished_size = 0
         self._fields = hpack.Decoder(MAX_HEADER_BLOCK)
         self._fields.max_allowed_table_size = MAX_HEADER_BLOCK  # the real peer sets the limit
@@ -68,7 +68,8 @@ class Decoder:
             del buffer[:size]
         while len(buffer) >= _HEAD.size:
             word, flags, stream_id = _HEAD.unpack_from(buffer)
-            if len(buffer) < (end := _HEAD.size + (word >> 8)):
+            end = _HEAD.size + (word >> 8)
+            if len(buffer) < end:
                 return
             frame = Frame(word & 0xFF, flags, stream_id & _ID_MASK, bytes(buffer[:end]))
             del buffer[:end]

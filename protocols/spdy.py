@@ -28,7 +28,7 @@ _ID_MASK = 0x7FFF_FFFF
 _FIN = 0x01
 _SYNC_FLUSH = b"\0\0\xff\xff"  # how a compressed header block ends
 _WINDOW = 32 * 1024  # how far back deflate data can refer
-_BLOCK_BYTES_PER_UNIT = 512  # of work, to inflate and parse a header block
+_BLOCK_BYTES_PER_UNIT = 512  # inflating and parsing this much is one unit of work
 
 
 class FrameType(IntEnum):

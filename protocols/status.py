@@ -75,7 +75,8 @@ def decode(data: bytes, version: Version) -> Exited | Failed:
         if status.get("reason") != "NonZeroExitCode":
             return Failed(str(status.get("message", "the server gave no reason")))
         causes = {cause["reason"]: cause["message"] for cause in status["details"]["causes"]}
-        if not 0 < (code := int(causes["ExitCode"])) < 256:
+        code = int(causes["ExitCode"])
+        if not 0 < code < 256:
             raise ValueError(code)
         return Exited(code)
     except (ValueError, LookupError, TypeError, OverflowError, RecursionError):

@@ -146,7 +146,10 @@ class Codec:
         wsproto.
         """
         head = view[:_LONGEST_HEAD].tobytes()
-        if len(head) < 2 or head[0] != _WHOLE_BINARY or head[1] >> 7 == self._client:
+        if len(head) < 2 or head[0] != _WHOLE_BINARY:
+            return 0
+        is_masked = head[1] >= 0x80
+        if is_masked == self._client:  # a client must mask its frames, and a server must not
             return 0
         length, least, key_at = head[1] & 0x7F, 1, 2
         if length >= 126:

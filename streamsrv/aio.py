@@ -50,7 +50,8 @@ async def _running(thread: LoopThread[Any]) -> AsyncIterator[None]:
 
 @asynccontextmanager
 async def _inside(block: AbstractAsyncContextManager[T]) -> AsyncIterator[tuple[BlockThread[T], T]]:
-    async with _running(thread := BlockThread(block)):
+    thread = BlockThread(block)
+    async with _running(thread):
         yield thread, await _result(thread.entered)
         thread.leave()
         await _result(thread.ended)
@@ -72,8 +73,9 @@ class Output(AsyncReader):
         raise StopAsyncIteration
 
     async def _fetch(self) -> bytes:
-        await asyncio.sleep(0)  # or a fast command would keep other tasks from running
-        await _result(future := self._source.next)
+        await asyncio.sleep(0)  # a fast command must not keep other tasks from running
+        future = self._source.next
+        await _result(future)
         if future is not self._source.next:
             raise RuntimeError("another task is reading this output")
         return self._source.take()
@@ -127,7 +129,8 @@ def _call(
 ) -> Callable[Concatenate["Client", P], Coroutine[Any, Any, T]]:
     @wraps(method)
     async def call(self: "Client", /, *args: P.args, **options: P.kwargs) -> T:
-        async with _running(thread := LoopThread(partial(method, self._trio, *args, **options))):
+        thread = LoopThread(partial(method, self._trio, *args, **options))
+        async with _running(thread):
             return await _result(thread.ended)
 
     return call

@@ -51,7 +51,8 @@ def _running(thread: LoopThread[Any]) -> Iterator[None]:
 
 @contextmanager
 def _inside(block: AbstractAsyncContextManager[T]) -> Iterator[tuple[BlockThread[T], T]]:
-    with _running(thread := BlockThread(block)):
+    thread = BlockThread(block)
+    with _running(thread):
         yield thread, _result(thread.entered)
         thread.leave()
         _result(thread.ended)
@@ -141,7 +142,8 @@ def _call(
 ) -> Callable[Concatenate["Client", P], T]:
     @wraps(method)
     def call(self: "Client", /, *args: P.args, **options: P.kwargs) -> T:
-        with _running(thread := LoopThread(partial(method, self._trio, *args, **options))):
+        thread = LoopThread(partial(method, self._trio, *args, **options))
+        with _running(thread):
             return _result(thread.ended)
 
     return call

@@ -24,7 +24,8 @@ R = TypeVar("R")
 
 
 def _pending() -> Future[Any]:
-    (future := Future[Any]()).set_running_or_notify_cancel()  # so that asyncio cannot cancel it
+    future = Future[Any]()
+    future.set_running_or_notify_cancel()  # so that asyncio cannot cancel it
     return future
 
 
@@ -84,9 +85,9 @@ class BlockThread(LoopThread[None], Generic[T]):
         super().__init__(partial(self._hold, block))
         self._leaving = trio.Event()
         self._lock = threading.Lock()
-        self._unanswered: set[Future[Any]] = {entered := _pending()}
+        self.entered: Future[T] = _pending()
+        self._unanswered: set[Future[Any]] = {self.entered}
         self._nursery: trio.Nursery | None = None
-        self.entered: Future[T] = entered
         self.ended.add_done_callback(self._fail_unanswered)
 
     def leave(self) -> None:
@@ -98,7 +99,8 @@ class BlockThread(LoopThread[None], Generic[T]):
                 self._nursery.start_soon(self._call, answer, partial(function, *args))
 
         with self._lock:
-            self._unanswered.add(answer := _pending())
+            answer = _pending()
+            self._unanswered.add(answer)
         if self.ended.done():
             self._fail_unanswered(self.ended)
         else:

@@ -81,7 +81,8 @@ class Workload:
 
     async def ports(self, client: PodClient, texts: Sequence[str]) -> list[tuple[int, int]]:
         """Resolve each `[LOCAL:]PORT` to the numbers of the local port and the pod's port."""
-        pod = await client.pod(name := await self.pod(client))
+        name = await self.pod(client)
+        pod = await client.pod(name)
         service = await self.spec(client) if self.kind == "services" else None
         mappings = [_mapping(text, pod, service) for text in texts]
         if pod and (phase := pod.get("status", {}).get("phase")) != "Running":

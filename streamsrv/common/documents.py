@@ -112,9 +112,9 @@ class _Builder:
         self._events = events
         self._on_repeat = on_repeat
         self._anchors: dict[str | None, tuple[Any, int, int]] = {}  # a value, its size and height
-        self._size = 0  # of all values so far, with aliases expanded
+        self._size = 0  # the size of all values so far, with aliases expanded
         self._expansion = 0  # the aliases' part of that
-        self._deepest = 0  # within the value that is being built
+        self._deepest = 0  # the greatest depth within the value that is being built
 
     def documents(self) -> Iterator[Any]:
         for event in self._events:
@@ -211,7 +211,8 @@ def _number(text: str) -> int | float | None:
     if found := _INTEGER.fullmatch(digits):
         with suppress(ValueError):  # too long
             integer = int(digits, 8 if found[2] else 0)
-            if -(2**63) <= integer < (2**63 if digits[0] == "+" else 2**64):
+            limit = 2**63 if digits[0] == "+" else 2**64
+            if -(2**63) <= integer < limit:
                 return integer
     if _FLOAT.fullmatch(digits) and math.isfinite(number := float(digits)):
         return int(number) if number.is_integer() and abs(number) < 2**63 else number

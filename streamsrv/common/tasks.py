@@ -30,7 +30,7 @@ async def background() -> AsyncIterator[trio.Nursery]:
     try:
         raise error  # outside the handler, or the group would replace the error's own context
     finally:
-        del error  # or the traceback and its exception would form a reference cycle
+        del error  # this breaks the reference cycle of the exception and its traceback
 
 
 def _is_cancellation(error: BaseException) -> bool:

@@ -1,9 +1,9 @@
 """Blocking work in a thread that ends with that work.
 
 trio's own worker threads linger for ten seconds, and a library call must leave none behind.
+The server has no such need, and uses `trio.to_thread`.
 """
 
-import math
 import socket
 import threading
 from collections.abc import Awaitable, Callable
@@ -15,7 +15,6 @@ from typing import Any, TypeVar
 import trio
 
 T = TypeVar("T")
-_Errand = tuple[Callable[[], Awaitable[Any]], Future[Any]]
 
 _this_thread = threading.local()
 
@@ -23,46 +22,43 @@ _this_thread = threading.local()
 async def in_thread(function: Callable[..., T], *args: object, abandon: bool = False) -> T:
     """Call `function` in a new thread.
 
-    A cancellation reaches it at its next `in_loop`. With `abandon`, it is left to finish instead.
+    A cancellation reaches it at its next `in_loop`. With `abandon`, it is left to finish instead,
+    and must not call `in_loop`.
     """
     token, result = trio.lowlevel.current_trio_token(), Future[T]()
-    send, receive = trio.open_memory_channel[_Errand | None](math.inf)  # it has one at a time
-
-    def deliver(errand: _Errand | None) -> None:
-        try:
-            send.send_nowait(errand)
-        except trio.BrokenResourceError as error:
-            if errand:
-                errand[1].set_exception(error)
+    # The thread sends one `in_loop` call at a time, and closes the channel when it has its result.
+    send, calls = trio.open_memory_channel[tuple[Callable[[], Awaitable[Any]], Future[Any]]](1)
 
     def main() -> None:
-        _this_thread.post = lambda errand: token.run_sync_soon(deliver, errand)
+        _this_thread.post = lambda call: token.run_sync_soon(send.send_nowait, call)
         try:
             result.set_result(function(*args))
         except BaseException as error:
             result.set_exception(error)
         with suppress(trio.RunFinishedError):
-            _this_thread.post(None)
+            token.run_sync_soon(send.close)
 
     await trio.lowlevel.checkpoint_if_cancelled()
-    (thread := threading.Thread(target=main, name="streamsrv helper", daemon=True)).start()
-    with receive:
-        while True:
+    thread = threading.Thread(target=main, name="streamsrv helper", daemon=True)
+    thread.start()
+    while True:
+        try:
             with trio.CancelScope(shield=not abandon):
-                errand = await receive.receive()
-            if not errand:
-                break
-            try:
-                errand[1].set_result(await errand[0]())
-            except BaseException as error:  # `Cancelled` too, which comes back as the result
-                errand[1].set_exception(error)
+                call, answer = await calls.receive()
+        except trio.EndOfChannel:
+            break
+        try:
+            answer.set_result(await call())
+        except BaseException as error:  # `Cancelled` too, which comes back as the thread's result
+            answer.set_exception(error)
     thread.join()
     return result.result()
 
 
 def in_loop(function: Callable[..., Awaitable[T]], *args: object) -> T:
     """From a thread of `in_thread`, have the task that waits for it await `function`."""
-    _this_thread.post((partial(function, *args), answer := Future[T]()))
+    answer = Future[T]()
+    _this_thread.post((partial(function, *args), answer))
     return answer.result()
 
 

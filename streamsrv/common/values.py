@@ -33,8 +33,9 @@ def socket_path(endpoint: str) -> str:
 
 def parse_duration(text: str) -> float:
     """The seconds in a Go-style duration, or in a bare number. Raises `ValueError`."""
+    with_unit = f"{text}s" if text[-1:].isdigit() else text
     try:
-        seconds = float(durationpy.from_str(text + "s" * text[-1:].isdigit()).total_seconds())
+        seconds = float(durationpy.from_str(with_unit).total_seconds())
     except (ValueError, OverflowError):
         raise ValueError(f"{text!r} is not a duration such as 500ms, 30s or 1h30m") from None
     if seconds < 0 or not text:

@@ -156,7 +156,8 @@ class FakeCluster:
             self._early_logs[key] = self._early_logs.get(key, b"") + records
             return
         paths = self._runtime.logs
-        with (path := paths.get(key) or self._folder / f"{len(paths)}.log").open("ab") as file:
+        path = paths.get(key) or self._folder / f"{len(paths)}.log"
+        with path.open("ab") as file:
             file.write(records)
         paths[key] = path
 

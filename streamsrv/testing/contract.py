@@ -71,7 +71,8 @@ class _Subject:
 
     async def output_with(self, options: ExecOptions, script: str) -> bytes:
         async with self.sh(script, Stdio(stderr=False), options) as process:
-            await _gather(process.stdout, output := bytearray())
+            output = bytearray()
+            await _gather(process.stdout, output)
             await process.wait()
         return bytes(output)
 
@@ -107,6 +108,11 @@ async def _read_until(stream: trio.abc.ReceiveStream | None, text: bytes) -> Non
         if not (stream and (data := await stream.receive_some(None))):
             raise AssertionError(f"{seen!r} and no {text!r}")
         seen += data
+
+
+def _expect_mention(name: str, error: StreamError) -> None:
+    if name not in str(error):
+        raise AssertionError(f"the error {str(error)!r}, which does not name {name}")
 
 
 def _expect(seen: object, expected: object) -> None:
@@ -158,8 +164,9 @@ async def _missing_program(subject: _Subject) -> None:
     try:
         result = await subject.run("no-such-program")
     except StreamError as error:
-        return _expect("no-such-program" in str(error) or str(error), True)
-    raise AssertionError(f"the outcome {result!r}")
+        _expect_mention("no-such-program", error)
+    else:
+        raise AssertionError(f"the outcome {result!r}")
 
 
 async def _terminal(subject: _Subject) -> None:
@@ -195,8 +202,9 @@ async def _workdir(subject: _Subject) -> None:
         try:
             output = await subject.output_with(ExecOptions(workdir="/no-such-folder"), "pwd")
         except StreamError as error:
-            return _expect("no-such-folder" in str(error) or str(error), True)
-        raise AssertionError(f"the output {output!r}")
+            _expect_mention("no-such-folder", error)
+        else:
+            raise AssertionError(f"the output {output!r}")
 
 
 async def _env(subject: _Subject) -> None:

@@ -62,7 +62,7 @@ class ScriptedRuntime(Runtime):
         stdio: Stdio,
         options: ExecOptions,
     ) -> AbstractAsyncContextManager[Process]:
-        options = replace(options, allow_root=False)  # as the client gave them
+        options = replace(options, allow_root=False)  # the script sees what the client gave
         call = Call(pod.namespace, pod.name, container.name, list(command), options=options)
         return self._play(call, stdio, f"the command {shlex.join(command)} in")
 
@@ -90,7 +90,8 @@ class ScriptedRuntime(Runtime):
 
         with closing(near):
             async with background() as nursery:
-                nursery.start_soon(serve, served := trio.Event())
+                served = trio.Event()
+                nursery.start_soon(serve, served)
                 yield near
                 near.close()
                 with trio.move_on_after(1):  # so that `Call.stdin` gets the last bytes
@@ -106,7 +107,8 @@ class ScriptedRuntime(Runtime):
         if not (script := self._answer(call)):
             raise StreamError(f"no script for {what} {call.pod}")
         async with background() as nursery:
-            nursery.start_soon((process := _ScriptedProcess(script, call, stdio)).run)
+            process = _ScriptedProcess(script, call, stdio)
+            nursery.start_soon(process.run)
             yield process
 
 
@@ -120,7 +122,8 @@ async def _call_function(function: Callable[[T], object], argument: T) -> object
 
 async def _serve_port(script: Script, call: Call, sock: socket.socket) -> None:
     """Be the pod's end of one connection, and close `sock`."""
-    with closing(link := SocketLink(sock)), suppress(*STREAM_GONE):
+    link = SocketLink(sock)
+    with closing(link), suppress(*STREAM_GONE):
         await trio.sleep(script.delay)
         if script.port_function:
             sock.setblocking(True)
@@ -136,7 +139,8 @@ async def _serve_port(script: Script, call: Call, sock: socket.socket) -> None:
         if script.drop:
             while link.has_undelivered():
                 await trio.sleep(0.01)  # the kernel has no event for it
-            return link.abort()
+            link.abort()
+            return
         await link.send_eof()
         async for data in link:
             call.stdin += data
@@ -217,7 +221,7 @@ class _ScriptedProcess(Process):
                 await self.stdin.ended.wait()
             result = _as_result(await _call_function(script.function, self._call))
         if self.stdout:
-            self.stdout.data = result.stdout + result.stderr * self._call.tty
+            self.stdout.data = result.stdout + result.stderr if self._call.tty else result.stdout
         if self.stderr:
             self.stderr.data = result.stderr
         self._is_ready.set()

@@ -106,6 +106,7 @@ async def test_a_proxy_is_not_used(server):
         (response(b"<html>", b"502 Bad Gateway"), 502, "502 Bad Gateway"),
         (response(b"", b"302 Found"), 302, "302 Found"),
         (response(b'{"type": "ERROR", "object": {"code": 410, "message": "old"}}\n'), 410, "old"),
+        (response(b'{"type": "ERROR", "object": {"message": "no code"}}'), 500, "no code"),
     ],
 )
 async def test_an_error_from_the_server_is_a_refusal(server, reply, status, message):
@@ -124,6 +125,7 @@ async def test_an_error_from_the_server_is_a_refusal(server, reply, status, mess
         pytest.param(response(b"<html>\n"), id="not JSON"),
         pytest.param(response(b"[]\n"), id="not an object"),
         pytest.param(STREAM + chunks(ADDED), id="cut short"),
+        pytest.param(response(ADDED[:20]), id="half an event"),
         pytest.param(response(b"{}", b"500 Oops")[:-1], id="error cut short"),
         pytest.param(response(b"{%s}\n" % (b" " * 1000)), id="too long"),
     ],

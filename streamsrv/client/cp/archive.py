@@ -17,7 +17,7 @@ from streamsrv.common.threads import in_loop
 BLOCK = 256 * 1024
 _MAX_HEADER = 1024 * 1024
 
-Name = PurePosixPath  # of an entry, relative to the root of the copy
+Name = PurePosixPath  # an entry's path, relative to the root of the copy
 
 
 class Stated(NamedTuple):
@@ -120,7 +120,8 @@ class Unpacker:
     @contextmanager
     def open(self, name: Name, mode: str) -> Iterator[Any]:
         """Open one of `files`, even if its permissions forbid that."""
-        permissions = (path := self._staged / name).stat().st_mode
+        path = self._staged / name
+        permissions = path.stat().st_mode
         path.chmod(stat.S_IRUSR | stat.S_IWUSR)
         with path.open(mode) as file:
             path.chmod(permissions)
@@ -141,7 +142,8 @@ class Unpacker:
         return name
 
     def _create(self, name: Name, entry: tarfile.TarInfo) -> IO[bytes]:
-        (path := self._staged / name).unlink(missing_ok=True)
+        path = self._staged / name
+        path.unlink(missing_ok=True)
         self.files[name] = Stated(entry.size, int(entry.mtime))
         return open(path, "xb", opener=partial(os.open, mode=entry.mode & 0o777))
 
@@ -228,7 +230,8 @@ def move_into_place(staged: Path, target: Path) -> None:
 def _adopt(path: Path, group: int) -> None:
     """Make `path` as if it had been created in a set-gid folder of `group`."""
     os.chown(path, -1, group, follow_symlinks=False)
-    if stat.S_ISDIR(mode := path.lstat().st_mode):
+    mode = path.lstat().st_mode
+    if stat.S_ISDIR(mode):
         path.chmod(mode | stat.S_ISGID)
         for child in path.iterdir():
             _adopt(child, group)

@@ -116,7 +116,9 @@ class Copier:
         )
 
     async def _attempt(self, argv: list[str], write: Feeder) -> None:
-        stdout, stderr, session, local_error = OutputHead(), OutputHead(), trio.CancelScope(), None
+        stdout, stderr = OutputHead(), OutputHead()
+        session = trio.CancelScope()
+        local_error = None
 
         async def feed(stdin: trio.abc.SendStream) -> None:
             nonlocal local_error
@@ -124,10 +126,12 @@ class Copier:
                 try:
                     await write(stdin)
                 except StreamError as error:  # the script finds its input cut short, and cleans up
-                    local_error, session.relative_deadline = error, _CLEANUP_TIMEOUT
+                    local_error = error
+                    session.relative_deadline = _CLEANUP_TIMEOUT
                 await stdin.aclose()
 
-        async with self.client.command(self.pod, self.container, argv, Stdio(True)) as process:
+        stdio = Stdio(stdin=True)
+        async with self.client.command(self.pod, self.container, argv, stdio) as process:
             if not process.can_end_input:
                 raise StreamError(f"cp cannot upload over {process.protocol}; use v5")
             with session, explaining_missing("sh"):
@@ -152,7 +156,8 @@ class Copier:
         folder = next(path for path in (place, *place.parents) if path.is_dir())
         findings = Findings(self.warn, keep_going=self.keep_going)
         with tempfile.TemporaryDirectory(prefix=_STAGE_PREFIX, dir=folder) as stage:
-            await self._fetch(source, staged := Path(stage, "copy"), findings)
+            staged = Path(stage, "copy")
+            await self._fetch(source, staged, findings)
             if staged.is_file() and (place.is_dir() or target.endswith(("/", os.sep))):
                 place /= posixpath.basename(source.rstrip("/"))
             place.parent.mkdir(parents=True, exist_ok=True)

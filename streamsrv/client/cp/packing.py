@@ -81,7 +81,8 @@ class Packer:
         )
         self._archive.copybufsize = BLOCK  # type: ignore[attr-defined]
         self._findings = findings
-        self._first_names: dict[tuple[int, int], str] = {}  # of sent files that have hard links
+        # For each inode with hard links, the name under which it was first sent.
+        self._first_names: dict[tuple[int, int], str] = {}
         self._spoilt: list[str] = []
 
     def pack(self, source: str) -> None:
@@ -123,9 +124,11 @@ class Packer:
     def _add_file(self, path: str, entry: tarfile.TarInfo) -> None:
         with open(path, "rb") as file:
             status = os.fstat(file.fileno())
-            if first := self._first_names.get(inode := (status.st_dev, status.st_ino)):
+            inode = (status.st_dev, status.st_ino)
+            if first := self._first_names.get(inode):
                 entry.type, entry.linkname, entry.size = tarfile.LNKTYPE, first, 0
-                return self._archive.addfile(entry)
+                self._archive.addfile(entry)
+                return
             content = _LocalFile(file)
             entry.size = content.size
             self._archive.addfile(entry, content)

@@ -100,7 +100,7 @@ class Reading(NamedTuple):
     """How reading one file went. If there is a `fault`, the other fields mean nothing."""
 
     fault: str = ""
-    stated: Stated = Stated(0, 0)  # when it was opened
+    stated: Stated = Stated(0, 0)  # the file's size and time when it was opened
     changed: bool = False
 
 
@@ -129,7 +129,8 @@ class _Sections:
             self.unread += more
 
     async def next_text(self) -> str:
-        await self.copy_next((text := OutputHead(_MAX_TEXT)).add)
+        text = OutputHead(_MAX_TEXT)
+        await self.copy_next(text.add)
         return fsdecode(bytes(text))
 
 
@@ -143,7 +144,8 @@ class FileReader:
     async def copy_next(self, sink: Callable[[bytes], Awaitable[object]]) -> Reading:
         """Pass the next file to `sink`, to its real end or `MAX_UNSTATED` past its stated one."""
         length = self._offset + await self._sections.copy_next(sink)
-        if not (found := _REPORT.fullmatch(report := await self._sections.next_text())):
+        report = await self._sections.next_text()
+        if not (found := _REPORT.fullmatch(report)):
             return Reading(report.rpartition(": ")[2] or "it cannot be read")
         stated, changed = Stated(int(found[2]), int(found[3])), found[1] != found[4]
         if changed and length < stated.size:
@@ -164,7 +166,7 @@ class PodFiles:
     pod: str
     container: str | None
     folder: str
-    retries: Retries = field(default_factory=Retries)  # for `survey` and the digests
+    retries: Retries = field(default_factory=Retries)  # `survey` and the digests use these
 
     async def survey(self, root: str, on_file: Callable[[str, Stated], None]) -> Survey:
         """List the files at and below `root`. Without `find` in the container, none is listed."""
@@ -207,7 +209,8 @@ class PodFiles:
         skipped = divmod(offset, MiB) if offset > _TAIL_REACH else (0, offset)
         async with self._run(_TAR_FROM, [*map(str, skipped), *arguments]) as sections:
             await sections.copy_next(sink)
-            await sections.copy_next((report := OutputHead(complaints.limit + 8)).add)
+            report = OutputHead(complaints.limit + 8)
+            await sections.copy_next(report.add)
         text, _, code = report.rpartition(b"\n")
         await complaints.add(text if code.isdigit() else report)
         return int(code) if code.isdigit() else 2
@@ -227,7 +230,9 @@ class PodFiles:
     async def _run(self, script: str, arguments: Sequence[str]) -> AsyncIterator[_Sections]:
         word = secrets.token_hex(12)
         argv = ["sh", "-c", _PRELUDE + script, "sh", word, self.folder, *arguments]
-        stderr, stderr_ended, began, marker = OutputHead(), trio.Event(), False, 2 * word.encode()
+        marker = 2 * word.encode()
+        stderr, stderr_ended = OutputHead(), trio.Event()
+        began = False
         async with (
             self.client.command(self.pod, self.container, argv, Stdio()) as process,
             background() as nursery,
@@ -240,7 +245,7 @@ class PodFiles:
                     await sections.next_text()
                     began = True
                     yield sections
-                    await process.wait()  # or the server would audit a disconnect
+                    await process.wait()  # leaving earlier is audited as a disconnect
                     return
                 except EOFError:
                     code = await process.wait()

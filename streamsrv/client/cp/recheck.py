@@ -147,4 +147,4 @@ async def stream_file(source: PodFiles, path: str, sink: Sink, findings: Finding
 
 
 def new_md5() -> "hashlib._Hash":
-    return hashlib.md5(usedforsecurity=False)  # of those that busybox has, it is the quickest
+    return hashlib.md5(usedforsecurity=False)  # MD5 is the quickest digest that busybox has

@@ -23,7 +23,7 @@ from .tunnels import ChannelTunnels, PortChannels, SpdyTunnels
 _TUNNEL_LOST = "the tunnel was lost"
 _MAX_ERROR = 4096
 _ERROR_TIMEOUT = 1  # how long the server has to report an error after the data has ended
-_LAST_UPLOAD_TIMEOUT = 2  # for what the local program sent before it stopped reading
+_LAST_UPLOAD_TIMEOUT = 2  # time to pass on what the local program sent before it stopped reading
 _POLL_INTERVAL = 0.1
 _SILENCE_TIMEOUT = 5  # without half-close, how long the pod may be silent after the local EOF
 
@@ -176,14 +176,16 @@ class _SocketProxy:
         assert isinstance(link, Link)
         try:
             while piece := await link.receive_some():
-                self._uploaded_after_eof |= self._data.received_eof
+                if self._data.received_eof:
+                    self._uploaded_after_eof = True
                 try:
                     await self._data.send_all(piece)
                 except STREAM_GONE:  # go on reading, or the peer might never read its answer
                     self._upload_ended.set()
             self._local.check_eof()
         except STREAM_GONE:
-            return both_directions.cancel()
+            both_directions.cancel()
+            return
         self._upload_is_whole = not self._upload_ended.is_set()
         self._data.write_eof()
         self._upload_ended.set()
@@ -191,4 +193,5 @@ class _SocketProxy:
             with trio.move_on_after(_SILENCE_TIMEOUT) as silence:
                 await self._data_arrived.wait()
             if silence.cancelled_caught and not link.has_undelivered():
-                return both_directions.cancel()
+                both_directions.cancel()
+                return

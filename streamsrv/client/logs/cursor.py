@@ -27,7 +27,7 @@ class LogCursor:
     def __init__(self, *, keep_timestamps: bool) -> None:
         self.has_gap = False  # the lines up to our place are no longer in the log
         self._keep_timestamps = keep_timestamps
-        self._time: int | None = None  # of the last line
+        self._time: int | None = None  # the timestamp of the last line
         self._newest = 0  # stdout and stderr are stamped apart, so times can step back a little
         self._last: bytes | None = None  # if None, the place is after every line up to `_newest`
         self._alike: Counter[int] = Counter()  # the hashes of the lines that have `_time`
@@ -42,7 +42,9 @@ class LogCursor:
         """Returns the request's `sinceTime`, or None if nothing has been read yet."""
         if self._time is None:
             return None
-        self._is_skipping, self._expects_overlap, self._has_reached_newest = True, same_run, False
+        self._is_skipping = True
+        self._expects_overlap = same_run
+        self._has_reached_newest = False
         self._repeats = self._alike[hash(self._last)]
         return crilog.format_time(self._time - _SECOND).decode().partition(".")[0] + "Z"
 
@@ -71,15 +73,18 @@ class LogCursor:
             self._last = line
             self._alike[hash(line)] += 1
             new.append(line if self._keep_timestamps else line.partition(b" ")[2])
-        return b"\n".join(new) + b"\n" * lines.endswith(b"\n") if new else b""
+        ending = b"\n" if new and lines.endswith(b"\n") else b""
+        return b"\n".join(new) + ending
 
     def _is_old(self, line: bytes, time: int) -> bool:
-        self.has_gap |= self._expects_overlap and time > self._newest + 1
+        if self._expects_overlap and time > self._newest + 1:
+            self.has_gap = True
         self._expects_overlap = False
         if time > self._newest:
             self._is_skipping = False
             return False
-        self._has_reached_newest |= self._last is None and time == self._newest
+        if self._last is None and time == self._newest:
+            self._has_reached_newest = True
         if line == self._last:
             self._repeats -= 1
             self._is_skipping = self._repeats > 0

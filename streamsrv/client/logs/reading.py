@@ -55,7 +55,7 @@ class LogRequest:
 class Run(NamedTuple):
     """The run of a container whose log a request gets, as its pod's status has it."""
 
-    uid: str  # of the pod
+    uid: str  # the pod's UID
     number: int  # its restartCount
     is_running: bool
     # The kubelet updates the status of a pod that is being deleted only when all of it has stopped.

@@ -73,7 +73,10 @@ class ResumingLog:
 
     async def read_run(self, run: Run | None = None) -> Lines:
         """Yield whole lines until `run` has ended. By default that is the run there is now."""
-        self._run, self._has_overlap, self._ended_at, self._unfinished = run, False, None, b""
+        self._run = run
+        self._has_overlap = False
+        self._ended_at = None
+        self._unfinished = b""
         while True:
             request = None
             try:
@@ -115,7 +118,9 @@ class ResumingLog:
                 if self._ended_at is None:
                     raise NotFound(f"the pod {request.pod} has been replaced")
                 return None
-            if now.number > run.number + (not request.previous):
+            # The log of the run before the current one can still be read, as `previous`.
+            readable_until = run.number if request.previous else run.number + 1
+            if now.number > readable_until:
                 self._on_gap(f"{self._name}: lines may be missing: the container has restarted")
                 return None
             request = replace(request, previous=request.previous or now.number > run.number)

@@ -26,7 +26,7 @@ class _Followed:
     request: LogRequest
     log: ResumingLog
     latest: Run
-    next_number: int  # of the first run that has not been read
+    next_number: int  # the number of the first run that has not been read
     is_read_now: bool = False
 
 
@@ -37,7 +37,7 @@ class SelectionFollower:
     client: PodClient
     selector: str
     choose: Callable[[Json], list[str]]  # which of a pod's containers to follow
-    request: LogRequest  # for the runs that are there at the start; later ones are read whole
+    request: LogRequest  # applies to the runs there at the start; later ones are read whole
     sink: Callable[[LogRequest, bytes], Awaitable[None]]
     reconnect: float
     most: int  # logs that may be open at once

@@ -55,7 +55,8 @@ class NodeCertificate:
         names = [e for e in extensions if isinstance(e, x509.SubjectAlternativeName)]
         usable = (
             certificate.public_key() == key.public_key()
-            and certificate.subject == self._subject != certificate.issuer
+            and certificate.subject == self._subject
+            and certificate.issuer != self._subject
             and list(map(set, names)) == list(map(set, self._extensions))
             and datetime.now(UTC) < certificate.not_valid_after_utc
         )
@@ -90,7 +91,8 @@ class NodeCertificate:
         backoff = Backoff(f"get a {self._role} certificate", first=2, longest=32, jitter=0.1)
         while True:
             try:
-                return await self._request(get_api())
+                await self._request(get_api())
+                return
             except (StreamError, OSError, ValueError) as error:
                 await backoff.wait(error)
 

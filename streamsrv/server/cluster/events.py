@@ -109,7 +109,8 @@ class EventRecorder:
             if attempt:
                 await trio.sleep(RETRY_INTERVAL * (random.random() if attempt == 1 else 1))
             try:
-                return await self._send(event, series, when)
+                await self._send(event, series, when)
+                return
             except Unavailable as error:
                 why = str(error)
             except Refused as error:

@@ -147,7 +147,8 @@ class PodWorker:
     async def _wait_for_reason_to_stop(self) -> None:
         while not (self._is_removed or is_deleted(self._pod) or self._has_ended()):
             if (seconds := self._active_seconds_left()) <= 0:
-                return self._fail("DeadlineExceeded", "the pod ran past activeDeadlineSeconds")
+                self._fail("DeadlineExceeded", "the pod ran past activeDeadlineSeconds")
+                return
             with trio.move_on_after(seconds):
                 await self._changed.wait()
 
@@ -197,7 +198,8 @@ class PodWorker:
                 await self._report()
             except StreamError as error:
                 if isinstance(error, Refused) and error.status == 404:
-                    return self.remove()
+                    self.remove()
+                    return
                 self._needs_report = True
                 await backoff.wait(error)
 

@@ -68,7 +68,8 @@ class NodeRegistration:
             try:
                 node = await self._find_or_create()
                 await self._renew_lease(node["metadata"]["uid"])
-                return await self._report(node)
+                await self._report(node)
+                return
             except (Refused, Unavailable) as error:
                 await backoff.wait(error)
 
@@ -92,7 +93,7 @@ class NodeRegistration:
                     f"the node {self._name} lacks the taint {TAINT['key']}, and may not add it "
                     "itself; add it, or delete that node"
                 )
-        # The Node may have been made by the operator, or by a release that set fewer labels.
+        # The Node may have been made by the operator, with fewer labels.
         present = node["metadata"].get("labels", {})
         if missing := {key: value for key, value in self._labels.items() if key not in present}:
             await unless(403, self._api.patch(self._path, {"metadata": {"labels": missing}}))

@@ -73,7 +73,8 @@ def waiting_status(pod: Json, message: str) -> Json:
 
     def waiting(spec: Json) -> Json:
         container: Json = before.get(spec["name"], spec)
-        if "terminated" in (state := container.get("state", {})):
+        state = container.get("state", {})
+        if "terminated" in state:
             return container
         last = _lost(container)["state"] if "running" in state else container.get("lastState", {})
         return _in_state(container, {"waiting": why}) | {"lastState": last}

@@ -8,7 +8,7 @@ FRAME = 0.04  # one read, or one HTTP/2 frame
 CHUNKED_READ = 0.7  # a few hundred bytes, which may be dozens of chunks
 FIELD = 0.005
 WAKING_A_STREAM = 0.01
-HPACK_BYTE = 0.5 / limits.KiB  # of a header block that is still to be decoded
+HPACK_BYTE = 0.5 / limits.KiB  # decoding one byte of a header block
 
 
 def of_read(size: int) -> float:

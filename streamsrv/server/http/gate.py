@@ -71,13 +71,16 @@ async def serve_http1(connection: HttpConnection, on_refusal: Callable[[Refused]
         except Refused as refusal:
             on_refusal(refusal)
             body, headers = str(refusal).encode(), [("Content-Type", TEXT)]
-            return await _respond_and_close(connection, refusal.status, body, headers)
+            await _respond_and_close(connection, refusal.status, body, headers)
+            return
         if to := _wanted_upgrade(request.head):
             exchange = _Http1Upgrade(connection, request.head, to)
             del request  # do not hold it for a session that may last hours
-            return await connection.handler(exchange)
+            await connection.handler(exchange)
+            return
         if not await serve_http1_request(connection, request):
-            return await connection.linger()
+            await connection.linger()
+            return
         del request
         if not await _wait_for_request(connection):
             return
@@ -88,7 +91,8 @@ async def _wait_for_request(connection: HttpConnection) -> bool:
     with trio.CancelScope() as waiting:
         connection.drain.set_idle(waiting)
         try:
-            connection.link.unread(data := await connection.link.receive_some(64 * limits.KiB))
+            data = await connection.link.receive_some(64 * limits.KiB)
+            connection.link.unread(data)
             return bool(data)
         finally:
             connection.drain.set_busy(waiting)

@@ -132,7 +132,8 @@ async def _accept_tls(
         await share.take(costs.HANDSHAKE_STEP)
         share = later
         try:
-            return tls.do_handshake()
+            tls.do_handshake()
+            return
         except ssl.SSLWantReadError:
             wait = trio.lowlevel.wait_readable
         except ssl.SSLWantWriteError:

@@ -60,7 +60,8 @@ class Kubeconfig:
                 authorization = granted.get("token") and f"Bearer {granted['token']}"
                 certificate = granted.get("clientCertificateData", "").encode()
                 key = granted.get("clientKeyData", "").encode()
-            if "://" not in (url := _required(cluster.fields, "server").strip()):
+            url = _required(cluster.fields, "server").strip()
+            if "://" not in url:
                 url = (
                     "https://" if ca or certificate or authorization or not verify else "http://"
                 ) + url

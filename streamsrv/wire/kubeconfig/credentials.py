@@ -19,7 +19,7 @@ class Credentials:
     def __init__(self, config: Kubeconfig, timeout: float) -> None:
         self._config = config
         self._timeout = timeout
-        self._loaded: tuple[object, Endpoint] | None = None  # with the token file's version
+        self._loaded: tuple[object, Endpoint] | None = None  # the token file's version too
         self._loading = threading.Lock()  # so that a plugin asks its user only once
 
     @property

@@ -121,7 +121,8 @@ def _if_exists(path: Path) -> Sequence[Path]:
 
 def _service_account() -> Kubeconfig | None:
     host, port = (os.environ.get(f"KUBERNETES_SERVICE_{name}", "") for name in ("HOST", "PORT"))
-    if not (host and port.isdecimal() and os.path.exists(token := SERVICE_ACCOUNT / "token")):
+    token = SERVICE_ACCOUNT / "token"
+    if not (host and port.isdecimal() and os.path.exists(token)):
         return None
     namespace = ""
     with suppress(OSError):

@@ -64,11 +64,10 @@ class WatchEvents:
             except NotAnObject:
                 raise HttpError("a watch event is cut short, or is not JSON") from None
             match event:
+                case {"type": "ERROR", "object": {"code": int(code)} as status}:
+                    raise Refused(code, str(status.get("message")))
                 case {"type": "ERROR", "object": dict(status)}:
-                    code = status.get("code")
-                    raise Refused(
-                        code if isinstance(code, int) else 500, str(status.get("message"))
-                    )
+                    raise Refused(500, str(status.get("message")))
                 case {"type": str(kind), "object": {"metadata": dict()} as changed}:
                     return WatchEvent(kind, changed)
         return None

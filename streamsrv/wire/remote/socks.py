@@ -10,7 +10,8 @@ _ADDRESS_SIZES = {1: 4, 4: 16}  # by type; a name states its own
 
 async def open_socks_tunnel(link: SocketLink, proxy: SplitResult, host: str, port: int) -> None:
     """Raises `OSError` if the proxy refuses. As with kubectl, the proxy resolves `host`."""
-    await link.send_all(b"\x05" + _counted(_NO_PASSWORD + _PASSWORD * bool(proxy.username)))
+    methods = _NO_PASSWORD + _PASSWORD if proxy.username else _NO_PASSWORD
+    await link.send_all(b"\x05" + _counted(methods))
     method = (await _receive(link, 2))[1:]
     if method == _PASSWORD:
         name, password = (unquote(text or "").encode() for text in (proxy.username, proxy.password))

@@ -20,7 +20,7 @@ class Carrier(ABC):
     """The part of `Connection` that its channels use. None of these methods waits."""
 
     outbox: Outbox
-    account: Account  # for what has been received
+    account: Account  # it is charged for what has been received
     buffered: int
 
     def room(self, most: int) -> int:
@@ -236,7 +236,8 @@ class Channel(trio.abc.HalfCloseableStream):
         self._arrived.notify()
 
     def deliver_fin(self) -> None:
-        self.received_fin |= not self.received_eof
+        if not self.received_eof:
+            self.received_fin = True
         self.deliver_eof()
 
     def deliver_eof(self, *, link_lost: bool = False) -> None:

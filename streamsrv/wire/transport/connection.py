@@ -85,9 +85,9 @@ class Connection(Carrier):
         self._ping_rate = limits.Rate("pings")
         self._delivered_to: set[Channel] = set()  # the channels that got data in this read
         self._active_at = 0.0  # while closing: when data last arrived, or ours was in flight
-        self._received_in_interval = False  # since `_keep_alive` last woke
+        self._received_in_interval = False  # whether data came since `_keep_alive` last woke
         self._one_way = 0  # bytes read since the last write, or the last lull
-        self._wrote = False  # since `_spin_until_echo` began
+        self._wrote = False  # whether we wrote since `_spin_until_echo` began
 
     @property
     def closed_cleanly(self) -> bool:
@@ -207,7 +207,8 @@ class Connection(Carrier):
                     if is_keystroke and self._delivered_to and not self.client:
                         await self._spin_until_echo()
                     while self._delivered_to and not self._close_received:
-                        if (channel := self._delivered_to.pop()).is_full:
+                        channel = self._delivered_to.pop()
+                        if channel.is_full:
                             await self._wait_for_room(channel)
                     if self.outbox.size and not self.client:
                         await self._wait_for_replies()

@@ -121,8 +121,10 @@ class Outbox:
         try:
             sent = 0 if self.size else self._link.send_nowait(head, body)
         except STREAM_GONE:
-            return self.abandon()
-        self._written += (size := len(head) + len(body))
+            self.abandon()
+            return
+        size = len(head) + len(body)
+        self._written += size
         if unsent := size - sent:
             if len(self._backlog) < 2 or len(self._backlog[-1].data) >= _CHUNK:
                 self._add_chunk()
@@ -144,7 +146,8 @@ class Outbox:
     async def wait_for_room(self) -> None:
         """Like `drain`, but if nothing is queued, wait until the link can take more."""
         if self.size or self.broken:
-            return await self.drain()
+            await self.drain()
+            return
         if not self._backlog:
             self._add_chunk()
         await self._backlog[-1].done.wait()

@@ -53,7 +53,7 @@ class Share:
             if self._waiting:
                 next(iter(self._waiting.values())).notify()
             else:
-                self._queue.clear()  # of cancelled callers
+                self._queue.clear()  # only cancelled callers are left in it
 
     def _begin_turn(self) -> None:
         self._credit = min(self._credit + PER_TURN, PER_TURN)

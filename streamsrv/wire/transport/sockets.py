@@ -86,7 +86,8 @@ class SocketLink(Link, trio.abc.HalfCloseableStream):
             )
         while True:
             try:
-                return tls.do_handshake()
+                tls.do_handshake()
+                return
             except ssl.SSLWantReadError:
                 wait = wait_readable
             except ssl.SSLWantWriteError:
@@ -157,7 +158,8 @@ class SocketLink(Link, trio.abc.HalfCloseableStream):
                     break
                 size += count
                 # After a small read, an ioctl is cheaper than another read that raises.
-                if size < _SMALL_READ < room and _ON_LINUX and not linuxtcp.has_unread(sock):
+                is_small = size < _SMALL_READ and room > _SMALL_READ
+                if is_small and _ON_LINUX and not linuxtcp.has_unread(sock):
                     self._drained = True
                     break
         except _WOULD_BLOCK:
@@ -198,7 +200,8 @@ class SocketLink(Link, trio.abc.HalfCloseableStream):
             for part in parts:
                 view = memoryview(part)
                 while view:
-                    sent += (count := send(view))
+                    count = send(view)
+                    sent += count
                     view = view[count:]
         except _WOULD_BLOCK:
             pass

@@ -15,8 +15,8 @@ from .connection import Connection
 from .link import Buffer, Link
 
 # In the units of `protocols.work`
-_REPLY_WORK = 8  # to send a frame
-_STREAM_WORK = 64  # for what a new stream sets off, such as a connection to a pod's port
+_REPLY_WORK = 8  # the cost of sending a frame
+_STREAM_WORK = 64  # the cost of what a new stream sets off, such as a connection to a pod's port
 
 
 class SpdyConnection(Connection):
@@ -87,11 +87,13 @@ class SpdyConnection(Connection):
                         self._answered.notify()
                     continue
                 case spdy.Ping():
-                    if frame.id and frame.id % 2 != self.client:  # not the echo of our own
+                    our_parity = 1 if self.client else 0
+                    if frame.id and frame.id % 2 != our_parity:  # it is no echo of our own ping
                         self._receive_ping(frame)
                     continue
                 case spdy.GoAway():
-                    return self._receive_close(normal=frame.status == 0)
+                    self._receive_close(normal=frame.status == 0)
+                    return
             if frame.fin and (channel := self.channels.get(frame.stream_id)):
                 channel.deliver_fin()
                 self._forget_if_done(channel)
@@ -114,7 +116,8 @@ class SpdyConnection(Connection):
         if self.client or number % 2 == 0 or number <= self._last_stream_id:
             if number in self.channels:
                 raise ProtocolError(f"SPDY stream {number} was opened twice")
-            return self._send(spdy.RstStream(number, spdy.ResetStatus.PROTOCOL_ERROR))
+            self._send(spdy.RstStream(number, spdy.ResetStatus.PROTOCOL_ERROR))
+            return
         self._last_stream_id = number
         channel = Channel(self, number, frame.headers)
         if len(self.channels) < limits.SPDY_STREAMS and self.on_stream(channel):

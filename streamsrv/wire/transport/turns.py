@@ -34,7 +34,8 @@ def _current_turns() -> _Turns:
     try:
         return _turns.get()
     except LookupError:
-        _turns.set(turns := _Turns())
+        turns = _Turns()
+        _turns.set(turns)
         return turns
 
 
@@ -69,7 +70,9 @@ class Allowance(Work):
         spent = self._allowed - self.left + bytes_read // _BYTES_PER_UNIT
         self._turns.left -= spent
         self._worked_in = self._turns.number
-        return spent >= self._allowed < limits.TURN_WORK
+        has_spent_all = spent >= self._allowed
+        others_have_worked = self._allowed < limits.TURN_WORK
+        return has_spent_all and others_have_worked
 
     def _available(self) -> float:
         # trio does not number its turns, but a reader that comes back shows that one has passed.
