@@ -7,9 +7,9 @@ from streamsrv.protocols.errors import LimitExceeded
 KiB = 1024
 MiB = 1024 * KiB
 
-REQUEST_HEAD = 512 * KiB
+REQUEST_HEAD = 1 * MiB + 4 * KiB  # as in the API server and the kubelet. It holds the command
 REQUEST_BODY = 64 * KiB
-COMMAND = 256 * KiB
+COMMAND = 2 * MiB  # what Linux takes by default. Only a call on the CRI socket can carry more
 RUN_OUTPUT = 16 * MiB
 UNAUTHENTICATED_CONNECTIONS = 1024
 SPDY_STREAMS = 4096

@@ -8,6 +8,8 @@ from streamsrv.common import limits
 from streamsrv.common.errors import Refused
 from streamsrv.protocols.remotecommand import Stdio
 
+_WORD_OVERHEAD = 64  # what Python needs for a string, besides its characters
+
 
 @dataclass(frozen=True, slots=True)
 class Request:
@@ -34,6 +36,11 @@ class Request:
     is_translated: bool = False  # whether it is that of an API server's WebSocket-to-SPDY proxy
     job: str = ""  # the name of the job that a built-in command is about
 
+    @property
+    def command_size(self) -> int:
+        """Roughly how much memory the command takes."""
+        return sum(map(len, self.command)) + _WORD_OVERHEAD * len(self.command)
+
 
 @dataclass(frozen=True, slots=True)
 class StreamingCall:
@@ -47,7 +54,8 @@ def check_command(command: Sequence[str]) -> None:
     """Raises `Refused` for a command that no runtime should be given."""
     if not command:
         raise Refused(400, "you must specify at least one command for the container")
-    if sum(len(word.encode(errors="replace")) + 1 for word in command) > limits.COMMAND:
-        raise Refused(413, f"the command is over the limit of {limits.COMMAND} bytes")
-    if any("\0" in word for word in command):
+    text = " ".join(command)
+    if len(text.encode(errors="replace")) >= limits.COMMAND:
+        raise Refused(413, f"argument list too long: the limit is {limits.COMMAND} bytes")
+    if "\0" in text:
         raise Refused(400, "a command cannot contain a NUL byte")

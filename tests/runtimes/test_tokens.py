@@ -66,6 +66,9 @@ def test_refusals(url_of, sleeper):
     good = {"container_id": sleeper, "cmd": ["true"], "stdout": True}
     for bad in {"container_id": ""}, {"cmd": []}, {"stdout": False}, {"tty": True, "stderr": True}:
         assert refusal("Exec", api.ExecRequest(**good | bad)) == "INVALID_ARGUMENT"
+    too_long = api.ExecRequest(**good | {"cmd": ["x" * 100_000] * 21})
+    with pytest.raises(grpc.RpcError, match="argument list too long"):
+        url_of("Exec", too_long)
     assert refusal("Attach", api.AttachRequest(container_id="unknown", stdout=True)) == "NOT_FOUND"
     assert refusal("PortForward", api.PortForwardRequest(pod_sandbox_id="unknown")) == "NOT_FOUND"
     assert len({url_of("Exec", api.ExecRequest(**good)) for _ in range(1000)}) == 1000
@@ -82,3 +85,13 @@ async def test_a_token_lasts_a_minute_and_then_frees_its_place(mock_clock):
         tokens.redeem(second)
     assert refused.value.status == 404
     assert len({tokens.issue(pending) for _ in range(1000)}) == 1000
+
+
+async def test_long_commands_are_bounded_and_keep_no_short_one_out():
+    tokens, long = Tokens(), StreamingCall(Request(verb="exec", command=["x" * 10**6]), "id")
+    paths = [tokens.issue(long) for _ in range(67)]
+    with pytest.raises(Refused, match="too many long commands"):
+        tokens.issue(long)
+    assert tokens.issue(StreamingCall(Request(verb="exec", command=["ls"]), "id"))
+    tokens.redeem(paths[0].split("/")[1:])
+    assert tokens.issue(long)

@@ -110,7 +110,7 @@ def test_a_repeated_header_is_refused_at_once(clocked):
     ("request_", "status"),
     [
         (head("/healthz")[:-2] + b"a:b\r\n" * 100_000 + b"\r\n", 431),
-        (head("/api/v1/pods?" + "a=b&" * 100_000), 413),
+        (head("/api/v1/pods?" + "a=b&" * 120_000), 413),
         (head("/api/v1/pods?a=" + "%41" * 170_000), 200),
         (head("/%41" * 100_000), 414),
     ],

@@ -53,7 +53,7 @@ def test_request_head(server):
     assert ask(server, "http/1.1", padded(room))[0] == 200
     for size in (room + 1, 4 * room):
         status, body = ask(server, "http/1.1", padded(size))
-        assert (status, body) == (431, b"the request head is over the limit of 524288 bytes")
+        assert (status, body) == (431, b"the request head is over the limit of 1052672 bytes")
 
 
 @pytest.mark.parametrize(
@@ -99,8 +99,8 @@ def test_request_head_over_http2(server, path, fields):
 @pytest.mark.parametrize("way", ["http/1.1", "spdy", "websocket"])
 def test_query_parameters(server, way):
     assert ask(server, way, exec_path(*["a"] * 30_000, pod="missing"))[0] == 404
-    status, body = ask(server, way, exec_path("a") + "&" * 60_000)
-    assert status == 413 and b"more than 60000 parameters" in body
+    status, body = ask(server, way, exec_path("a") + "&" * 120_000)
+    assert status == 413 and b"more than 120000 parameters" in body
 
 
 @pytest.mark.parametrize("way", WAYS)
@@ -134,14 +134,6 @@ def test_request_body(server):
             client.send(stream := client.request(RUN, "POST", end=False), body + extra)
             client.h2.end_stream(stream)
             assert client.status(stream) == status
-
-
-@pytest.mark.parametrize("flavour", ["websocket", "spdy"])
-def test_command_size(server, flavour):
-    kubectl, words = Kubectl(server.kubeconfig, flavour), ["x" * 65_000] * 4
-    assert len(kubectl.output("exec", "sleeper", "--", "echo", *words)) == 4 * 65_001
-    done = kubectl.run("exec", "sleeper", "--", "echo", *words, "x" * 3000)
-    assert b"the command is over the limit of 262144 bytes" in done.stderr
 
 
 def test_run_output(server):

@@ -19,7 +19,7 @@ from .actions import Action
 Headers = Sequence[tuple[str, str]]
 TEXT = "text/plain; charset=utf-8"
 JSON = "application/json"
-MAX_PARAMETERS = 60_000  # more than the arguments of any command that fits in a request's head
+MAX_PARAMETERS = 120_000  # more than the arguments of any command that fits in a request's head
 _ORIGIN = re.compile(rb"^https?://[^/?]*")  # RFC 9112 section 3.2.2: a target may be a whole URL
 
 
