@@ -19,7 +19,7 @@ from streamsrv.common.limits import KiB, MiB
 from streamsrv.common.tasks import STREAM_GONE, background
 from streamsrv.protocols import portforward
 from streamsrv.protocols.remotecommand import V4, V4_BASE64, V5, Stdio
-from streamsrv.server.unix.network import dial_loopback
+from streamsrv.server.unix.network import dial_pod
 from streamsrv.server.unix.pipes import DEFAULT_CAPACITY, GROWN_CAPACITY, PipeReader, PipeWriter
 from streamsrv.wire.kubeconfig.loading import load_kubeconfig
 from streamsrv.wire.remote.command import open_command
@@ -76,7 +76,7 @@ class Host(streamsrv.Runtime):
                     await child.wait()
 
     def dial(self, pod, port):
-        return dial_loopback(port)
+        return dial_pod(port)
 
 
 class Watched:

@@ -1,39 +1,74 @@
-"""Connecting to a pod's loopback address."""
+"""Connecting to a pod's port, from inside its network namespace."""
 
 import ctypes
 import io
 import os
+import re
 import socket
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager, suppress
+from ipaddress import ip_address
+from pathlib import Path
 
 import trio
 
-from streamsrv.common.errors import NotFound, StreamError
+from streamsrv.common.errors import NotFound, StreamError, describe
 from streamsrv.wire.transport import sockets
 
 _CLONE_NEWNET = 0x4000_0000
 _CONNECT_TIMEOUT = 10
+_LOOPBACK = ("127.0.0.1", "::1")
+_MOST_ADDRESSES = 8
+_OUR_NAMESPACE = "/proc/thread-self/ns/net"
+_LOCAL_ROUTE = re.compile(r"\|-- (\S+)\n\s+/32 host LOCAL")
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
 @asynccontextmanager
-async def dial_loopback(
-    port: int, namespace: str | None = None
+async def dial_pod(
+    port: int, namespace: str | None = None, addresses: Sequence[str] = ()
 ) -> AsyncIterator[sockets.SocketLink]:
-    """Try IPv4, then IPv6. `namespace` is a network namespace's path, or None for our own."""
-    with trio.move_on_after(_CONNECT_TIMEOUT) as connecting:
-        try:
-            link = await sockets.connect(_socket(socket.AF_INET, namespace), ("127.0.0.1", port))
-        except OSError as error:
-            try:
-                link = await sockets.connect(_socket(socket.AF_INET6, namespace), ("::1", port))
-            except OSError:
-                raise error from None
-    if connecting.cancelled_caught:
-        raise TimeoutError(f"no answer within {_CONNECT_TIMEOUT} s")
-    async with link:
+    """Try the loopback addresses, and then the pod's own `addresses`. Raises `OSError`.
+
+    `namespace` is the path of the pod's network namespace, or None if it uses ours. Give no
+    `addresses` for a pod on the node's network: what listens on those may not be the pod's.
+    """
+    async with await _connect_to_first([*_LOOPBACK, *addresses], port, namespace) as link:
         yield link
+
+
+def own_addresses(pid: int) -> list[str]:
+    """The addresses of a process's network namespace, except loopback and link-local ones.
+
+    There are none if it is our own namespace. This blocks, and raises `OSError`.
+    """
+    if os.path.samefile(f"/proc/{pid}/ns/net", _OUR_NAMESPACE):
+        return []
+    routes = Path(f"/proc/{pid}/net/fib_trie").read_text()
+    found = [ip_address(text) for text in _LOCAL_ROUTE.findall(routes)]
+    with suppress(FileNotFoundError):  # the kernel has no IPv6
+        for line in Path(f"/proc/{pid}/net/if_inet6").read_text().splitlines():
+            found.append(ip_address(bytes.fromhex(line.split()[0])))
+    usable = [str(ip) for ip in dict.fromkeys(found) if not (ip.is_loopback or ip.is_link_local)]
+    return usable[:_MOST_ADDRESSES]
+
+
+async def _connect_to_first(
+    addresses: Sequence[str], port: int, namespace: str | None
+) -> sockets.SocketLink:
+    tried, errors = [], []
+    with trio.move_on_after(_CONNECT_TIMEOUT) as connecting:
+        for address in addresses:
+            tried.append(address)
+            family = socket.AF_INET6 if ":" in address else socket.AF_INET
+            try:
+                return await sockets.connect(_socket(family, namespace), (address, port))
+            except OSError as error:
+                errors.append((type(error), describe(error)))
+    # The first error counts, since a later one may only say that the pod has no IPv6.
+    timed_out = TimeoutError, f"no answer within {_CONNECT_TIMEOUT} s"
+    kind, why = timed_out if connecting.cancelled_caught else errors[0]
+    raise kind(f"{why} (tried {', '.join(tried)})")
 
 
 def _socket(family: int, namespace: str | None) -> socket.socket:
@@ -41,7 +76,7 @@ def _socket(family: int, namespace: str | None) -> socket.socket:
         return socket.socket(family)
     # A socket keeps the namespace it was created in. This thread enters it for just that one call,
     # which does not block, and no other task can run meanwhile.
-    with _open("/proc/thread-self/ns/net") as home, _open(namespace) as pod:
+    with _open(_OUR_NAMESPACE) as home, _open(namespace) as pod:
         _enter(home)  # changes nothing, but shows that the way back is open
         _enter(pod)
         try:

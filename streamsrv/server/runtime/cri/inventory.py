@@ -76,10 +76,10 @@ class Sandbox:
     """One CRI pod sandbox."""
 
     state: int
-    ip: str
+    ips: Sequence[str]  # the primary one first
     info: VerboseInfo
     handler: str | None  # the RuntimeClass's handler, which is empty for the default
-    error: str = ""  # why `info`, and perhaps `ip` and `handler`, are missing
+    error: str = ""  # why `info`, and perhaps `ips` and `handler`, are missing
     host_network: bool = False
 
 
@@ -211,7 +211,7 @@ class Inventory:
     def _known_sandbox(self, item: api.Sandbox) -> Sandbox:
         if (known := self.sandboxes.get(item.id)) and known.state == item.state:
             return known
-        return Sandbox(item.state, "", VerboseInfo(), item.runtime_handler or None, _NO_STATUS)
+        return Sandbox(item.state, (), VerboseInfo(), item.runtime_handler or None, _NO_STATUS)
 
     def _known_run(self, item: api.Container) -> ContainerRun:
         """The cached run if its state is the same, or else as much as the list tells."""
@@ -232,9 +232,10 @@ class Inventory:
     ) -> Sandbox:
         answer = await self.sandbox_status(sandbox_id, verbose)
         handler = answer.status.runtime_handler or handler or ""
-        info, ip = _info(answer.info.get("info")), answer.status.network.ip
+        info, network = _info(answer.info.get("info")), answer.status.network
+        ips = [network.ip, *(other.ip for other in network.additional_ips)] if network.ip else []
         on_host = answer.status.linux.namespaces.options.network == api.NODE
-        return Sandbox(state, ip, info, handler, host_network=on_host)
+        return Sandbox(state, ips, info, handler, host_network=on_host)
 
     async def _fetch_run(self, container_id: str, sandbox_id: str, verbose: bool) -> ContainerRun:
         answer = await self.container_status(container_id, verbose)
@@ -278,7 +279,7 @@ class Inventory:
             created=_datetime(item.created_at),
             phase=pod_phase(containers, is_up=is_up),
             restart_policy=outline.restart_policy,
-            ip=sandbox.ip,
+            ip=sandbox.ips[0] if sandbox.ips else "",
             host_network=sandbox.host_network,
             runtime_name=self._runtime_name or "",
         )

@@ -25,7 +25,7 @@ from streamsrv.server.runtime.oci.container import OciContainer, check_text
 from streamsrv.server.runtime.oci.launcher import Launcher
 from streamsrv.server.runtime.toolbox import Toolbox, for_pod
 from streamsrv.server.unix.blocking import run_blocking
-from streamsrv.server.unix.network import dial_loopback
+from streamsrv.server.unix.network import dial_pod
 from streamsrv.wire.remote.command import open_command
 from streamsrv.wire.remote.http import Endpoint
 
@@ -128,7 +128,9 @@ class CriRuntime(Runtime):
             raise Unavailable(sandbox.error)
         if not (spec := sandbox.info.runtime_spec):
             raise Unsupported(f"the runtime at {self.path} does not name pods' network namespaces")
-        async with dial_loopback(port, spec.network_namespace(sandbox.info.pid)) as link:
+        namespace = spec.network_namespace(sandbox.info.pid)
+        addresses = sandbox.ips if namespace and not sandbox.host_network else ()
+        async with dial_pod(port, namespace, addresses) as link:
             yield link
 
     async def log_file(self, pod: Pod, container: Container, previous: bool) -> Path | None:

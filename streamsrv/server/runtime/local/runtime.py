@@ -22,7 +22,7 @@ from streamsrv.server.runtime.base import Runtime
 from streamsrv.server.runtime.toolbox import Toolbox, for_pod
 from streamsrv.server.unix import orphans
 from streamsrv.server.unix.children import reset_inherited_signals
-from streamsrv.server.unix.network import dial_loopback
+from streamsrv.server.unix.network import dial_pod
 
 from .container import LocalContainer, RuntimeContext
 from .logwriter import Rotation
@@ -260,7 +260,7 @@ class ProcessRuntime(Runtime):
     ) -> AbstractAsyncContextManager[trio.abc.HalfCloseableStream]:
         if self._find(pod).done.is_set():
             raise NotFound(f"pod {pod.name} is no longer running")
-        return dial_loopback(port)
+        return dial_pod(port)
 
     async def log_file(self, pod: Pod, container: Container, previous: bool) -> Path | None:
         return self._find(pod).containers[container.name].log_file(previous)

@@ -24,7 +24,7 @@ from streamsrv.server.runtime.base import Runtime
 from streamsrv.server.runtime.toolbox import Toolbox, for_pod
 from streamsrv.server.unix.blocking import run_blocking
 from streamsrv.server.unix.children import process_stat
-from streamsrv.server.unix.network import dial_loopback
+from streamsrv.server.unix.network import dial_pod, own_addresses
 
 from .container import OciContainer, Spec
 from .launcher import Launcher
@@ -153,7 +153,10 @@ class OciRuntime(Runtime):
         running = await run_blocking(lambda: list(filter(_Inspection.is_running, members)))
         if not running:
             raise NotFound(f"pod {pod.name} is no longer running")
-        async with dial_loopback(port, f"/proc/{running[0].state.pid}/ns/net") as link:
+        pid, addresses = running[0].state.pid, []
+        if all(found.spec.network_namespace(found.state.pid) for found in members):
+            addresses = await run_blocking(partial(own_addresses, pid))
+        async with dial_pod(port, f"/proc/{pid}/ns/net", addresses) as link:
             yield link
 
     async def _inspect_in_time(self, container_id: str) -> _Inspection | None:
