@@ -1,5 +1,6 @@
 """`--user`: finding a user in a container's /etc/passwd and /etc/group."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from streamsrv.common import limits
@@ -20,10 +21,11 @@ class Login(NamedTuple):
     home: str
 
 
-def find_user(files: RootFs, options: ExecOptions) -> Login:
+def find_user(files: RootFs, options: ExecOptions, pod_groups: Sequence[int] = ()) -> Login:
     """Raises `Refused` for a root that is not allowed, and `StreamError`. This blocks.
 
-    A number that /etc/passwd lacks has the group of that number. A given group is the only one.
+    A number that /etc/passwd lacks has the group of that number. A given group replaces those that
+    the files give the user. `pod_groups` are added, except for 0 where root is not allowed.
     """
     assert options.user
     user, _, group = options.user.partition(":")
@@ -50,7 +52,23 @@ def find_user(files: RootFs, options: ExecOptions) -> Login:
         raise root_refusal(options.user)
     if len(gids) > _MAX_GROUPS:
         raise StreamError(f"--user: {user} is in more than {_MAX_GROUPS} groups")
-    return Login(UnixUser(uid, gid, gids), home)
+    gids += [each for each in pod_groups if each != 0 or options.allow_root]
+    return Login(UnixUser(uid, gid, list(dict.fromkeys(gids))), home)
+
+
+def groups_from_pod(files: RootFs, user: UnixUser) -> list[int]:
+    """Those groups of a container's own `user` that its image does not account for. This blocks.
+
+    An OCI spec does not tell the two kinds apart, so a group that is of both is left out.
+    """
+    from_image: set[int | None] = {0} if user.gid == 0 else set()  # the default for any user
+    for name, _, uid, gid, *_ in _rows(files, "/etc/passwd", 6):
+        if _number(uid) == user.uid:
+            groups = _rows(files, "/etc/group", 4)
+            from_image.add(_number(gid))
+            from_image.update(_number(row[2]) for row in groups if name in row[3].split(","))
+            break
+    return [group for group in user.groups if group not in from_image]
 
 
 def _number(text: str) -> int | None:

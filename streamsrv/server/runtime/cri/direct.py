@@ -2,7 +2,7 @@
 
 import os
 import shutil
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import msgspec
@@ -89,7 +89,10 @@ class Locator:
         pause = sandbox and _process_of(run.sandbox_id, sandbox.info.pid)
         nofile_from = init.parent if crio else pause.pid if pause else None
         where = (container_id, os.path.abspath(binary), root.absolute())
-        return OciContainer.describe(*where, spec, init, init.parent, nofile_from)
+        container = OciContainer.describe(*where, spec, init, init.parent, nofile_from)
+        if config := run.info.config:  # only containerd shows it
+            return replace(container, pod_groups=config.linux.security_context.supplemental_groups)
+        return container
 
     def _by_containerd(self, run: ContainerRun) -> tuple[str, Path]:
         kind, options = run.info.runtime_type, run.info.runtime_options or {}

@@ -38,12 +38,25 @@ class _PortMapping(msgspec.Struct, frozen=True):
     container_port: int = 0
 
 
+class _SecurityContext(msgspec.Struct, frozen=True):
+    """The kubelet puts a pod's `fsGroup` among these groups too."""
+
+    supplemental_groups: tuple[int, ...] = ()
+
+
+class _LinuxConfig(msgspec.Struct, frozen=True):
+    """The `linux` section of a `_CreationConfig`."""
+
+    security_context: _SecurityContext = _SecurityContext()
+
+
 class _CreationConfig(msgspec.Struct, frozen=True):
     """What a container was created with, or for `port_mappings`, a sandbox."""
 
     stdin: bool = False
     stdin_once: bool = False
     tty: bool = False
+    linux: _LinuxConfig = _LinuxConfig()
     port_mappings: tuple[_PortMapping, ...] = ()
 
 

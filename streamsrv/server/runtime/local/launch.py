@@ -19,7 +19,7 @@ from streamsrv.server.unix.pipes import set_terminal_size
 from streamsrv.server.unix.rootfs import RootFs
 
 from .manifests import ContainerSpec, Manifest
-from .rights import Rights, rights_of
+from .rights import Rights, pod_groups, rights_of
 
 _INHERITED_VARIABLES = ("PATH", "HOME", "LANG", "TZ")
 
@@ -56,7 +56,7 @@ class Launch:
 
     def _as_user(self, options: ExecOptions) -> "Launch":
         with closing(RootFs("/")) as files:
-            user, home = find_user(files, options)
+            user, home = find_user(files, options, pod_groups(self.manifest.spec.security_context))
         if os.geteuid():
             if (user.uid, user.gid) != (os.geteuid(), os.getegid()):
                 raise Unsupported("--user: only a server that is root can change the user")

@@ -49,6 +49,10 @@ class _PodContext(_Context):
     fs_group_change_policy: str = ""
     se_linux_change_policy: str = ""
 
+    @property
+    def groups(self) -> list[int]:
+        return self.supplemental_groups + ([] if self.fs_group is None else [self.fs_group])
+
 
 class _ContainerContext(_Context):
     """A container's `securityContext`."""
@@ -79,6 +83,11 @@ def check_pod_context(fields: Mapping[str, Any]) -> None:
         )
 
 
+def pod_groups(pod_fields: Mapping[str, Any]) -> list[int]:
+    """The groups that every process of the pod has, whoever its user is."""
+    return _parse(pod_fields, _PodContext, "securityContext").groups
+
+
 def rights_of(pod_fields: Mapping[str, Any], container_fields: Mapping[str, Any]) -> Rights:
     """Raises `ConfigError`, whose message starts with `securityContext`."""
     pod = _parse(pod_fields, _PodContext, "securityContext")
@@ -90,7 +99,7 @@ def rights_of(pod_fields: Mapping[str, Any], container_fields: Mapping[str, Any]
         raise ConfigError("securityContext.runAsNonRoot: it would run as root; set runAsUser")
     default_group, home = (os.getegid(), "") if user == os.geteuid() else _group_and_home(user)
     group = _first(own.run_as_group, pod.run_as_group, default_group)
-    groups = [*pod.supplemental_groups, *([] if pod.fs_group is None else [pod.fs_group])]
+    groups = pod.groups
     # Without root there are no capabilities to drop, but a set-uid program could regain some.
     may_gain = own.allow_privilege_escalation and not (user and own.capabilities.drop)
     options = [] if may_gain else ["--no-new-privs"]

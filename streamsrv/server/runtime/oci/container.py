@@ -83,6 +83,7 @@ class OciContainer:
     umask: int
     id_maps: IdMaps | None
     oom_score: int | None  # None if the OCI runtime sets it
+    pod_groups: Sequence[int] | None = None  # `fsGroup` and `supplementalGroups`, if they are known
 
     @classmethod
     def describe(

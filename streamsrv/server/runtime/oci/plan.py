@@ -10,7 +10,8 @@ from streamsrv.common.errors import NotFound, StreamError
 from streamsrv.common.options import ExecOptions
 from streamsrv.protocols.remotecommand import Stdio
 from streamsrv.server.runtime.toolbox import Toolbox
-from streamsrv.server.runtime.users import find_user
+from streamsrv.server.runtime.users import find_user, groups_from_pod
+from streamsrv.server.unix.children import UnixUser
 from streamsrv.server.unix.rootfs import RootFs
 
 from .container import OciContainer
@@ -47,7 +48,7 @@ class Plan:
         """This reads the container's files, so call it with `run_blocking`."""
         with closing(_files_of(container)) as files:
             if options.user:
-                (uid, gid, groups), home = find_user(files, options)
+                (uid, gid, groups), home = find_user(files, options, _pod_groups(container, files))
                 identity = {"uid": uid, "gid": gid, "additionalGids": groups}
                 self.process["user"] = (self.process.get("user") or {}) | identity
                 self.pipe_owner = container.on_host(identity)
@@ -89,6 +90,15 @@ def could_stand_in(toolbox: Toolbox, command: Sequence[str]) -> bool:
     """Whether the command is such as `sh` or `/bin/sh`."""
     folder, name = posixpath.split(command[0])
     return name in toolbox.names and folder in ("", *_PROGRAM_FOLDERS)
+
+
+def _pod_groups(container: OciContainer, files: RootFs) -> Sequence[int]:
+    if container.pod_groups is not None:
+        return container.pod_groups
+    user = container.process.get("user") or {}
+    if not (groups := user.get("additionalGids")):
+        return []
+    return groups_from_pod(files, UnixUser(user.get("uid", 0), user.get("gid", 0), groups))
 
 
 def _files_of(container: OciContainer) -> RootFs:
