@@ -63,14 +63,14 @@ async def _serve(sock: socket.socket, is_holder: bool) -> None:
             from streamsrv.server.service.holder import JobHolder
 
             ledger = (holder := JobHolder(control, config, log)).ledger
-            await holder.run(_make_runtime(config, control, None), on_ready)
+            await holder.run(_make_runtime(config, control, None, shows_pods=False), on_ready)
         else:
             from streamsrv.server.service.supervised import SupervisedWorker
 
             ledger = (worker := SupervisedWorker(control, config, log)).ledger
             cluster = _make_cluster_client(config.options)
-            runtime, reviewer = _make_runtime(config, control, cluster), _make_reviewer(cluster)
-            await worker.run(runtime, reviewer, descriptors, on_ready)
+            runtime = _make_runtime(config, control, cluster, shows_pods=True)
+            await worker.run(runtime, _make_reviewer(cluster), descriptors, on_ready)
         with trio.move_on_after(1):
             await control.drain()
         if control.closed.is_set():
@@ -80,7 +80,11 @@ async def _serve(sock: socket.socket, is_holder: bool) -> None:
 
 
 def _make_runtime(
-    config: messages.WorkerConfig, control: ControlSocket, cluster: "ApiClient | None"
+    config: messages.WorkerConfig,
+    control: ControlSocket,
+    cluster: "ApiClient | None",
+    *,
+    shows_pods: bool,
 ) -> Runtime:
     choice = config.options.runtime
     if choice.kind == "process":
@@ -93,14 +97,14 @@ def _make_runtime(
         assert choice.root
         return OciRuntime(choice.root, choice.binary or "runc", **shared)
     arguments = choice.endpoint, choice.exec_via, choice.root, choice.binary
-    if cluster:
-        from streamsrv.server.cluster.podobjects import ClusterCriRuntime
+    if not shows_pods:
+        from streamsrv.server.runtime.cri.runtime import CriRuntime
 
-        node = config.settings.node_name
-        return ClusterCriRuntime(cluster, node, *arguments, **shared)
-    from streamsrv.server.runtime.cri.runtime import CriRuntime
+        return CriRuntime(*arguments, **shared)
+    from streamsrv.server.cluster.podobjects import ClusterCriRuntime, PodSource
 
-    return CriRuntime(*arguments, **shared)
+    fallback = PodSource(cluster, config.settings.node_name) if cluster else None
+    return ClusterCriRuntime(config.settings.cri_listen, fallback, *arguments, **shared)
 
 
 def _make_cluster_client(options: messages.WorkerOptions) -> "ApiClient | None":

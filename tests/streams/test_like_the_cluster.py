@@ -34,6 +34,7 @@ CRASH = "cat /proc/sys/kernel/random/uuid; exit 3"
 PODS = {
     "two": ({"containers": [container("zebra"), container("ant")]}, "2/2 Running"),
     "sidecar": ({"initContainers": [SIDECAR, container("once", "true")]}, "2/2 Running"),
+    "only-sidecar": ({"initContainers": [SIDECAR]}, "2/2 Running"),
     "initializing": ({"initContainers": [container("a", "true"), container("b")]}, "0/1 Init:1/2"),
     "debugged": ({}, "1/1 Running"),
     "crashing": ({"containers": [container("main", CRASH)]}, "0/1 CrashLoopBackOff"),
@@ -45,24 +46,22 @@ PODS = {
     "unready": ({"containers": [MAIN | {"readinessProbe": NEVER_READY}]}, "0/1 Running"),
     "web": ({"containers": [container("main", "httpd -fp 8080", ports=HTTP)]}, "1/1 Running"),
 }
-RUNNING = ["two", "sidecar", "debugged", "unready", "web"]
-# What tells streamsrv the specs: the cluster, `kubectl apply`'s annotation, or only the node
-SOURCES = ["cluster", "applied", "node"]
+RUNNING = ["two", "sidecar", "only-sidecar", "debugged", "unready", "web"]
 
 
 class Comparison(ExitStack):
-    """A namespace with each of `PODS`, and a server that knows of them from `source`."""
+    """A namespace with each of `PODS`, and a server that has no flags about the cluster."""
 
-    def __init__(self, source, folder):
+    def __init__(self, folder):
         super().__init__()
         try:
-            self._set_up(source, folder)
+            self._set_up(folder)
         except BaseException:
             self.close()
             raise
 
-    def _set_up(self, source, folder):
-        self.source, self.namespace = source, unique(source)
+    def _set_up(self, folder):
+        self.namespace = unique("alike")
         api("POST", "/api/v1/namespaces", {"metadata": {"name": self.namespace}})
         self.callback(api, "DELETE", f"/api/v1/namespaces/{self.namespace}")
         self.theirs = self._kubectl(ADMIN)
@@ -71,16 +70,14 @@ class Comparison(ExitStack):
             {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": name}, "spec": common | spec}
             for name, (spec, _) in PODS.items()
         ]
-        verb = "apply" if source == "applied" else "create"
-        self.theirs.output(verb, "-f-", input="\n".join(map(json.dumps, pods)).encode())
+        self.theirs.output("create", "-f-", input="\n".join(map(json.dumps, pods)).encode())
         self.wait_until_settled(RUNNING)
         path = f"/api/v1/namespaces/{self.namespace}/pods/debugged"
         debugger = {"spec": {"ephemeralContainers": [container("debugger")]}}
         api("PATCH", f"{path}/ephemeralcontainers", debugger)
         statuses = "ephemeralContainerStatuses"
         wait_until(lambda: "running" in str(api("GET", path)["status"].get(statuses)), 120)
-        flags = [f"--cluster-kubeconfig={ADMIN}", "--node-name=real"] * (source == "cluster")
-        self.server = self.enter_context(ServerProcess(folder, "--runtime=cri", *flags))
+        self.server = self.enter_context(ServerProcess(folder, "--runtime=cri"))
         self.ours = self._kubectl(self.server.kubeconfig)
 
     def _kubectl(self, kubeconfig):
@@ -131,14 +128,11 @@ def check_views(pods):
         assert states(ours) == states(theirs), name
         for field in "uid", "labels", "annotations":
             assert ours["metadata"].get(field) == theirs["metadata"].get(field), name
-        # CRI knows nothing of probes. Where a pod may have one, the server says so.
-        may_have_probe = {"cluster": [], "applied": ["unready"], "node": RUNNING}[pods.source]
-        expected = PODS[name][1]
-        assert shown[name] == ("?" + expected[1:] if name in may_have_probe else expected)
+        assert shown[name] == PODS[name][1]
 
 
 def check_default_containers(pods):
-    for name in "two", "sidecar", "debugged":
+    for name in "two", "sidecar", "only-sidecar", "debugged":
         for question in ["exec", name, "--", "sh", "-c", "echo $WHO"], ["logs", name]:
             ours, theirs = pods.both(*question)
             assert ours == theirs == ("zebra\n" if name == "two" else "main\n")
@@ -175,9 +169,8 @@ def check_crash_loop(pods):
     assert re.fullmatch(r"[-0-9a-f]{36}\n", wait_until(agree, 180))
 
 
-@pytest.mark.parametrize("source", SOURCES)
-def test_clients_get_the_clusters_answers(source, tmp_path):
-    with Comparison(source, tmp_path) as pods:
+def test_clients_get_the_clusters_answers(tmp_path):
+    with Comparison(tmp_path) as pods:
         check_views(pods)
         check_default_containers(pods)
         check_named_port(pods)

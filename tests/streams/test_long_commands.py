@@ -6,7 +6,6 @@ import pytest
 
 from streamsrv import StreamError
 from streamsrv.sync import Client
-from tests.client.support import Cli
 
 from .targets import ONCE, on
 
@@ -23,11 +22,6 @@ def digest(words):
 def test_the_longest_commands_run(target):
     for words in LONG_WORDS, MANY_WORDS:
         assert target.kubectl.output("exec", "sleeper", "--", *DIGEST, *words) == digest(words)
-
-
-def test_a_long_command_over_http2(target):
-    words, cli = LONG_WORDS[:4], Cli(target.kubeconfig)
-    assert cli.output("exec", "--transport=h2", "sleeper", "--", *DIGEST, *words) == digest(words)
 
 
 @on({"cri"}, ONCE)

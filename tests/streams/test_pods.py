@@ -17,11 +17,6 @@ PODS = "/api/v1/namespaces/default/pods"
 TABLE = "application/json;as=Table;v=v1;g=meta.k8s.io,application/json"
 
 
-def ready_column(target):
-    """CRI does not tell whether a pod has probes."""
-    return "?/1" if target.kind in ("cri", "stream") else "1/1"
-
-
 def events(target, query):
     answer = target.server.request(f"{PODS}?watch=true&timeoutSeconds=1&{query}")
     assert answer.status == 200
@@ -32,7 +27,7 @@ def events(target, query):
 def test_get_pods(target):
     get = target.kubectl.output
     heading = r"NAME +READY +STATUS +RESTARTS +AGE"
-    row = rf"sleeper +{re.escape(ready_column(target))} +Running +\d+ +\w+"
+    row = r"sleeper +1/1 +Running +\d+ +\w+"
     assert re.fullmatch(f"{heading}\n{row}\n", get("get", "pod", "sleeper"))
     assert re.search(f"(?m)^default +{row}$", get("get", "po", "-A", "--sort-by=.metadata.name"))
     assert re.match(f"{heading} +IP +NODE +NOMINATED NODE", get("get", "pods", "-o", "wide"))
@@ -82,11 +77,11 @@ def test_a_table(target):
 
 @on(MAIN, EVERY_KUBECTL[1:])
 def test_kubectl_watches_a_pod_end(target):
-    (pod, kill), ready = target.mortal_pod(), ready_column(target).encode()
+    pod, kill = target.mortal_pod()
     # Given a name instead, kubectl would miss a change between its get and its watch.
     selector = f"--field-selector=metadata.name={pod}"
     watcher = target.kubectl.start("get", "pods", selector, "--watch", "--no-headers")
-    assert host.read_line(watcher.stdout).split()[:3] == [pod.encode(), ready, b"Running"]
+    assert host.read_line(watcher.stdout).split()[:3] == [pod.encode(), b"1/1", b"Running"]
     kill()
     assert b"0/1" in host.read(watcher.stdout, 4096, until=b" Error ")
 

@@ -21,7 +21,7 @@ _AGE_FORMATS = (
 )
 
 
-def pod_cells(pod: Json, *, knows_readiness: bool) -> list[str]:
+def pod_cells(pod: Json) -> list[str]:
     spec, status = pod["spec"], pod["status"]
     sidecars = {c["name"] for c in spec.get("initContainers", []) if c.get("restartPolicy")}
     holding = {c["type"] for c in status.get("conditions", []) if c["status"] == "True"}
@@ -43,7 +43,7 @@ def pod_cells(pod: Json, *, knows_readiness: bool) -> list[str]:
     gates = [gate["conditionType"] in holding for gate in spec.get("readinessGates", [])]
     return [
         pod["metadata"]["name"],
-        f"{ready if knows_readiness else '?'}/{len(spec['containers']) + len(sidecars)}",
+        f"{ready}/{len(spec['containers']) + len(sidecars)}",
         summary,
         _restarts(counted),
         age(pod["metadata"].get("creationTimestamp")),

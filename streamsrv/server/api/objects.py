@@ -9,11 +9,6 @@ from streamsrv.common.pods import Container, Pod
 
 Json = dict[str, Any]
 
-_READINESS_UNKNOWN = {
-    "reason": "ProbesNotVisible",
-    "message": "the container runtime does not know whether the pod's probes pass",
-}
-
 
 def timestamp(moment: datetime | None) -> str | None:
     return moment.astimezone(UTC).strftime("%Y-%m-%dT%H:%M:%SZ") if moment else None
@@ -102,25 +97,22 @@ def _conditions(pod: Pod) -> list[Json]:
     initialized = any(c.state != "waiting" or c.started for c in ordinary) or all(
         c.state == "running" if c.sidecar else c.exit_code == 0 for c in pod.containers if c.init
     )
-    readiness = {_is_ready(c) for c in pod.containers if c.sidecar or c in ordinary}
-    if pod.phase != "Running" or False in readiness:
-        ready = {"status": "False"}
-    else:
-        ready = {"status": "Unknown", **_READINESS_UNKNOWN} if None in readiness else {}
+    serving = [c for c in pod.containers if c.sidecar or c in ordinary]
+    ready = pod.phase == "Running" and all(map(_is_ready, serving))
     return [
         {"type": "PodScheduled", "status": "True"},
         {"type": "Initialized", "status": str(initialized)},
-        {"type": "ContainersReady", "status": "True", **ready},
-        {"type": "Ready", "status": "True", **ready},
+        {"type": "ContainersReady", "status": str(ready)},
+        {"type": "Ready", "status": str(ready)},
     ]
 
 
-def _is_ready(container: Container) -> bool | None:
+def _is_ready(container: Container) -> bool:
     if container.ephemeral:
         return False
     if container.init and not container.sidecar:
         return container.state == "terminated" and container.exit_code == 0
-    return container.state == "running" and container.ready
+    return container.state == "running" and bool(container.ready)
 
 
 def _container_status(container: Container, runtime_name: str) -> Json:
@@ -149,7 +141,7 @@ def _container_status(container: Container, runtime_name: str) -> Json:
         "name": container.name,
         "state": {container.state: details[container.state]},
         "lastState": last_state,
-        "ready": bool(_is_ready(container)),
+        "ready": _is_ready(container),
         "started": container.state == "running",
         "restartCount": container.restart_count,
         "image": container.image,

@@ -54,9 +54,7 @@ class PodViews(Views[Pod]):
         return pod_object(item, version, self._node)
 
     def _cells(self, item: Pod, shown: Json) -> list[str]:
-        serving = (c for c in item.containers if c.sidecar or not (c.init or c.ephemeral))
-        is_known = all(c.ready is not None for c in serving if c.state == "running")
-        return pod_cells(shown, knows_readiness=is_known)
+        return pod_cells(shown)
 
     def _is_wanted(self, pod: Pod) -> bool:
         request = self._exchange.request
@@ -71,7 +69,7 @@ class PodViews(Views[Pod]):
         return {
             "metadata.name": pod.name,
             "metadata.namespace": pod.namespace,
-            "spec.nodeName": self._node,
+            "spec.nodeName": spec.get("nodeName", self._node),
             "spec.restartPolicy": pod.restart_policy,
             "spec.schedulerName": spec.get("schedulerName", ""),
             "spec.serviceAccountName": spec.get("serviceAccountName", ""),

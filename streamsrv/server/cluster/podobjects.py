@@ -1,4 +1,4 @@
-"""`--runtime cri` with `--cluster-kubeconfig`: the runtime's pods, as the cluster shows them."""
+"""`--runtime cri` in a cluster: the runtime's pods, as the cluster shows them."""
 
 import json
 import logging
@@ -6,19 +6,24 @@ import random
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import trio
 
-from streamsrv.common.errors import Refused, StreamError, Unavailable
+from streamsrv.common.errors import ConfigError, Refused, StreamError, Unavailable
 from streamsrv.common.pods import Container, Pod
 from streamsrv.common.tasks import background
+from streamsrv.server.runtime.cri.inventory import PodKey
 from streamsrv.server.runtime.cri.podspecs import outline_of_spec
 from streamsrv.server.runtime.cri.podstates import container_states
 from streamsrv.server.runtime.cri.runtime import CriRuntime
+from streamsrv.server.unix.blocking import run_blocking
+from streamsrv.wire.kubeconfig.loading import load_kubeconfig
 
 from .api import ApiClient, Json
 from .backoff import Backoff
+from .kubelet import Kubelet, find_kubelet
 
 logger = logging.getLogger(__name__)
 
@@ -28,6 +33,7 @@ _GROUPS = ("initContainerStatuses", "containerStatuses", "ephemeralContainerStat
 _WATCH_SECONDS = 300, 600
 _FIRST_LIST_WAIT = 2
 _FORBIDDEN_RETRY = 60
+_KUBELET_POLL_INTERVAL = 5
 _CHANGE_INTERVAL = 0.1  # a pod that changes without pause must not keep the runtime listing
 
 
@@ -40,18 +46,31 @@ class _ClusterPod:
     without_status: str  # the `api_object` for when the status may be out of date
 
 
+class PodSource(NamedTuple):
+    """An API server to ask for pods, and the node to ask about."""
+
+    api: ApiClient
+    node: str
+
+
 class ClusterCriRuntime(CriRuntime):
-    """A CRI runtime that also watches the API server's pods on `node`.
+    """A CRI runtime that also watches this node's pods at the API server, if there is one.
+
+    It borrows the credentials of the kubelet that uses this runtime, directly or through `relay`,
+    and uses them for nothing else. Without such a kubelet it uses `fallback`.
 
     The cluster decides how a pod is shown, and the runtime what a session can enter. While the
     cluster is out of reach, the specs that it gave are kept, and statuses come from the runtime.
     """
 
-    def __init__(self, api: ApiClient, node: str, *args: Any, **options: Any) -> None:
+    def __init__(
+        self, relay: str | None, fallback: PodSource | None, *args: Any, **options: Any
+    ) -> None:
         super().__init__(*args, **options)
-        self._api = api
-        self._node = node
-        self._known: dict[str, _ClusterPod] = {}  # by the runtime's uid
+        self._endpoints = [self.path, relay] if relay else [self.path]
+        self._fallback = fallback
+        self._kubelet: Kubelet | None = None  # the last one found, since it may be restarting
+        self._known: dict[PodKey, _ClusterPod] = {}
         self._is_current = False
         self._knows_node = False  # the cluster has had a pod on it, so its name is right
         self._changed = trio.Event()
@@ -76,7 +95,7 @@ class ClusterCriRuntime(CriRuntime):
         await self._first_list.wait()
         shown = {}
         for pod in await super().pods():
-            if known := self._known.get(pod.uid):
+            if known := self._known.get((pod.namespace, pod.name, pod.uid)):
                 shown[pod.namespace, pod.name] = _combined(pod, known, self._is_current)
             elif pod.phase in ("Pending", "Running") or not (self._is_current and self._knows_node):
                 shown[pod.namespace, pod.name] = pod  # the others are remains of deleted pods
@@ -89,8 +108,14 @@ class ClusterCriRuntime(CriRuntime):
         backoff, was_forbidden = Backoff("follow the cluster's pods", longest=10), False
         while True:
             try:
-                await self._list_and_watch()
-            except (StreamError, OSError) as error:
+                if source := await self._find_source():
+                    await self._list_and_watch(*source)
+                else:
+                    self._first_list.set()
+                    await trio.sleep(_KUBELET_POLL_INTERVAL)
+            except Exception as error:  # no answer from the cluster may end the worker's sessions
+                if not isinstance(error, StreamError | OSError):
+                    logger.exception("following the cluster's pods hit a bug")
                 self._is_current = False
                 self._changed.set()
                 self._first_list.set()
@@ -102,12 +127,30 @@ class ClusterCriRuntime(CriRuntime):
                 was_forbidden = True
                 await trio.sleep(_FORBIDDEN_RETRY)
 
-    async def _list_and_watch(self) -> None:
-        query = {"fieldSelector": f"spec.nodeName={self._node}"}
-        listed, began = await self._api.get(_PODS, query), trio.current_time()
+    async def _find_source(self) -> PodSource | None:
+        """Called for each list, so a new kubelet or a rotated certificate needs no other care."""
+        found = await run_blocking(partial(find_kubelet, self._endpoints), abandon_on_cancel=True)
+        if found and found != self._kubelet:
+            logger.info("listing pods with the kubelet's kubeconfig, %s", found.kubeconfig)
+            self._kubelet = found
+        if not (kubelet := self._kubelet):
+            return self._fallback
+        try:
+            endpoint = await run_blocking(
+                lambda: load_kubeconfig(kubelet.kubeconfig).endpoint(), abandon_on_cancel=True
+            )
+        except ConfigError:  # a kubelet that is still joining its cluster has not written it yet
+            if self._fallback:
+                return self._fallback
+            raise
+        return PodSource(ApiClient(lambda: endpoint), kubelet.node)
+
+    async def _list_and_watch(self, api: ApiClient, node: str) -> None:
+        # With this version the API server answers from its cache. Every node makes this call.
+        query = {"fieldSelector": f"spec.nodeName={node}", "resourceVersion": "0"}
+        listed, began = await api.get(_PODS, query), trio.current_time()
         if not self._is_current:
-            count = len(listed["items"])
-            logger.info("the cluster has %d pods on the node %s (--node-name)", count, self._node)
+            logger.info("the cluster has %d pods on the node %s", len(listed["items"]), node)
         self._known.clear()
         self.inventory.outlines.clear()
         for pod in listed["items"]:
@@ -116,7 +159,7 @@ class ClusterCriRuntime(CriRuntime):
         self._changed.set()
         self._first_list.set()
         query["resourceVersion"] = listed["metadata"]["resourceVersion"]
-        await self._api.watch(_PODS, query, random.randint(*_WATCH_SECONDS), self._apply)
+        await api.watch(_PODS, query, random.randint(*_WATCH_SECONDS), self._apply)
         if trio.current_time() - began < 1:
             raise Unavailable("the watch ended at once")
 
@@ -125,13 +168,15 @@ class ClusterCriRuntime(CriRuntime):
         uid = metadata["uid"]
         if _MIRROR_OF in (annotations := metadata.get("annotations", {})):
             uid = annotations[_MIRROR_OF]
+        # Whoever creates a pod can set that annotation, so the uid alone must not identify one.
+        key = metadata["namespace"], metadata["name"], uid
         self._changed.set()
         if change == "DELETED":
-            self._known.pop(uid, None)
-            self.inventory.outlines.pop(uid, None)
+            self._known.pop(key, None)
+            self.inventory.outlines.pop(key, None)
             return
         self._knows_node = True
-        self.inventory.outlines[uid] = outline = outline_of_spec(pod["spec"])
+        self.inventory.outlines[key] = outline = outline_of_spec(pod["spec"])
         metadata.pop("managedFields", None)  # half of its size, and of use only to writers
         spec, status = pod["spec"], pod["status"]
         statuses = {entry["name"]: entry for group in _GROUPS for entry in status.get(group, [])}
@@ -149,9 +194,10 @@ class ClusterCriRuntime(CriRuntime):
             ip=status.get("podIP", ""),
             host_network=spec.get("hostNetwork", False),
             api_object=json.dumps(pod),
+            ephemeral_storage_limit=outline.ephemeral_storage_limit,
         )
         without_status = json.dumps({"metadata": metadata, "spec": spec})
-        self._known[uid] = _ClusterPod(alone, statuses, without_status)
+        self._known[key] = _ClusterPod(alone, statuses, without_status)
 
 
 def _combined(pod: Pod, known: _ClusterPod, is_current: bool) -> Pod:

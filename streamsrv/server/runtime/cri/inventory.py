@@ -16,11 +16,12 @@ from streamsrv.common.pods import Container, Pod
 from streamsrv.server.runtime.oci.container import Spec
 
 from . import api_pb2 as api
-from .podresources import PodResources
-from .podspecs import Outline, Sighting, applied_outline, declared_ports, deduce_outline
+from .podspecs import Outline, declared_ports, outline_of_runs
 from .podstates import container_states, pod_phase
 from .rpc import RpcError, call
 from .statuses import StatusCall, StatusFetcher
+
+PodKey = tuple[str, str, str]  # a pod's namespace and name, and the uid that the runtime has for it
 
 _NO_STATUS = "its status has not been asked for"
 _SOURCE = "kubernetes.io/config.source"  # the kubelet gives every sandbox this annotation
@@ -30,12 +31,6 @@ _STATES: dict[int, Literal["running", "terminated"]] = {
     api.CONTAINER_RUNNING: "running",
     api.CONTAINER_EXITED: "terminated",
 }
-
-
-class _PortMapping(msgspec.Struct, frozen=True):
-    """A port of a sandbox, whether or not it is mapped to one of the node's."""
-
-    container_port: int = 0
 
 
 class _SecurityContext(msgspec.Struct, frozen=True):
@@ -51,13 +46,12 @@ class _LinuxConfig(msgspec.Struct, frozen=True):
 
 
 class _CreationConfig(msgspec.Struct, frozen=True):
-    """What a container was created with, or for `port_mappings`, a sandbox."""
+    """What a container was created with."""
 
     stdin: bool = False
     stdin_once: bool = False
     tty: bool = False
     linux: _LinuxConfig = _LinuxConfig()
-    port_mappings: tuple[_PortMapping, ...] = ()
 
 
 class VerboseInfo(msgspec.Struct, rename="camel"):
@@ -109,10 +103,9 @@ class Inventory:
         self.runs: dict[str, ContainerRun] = {}  # by container id
         self.sandboxes: dict[str, Sandbox] = {}  # by sandbox id
         self.pods: dict[str, Pod] = {}  # by uid, oldest first
-        self.outlines: dict[str, Outline] = {}  # by uid: those whose real spec the owner has
-        self._applied: dict[str, Outline | None] = {}  # by uid
-        self._sightings: dict[str, dict[str, Sighting]] = {}  # by uid and name, oldest first
-        self._pod_resources = PodResources()
+        self.outlines: dict[PodKey, Outline] = {}  # of the pods whose spec the owner has
+        # By sandbox id and container name, oldest first. The kubelet removes old runs.
+        self._first_created: dict[str, dict[str, float]] = {}
         self._runtime_name: str | None = None
         self._path = path
         self._statuses = StatusFetcher()
@@ -204,22 +197,15 @@ class Inventory:
         # Of a pod's sandboxes, the one that is ready counts, or else the newest.
         ranked = sorted(pod_list.items, key=lambda s: (s.state == api.SANDBOX_READY, s.created_at))
         ranked = [sandbox for sandbox in ranked if sandbox.id in sandboxes]
-        await self._ask_about_pods(ranked)
+        await self._learn_runtime_name(ranked)
         self.sandboxes, self.runs = sandboxes, runs
         self._assemble(ranked, listed.containers)
 
-    async def _ask_about_pods(self, sandboxes: Sequence[api.Sandbox]) -> None:
-        of_kubelet = [sandbox for sandbox in sandboxes if _SOURCE in sandbox.annotations]
-        if of_kubelet and self._runtime_name is None:
+    async def _learn_runtime_name(self, sandboxes: Sequence[api.Sandbox]) -> None:
+        if self._runtime_name is None and any(_SOURCE in s.annotations for s in sandboxes):
             with suppress(RpcError):
                 version = await call(self._path, "Version", api.Empty(), api.VersionResponse)
                 self._runtime_name = version.runtime_name
-        running = {
-            s.metadata.uid: (s.metadata.namespace, s.metadata.name)
-            for s in of_kubelet
-            if s.state == api.SANDBOX_READY and s.metadata.uid not in self.outlines
-        }
-        await self._pod_resources.learn(running, [s.metadata.uid for s in of_kubelet])
 
     def _known_sandbox(self, item: api.Sandbox) -> Sandbox:
         if (known := self.sandboxes.get(item.id)) and known.state == item.state:
@@ -256,36 +242,37 @@ class Inventory:
 
     def _assemble(self, ranked: Sequence[api.Sandbox], items: Iterable[api.Container]) -> None:
         uids = {sandbox.id: sandbox.metadata.uid for sandbox in ranked}
-        histories: dict[str, dict[str, list[ContainerRun]]] = defaultdict(dict)
+        self._first_created = {id: self._first_created.get(id, {}) for id in uids}
+        latest: dict[str, dict[str, Container]] = defaultdict(dict)  # by uid, and then by name
         for item in sorted(items, key=lambda item: item.created_at):
             if item.pod_sandbox_id in uids and (run := self.runs.get(item.id)):
-                by_name = histories[uids[item.pod_sandbox_id]]
-                by_name.setdefault(run.status.metadata.name, []).append(run)
+                container, by_name = run.container, latest[uids[item.pod_sandbox_id]]
+                before = by_name.get(container.name)
+                if before and before.state == "terminated":
+                    container = replace(container, last_run=replace(before, last_run=None))
+                by_name[container.name] = container
+                first_created = self._first_created[item.pod_sandbox_id]
+                first_created.setdefault(container.name, item.created_at / 1e9)
         current = {sandbox.metadata.uid: sandbox for sandbox in ranked}
-        self._applied = {uid: self._applied[uid] for uid in self._applied.keys() & current}
-        self._sightings = {
-            uid: _sightings(histories[uid], self._sightings.get(uid, {})) for uid in current
-        }
         self.pods = {
-            uid: self._pod(sandbox)
+            uid: self._pod(sandbox, latest[uid])
             for sandbox in ranked
             if current[uid := sandbox.metadata.uid] is sandbox
             # An empty, stopped sandbox is what a deleted pod leaves until garbage collection.
-            and (sandbox.state == api.SANDBOX_READY or histories[uid])
+            and (sandbox.state == api.SANDBOX_READY or latest[uid])
         }
 
-    def _pod(self, item: api.Sandbox) -> Pod:
+    def _pod(self, item: api.Sandbox, latest: Mapping[str, Container]) -> Pod:
         sandbox, is_up = self.sandboxes[item.id], item.state == api.SANDBOX_READY
-        sightings = self._sightings[uid := item.metadata.uid]
-        outline = self.outlines.get(uid) or self._deduce_outline(item, sightings)
-        latest = {name: sighting.container for name, sighting in sightings.items()}
+        key = item.metadata.namespace, item.metadata.name, item.metadata.uid
+        outline = self.outlines.get(key) or self._outline_without_spec(item, latest)
         containers = container_states(outline, latest, is_up=is_up)
         added = _ADDED_ANNOTATIONS if item.annotations.get(_SOURCE) == "api" else ()
         return Pod(
             item.metadata.name,
             containers,
             namespace=item.metadata.namespace,
-            uid=uid,
+            uid=item.metadata.uid,
             id=item.id,
             labels={k: v for k, v in item.labels.items() if k not in _ADDED_LABELS},
             annotations={k: v for k, v in item.annotations.items() if k not in added},
@@ -295,37 +282,16 @@ class Inventory:
             ip=sandbox.ips[0] if sandbox.ips else "",
             host_network=sandbox.host_network,
             runtime_name=self._runtime_name or "",
+            ephemeral_storage_limit=outline.ephemeral_storage_limit,
         )
 
-    def _deduce_outline(self, item: api.Sandbox, sightings: Mapping[str, Sighting]) -> Outline:
-        if _SOURCE not in item.annotations:  # no kubelet made it, so it has no spec and no probes
-            return Outline([Container(name) for name in sightings], "Never")
-        if (uid := item.metadata.uid) not in self._applied:
-            self._applied[uid] = applied_outline(item.metadata.name, item.annotations)
-        config = self.sandboxes[item.id].info.config
-        ports = {mapping.container_port for mapping in config.port_mappings} if config else None
-        lasting = self._pod_resources.names.get(uid, [])
-        return deduce_outline(sightings, self._applied[uid], lasting, ports)
-
-
-def _sightings(
-    histories: Mapping[str, Sequence[ContainerRun]], earlier: Mapping[str, Sighting]
-) -> dict[str, Sighting]:
-    """The kubelet removes old runs, so the order and the first times are kept from `earlier`."""
-    sightings = {}
-    for name in dict.fromkeys([*earlier, *histories]):
-        if not (runs := histories.get(name)):
-            continue
-        container, sandbox_id = runs[-1].container, runs[-1].sandbox_id
-        if len(runs) > 1 and runs[-2].container.state == "terminated":
-            container = replace(container, last_run=runs[-2].container)
-        times = [run.status.created_at / 1e9 for run in runs if run.sandbox_id == sandbox_id]
-        if (known := earlier.get(name)) and known.sandbox_id == sandbox_id:
-            times.append(known.first_created)
-            if not container.last_run and known.container.id == container.id:
-                container = replace(container, last_run=known.container.last_run)
-        sightings[name] = Sighting(container, sandbox_id, min(times))
-    return sightings
+    def _outline_without_spec(self, item: api.Sandbox, latest: Mapping[str, Container]) -> Outline:
+        first_created = self._first_created[item.id]
+        names = [name for name in dict.fromkeys([*first_created, *latest]) if name in latest]
+        if _SOURCE not in item.annotations:  # no kubelet made it, so its containers are all alike
+            return Outline([Container(name) for name in names], "Never")
+        runs = [latest[name] for name in names]
+        return outline_of_runs(runs, max(first_created.values(), default=0))
 
 
 def _info(text: str | None) -> VerboseInfo:

@@ -2,15 +2,11 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from datetime import UTC, datetime, timedelta
 from typing import Literal
 
 from streamsrv.common.pods import Container
 
 from .podspecs import Outline
-
-# The kubelet stops the sandbox of a finished pod within a second or two.
-_STOP_TIME = timedelta(seconds=10)
 
 
 def container_states(
@@ -24,29 +20,30 @@ def container_states(
             reason = "PodInitializing" if has_init else "ContainerCreating"
             containers.append(replace(planned, state="waiting", reason=reason))
             continue
-        kind = {"init": planned.init, "sidecar": planned.sidecar, "ephemeral": planned.ephemeral}
-        container = replace(run, ready=planned.ready, **kind)  # type: ignore[arg-type]
-        if is_up and _is_backing_off(container, outline.restart_policy, latest):
+        container = replace(
+            run, init=planned.init, sidecar=planned.sidecar, ephemeral=planned.ephemeral
+        )
+        if is_up and _is_backing_off(container, outline.restart_policy):
             ended = replace(run, last_run=None)
             container = replace(container, state="waiting", reason="CrashLoopBackOff", message="")
             container = replace(container, last_run=ended)
         containers.append(container)
+    # The outline may be out of date, and only debug containers can be added to a pod.
+    names = {planned.name for planned in outline.containers}
+    containers += [replace(run, ephemeral=True) for run in latest.values() if run.name not in names]
     return tuple(containers)
 
 
-def _is_backing_off(container: Container, policy: str, latest: Mapping[str, Container]) -> bool:
+def _is_backing_off(container: Container, policy: str) -> bool:
     """The first restart has no back-off, and one that has happened shows that there are others."""
     if container.state != "terminated" or not container.restart_count or policy == "Never":
         return False
     if container.exit_code or container.sidecar:
         return True
-    if container.init or policy:
-        return not container.init and policy == "Always"
-    # A success is followed by a restart if the one before was, or if the pod has outlived it.
-    if container.last_run and container.last_run.exit_code == 0:
-        return True
-    now = datetime.now(UTC)
-    return all(run.finished and now - run.finished > _STOP_TIME for run in latest.values())
+    if policy:
+        return policy == "Always" and not container.init
+    # Without a spec, a success is taken to be followed by a restart if the one before was.
+    return not container.init and bool(container.last_run and container.last_run.exit_code == 0)
 
 
 def pod_phase(

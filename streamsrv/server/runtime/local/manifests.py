@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 
 from streamsrv.common.errors import ConfigError
+from streamsrv.server.runtime.storage import ephemeral_storage_limit
 
 from .rights import Rights, check_pod_context, rights_of
 
@@ -86,6 +87,7 @@ class Manifest(_ManifestStruct, frozen=True):
 
     metadata: Metadata
     spec: PodSpec
+    ephemeral_storage_limit: int | None = None  # worked out from the spec
 
     @property
     def key(self) -> tuple[str, str]:
@@ -105,8 +107,9 @@ class Manifest(_ManifestStruct, frozen=True):
 
 def parse_manifest(document: Mapping[str, Any]) -> Manifest:
     """Check and convert one Pod object. Raises `ConfigError`, which names the bad field."""
+    document = without_unset(document)
     try:
-        manifest = msgspec.convert(without_unset(document), Manifest)
+        manifest = msgspec.convert(document, Manifest)
     except msgspec.ValidationError as error:
         why, _, where = str(error).partition(" - at ")
         field = where.rpartition("$.")[2].strip("`")
@@ -129,7 +132,8 @@ def parse_manifest(document: Mapping[str, Any]) -> Manifest:
             except ConfigError as error:
                 raise ConfigError(f"spec.{group}[{index}].{error}") from None
             names.add(container.name)
-    return manifest
+    limit = ephemeral_storage_limit(document["spec"])
+    return msgspec.structs.replace(manifest, ephemeral_storage_limit=limit)
 
 
 def _check(manifest: Manifest, container: ContainerSpec, other_names: set[str]) -> None:

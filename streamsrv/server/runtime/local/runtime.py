@@ -66,6 +66,7 @@ class _LocalPod:
             phase=self._phase(),
             restart_policy=self.manifest.spec.restart_policy,
             ip=self._context.ip,
+            ephemeral_storage_limit=self.manifest.ephemeral_storage_limit,
         )
 
     def _phase(self) -> Literal["Pending", "Running", "Succeeded", "Failed"]:
