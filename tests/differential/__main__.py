@@ -1,0 +1,47 @@
+"""Run generated shell programs on the lab's stock node and under streamsrv, and compare."""
+
+import argparse
+import sys
+from collections import Counter
+
+from tests.support import signals
+from tests.support.tools import LAB, STREAMSRV
+
+from .comparing import compare
+from .generator import programs
+from .nodes import on_stock, on_streamsrv
+
+BATCH = 500  # programs whose outcomes are held in memory at once
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m tests.differential", description=__doc__)
+    parser.add_argument("--programs", type=int, default=100, help="how many (default: 100)")
+    parser.add_argument("--seed", type=int, default=0, help="that of the first; the rest count up")
+    parser.add_argument("--server", help="a `streamsrv` program to test instead of this checkout's")
+    args = parser.parse_args()
+    if not LAB:
+        parser.error("run it inside the lab: see docs/testing.md")
+    if args.programs < 1:
+        parser.error("--programs must be at least 1")
+    signals.restore_for_children()
+
+    server = [args.server] if args.server else STREAMSRV
+    totals, failed = Counter(), False
+    for done in range(0, args.programs, BATCH):
+        batch = programs(min(BATCH, args.programs - done), args.seed + done)
+        counts, failures = compare(batch, on_stock(batch), on_streamsrv(batch, server=server))
+        totals.update(counts)
+        for failure in failures:
+            print(failure, end="\n\n", flush=True)
+            failed = True
+    print(f"{args.programs} programs, each over SPDY and over WebSocket:")
+    for verdict, count in totals.items():
+        print(f"{count:7}  {verdict}")
+    if failed:
+        print("To replay one alone, pass --programs 1 --seed SEED.")
+    return int(failed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

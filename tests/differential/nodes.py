@@ -1,0 +1,65 @@
+"""Running many programs on the lab's node: as it comes, and with streamsrv under its kubelet."""
+
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from tests.streams import host
+from tests.streams.targets import LAB_PODS, manifest
+from tests.support.kubectl import Kubectl
+from tests.support.lab import lab
+from tests.support.node import api, unique
+from tests.support.server import ServerProcess
+from tests.support.tools import CONTAINERD, LAB, STREAMSRV
+from tests.support.waiting import wait_until
+
+from .running import run
+
+SOCKET = "unix:///run/streamsrv-differential.sock"
+NOHUP = '#!/bin/sh\ntrap "" HUP; exec "$@"\n'  # the lab's busybox has none
+AT_ONCE = 32  # they mostly wait
+STOCK_PATIENCE = 3  # seconds. If it is too short, a program that was the same counts as intended
+
+
+def _kubectl(transport):
+    return Kubectl(LAB / "admin.kubeconfig", transport)
+
+
+@contextmanager
+def new_pod():
+    """A pod's name, and the host's path to its root folder. Its first process reaps orphans."""
+    name = unique("differential")
+    pod = manifest(name, "sleep inf & wait")
+    pod["spec"]["nodeName"] = "real"
+    api("POST", LAB_PODS, pod)
+    try:
+        wait_until(lambda: api("GET", f"{LAB_PODS}/{name}")["status"]["phase"] == "Running", 90)
+        namespace = _kubectl("spdy").sh("readlink /proc/self/ns/pid", name).strip()
+        root = Path(f"/proc/{host.init_of(namespace)}/root")
+        (root / "bin/nohup").write_text(NOHUP)
+        (root / "bin/nohup").chmod(0o755)
+        yield name, root
+    finally:
+        api("DELETE", f"{LAB_PODS}/{name}", {"gracePeriodSeconds": 1})
+
+
+def _run_all(programs, patience):
+    with new_pod() as (pod, root), ThreadPoolExecutor(AT_ONCE) as threads:
+        return list(
+            threads.map(lambda p: run(p, _kubectl(p.transport), pod, root, patience), programs)
+        )
+
+
+def on_stock(programs):
+    return _run_all(programs, STOCK_PATIENCE)
+
+
+def on_streamsrv(programs, *flags, server=STREAMSRV):
+    flags = ["--runtime=cri", f"--cri-listen={SOCKET}", *flags]
+    with TemporaryDirectory() as folder, ServerProcess(Path(folder), *flags, program=server):
+        try:
+            lab("cri", SOCKET)
+            return _run_all(programs, host.TIMEOUT)
+        finally:
+            lab("cri", CONTAINERD)
