@@ -7,7 +7,7 @@ from collections import Counter
 from tests.support import signals
 from tests.support.tools import LAB, STREAMSRV
 
-from .comparing import compare
+from .comparing import UNINTENDED, compare
 from .generator import programs
 from .nodes import on_stock, on_streamsrv
 
@@ -27,20 +27,20 @@ def main():
     signals.restore_for_children()
 
     server = [args.server] if args.server else STREAMSRV
-    totals, failed = Counter(), False
+    totals = Counter()
     for done in range(0, args.programs, BATCH):
         batch = programs(min(BATCH, args.programs - done), args.seed + done)
         counts, failures = compare(batch, on_stock(batch), on_streamsrv(batch, server=server))
         totals.update(counts)
         for failure in failures:
             print(failure, end="\n\n", flush=True)
-            failed = True
-    print(f"{args.programs} programs, each over SPDY and over WebSocket:")
+    print(f"Of {args.programs} programs (one may show several intended differences):")
     for verdict, count in totals.items():
         print(f"{count:7}  {verdict}")
-    if failed:
+    if totals[UNINTENDED]:
         print("To replay one alone, pass --programs 1 --seed SEED.")
-    return int(failed)
+        return 1
+    return 0
 
 
 if __name__ == "__main__":

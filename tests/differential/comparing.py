@@ -29,11 +29,13 @@ def _brief(value):
     return "absent" if value is None else repr(value)
 
 
-def _describe(program, stock, ours):
+def describe(program, **outcomes):
+    """The program, and each part in which one of the outcomes departs from the truth."""
     lines = [str(program)]
-    for part in sorted({*_differing(program.truth, stock), *_differing(program.truth, ours)}):
+    parts = {part for outcome in outcomes.values() for part in _differing(program.truth, outcome)}
+    for part in sorted(parts):
         lines.append(f"  {part}")
-        for label, outcome in ("truth", program.truth), ("stock", stock), ("streamsrv", ours):
+        for label, outcome in {"truth": program.truth, **outcomes}.items():
             lines.append(f"    {label:10}{_brief(outcome.get(part))}")
     return "\n".join(lines)
 
@@ -42,9 +44,9 @@ def compare(programs, on_stock, on_streamsrv):
     """How often each verdict was given, and a description of each unintended difference."""
     counts = Counter(dict.fromkeys([SAME, *(d.name for d in INTENDED), UNINTENDED], 0))
     failures = []
-    for case in zip(programs, on_stock, on_streamsrv, strict=True):
-        verdicts = judge(*case)
+    for program, stock, ours in zip(programs, on_stock, on_streamsrv, strict=True):
+        verdicts = judge(program, stock, ours)
         counts.update(verdicts)
         if UNINTENDED in verdicts:
-            failures.append(_describe(*case))
+            failures.append(describe(program, stock=stock, streamsrv=ours))
     return counts, failures

@@ -1,7 +1,7 @@
 """The ways in which a script ends. Each adds a program's last lines."""
 
-from .habits import LAUNCHERS, some_input
-from .program import LARGE, numbers
+from .habits import LAUNCHERS, ignore_input, read_input, redirection, some_input
+from .program import MANY, numbers
 
 AFTER_THE_SHELL = "while kill -0 $shell 2>/dev/null; do sleep 0.2; done"
 
@@ -36,7 +36,7 @@ def work_with_streams_closed(p):
 
 
 def late_child(p):
-    count, to, pause = p.pick(2, 2, LARGE // 6), p.pick(1, 2), p.pick(0, 1, 3, 4)
+    count, to, pause = p.pick(2, 2, p.bulk), p.pick(1, 2), p.pick(0, 1, 3, 4)
     work = f"{AFTER_THE_SHELL}; sleep {pause}; seq {count} >&{to}"
     p.add(f"shell=$$ {p.pick(*LAUNCHERS)}sh -c '{work}' &", numbers(count), to)
     _exit(p)
@@ -51,9 +51,21 @@ def slow_filter(p):
 def child_reads_input(p):
     """The shell hands its stdin to a child, and exits before that reads it."""
     text = some_input(p)
+    p.input_on_cue = len(text) < 4096  # so that, short or long, it is not all there at the exit
     work = f"{AFTER_THE_SHELL}; sleep {p.pick(0, 3)}; : >.cue; cat <&3 >input"
     p.add(f"shell=$$; exec 3<&0; ({work}; echo stored) &", "stored\n")
     p.expect("file input", text)
+    _exit(p)
+
+
+def input_after_redirection(p):
+    redirection(p)
+    read_input(p)
+    _exit(p)
+
+
+def exit_with_input_unread(p):
+    ignore_input(p)
     _exit(p)
 
 
@@ -66,7 +78,7 @@ def child_keeps_terminal(p):
 
 def _logger(p):
     """Writes to the session's output after the client has gone, and notes how that went."""
-    count, to = p.pick(3, LARGE), p.pick(1, 2)
+    count, to = p.pick(3, MANY), p.pick(1, 2)
     write = f"exec >&{to} 2>/dev/null; timeout $PATIENCE seq {count}"
     p.expect("file write-status", "0\n")
     return f"read _ <.gate; sleep {p.pick(1, 3)}; {write}; echo $? >write-status"

@@ -6,13 +6,14 @@ from .program import Program
 
 ON_PIPES = [
     endings.plain_exit,
-    endings.plain_exit,
     endings.abrupt_exit,
     endings.work_with_streams_closed,
     endings.late_child,
     endings.late_child,
     endings.slow_filter,
     endings.child_reads_input,
+    endings.input_after_redirection,
+    endings.exit_with_input_unread,
     endings.client_leaves_child,
     endings.client_leaves_command,
     endings.client_leaves_nohup,
@@ -24,11 +25,13 @@ ON_A_TERMINAL = [
     endings.child_keeps_terminal,
     endings.client_leaves_command,
 ]
-# Seeds take these in turn, so that even a few programs have every ending.
+# Seeds take these in turn, so that even a few programs have every ending on both transports.
 KINDS = [(ending, False) for ending in ON_PIPES] + [(ending, True) for ending in ON_A_TERMINAL]
 # These need the streams as they were at the start: not redirected, and with stdin unread.
 NEED_FRESH_STREAMS = {
     endings.child_reads_input,
+    endings.input_after_redirection,
+    endings.exit_with_input_unread,
     endings.child_keeps_terminal,
     endings.client_leaves_child,
     endings.client_leaves_command,
@@ -37,9 +40,10 @@ NEED_FRESH_STREAMS = {
 }
 
 
-def generate(seed, transport):
-    p = Program(seed, transport)
-    ending, terminal = KINDS[seed % len(KINDS)]
+def generate(seed):
+    turn, kind = divmod(seed, len(KINDS))
+    ending, terminal = KINDS[kind]
+    p = Program(seed, "websocket" if turn % 2 else "spdy")
     if terminal:
         p.use_terminal()
     habits = p.random.choices(HABITS, k=p.random.randint(1, 6))
@@ -55,6 +59,4 @@ def generate(seed, transport):
 
 
 def programs(count, first_seed=0):
-    """Each of `count` programs, once for each transport."""
-    seeds = range(first_seed, first_seed + count)
-    return [generate(seed, transport) for seed in seeds for transport in ("spdy", "websocket")]
+    return [generate(first_seed + number) for number in range(count)]

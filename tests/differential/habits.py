@@ -4,9 +4,7 @@ No two processes write to one stream at the same time, so the order of output is
 A process that reads a line from the FIFO `.gate` waits there until the client has gone.
 """
 
-import hashlib
-
-from .program import LARGE, numbers
+from .program import MANY, numbers
 
 LAUNCHERS = ["", "nohup ", "setsid "]
 
@@ -18,7 +16,7 @@ def echo(p):
 
 
 def bulk_output(p):
-    count, to = p.pick(1_000, LARGE // 6), p.pick(1, 2)
+    count, to = p.pick(1_000, p.bulk), p.pick(1, 2)
     p.add(f"seq {count} >&{to}", numbers(count), to)
 
 
@@ -94,7 +92,7 @@ def daemon(p):
 
 
 def some_input(p):
-    text = numbers(p.pick(0, 3, 3, LARGE // 6))
+    text = numbers(p.pick(0, 3, 3, MANY))
     p.input = text.encode()
     p.input_on_cue = len(text) < 4096 and p.pick(True, False)
     p.reads_after_closing = not p.has_both_streams
@@ -106,25 +104,28 @@ def read_input(p):
         p.input, p.input_on_cue = b"typed\r", True
         p.expect("stdout", "typed\n")  # the terminal's echo
         p.add(': >.cue; read line; echo "read $line"', "read typed\n")
-    elif p.pick(*[True] * 5, False):
-        text = some_input(p)
-        p.add(": >.cue; cat >input")
-        p.expect("file input", text)
-        if not p.reads_after_closing:
-            digest = hashlib.md5(p.input).hexdigest()
-            p.add(*p.pick(("cat input", text), ("md5sum <input", f"{digest}  -\n")))
+        return
+    text = some_input(p)
+    p.expect("file input", text)
+    if p.has_both_streams and text.count("\n") <= p.bulk and p.pick(True, False):
+        p.add(": >.cue; tee input", text)
     else:
-        p.add("wc -c", "0\n")
+        p.add(": >.cue; cat >input")
+
+
+def read_absent_input(p):
+    if not p.terminal:
+        p.add("wc -c; [ -p /dev/stdin ] || echo no pipe", "0\nno pipe\n")
 
 
 def ignore_input(p):
     if p.terminal:
         return
     # Over WebSocket the API server may reset a client that is still sending, on any node.
-    count = p.pick(3, LARGE) if p.transport == "spdy" else p.pick(3, 30)
+    count = p.pick(3, MANY) if p.transport == "spdy" else 3
     p.input = numbers(count).encode()
-    p.input_ends = count == LARGE or p.pick(True, False)
-    p.leaves_input_unread = count == LARGE
+    p.input_ends = count == MANY or p.pick(True, False)
+    p.leaves_input_unread = count == MANY
     if p.has_both_streams:
         p.add(*p.pick(("head -n 1", "1\n"), ("exec <&-", ""), (":", "")))
 
@@ -142,4 +143,4 @@ HABITS = [
     redirection,
     daemon,
 ]
-INPUT_HABITS = [read_input, read_input, ignore_input]  # a program has at most one
+INPUT_HABITS = [read_input, read_input, read_absent_input, ignore_input]  # one at most

@@ -14,16 +14,19 @@ from tests.support.server import ServerProcess
 from tests.support.tools import CONTAINERD, LAB, STREAMSRV
 from tests.support.waiting import wait_until
 
+from .comparing import UNINTENDED, describe, judge
 from .running import run
 
 SOCKET = "unix:///run/streamsrv-differential.sock"
 NOHUP = '#!/bin/sh\ntrap "" HUP; exec "$@"\n'  # the lab's busybox has none
-AT_ONCE = 32  # they mostly wait
+AT_ONCE = 24  # they mostly wait
 STOCK_PATIENCE = 3  # seconds. If it is too short, a program that was the same counts as intended
 
 
 def _kubectl(transport):
-    return Kubectl(LAB / "admin.kubeconfig", transport)
+    kubectl = Kubectl(LAB / "admin.kubeconfig", transport)
+    kubectl.env["GOGC"] = "off"  # which saves a fifth of the processor time of a short run
+    return kubectl
 
 
 @contextmanager
@@ -52,7 +55,17 @@ def _run_all(programs, patience):
 
 
 def on_stock(programs):
-    return _run_all(programs, STOCK_PATIENCE)
+    """A program that goes wrong here is printed and run once more; under streamsrv, never.
+
+    Now and then containerd loses the EOF of an empty stdin, or the end of the output.
+    """
+    outcomes = dict(zip(programs, _run_all(programs, STOCK_PATIENCE), strict=True))
+    wrong = [p for p in programs if UNINTENDED in judge(p, outcomes[p], p.truth)]
+    for p in wrong:
+        print(f"Wrong on the stock node, so run again: {describe(p, stock=outcomes[p])}\n")
+    if wrong:
+        outcomes.update(zip(wrong, _run_all(wrong, STOCK_PATIENCE), strict=True))
+    return list(outcomes.values())
 
 
 def on_streamsrv(programs, *flags, server=STREAMSRV):

@@ -6,7 +6,7 @@ each file that was written, and `process COMMAND` for each process that lives on
 
 import random
 
-LARGE = 300_000  # bytes: more than any one pipe or frame on the way holds
+MANY = 100_000  # lines of `seq`: more than all the pipes on the way hold
 
 
 class Program:
@@ -14,6 +14,8 @@ class Program:
         self.seed = seed
         self.transport = transport
         self.random = random.Random(seed)
+        # On any node, the API server can drop the end of long output for a slow WebSocket client.
+        self.bulk = MANY if transport == "spdy" else 3_000
         self.lines = []
         self.habits = []
         self.truth = {"stdout": b"", "stderr": b"", "exit": 0}

@@ -6,7 +6,7 @@ from tests.support.tools import ROOT
 
 from .comparing import SAME, UNINTENDED, compare, judge
 from .endings import late_child
-from .generator import KINDS, programs
+from .generator import KINDS, generate, programs
 from .habits import HABITS, INPUT_HABITS
 from .intended import INTENDED
 from .nodes import on_stock, on_streamsrv
@@ -24,7 +24,7 @@ def test_only_the_intended_differences_show():
 @pytest.mark.lab
 @pytest.mark.disruptive
 def test_a_server_that_cuts_late_output_is_caught():
-    late = [p for p in QUICK if late_child in p.habits and "sleep 4" in str(p)]
+    late = [p for p in programs(120) if late_child in p.habits and "sleep 4" in str(p)]
     cut = on_streamsrv(late, "--drain-timeout=1s")
     _, failures = compare(late, [p.truth for p in late], cut)
     assert any("  stdout\n" in failure or "  stderr\n" in failure for failure in failures)
@@ -32,10 +32,11 @@ def test_a_server_that_cuts_late_output_is_caught():
 
 def test_the_quick_set_has_every_habit():
     assert {habit for p in QUICK for habit in p.habits} >= {*HABITS, *INPUT_HABITS}
+    assert any(p.leaves_input_unread for p in QUICK)
 
 
 def test_a_seed_always_gives_the_same_program():
-    assert list(map(str, programs(1, first_seed=5))) == [str(p) for p in QUICK if p.seed == 5]
+    assert str(generate(5)) == str(QUICK[5])
 
 
 @pytest.mark.parametrize("change", [{"stdout": b"?"}, {"exit": 99}, {"process sleep 1": True}])
