@@ -105,9 +105,10 @@ def client_leaves_command(p):
 
 
 def client_leaves_nohup(p):
-    p.add("trap '' HUP; : >.cue; read _ <.gate; sleep 3; echo >finished")
+    p.add("read _ <.gate & echo $! >.pid")  # this child's end shows that the hangup has come
+    p.add("trap '' HUP; : >.cue; read _ <.gate; sleep 1; echo >finished")
     p.expect("file finished", "\n")
-    p.outlives_client = p.ignores_hangup = True
+    p.outlives_client = True
     p.client_leaves()
     p.hang_up_group()
 

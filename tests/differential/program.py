@@ -32,7 +32,6 @@ class Program:
         self.reads_after_closing = False  # it reads stdin with stdout or stderr closed
         self.leaves_input_unread = False
         self.outlives_client = False  # the command itself still runs when the client leaves
-        self.ignores_hangup = False
         self.of_the_group = set()  # parts that are missing if the process group gets SIGHUP
 
     def use_terminal(self):

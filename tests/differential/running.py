@@ -125,8 +125,7 @@ class Run(ExitStack):
         if self._client_ended():
             return self.client.returncode
         self._stop_client()
-        if not self.program.ignores_hangup:
-            _comes_true(self._command_ended, self.patience)
+        _comes_true(self._command_ended, self.patience)
         return "left"
 
     def leftovers(self):
