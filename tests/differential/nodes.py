@@ -69,7 +69,8 @@ def on_stock(programs):
 
 
 def on_streamsrv(programs, *flags, server=STREAMSRV):
-    flags = ["--runtime=cri", f"--cri-listen={SOCKET}", *flags]
+    # By default, a very busy server would leave some programs to containerd.
+    flags = ["--runtime=cri", f"--cri-listen={SOCKET}", "--cri-fallback=refuse", *flags]
     with TemporaryDirectory() as folder, ServerProcess(Path(folder), *flags, program=server):
         try:
             lab("cri", SOCKET)

@@ -14,6 +14,7 @@ from tests.streams.host import TIMEOUT
 # Each process inherits descriptor 9, and one that means to live on closes it. So the FIFO's EOF
 # says that nothing more will happen.
 PRELUDE = "cd {folder}; exec 9>.busy; echo $$ >.pid; export PATIENCE={patience}"
+TOO_BUSY = b"no worker answered within"  # a refusal, before the program has started
 
 
 def run(program, kubectl, pod, root, patience):
@@ -22,9 +23,13 @@ def run(program, kubectl, pod, root, patience):
     `patience` is how many seconds to wait for what a stock node may never do: to end a command
     whose client left, to take output that nobody reads, or to end a session with unread input.
     """
-    with Run(program, root, patience) as run:
-        run.start(kubectl, pod)
-        return run.play_client() | run.leftovers()
+    for _ in range(3):
+        with Run(program, root, patience) as run:
+            run.start(kubectl, pod)
+            outcome = run.play_client() | run.leftovers()
+        if TOO_BUSY not in outcome["stderr"]:
+            break
+    return outcome
 
 
 def _comes_true(condition, timeout=TIMEOUT):
