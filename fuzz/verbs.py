@@ -2,7 +2,7 @@
 
 import os
 
-from streamsrv.server.builtins import verbs
+from streamsrv.server.jobs import verbs
 
 SEEDS = [
     b"run\0--job=a\0--env\0A=b\0--timeout=1m30s\0--user=a:1\0--overflow=drop\0--\0sh\0-c",

@@ -33,6 +33,7 @@ HEAD_SIZE = _HEAD.size
 _MESSAGE = 3
 _MAX_MESSAGE = 16 * 1024
 _Offset = Annotated[int, msgspec.Meta(ge=0, le=2**62)]
+_Checksum = Annotated[int, msgspec.Meta(ge=0, lt=2**32)] | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,7 +52,8 @@ class Hello(Message, frozen=True):
     """The client's first frame. Nothing is started before it.
 
     `writer` is the same on each of one client's connections. With `resuming`, the client has seen
-    the job run, so it must not be started. The client's input continues at the offset `stdin`.
+    the job run, so it must not be started. The client's input continues at the offset `stdin`,
+    and `checksum` is that of the `Credit` which confirmed so much.
     """
 
     writer: Annotated[str, msgspec.Meta(min_length=1, max_length=64)]
@@ -61,6 +63,7 @@ class Hello(Message, frozen=True):
     stdout: _Offset = 0
     stderr: _Offset = 0
     size: TerminalSize | None = None
+    checksum: _Checksum = None
 
 
 class Ack(Message, frozen=True):
@@ -99,6 +102,7 @@ class Credit(Message, frozen=True):
 
     taken: _Offset
     limit: _Offset
+    checksum: _Checksum = None  # of a retry's input so far, while it is compared with the job's
 
 
 class Gap(Message, frozen=True):
@@ -113,6 +117,7 @@ class Result(Message, frozen=True):
 
     exit_code: int | None = None
     failure: str = ""
+    notice: str = ""  # a line for the user
 
 
 _decoder = msgspec.json.Decoder(

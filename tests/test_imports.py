@@ -22,12 +22,13 @@ LAYERS = {
     ],
     "wire.": ["__init__", "transport", "remote", "kubeconfig"],
     "server.": [
-        "__init__ settings statemachine request",
-        "unix observe",
-        "runtime",
+        "__init__ settings statemachine request builtinflags",
+        "unix",
+        "observe runtime",
         "session relay",
+        "exec",
         "jobs",
-        "builtins control",
+        "control",
         "api",
         "http",
         "service",
@@ -99,7 +100,7 @@ def test_imports_run_one_way(package, part):
 
 def test_no_modules_import_each_other_in_a_circle():
     graph = {module: modules_used(module) for module in MODULES}
-    assert "server.session.job" in graph["server.session.attachment"]
+    assert "server.exec.command" in graph["server.exec.attachment"]
     TopologicalSorter(graph).prepare()  # raises CycleError, which names the modules
 
 
@@ -107,13 +108,15 @@ def test_protocols_do_no_io():
     assert not libraries("protocols") & {"trio", "asyncio", "socket", "ssl", "select", "subprocess"}
 
 
-def test_a_job_knows_nothing_of_its_client():
-    assert "wire" not in parts_used("server.session.job")
-    assert "observe" not in parts_used("server.session.job", "server.")
-    assert not modules_used("server.session.job") & {
-        "server.session.sessions",
-        "server.session.attachment",
-    }
+def test_a_command_knows_nothing_of_its_client():
+    assert "wire" not in parts_used("server.exec.command")
+    assert parts_used("server.exec.command", "server.") == {"unix", "exec"}
+    assert "server.exec.attachment" not in modules_used("server.exec.command")
+
+
+@pytest.mark.parametrize("module", ["ownership", "spool", "quotas"])
+def test_the_rules_of_jobs_do_no_io(module):
+    assert not libraries(f"server.jobs.{module}") & {"trio", "os", "socket", "time", "pathlib"}
 
 
 def test_few_parts_name_a_runtime():

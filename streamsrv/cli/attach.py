@@ -6,13 +6,12 @@ from dataclasses import replace
 import click
 
 from streamsrv.client.podclient import PodClient
+from streamsrv.common.detachkeys import DEFAULT_DETACH_KEYS
 from streamsrv.protocols.remotecommand import TerminalSize
 
 from . import console
 from .interactive import choose_stdio, interact, stream_options
 from .target import choose_container, client_command, client_options, container_option, pod_argument
-
-_DETACH_KEYS = b"\x10\x11"  # ctrl-p,ctrl-q
 
 
 def _parse_keys(ctx: click.Context, param: click.Parameter, text: str | None) -> bytes | None:
@@ -68,7 +67,7 @@ def command(
         if size := stdio.size:
             # Send a wrong size first: the change to the real one makes the program redraw.
             stdio = replace(stdio, size=TerminalSize(size.width + 1, size.height))
-        keys = _DETACH_KEYS if detach_keys is None and stdio.tty else detach_keys or b""
+        keys = DEFAULT_DETACH_KEYS if detach_keys is None and stdio.tty else detach_keys or b""
         async with client.command(pod, name, None, stdio) as process:
             if stdio.tty:
                 note("If you don't see a command prompt, try pressing enter.")

@@ -37,6 +37,7 @@ from .target import choose_container, client_command, client_options, container_
 @click.option("-u", "--user", metavar="USER[:GROUP]", help="Run as this user of the container.")
 @click.option("--toolbox", is_flag=True, help="Put the node's toolbox last on PATH.")
 @click.option("--job", metavar="NAME", help="Run it as this job, or join the job if it exists.")
+@click.option("--pod-uid", metavar="UID", default="", help="Refuse any other pod of this name.")
 @click.option("--detach", is_flag=True, help="Return once the job has started.")
 @click.option("--reconnect", type=DURATION, help="Ride out each cut for up to this long.")
 @client_options
@@ -49,6 +50,7 @@ def command(
     tty: bool,
     quiet: bool,
     job: str | None,
+    pod_uid: str,
     detach: bool,
     reconnect: float | None,
     env: tuple[tuple[str, str], ...],
@@ -76,7 +78,7 @@ def command(
         choose = partial(choose_container, client, target, container, quiet=quiet)
         pod, spec = await (despite_cuts(choose, reconnect, notice) if reconnect else choose())
         stdio = choose_stdio(stdin=stdin, tty=tty, quiet=quiet)
-        jobs = ContainerJobs(client, pod, spec["name"])
+        jobs = ContainerJobs(client, pod, spec["name"], pod_uid)
         tell = partial(notice, is_raw=stdio.tty)
         opening = await choose_start(
             jobs, argv, stdio, options, job, reconnect, tell, detach=detach

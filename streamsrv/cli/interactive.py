@@ -10,6 +10,7 @@ import click
 import trio
 
 from streamsrv.client.conversation import converse
+from streamsrv.common.detachkeys import DetachKeys
 from streamsrv.common.process import Process
 from streamsrv.common.tasks import STREAM_GONE, background
 from streamsrv.protocols.remotecommand import Stdio
@@ -34,32 +35,6 @@ def choose_stdio(*, stdin: bool, tty: bool, quiet: bool) -> Stdio:
     if stdin and tty and not quiet:
         console.note("Unable to use a TTY - input is not a terminal or the right kind of file")
     return Stdio(stdin=stdin)
-
-
-class DetachKeys:
-    """Finds the detach key sequence in one session's input, even if it is split across reads.
-
-    Pass every read through `filter`, in order, and stop once `pressed` is set.
-    """
-
-    def __init__(self, sequence: bytes) -> None:
-        self.pressed = False
-        self._sequence = sequence
-        self._held = b""
-
-    def filter(self, data: bytes) -> bytes:
-        """Return the bytes to send to the command. Empty `data` means the end of the input.
-
-        Trailing bytes that could be the start of the sequence are held until the next call.
-        """
-        if not self._sequence:
-            return data
-        typed, found, _ = (self._held + data).partition(self._sequence)
-        self.pressed, self._held = bool(found), b""
-        if data and not found:
-            starts = (self._sequence[:size] for size in reversed(range(len(self._sequence))))
-            self._held = next(start for start in starts if typed.endswith(start))
-        return typed.removesuffix(self._held)
 
 
 async def interact(process: Process, stdio: Stdio, detach_keys: bytes = b"") -> int | None:

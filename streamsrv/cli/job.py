@@ -45,7 +45,8 @@ def _run(client: PodClient, target: str, container: str | None, verb: str, *word
 @client_options
 def list_(client: PodClient, target: str, container: str | None, json: bool) -> None:
     """List a container's jobs."""
-    _run(client, target, container, "jobs", *["--json"] * json)
+    flags = ["--json"] if json else []
+    _run(client, target, container, "jobs", *flags)
 
 
 @_subcommand("attach", "db migrate-42")
@@ -76,11 +77,16 @@ def wait(client: PodClient, target: str, container: str | None, name: str) -> No
 
 @_subcommand("kill", "db migrate-42 --signal INT")
 @click.argument("name")
-@click.option("--signal", default="TERM", show_default=True, help="A signal's name or number.")
+@click.option(
+    "--signal", help="A signal's name or number. Default: TERM, and on a terminal also HUP."
+)
 @client_options
-def kill(client: PodClient, target: str, container: str | None, name: str, signal: str) -> None:
+def kill(
+    client: PodClient, target: str, container: str | None, name: str, signal: str | None
+) -> None:
     """Signal a job's process group."""
-    _run(client, target, container, "kill", f"--signal={signal}", check_job_name(name))
+    flags = [] if signal is None else [f"--signal={signal}"]
+    _run(client, target, container, "kill", *flags, check_job_name(name))
 
 
 @_subcommand("rm", "db migrate-42")

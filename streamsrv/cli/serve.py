@@ -124,7 +124,9 @@ Examples:
     "--idle-timeout", "End a session that carries no data for this long; 0 for no limit."
 )
 @duration_flag(
-    "--drain-timeout", "How long a finished command's children may keep its stdout and stderr open."
+    "--drain-timeout",
+    "Fail a session whose command has exited, if its children keep its output open this long; "
+    "0 for no limit.",
 )
 @flag(
     "--on-disconnect",
@@ -156,13 +158,30 @@ Examples:
     **choice("none", "non-root", "any"),
 )
 @flag("--toolbox", "A static busybox, for the programs that an image lacks.", type=FILE)
-@flag("--no-builtins", "Turn off jobs, and every other streamsrv:VERB command.", is_flag=True)
-@count_flag("--max-jobs", "Refuse new jobs while this many are kept, finished ones included.")
-@count_flag("--max-jobs-per-pod", "The same for each pod.")
+@flag(
+    "--builtins",
+    "Turn on jobs and the other streamsrv:VERB commands under a kubelet and in node mode, where "
+    "they step around admission rules on the command.",
+    is_flag=True,
+)
+@flag("--no-builtins", "Turn them off for clients that connect directly too.", is_flag=True)
+@count_flag(
+    "--max-jobs",
+    "Refuse new jobs while this many are kept, finished ones included. "
+    "A namespace may take half of what the others leave.",
+)
+@count_flag("--max-jobs-per-pod", "The most jobs that are kept for one pod.")
 @count_flag("--job-spool-size", "The most bytes of one job's output that are kept.", 2**16)
 @count_flag("--job-spool-per-pod", "The same for all jobs of one pod.", 2**16)
-@count_flag("--job-spool-total", "The same for all jobs.", 2**16)
-@duration_flag("--job-retention", "How long a finished job is kept, and so cannot run again.")
+@count_flag(
+    "--job-spool-total",
+    "The same for all jobs. A namespace may take half of what the others leave.",
+    2**16,
+)
+@duration_flag(
+    "--job-retention",
+    "How long a finished job keeps its output, and a deleted pod its jobs' names.",
+)
 @duration_flag("--shutdown-grace", "How long sessions may continue after SIGTERM.")
 @flag("--audit-log", "Append a JSON line here for each session start, end and refusal.", type=FILE)
 @flag("--record-dir", "Record terminal sessions here as asciicast files.", type=FOLDER)

@@ -4,22 +4,28 @@ import json
 import re
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
-from typing import Literal
+from typing import Literal, Self
 
 import msgspec
 
 from streamsrv.common.errors import ConfigError, StreamError, Unsupported
 from streamsrv.common.options import ExecOptions, as_flags, job_name
+from streamsrv.common.pods import Pod
 from streamsrv.protocols import status
 from streamsrv.protocols.remotecommand import Stdio
 from streamsrv.wire.remote.command import RemoteProcess
 
 from .conversation import OutputHead, converse
 from .podclient import PodClient
+from .podlist import as_pod
 
-NO_BUILTINS = "this pod's node does not run streamsrv, or has --no-builtins; nothing was run"
+NO_BUILTINS = (
+    "this pod's node does not run streamsrv, or runs it without --builtins; nothing was run"
+)
+# A static pod's UID in the API is that of its mirror. This annotation has the one on the node.
+_STATIC_POD_UID = "kubernetes.io/config.mirror"
 _MAX_LISTING = 64 * 1024 * 1024
 _NO_PROGRAM = re.compile(r"""["`']streamsrv:\w+["`']""")
 
@@ -38,6 +44,7 @@ class JobInfo:
     stdin_bytes: int
     stdout_bytes: int
     stderr_bytes: int
+    blocked: bool = False  # whether it waits for room in its spool
 
 
 def check_job_name(name: str) -> str:
@@ -59,6 +66,13 @@ class ContainerJobs:
     client: PodClient
     pod: str
     container: str | None
+    pod_uid: str = ""  # if set, no job is started in another pod of that name
+
+    async def pinned(self) -> Self:
+        """These jobs, with the UID that the pod has now, if the user may get the pod."""
+        if self.pod_uid or not (found := await self.client.pod(self.pod)):
+            return self
+        return replace(self, pod_uid=uid_on_node(as_pod(found)))
 
     @asynccontextmanager
     async def open(
@@ -95,10 +109,15 @@ class ContainerJobs:
         except (ValueError, msgspec.ValidationError):
             raise StreamError("the list of jobs is cut short, or cannot be read") from None
 
+    def run_words(
+        self, job: str | None, command: Sequence[str], options: ExecOptions, *switches: str
+    ) -> list[str]:
+        """The arguments of `streamsrv:run`."""
+        words = [] if job is None else [f"--job={check_job_name(job)}"]
+        if self.pod_uid:
+            words.append(f"--pod-uid={self.pod_uid}")
+        return [*words, *switches, *as_flags(options), "--", *command]
 
-def run_words(
-    job: str | None, command: Sequence[str], options: ExecOptions, *, detach: bool = False
-) -> list[str]:
-    """The arguments of `streamsrv:run`."""
-    named = [] if job is None else [f"--job={check_job_name(job)}"]
-    return [*named, *as_flags(options), *["--detach"] * detach, "--", *command]
+
+def uid_on_node(pod: Pod) -> str:
+    return pod.annotations.get(_STATIC_POD_UID) or pod.uid

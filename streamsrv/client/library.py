@@ -6,7 +6,6 @@ from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping, Se
 from contextlib import AsyncExitStack, ExitStack, aclosing, asynccontextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial, wraps
-from signal import SIGTERM
 from typing import Literal, ParamSpec
 
 import trio
@@ -23,7 +22,7 @@ from .conversation import converse
 from .cp.copier import Copier
 from .cuts import Retries
 from .forward.local import LocalForwarder, listen
-from .jobs import ContainerJobs, JobInfo, check_job_name, run_words
+from .jobs import ContainerJobs, JobInfo, check_job_name, uid_on_node
 from .lines import as_text, split_lines
 from .logs.reading import LogRequest
 from .logs.resuming import read_lines
@@ -294,9 +293,8 @@ class Client:
     ) -> None:
         """Start a job unless it exists, and return once it has started."""
         _check_words(command)
-        await (await self._find(pod, container)).ask(
-            "run", *run_words(name, command, options, detach=True)
-        )
+        jobs = await _of_this_pod(await self._find(pod, container), pod).pinned()
+        await jobs.ask("run", *jobs.run_words(name, command, options, "--detach"))
 
     async def list_jobs(self, pod: str | Pod, *, container: str | None = None) -> list[JobInfo]:
         """The container's jobs, oldest first."""
@@ -327,11 +325,11 @@ class Client:
         return code
 
     async def kill_job(
-        self, pod: str | Pod, name: str, *, signal: int = SIGTERM, container: str | None = None
+        self, pod: str | Pod, name: str, *, signal: int | None = None, container: str | None = None
     ) -> None:
-        """Signal a job's process group."""
-        words = f"--signal={signal:d}", check_job_name(name)
-        await (await self._find(pod, container)).ask("kill", *words)
+        """Signal a job's process group: by default with SIGTERM, and on a terminal also SIGHUP."""
+        flags = [] if signal is None else [f"--signal={signal:d}"]
+        await (await self._find(pod, container)).ask("kill", *flags, check_job_name(name))
 
     async def remove_job(self, pod: str | Pod, name: str, *, container: str | None = None) -> None:
         """Remove a finished job and its output, so that its name can be run again."""
@@ -355,6 +353,8 @@ class Client:
                 process = await self._exec_in_only_container(stack, pod, command, stdio)
             if not process:
                 place = await self._find(pod, container, reconnect)
+                if job is not None or reconnect is not None:
+                    place = _of_this_pod(place, pod)
                 opening = await choose_start(place, command, stdio, options, job, reconnect, _warn)
                 process = await stack.enter_async_context(opening)
             yield process
@@ -400,6 +400,11 @@ class Client:
         if isinstance(pod, Pod):
             return self._client.in_namespace(pod.namespace), Workload("pods", pod.name)
         return self._client, Workload.parse(pod)
+
+
+def _of_this_pod(jobs: ContainerJobs, pod: str | Pod) -> ContainerJobs:
+    """A `Pod` means that very pod, and not a later one of its name."""
+    return replace(jobs, pod_uid=uid_on_node(pod)) if isinstance(pod, Pod) else jobs
 
 
 def _merged(

@@ -9,8 +9,8 @@ from streamsrv.common.process import Process
 from streamsrv.protocols.remotecommand import Stdio
 
 from .cuts import Notice
-from .jobs import ContainerJobs, run_words
-from .resume.reconnecting import open_resuming
+from .jobs import ContainerJobs
+from .resume.reconnecting import despite_cuts, open_resuming
 from .wrapper import can_wrap, open_wrapped
 
 
@@ -31,10 +31,13 @@ async def choose_start(
     if any(not name or "=" in name for name in options.env):
         raise ConfigError("a variable's name cannot be empty or have = in it")
     if reconnect is not None:
+        jobs = await despite_cuts(jobs.pinned, reconnect, notice)
         return open_resuming(jobs, command, stdio, job, options, reconnect, notice)
-    if job is None and not detach:
-        if not options:
-            return jobs.client.command(jobs.pod, jobs.container, command, stdio)
-        if can_wrap(options) and not await jobs.has_builtins():
-            return open_wrapped(jobs, command, stdio, options)
-    return jobs.open("run", run_words(job, command, options, detach=detach), stdio)
+    if job is not None or detach:
+        jobs = await jobs.pinned()
+    elif not (options or jobs.pod_uid):
+        return jobs.client.command(jobs.pod, jobs.container, command, stdio)
+    elif can_wrap(options) and not jobs.pod_uid and not await jobs.has_builtins():
+        return open_wrapped(jobs, command, stdio, options)
+    switches = ["--detach"] if detach else []
+    return jobs.open("run", jobs.run_words(job, command, options, *switches), stdio)

@@ -8,16 +8,6 @@ from .errors import Refused
 
 BUILTIN_PREFIX = "streamsrv:"  # of the first word of a command that the server answers itself
 TIMED_OUT = 124  # the exit code, as timeout(1) has it
-# The flags of `streamsrv:run` that take no value
-SWITCHES = (
-    "--detach",
-    "--toolbox",
-    "--append-stdin",
-    "--resumable",
-    "--temporary",
-    "--stdin",
-    "--tty",
-)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -54,7 +44,9 @@ def as_flags(options: ExecOptions) -> list[str]:
     flags += [f"--env={name}={value}" for name, value in sorted(options.env.items())]
     if options.timeout is not None:
         flags.append(f"--timeout={options.timeout:f}s")
-    return flags + ["--toolbox"] * options.toolbox
+    if options.toolbox:
+        flags.append("--toolbox")
+    return flags
 
 
 def flag_names(options: ExecOptions) -> str:
@@ -72,23 +64,3 @@ def parse_variable(text: str) -> tuple[str, str]:
 
 def root_refusal(user: str | None) -> Refused:
     return Refused(403, f"--user {user} has the user or a group 0, which needs --allow-exec-as any")
-
-
-def redacted(command: Sequence[str]) -> Sequence[str]:
-    """`command` without the values of `--env`, or of what looks like a misspelling of it."""
-    if not is_builtin(command):
-        return command
-    words, flag = list(command), ""  # the flag whose value comes next
-    for index, word in enumerate(words[1:], 1):
-        if not flag and (word == "--" or not word.startswith("-")):
-            break
-        if flag:
-            prefix, value, name, flag = "", word, flag, ""
-        else:
-            name, equals, value = word.partition("=")
-            prefix, flag = name + equals, "" if equals or word in SWITCHES else word
-        if name not in ("--workdir", "--user", "--job") and "=" in value:
-            words[index] = f"{prefix}{value.partition('=')[0]}=[hidden]"
-        elif value and (name == "--env" or not name.startswith("--")):
-            words[index] = f"{prefix}[hidden]"
-    return words

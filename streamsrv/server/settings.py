@@ -1,6 +1,7 @@
 """How a server behaves. Each field is the `streamsrv serve` flag of the same name."""
 
 import os
+import signal
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -31,7 +32,7 @@ class Settings:
 
     stream_creation_timeout: float = 30
     idle_timeout: float = 4 * 3600
-    drain_timeout: float = 2
+    drain_timeout: float = 0
     on_disconnect: Literal["hangup", "kill", "keep"] = "hangup"
     forward_stall_timeout: float = 10
     forward_errors: Literal["quiet", "report"] = "quiet"
@@ -40,6 +41,7 @@ class Settings:
     shutdown_grace: float = 10
 
     allow_exec_as: Literal["none", "non-root", "any"] = "none"
+    builtins: bool = False
     no_builtins: bool = False
     max_jobs: int = 10_000
     max_jobs_per_pod: int = 1000
@@ -66,5 +68,16 @@ class Settings:
             raise ConfigError("--cri-fallback must be auto, allow or refuse")
         if self.allow_exec_as not in ("none", "non-root", "any"):
             raise ConfigError("--allow-exec-as must be none, non-root or any")
+        if self.builtins and self.no_builtins:
+            raise ConfigError("--builtins cannot go with --no-builtins")
         if self.stream_creation_timeout <= 0:
             raise ConfigError("--stream-creation-timeout must be more than 0")
+
+    @property
+    def disconnect_signal(self) -> int | None:
+        """What a command gets when its client has gone."""
+        return {"hangup": signal.SIGHUP, "kill": signal.SIGKILL, "keep": None}[self.on_disconnect]
+
+    def has_builtins(self, *, under_kubelet: bool) -> bool:
+        """Built-in commands step around a cluster's admission rules, so there they are opt-in."""
+        return self.builtins if under_kubelet else not self.no_builtins

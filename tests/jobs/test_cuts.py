@@ -1,5 +1,6 @@
 """A resumable command is cut at every point, on the mock clock, and still runs exactly once."""
 
+import os
 import random
 from contextlib import asynccontextmanager, suppress
 from functools import partial
@@ -14,8 +15,9 @@ from streamsrv.client.jobs import ContainerJobs
 from streamsrv.client.resume.reconnecting import open_resuming
 from streamsrv.common.tasks import STREAM_GONE, background
 from streamsrv.protocols.remotecommand import V5, WEBSOCKET_VERSIONS, Stream
-from streamsrv.server.jobs import job, output, store, table
+from streamsrv.server.jobs import table
 from streamsrv.server.observe.serverledger import ServerLedger
+from streamsrv.server.unix.disk import DiskThreads
 from streamsrv.wire.remote.command import RemoteProcess
 from streamsrv.wire.transport.budget import Budget
 from tests.session.harness import Node, Puppet, PuppetRuntime
@@ -25,12 +27,12 @@ from tests.session.harness import Node, Puppet, PuppetRuntime
 def disk_without_threads(monkeypatch):
     """The mock clock would not wait for a thread."""
 
-    async def at_once(function, *arguments):
+    async def at_once(self, function, *arguments):
         await trio.lowlevel.checkpoint()
-        return None if function.__name__ == "sync_record" else function(*arguments)
+        return function(*arguments)
 
-    for module in store, job, output, table:
-        monkeypatch.setattr(module, "on_job_disk", at_once)
+    monkeypatch.setattr(DiskThreads, "__call__", at_once)
+    monkeypatch.setattr(os, "fdatasync", lambda file: None)  # thousands of them would be slow
 
 
 class Proxy:

@@ -2,7 +2,8 @@ import random
 
 import pytest
 
-from streamsrv.server.jobs.spool import LEAST_ALLOWANCE, OUTPUTS, Quota, Spool
+from streamsrv.server.jobs.quotas import LEAST_ALLOWANCE, Quota
+from streamsrv.server.jobs.spool import OUTPUTS, Spool
 
 
 @pytest.mark.parametrize("overflow", ["block", "drop"])
@@ -23,7 +24,8 @@ def test_a_spool_keeps_its_bounds_and_blocks_rather_than_lose_unread_output(over
             if size := chance.choice([write.size, write.size // 2]):
                 files[stream, write.segment] = files.get((stream, write.segment), 0) + size
             spool.commit(write, size)
-            assert sum(files.values()) == spool.held == quota.used
+            assert sum(files.values()) == spool.held
+            assert quota.used == max(spool.held, LEAST_ALLOWANCE)
             assert spool.held <= max(LEAST_ALLOWANCE, min(limit, quota.limit))
             if overflow == "drop":
                 assert write.size
@@ -46,12 +48,12 @@ def test_a_busy_stream_begins_a_segment_only_as_it_drops_one(first):
     assert set(writes[20:]) == {(True, True)}
 
 
-def test_an_extent_tells_how_far_the_next_segment_goes():
+def test_an_extent_ends_with_its_segment():
     spool, stream = Spool(2**21, [], "block"), OUTPUTS[0]
     spool.restore(stream, [100, 200, 300], 350)
     extents = [spool.extent(stream, offset, is_complete=True) for offset in (0, 250, 300)]
-    assert [(each.start, each.end, each.next_end, each.is_last) for each in extents] == [
-        (100, 200, 300, False),
-        (250, 300, 350, False),
-        (300, 350, 0, True),
+    assert [(each.start, each.end, each.is_last) for each in extents] == [
+        (100, 200, False),
+        (250, 300, False),
+        (300, 350, True),
     ]

@@ -3,7 +3,7 @@
 import pytest
 
 from streamsrv.common.options import ExecOptions
-from streamsrv.server.builtins import verbs
+from streamsrv.server.jobs import verbs
 
 
 def parse(line):
@@ -25,7 +25,7 @@ def run(*command, job="", **options):
         ("run --env A=1=2 --env=B= --env=B=3 ls", run("ls", env={"A": "1=2", "B": "3"})),
         ("run --timeout=1m --toolbox --user a:1 -", run("-", timeout=60, toolbox=True, user="a:1")),
         ("attach a --stderr-offset 7", verbs.AttachVerb(job="a", stdout_offset=0, stderr_offset=7)),
-        ("kill a", verbs.KillVerb(job="a", signal=15)),
+        ("kill a", verbs.KillVerb(job="a", signal=None)),
         ("kill --signal=int -- a", verbs.KillVerb(job="a", signal=2)),
         ("jobs --json", verbs.JobsVerb(json=True)),
         ("rm --help", verbs.HelpVerb()),

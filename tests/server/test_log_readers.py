@@ -16,7 +16,7 @@ from streamsrv.server.runtime.local import logwriter
 from streamsrv.server.runtime.local.logwriter import LogWriter, Rotation
 from streamsrv.server.session import logfiles
 from streamsrv.server.session.logpoller import INTERVAL
-from streamsrv.server.unix import logdisk
+from streamsrv.server.unix.disk import on_log_disk
 from streamsrv.server.unix.logclaim import is_claimed, set_claim
 from streamsrv.wire.transport.pacing import Share
 from tests.support.waiting import wait_until
@@ -102,7 +102,7 @@ def test_a_disk_that_hangs_holds_up_only_the_readers_of_logs(clocked, log):
             with Exec(server, "cat") as session:
                 session.echoes(b"not held up")
             others = server.call(trio.to_thread.current_default_thread_limiter)
-            assert others.available_tokens > others.total_tokens - logdisk.THREADS
+            assert others.available_tokens > others.total_tokens - on_log_disk.count
         finally:
             stack.callback(os.close, os.open(log, os.O_RDWR))
         assert {read_response(sock).status for sock in readers} == {200}

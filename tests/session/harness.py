@@ -165,14 +165,14 @@ class MemoryAudit:
 
 
 class Node:
-    def __init__(self, settings, nursery, named_jobs=None):
+    def __init__(self, settings, nursery, jobs=None):
         self._audit = MemoryAudit()
         ledger = ServerLedger(settings.max_sessions, self._audit, None)
         self.runtime = PuppetRuntime()
         self.sessions = Sessions(ledger, Budget(settings.buffer_budget), settings.idle_timeout)
         self._nursery = nursery
         index, access = PodIndex(self.runtime), Access(settings, OWNER, None)
-        streaming = Streaming(settings, self.runtime, index, self.sessions, nursery, named_jobs)
+        streaming = Streaming(settings, self.runtime, index, self.sessions, nursery, jobs, None)
         self._app = App(streaming, access, ledger)
         nursery.start_soon(self.sessions.keep_sweeping)
 

@@ -5,7 +5,7 @@ import sys
 
 GROW = """
 import gc, sys
-from streamsrv.session.memory import pace_collections
+from streamsrv.server.session.memory import pace_collections
 if sys.argv[1] == "paced":
     pace_collections()
 before = gc.get_stats()[2]["collections"]

@@ -4,21 +4,11 @@ import random
 from contextlib import suppress
 from signal import SIGCONT, SIGHUP
 
-import pytest
 import trio
 
 from streamsrv.common.tasks import STREAM_GONE
-from streamsrv.server.session import states
 
 OUTPUT = bytes(range(256)) * 3
-
-
-@pytest.mark.parametrize("table", [states.SESSION, states.JOB, states.ATTACHMENT])
-def test_a_lifetime_only_moves_forward_and_uses_every_state(table):
-    order = list(table)
-    for state, row in table.items():
-        assert all(order.index(target) > order.index(state) for target in row.values())
-    assert {target for row in table.values() for target in row.values()} == set(order[1:])
 
 
 async def race(node, transport, rng):

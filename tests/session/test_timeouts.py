@@ -47,16 +47,27 @@ async def test_a_terminal_waits_250_ms_for_its_size(
         assert (command.started_at, command.stdio.size) == (pytest.approx(started_at), size)
 
 
-async def test_children_may_hold_the_output_open_for_2_seconds(
+async def test_children_may_hold_the_output_open_for_any_time(autojump_clock, node_with, transport):
+    async with node_with() as node:
+        client, command = await node.start(transport)
+        command.exit(0, close_output=False)
+        await trio.sleep(3600)
+        await command.output.send_all(b"late")
+        command.output.close()
+        assert (await client.status())["status"] == "Success"
+        assert (await client.output(), command.signals) == (b"late", [])
+
+
+async def test_children_may_hold_a_terminal_open_for_2_seconds(
     autojump_clock, node_with, transport
 ):
     async with node_with() as node:
-        client, command = await node.start(transport)
+        client, command = await node.start(transport, tty=True)
         command.exit(0, close_output=False)
         await trio.sleep(1.5)
         await command.output.send_all(b"late")
         assert (await client.status())["status"] == "Success"
-        assert (trio.current_time(), await client.output()) == (2, b"late")
+        assert (trio.current_time(), await client.output()) == (command.started_at + 2, b"late")
         assert command.signals == []
 
 

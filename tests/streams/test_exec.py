@@ -4,10 +4,8 @@ import hashlib
 import random
 import time
 
-import pytest
-
 from . import host
-from .targets import EVERY, EVERY_KUBECTL, MAIN, ONCE, OWN_PROCESSES, on, scaled
+from .targets import EVERY, EVERY_KUBECTL, ONCE, OWN_PROCESSES, on, scaled
 
 MiB = 2**20
 
@@ -85,45 +83,11 @@ def test_a_slow_reader_gets_every_byte(target):
     assert (size, process.wait()) == (8 * MiB, 0)
 
 
-@on({"process"})
-def test_waiting_for_the_client_does_not_count_against_the_drain_timeout(target):
-    target.configure("--drain-timeout=200ms")
-    process = target.start(f"{target.sleep()} & head -c {24 * MiB} /dev/zero; exit 5")
-    size = len(host.read(process.stdout, 20 * MiB))
-    while piece := host.read(process.stdout, MiB // 2):
-        size += len(piece)
-        time.sleep(0.4)
-    assert (size, process.wait()) == (24 * MiB, 5)
-
-
 @on(OWN_PROCESSES)
 def test_stdin_flows_after_the_command_closes_stdout(target):
     data, path = noise(scaled(5, 20) * 10**6), f"{target.scratch()}/file"
     assert target.run("dd", f"of={path}", input=data).returncode == 0
     assert target.kubectl.sh(f"md5sum < {path}").split()[0] == hashlib.md5(data).hexdigest()
-
-
-@on(OWN_PROCESSES, ONCE)
-def test_a_child_that_holds_the_streams_lives_on(target):
-    child = target.sleep()
-    assert target.kubectl.sh(f"{child} & echo hi") == "hi\n"
-    assert child.pid
-
-
-@pytest.mark.parametrize(("timeout", "output"), [("30s", "early\nlate\n"), ("0", "early\n")])
-def test_drain_timeout(target, timeout, output):
-    target.configure(f"--drain-timeout={timeout}")
-    assert target.kubectl.sh("(sleep 3; echo late) & echo early") == output
-
-
-@on(MAIN, ONCE)
-def test_a_child_that_floods_the_streams_does_not_keep_the_session(target):
-    target.configure("--drain-timeout=200ms")
-    with open("/dev/null", "wb") as nowhere:
-        process = target.kubectl.start(
-            "exec", "sleeper", "--", "sh", "-c", "yes & exit 6", stdout=nowhere
-        )
-    assert process.wait(host.TIMEOUT) == 6
 
 
 @on(EVERY)

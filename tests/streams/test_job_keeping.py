@@ -25,7 +25,7 @@ def test_a_full_spool_blocks_the_command_until_it_is_read(target):
     status = wait_until(lambda: (now := job.status)["blocked"] and now)
     assert status["state"] == "running" and 0 <= 100000 - status["kept_bytes"] < 4096
     assert job.run(COUNT).stdout == NUMBERS
-    again = job.run(COUNT)
+    again = job.run(COUNT, "--overflow=drop")
     gap = len(NUMBERS) - len(again.stdout)
     assert NUMBERS.endswith(again.stdout) and f"a gap: {gap} bytes".encode() in again.stderr
 
@@ -68,13 +68,6 @@ def test_a_limit_is_a_refusal_that_names_its_flag(target, flag, binds_other_pods
     assert Job(target, "shell").run("true").returncode == binds_other_pods
     first.do("rm")
     assert second.run("true").returncode == 0
-
-
-def test_a_finished_job_expires(target):
-    target.configure("--job-retention=1s")
-    (job := Job(target)).run("echo out")
-    wait_until(lambda: not job.status)
-    wait_until(lambda: os.listdir(target.server.state / "jobs") == ["format"])
 
 
 @on({"cri"}, ONCE)  # in the lab, whose mounts are its own

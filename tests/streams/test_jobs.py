@@ -5,11 +5,10 @@ import os
 import random
 import secrets
 
-from tests.support.node import api
 from tests.support.waiting import wait_until
 
 from . import host
-from .targets import EVERY, LAB_PODS, MAIN, ONCE, OWN_PROCESSES, WITH_PODS, manifest, on
+from .targets import EVERY, MAIN, ONCE, OWN_PROCESSES, WITH_PODS, on
 
 
 class Job:
@@ -166,16 +165,6 @@ def test_a_job_belongs_to_its_container_and_ends_with_it(target):
     child.wait_ended()
 
 
-@on({"cri"}, ONCE)
-def test_a_new_pod_of_the_same_name_has_no_jobs(target):
-    pod = target.start_pod("sleep inf")
-    (job := Job(target, pod)).run("echo first")
-    target.delete_pod(pod)
-    wait_until(lambda: not api("GET", f"{LAB_PODS}/{pod}"), 60)
-    target._create(manifest(pod, "sleep inf"))
-    assert wait_until(lambda: job.run("echo second").stdout, 60) == b"second\n"
-
-
 @on({"under-kubelet"}, ONCE)
 def test_built_in_commands_need_nothing_in_the_image(target):
     bare = {"image": "localhost/bare:lab", "command": ["/app/sleep", "inf"]}
@@ -215,4 +204,5 @@ def test_run_without_a_job_is_a_plain_exec(target):
 
 def test_no_builtins(target):
     target.configure("--no-builtins")
-    assert b"executable file not found" in target.run("streamsrv:run", "--", "true").stderr
+    errors = target.run("streamsrv:run", "--", "true").stderr
+    assert b"executable file not found" in errors and b"--builtins" in errors

@@ -5,7 +5,7 @@ import runpy
 import pytest
 
 from streamsrv import Client, ExecOptions, Settings, StreamError, open_server
-from streamsrv.common.options import redacted
+from streamsrv.server.builtinflags import redacted
 from tests.client.support import Cli
 from tests.server.observing import json_lines
 from tests.support.tools import ROOT

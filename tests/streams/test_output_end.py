@@ -44,7 +44,7 @@ def test_a_terminals_session_ends_with_its_command(target):
 
 
 def start_logger(target, folder, ending):
-    """A server in the background. For each `go`, it logs more than a pipe holds, and says `done`."""
+    """A server in the background. For each `go`, it logs more than a pipe holds."""
     step = "until rm go 2> /dev/null; do sleep 0.05; done; head -c 3000000 /dev/zero >&2 || exit"
     main = target.sleep()
     loop = f"for n in 1 2; do {step}; touch done$n; done"

@@ -18,7 +18,7 @@ SOCKET = "unix:///run/streamsrv.sock"
 
 def main(command):
     signals.restore_for_children()
-    flags = ["--runtime=cri", f"--cri-listen={SOCKET}", *COMMON_FLAGS]
+    flags = ["--runtime=cri", f"--cri-listen={SOCKET}", "--builtins", *COMMON_FLAGS]
     with tempfile.TemporaryDirectory() as folder, ServerProcess(Path(folder), *flags) as server:
         try:
             lab("cri", SOCKET)

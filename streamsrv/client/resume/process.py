@@ -121,13 +121,15 @@ class ResumingProcess(Process):
                 self._outputs[stream].add(data)
             case resumable.Gap(stream, size) if stream in self._outputs:
                 self._outputs[stream].received += size
-                self._notice(f"a gap: {size} bytes of {stream.name.lower()} are no longer kept")
-            case resumable.Credit(taken, limit):
-                self._input.confirm(taken)
+                self._notice(f"a gap: {size} bytes of {stream.name.lower()} are left out")
+            case resumable.Credit(taken, limit, checksum):
+                self._input.confirm(taken, checksum)
                 self._input_limit = limit
             case resumable.Started():
                 self.starts += 1
             case resumable.Result():
+                if event.notice:
+                    self._notice(event.notice)
                 self.finish(event)
             case _:
                 raise ProtocolError("the server has sent a resumable frame out of place")
@@ -152,7 +154,16 @@ class ResumingProcess(Process):
         resuming = bool(self.starts)
         with suppress(*STREAM_GONE):  # `_receive_frames` sees that too
             await send(
-                resumable.Hello(self._writer, self._reconnect, resuming, sent, stdout, stderr, size)
+                resumable.Hello(
+                    self._writer,
+                    self._reconnect,
+                    resuming,
+                    sent,
+                    stdout,
+                    stderr,
+                    size,
+                    kept.checksum,
+                )
             )
             while not (self.result or self.is_leaving):
                 passed_on = [output.passed_on for output in outputs]
@@ -160,7 +171,8 @@ class ResumingProcess(Process):
                     acked, ack_at = sum(passed_on), trio.current_time() + self._interval
                     await send(resumable.Ack(*passed_on))
                 elif self._size and self._size != size:
-                    await send(resumable.Resize(size := self._size))
+                    size = self._size
+                    await send(resumable.Resize(size))
                 elif self._messages and self.starts:
                     await send(self._messages.pop(0))
                 elif (end := min(kept.length, self._input_limit, sent + _MAX_DATA)) > sent:

@@ -8,7 +8,7 @@ from typing import TypeVar
 import trio
 
 from streamsrv.client.cuts import FIRST_PAUSE, LONGEST_PAUSE, Notice, Patience, is_cut
-from streamsrv.client.jobs import NO_BUILTINS, ContainerJobs, check_job_name, is_unknown_program
+from streamsrv.client.jobs import NO_BUILTINS, ContainerJobs, is_unknown_program
 from streamsrv.common.errors import (
     ConfigError,
     NotFound,
@@ -17,7 +17,7 @@ from streamsrv.common.errors import (
     Unavailable,
     Unsupported,
 )
-from streamsrv.common.options import ExecOptions, as_flags
+from streamsrv.common.options import ExecOptions
 from streamsrv.common.pauses import Pauses
 from streamsrv.common.process import Process
 from streamsrv.common.tasks import STREAM_GONE, background
@@ -60,11 +60,12 @@ async def open_resuming(
 ) -> AsyncIterator[Process]:
     """Start a command, or join `job`. Leaving the block hangs up a command that is no named job."""
     check_reconnect(reconnect)
-    name = check_job_name(f"reconnect-{secrets.token_hex(12)}" if job is None else job)
+    name = f"reconnect-{secrets.token_hex(12)}" if job is None else job
     flags = {"--temporary": not job, "--stdin": stdio.stdin, "--tty": stdio.tty}
-    argv = ["streamsrv:run", f"--job={name}", "--resumable", *filter(flags.get, flags)]
+    switches = [flag for flag, is_on in flags.items() if is_on]
+    argv = ["streamsrv:run", *jobs.run_words(name, command, options, "--resumable", *switches)]
     process = ResumingProcess(stdio, reconnect, notice)
-    connector = _Connector(jobs, [*argv, *as_flags(options), "--", *command], reconnect, notice)
+    connector = _Connector(jobs, argv, reconnect, notice)
     async with background() as nursery:
         nursery.start_soon(connector.run, process)
         try:

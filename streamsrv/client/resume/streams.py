@@ -17,6 +17,7 @@ class KeptInput(trio.abc.SendStream):
 
     def __init__(self, changed: Notifier) -> None:
         self.confirmed = 0
+        self.checksum: int | None = None  # the server's own, which it needs back after a cut
         self.has_ended = False
         self.is_refused = False  # the command is over
         self._unconfirmed = bytearray()
@@ -29,12 +30,12 @@ class KeptInput(trio.abc.SendStream):
     def piece(self, start: int, end: int) -> bytearray:
         return self._unconfirmed[start - self.confirmed : end - self.confirmed]
 
-    def confirm(self, offset: int) -> None:
+    def confirm(self, offset: int, checksum: int | None) -> None:
         if offset > self.length:
             raise ProtocolError("the server has confirmed input that was never sent")
         if offset > self.confirmed:
             del self._unconfirmed[: offset - self.confirmed]
-            self.confirmed = offset
+            self.confirmed, self.checksum = offset, checksum
 
     async def send_all(self, data: bytes | bytearray | memoryview) -> None:
         view = memoryview(data)
@@ -99,7 +100,8 @@ class CountedOutput(trio.abc.ReceiveStream):
                 self._pieces.appendleft(piece[room:])
             taken.append(piece[:room])
             room -= len(taken[-1])
-        self._unread -= len(data := b"".join(taken))
+        data = b"".join(taken)
+        self._unread -= len(data)
         self._changed.notify()
         return data
 

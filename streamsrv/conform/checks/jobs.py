@@ -267,6 +267,24 @@ async def other_input(probe: Probe) -> None:
 
 
 @check(ROBUST)
+async def other_input_afterwards(probe: Probe) -> None:
+    """So is a retry with another input once the job has finished."""
+    job = ProbedJob(probe, "head -c 3 > /dev/null")
+    (first := await job.run(stdio=INPUT)).send(b"one")
+    await first.exits()
+    (second := await job.run(stdio=INPUT)).send(b"two")
+    await expect_refusal(second, "input")
+
+
+@check(ROBUST)
+async def other_pod(probe: Probe) -> None:
+    """`--pod-uid` with the UID of another pod is refused, and the command is not run."""
+    job = ProbedJob(probe, "echo ran")
+    await expect_refusal(await job.run("--pod-uid=another"), "UID")
+    expect("the job", await job.listed(), None)
+
+
+@check(ROBUST)
 async def append_input(probe: Probe) -> None:
     """With `--append-stdin`, a later client's input is added to the job's."""
     await _cut_after_input(job := ProbedJob(probe, "head -c 4; head -c 3"))

@@ -16,6 +16,7 @@ from streamsrv.protocols.remotecommand import V4, V5, Stdio
 check = Family[Probe]("lifetime")
 
 _WITH_CHILD = "echo $$; sh -c 'echo $$; exec sleep 200'; true"
+_LATE = 4  # seconds after a command's exit, at which its output is still expected
 _PROXY_IDLE_TIMEOUT = 20  # seconds after which a strict proxy drops an idle connection
 
 
@@ -57,15 +58,27 @@ async def hang_up_after_goodbye(probe: Probe) -> None:
     await _expect_end_with_client(probe, OUTPUT, send_close=True)
 
 
-@check(ROBUST, waits=MAY_HANG)
+@check(ROBUST, waits=_LATE)
 async def output_held_open(probe: Probe) -> None:
-    """A session ends with its command, though a background process holds the output open."""
+    """Without a terminal, a session lasts until its output ends, though its command has exited."""
     # A second exec holds the output: a real background child would stay in most pods as a zombie.
     command = await probe.exec("echo $$; read -r _; echo hi", stdio=INPUT)
     pid = await command.pid()
-    await _share_stdout(probe.auxiliary, pid, "read -r _", offer=(V5, V4))
+    holder = await _share_stdout(probe.auxiliary, pid, "read -r _; echo late >&3", offer=(V5, V4))
     command.send(b"\n")
-    await command.exits(stdout=b"%d\nhi\n" % pid)
+    await command.wait_for(b"hi\n")
+    await command.connection.read_for(_LATE)
+    holder.send(b"\n")
+    await command.exits(stdout=b"%d\nhi\nlate\n" % pid)
+
+
+@check(ROBUST, waits=MAY_HANG)
+async def terminal_held_open(probe: Probe) -> None:
+    """A session on a terminal ends with its command, though another process has it open."""
+    command = await probe.exec("echo $$; read -r _; exit 3", stdio=TERMINAL)
+    await _share_stdout(probe.auxiliary, await command.pid(), "read -r _", offer=(V5, V4))
+    command.send(b"\r")
+    await command.exits(3)
 
 
 @check(ROBUST, over=WEBSOCKET)

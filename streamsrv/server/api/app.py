@@ -66,7 +66,9 @@ class App:
             exchange.request = replace(pending.request, peer=seen.peer, transport=seen.transport)
             _describe_agent(exchange)
             if pending.container:
-                await self._streaming.exec_or_attach(exchange, pending.pod, pending.container)
+                await self._streaming.exec_or_attach(
+                    exchange, pending.pod, pending.container, under_kubelet=True
+                )
             else:
                 await self._streaming.port_forward(exchange, pending.pod, pending.request.ports)
 

@@ -1,35 +1,36 @@
 """What both dialects do once they have found the pod: negotiate, admit, upgrade and serve."""
 
 from collections.abc import Awaitable, Callable, Sequence
-from contextlib import aclosing
+from contextlib import AbstractAsyncContextManager, ExitStack, aclosing
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
 import trio
 
 from streamsrv.common.errors import Refused, StreamError
-from streamsrv.common.options import ExecOptions
+from streamsrv.common.options import ExecOptions, is_builtin
 from streamsrv.common.pods import Container, Pod
 from streamsrv.protocols import portforward, remotecommand, websocket
 from streamsrv.protocols.channels import Framing
 from streamsrv.protocols.errors import ProtocolError
 from streamsrv.protocols.remotecommand import Stdio
 from streamsrv.protocols.status import Exited, Failed
-from streamsrv.server.builtins import verbs
-from streamsrv.server.builtins.serving import attachment_for
-from streamsrv.server.builtins.target import JobTarget
+from streamsrv.server.exec import channels
+from streamsrv.server.exec.attachment import Attachable, Attachment
+from streamsrv.server.exec.framing import ClientFraming, ClientStreams, StockFraming
+from streamsrv.server.exec.starting import join_container, start_process
+from streamsrv.server.jobs import verbs
 from streamsrv.server.jobs.calls import Jobs
+from streamsrv.server.jobs.serving import BuiltinCommand
 from streamsrv.server.request import check_command
 from streamsrv.server.runtime.base import Runtime
-from streamsrv.server.session import command as commands
-from streamsrv.server.session.attachment import Attachment, ClientStreams
-from streamsrv.server.session.job import ContainerJob, Job
 from streamsrv.server.session.logfiles import LogFiles
 from streamsrv.server.session.logs import LogOptions, LogReaders, LogSender
 from streamsrv.server.session.outcomes import Completed
 from streamsrv.server.session.portforward import Forwarder
 from streamsrv.server.session.sessions import Session, Sessions
 from streamsrv.server.settings import Settings
+from streamsrv.server.unix.sink import OutputSink
 from streamsrv.wire.transport.spdy import SpdyConnection, TunnelledSpdyConnection
 from streamsrv.wire.transport.websocket import LogConnection, WebSocketConnection
 
@@ -37,6 +38,8 @@ from .exchange import JSON, Exchange, PlainExchange
 from .index import PodIndex
 from .negotiation import as_upgrade, negotiate_spdy, negotiate_websocket
 
+# The runtime's own error follows this, so a client sees what it would on a stock node.
+_BUILTINS_ARE_OFF = "built-in commands are off on this node, unless streamsrv serve has --builtins"
 _LOG_FRAMINGS = {"binary.k8s.io": Framing(), "base64.binary.k8s.io": Framing(True), "": Framing()}
 
 
@@ -60,7 +63,7 @@ def query_ports(exchange: Exchange, parameter: str) -> list[int]:
 
 @dataclass(frozen=True)
 class Streaming:
-    """Serves an exchange as a session. A worker owns it, and `jobs` is that worker's nursery.
+    """Serves an exchange as a session. A worker owns it, and `commands` is that worker's nursery.
 
     Each public method raises a `StreamError` to refuse the exchange, or else returns when the
     session has ended and its connection is closed.
@@ -70,15 +73,20 @@ class Streaming:
     runtime: Runtime
     index: PodIndex
     sessions: Sessions
-    jobs: trio.Nursery
-    named_jobs: Jobs
+    commands: trio.Nursery
+    jobs: Jobs
+    sink: OutputSink
 
     @cached_property
     def _log_readers(self) -> LogReaders:
-        return LogReaders(self.jobs)
+        return LogReaders(self.commands)
 
-    async def exec_or_attach(self, exchange: Exchange, pod: Pod, container: Container) -> None:
-        verb = self._check_command(exchange) if exchange.request.verb == "exec" else None
+    async def exec_or_attach(
+        self, exchange: Exchange, pod: Pod, container: Container, *, under_kubelet: bool = False
+    ) -> None:
+        verb = None
+        if exchange.request.verb == "exec":
+            verb = self._check_command(exchange, under_kubelet=under_kubelet)
         exchange = as_upgrade(exchange)
         if exchange.upgrade == "spdy":
             name = negotiate_spdy(exchange, remotecommand.SPDY_VERSIONS, remotecommand.V1)
@@ -88,45 +96,86 @@ class Streaming:
             version = remotecommand.WEBSOCKET_VERSIONS[name]
         async with self.sessions.open(exchange.request) as session:
             link = await exchange.switch(name)
-            start_job = partial(self._start_job, session, pod, container, verb)
+            accepting: AbstractAsyncContextManager[ClientStreams | None]
             if exchange.upgrade == "spdy":
                 timeout = self.settings.stream_creation_timeout
-                await commands.serve_spdy(session, link, version, start_job, timeout)
+                accepting = channels.accept_spdy(session, link, version, timeout)
             else:
-                await commands.serve_websocket(session, link, version, start_job)
+                accepting = channels.accept_websocket(session, link, version)
+            async with accepting as streams:
+                if streams:
+                    self.commands.start_soon(self._attach, session, streams, pod, container, verb)
 
-    def _check_command(self, exchange: Exchange) -> verbs.Verb | None:
+    def _check_command(self, exchange: Exchange, *, under_kubelet: bool) -> verbs.Verb | None:
         """Returns the built-in command that it is, if any."""
-        check_command(command := exchange.request.command)
-        if verb := None if self.settings.no_builtins else verbs.parse(command):
+        command = exchange.request.command
+        check_command(command)
+        if not self.settings.has_builtins(under_kubelet=under_kubelet):
+            return None
+        if verb := verbs.parse(command):
             exchange.describe(job=verb.job)
         return verb
 
-    def _start_job(
+    async def _attach(
         self,
         session: Session,
+        streams: ClientStreams,
         pod: Pod,
         container: Container,
         verb: verbs.Verb | None,
-        streams: ClientStreams,
     ) -> None:
-        request, options = session.request, ExecOptions()
-        if isinstance(verb, verbs.RunVerb) and not verb.job:  # that is a plain exec
-            request, options, verb = replace(request, command=verb.command), verb.options, None
-        if verb:
-            target = JobTarget(self.named_jobs, session, pod, container, self.settings)
-            serve = attachment_for(verb, target, streams, self.jobs)
+        """Run the session's attachment, which outlives its connection."""
+        request = session.request
+        framing: ClientFraming = StockFraming(session, streams)
+        if isinstance(verb, verbs.Mistake):
+            session.fail(verb.message)
+            return
+        if request.verb == "attach":
+            context = "error attaching to container"
+            find = partial(self._find_container, session, pod, container)
+        elif verb is None or (isinstance(verb, verbs.RunVerb) and not verb.job):
+            context = "error executing command in container"
+            if verb is None and is_builtin(request.command):
+                context = _BUILTINS_ARE_OFF
+            find = partial(self._prepare_exec, framing, pod, container, verb)
         else:
-            kind = ContainerJob if request.verb == "attach" else Job
-            job = kind(request, self.runtime, pod, container, self.settings, self.jobs, options)
-            serve = Attachment(session, streams, job, self.settings).run
-        self.jobs.start_soon(self.sessions.finish_before_shutdown, serve)
+            builtin = BuiltinCommand(verb, session, pod, container, self.jobs, self.settings)
+            context, framing = request.command[0], builtin.framing(streams)
+            find = partial(builtin.carry_out, framing)
+        with ExitStack() as busy:
+            busy.enter_context(self.sessions.delaying_shutdown())
+            await Attachment(framing, context, self.settings, self.sink, busy.close).run(find)
+
+    async def _find_container(self, session: Session, pod: Pod, container: Container) -> Attachable:
+        opening = partial(join_container, self.runtime, pod, container, session.request.stdio)
+        return Attachable(kind="container", open=opening, has_terminal=container.tty)
+
+    async def _prepare_exec(
+        self, framing: ClientFraming, pod: Pod, container: Container, verb: verbs.RunVerb | None
+    ) -> Attachable:
+        request, options = framing.session.request, ExecOptions()
+        command = request.command
+        if verb:
+            verb.check_pod(pod)
+            command, options = verb.command, verb.options
+        stdio = replace(request.stdio, size=await framing.first_size())
+        target = self.runtime, self.settings, pod, container
+        return Attachable(
+            kind="exec",
+            open=partial(start_process, *target, command, stdio, options),
+            has_terminal=stdio.tty,
+            size=stdio.size,
+            timeout=options.timeout,
+        )
 
     async def run(self, exchange: Exchange, pod: Pod, container: Container) -> None:
-        verb, argv = self._check_command(exchange), exchange.request.command
+        verb, argv = self._check_command(exchange, under_kubelet=False), exchange.request.command
         async with self.sessions.open(exchange.request) as session:
-            start_job = partial(self._start_job, session, pod, container, verb)
-            match await commands.run_to_end(session, start_job):
+            gathered = channels.GatheredOutput(session)
+            self.commands.start_soon(self._attach, session, gathered.streams, pod, container, verb)
+            outcome = await session.wait()
+            await session.wait_audited()
+            match outcome, gathered.take():
                 case Exited(0), output:
                     await exchange.respond(200, output, JSON)
                 case Exited(code), output:

@@ -38,9 +38,9 @@ class RemoteJobs:
         reply: R = (await self._call(call)).value
         return reply
 
-    async def open_input(self, call: calls.OpenInput) -> tuple[calls.InputState, PipeWriter]:
-        state, [descriptor] = await self._call(call)
-        return state, PipeWriter(descriptor)
+    async def open_input(self, call: calls.OpenInput) -> tuple[calls.InputState, PipeWriter | None]:
+        state, descriptors = await self._call(call)
+        return state, PipeWriter(descriptors[0]) if descriptors else None
 
     async def _call(self, call: Any) -> WithDescriptors:
         # No deadline is needed, since the supervisor kills a holder that freezes.
@@ -78,6 +78,8 @@ def accept_worker(table: JobTable, nursery: trio.Nursery) -> WithDescriptors:
         assert isinstance(message, messages.CallJobTable)
         if isinstance(message.call, calls.OpenInput):
             state, pipe = await table.open_input(message.call)
+            if not pipe:
+                return state
             with closing(pipe):
                 return WithDescriptors(state, [os.dup(pipe.fileno())])
         call: calls.TableCall[Any] = message.call

@@ -22,7 +22,7 @@ from streamsrv.server.observe.ledger import Ending, Usage
 from streamsrv.server.request import Request, StreamingCall
 from streamsrv.server.settings import Settings
 
-VERSION = 1
+VERSION = 2
 HEARTBEAT_INTERVAL = 1
 
 
@@ -87,7 +87,7 @@ class GiveWay(Message, frozen=True):
 
 
 class Retire(Message, frozen=True):
-    """A notice to a worker: accept no more connections, and exit after the last one and its job."""
+    """A notice to a worker: accept no more connections, and exit after the last command."""
 
 
 class StopAdmitting(Message, frozen=True):
@@ -175,7 +175,7 @@ class RedeemToken(Message, frozen=True):
     segments: list[str]
 
 
-# Named jobs. To the supervisor, the job holder is one more worker, which has no listening sockets.
+# Jobs. To the supervisor, the job holder is one more worker, which has no listening sockets.
 
 
 class ConnectToHolder(Message, frozen=True):

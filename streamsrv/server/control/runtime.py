@@ -129,7 +129,7 @@ class _BorrowedProcess(Process):
             self._kill_orphan()
             raise
         for output in self.stdout, self.stderr:
-            if isinstance(output, _RemoteOutput):  # or `--drain-timeout` could cut its last pieces
+            if isinstance(output, _RemoteOutput):  # or the pump could cut its last pieces
                 await output.ended.wait()
         return code
 

@@ -3,7 +3,7 @@
 import time
 from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass, field
-from signal import SIGCONT
+from signal import SIGCONT, SIGKILL
 
 import trio
 
@@ -13,6 +13,7 @@ from streamsrv.common.tasks import STREAM_GONE
 from streamsrv.protocols.remotecommand import Stream
 from streamsrv.server.runtime.base import Runtime
 from streamsrv.server.unix.children import ChildProcess, process_stat
+from streamsrv.server.unix.groups import ProcessGroup, terminate_after
 from streamsrv.wire.transport.sockets import SocketLink
 
 from . import messages
@@ -25,6 +26,7 @@ class _LentProcess:
 
     process: Process
     stack: AsyncExitStack
+    due: float | None  # when its timeout expires
     calls: set[trio.CancelScope] = field(default_factory=set)
 
 
@@ -60,14 +62,24 @@ class RuntimeHost:
                         lent.calls.remove(call)
         raise StreamError("the process is no longer open")
 
-    async def close_all(self, signal: int | None) -> None:
+    async def close_all(self, signal: int | None, timers: trio.Nursery) -> None:
         """For when the worker has ended. Its commands get `signal`, unless that is None.
 
-        They always get SIGCONT, since `PipeWriter.guard` may have stopped them.
+        They always get SIGCONT, since `PipeWriter.guard` may have stopped them. A task in `timers`
+        keeps each timeout.
         """
         for handle, lent in list(self._lent.items()):
-            for number in (signal, SIGCONT) if signal else (SIGCONT,):
-                lent.process.send_signal(number)
+            process = lent.process
+            if isinstance(process, ChildProcess):
+                if lent.due and process.exited.is_set():
+                    process.send_signal(SIGKILL)
+                elif lent.due:
+                    with suppress(OSError):  # no descriptor is free
+                        left = lent.due - trio.current_time()
+                        timers.start_soon(terminate_after, left, ProcessGroup(process.pid))
+                if signal and not process.exited.is_set():
+                    process.send_signal(signal)
+                process.send_signal(SIGCONT)
             await self._close(handle)
 
     async def _open(self, call: messages.OpenProcess) -> object:
@@ -79,8 +91,10 @@ class RuntimeHost:
             opening = self._runtime.exec_with(
                 call.pod, call.container, call.command, call.stdio, call.options
             )
-        process = await (stack := AsyncExitStack()).enter_async_context(opening)
-        self._lent[call.handle] = _LentProcess(process, stack)
+        stack, timeout = AsyncExitStack(), call.options.timeout
+        process = await stack.enter_async_context(opening)
+        due = trio.current_time() + timeout if timeout else None
+        self._lent[call.handle] = _LentProcess(process, stack, due)
         kinds = Stream.STDIN, Stream.STDOUT, Stream.STDERR
         streams = [kind for kind in kinds if getattr(process, kind.name.lower())]
         if not isinstance(process, ChildProcess):

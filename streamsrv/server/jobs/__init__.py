@@ -1,1 +1,1 @@
-"""Named jobs: commands that outlive their connections, with their output spooled to disk."""
+"""Jobs: commands with a name and stored output, and the built-in commands that reach them."""

@@ -19,16 +19,13 @@ from streamsrv.server.unix.pipes import PipeWriter
 
 R = TypeVar("R")
 Overflow = Literal["block", "drop"]
-# A `watcher` (`streamsrv:attach`) or an `owner` (`streamsrv:run`) has read all that comes before
-# the offset which it asks for. A resumable client is `unconfirmed`, and says so in `Renew` instead.
-Reader = Literal["watcher", "owner", "unconfirmed"]
 
 # A call that waits returns after this long with nothing new, since its caller may be gone.
 LONGEST_WAIT = 30
 
 
 class Scope(msgspec.Struct, frozen=True):
-    """The container that a job belongs to. A job's name means nothing outside of it."""
+    """The container that a job was started in."""
 
     namespace: str
     pod: str
@@ -42,6 +39,34 @@ class Scope(msgspec.Struct, frozen=True):
     @property
     def pod_key(self) -> tuple[str, str, str]:
         return self.namespace, self.pod, self.pod_uid
+
+
+class InputState(msgspec.Struct, frozen=True, kw_only=True):
+    """How far a job's input has come.
+
+    It is `open` until a client has `ended` it, or it is `closed` because the command reads no more.
+    """
+
+    phase: Literal["open", "ended", "closed"] = "open"
+    taken: int = 0
+    checksum: int | None = 0  # the CRC-32 of what was taken
+    writer: str = ""
+    writer_start: int = 0  # where in the job's input the writer's own begins
+    turn: int = 0  # it grows whenever a connection becomes the writer
+
+    @property
+    def progress(self) -> tuple[int, int, bool]:
+        """It is greater for a later state."""
+        return self.turn, self.taken, self.phase != "open"
+
+
+class Claim(msgspec.Struct, frozen=True):
+    """What a client has shown of itself. `ownership.py` says what that entitles it to."""
+
+    client: str
+    is_owner: bool
+    repeated: int | None  # how much of the job's input it has repeated; None if it need not
+    has_ended: bool  # whether its own input has
 
 
 class JobStatus(msgspec.Struct, frozen=True, kw_only=True):
@@ -68,9 +93,21 @@ class JobStatus(msgspec.Struct, frozen=True, kw_only=True):
     stdout_bytes: int = 0
     stderr_bytes: int = 0
     kept_bytes: int = 0
+    stdout_start: int = 0  # the offset of the first byte that is kept
+    stderr_start: int = 0
+    input: InputState | None = None
+    pod_gone: datetime | None = None  # when its pod was found to be deleted
+
+    @property
+    def input_state(self) -> InputState:
+        """A record that has no `input` tells only the input's length."""
+        return self.input or InputState(phase="closed", taken=self.stdin_bytes, checksum=None)
 
     def output_bytes(self, stream: Stream) -> int:
         return self.stdout_bytes if stream is Stream.STDOUT else self.stderr_bytes
+
+    def kept_from(self, stream: Stream) -> int:
+        return self.stdout_start if stream is Stream.STDOUT else self.stderr_start
 
 
 class Extent(msgspec.Struct, frozen=True):
@@ -80,19 +117,6 @@ class Extent(msgspec.Struct, frozen=True):
     start: int
     end: int
     is_last: bool
-    next_end: int = 0  # where the next segment ends so far, if there is one
-
-
-class InputState(msgspec.Struct, frozen=True):
-    """How far a job's input has come, counted from where the current writer's input begins."""
-
-    writer: str
-    turn: int  # it grows with each `OpenInput`
-    taken: int
-    ended: bool
-    # With these a writer can check that its input starts with the bytes that have been taken.
-    checksum: int = 0
-    head: bytes = b""
 
 
 class TableCall(msgspec.Struct, Generic[R], frozen=True, tag=True):
@@ -140,37 +164,38 @@ class JobCall(TableCall[R], frozen=True):
 
 
 class WaitForEnd(JobCall[JobStatus], frozen=True):
-    """Wait while the job is running."""
+    """Wait while the job is running. With `fail_if_stuck`, not if it needs an owner to go on."""
 
     reply = JobStatus
+    fail_if_stuck: bool
 
 
 class WaitForOutput(JobCall[Extent], frozen=True):
-    """Wait for output at `offset`, or for its end. If the extent starts later, there is a gap."""
+    """Wait for output at `offset`, or for its end. If the extent starts later, there is a gap.
+
+    With `claim`, that client has had all that comes before `offset`.
+    """
 
     reply = Extent
     stream: Stream
     offset: int
-    reader: Reader
+    claim: Claim | None
 
 
 class Renew(JobCall[None], frozen=True):
-    """A resumable client is there, and has this much. Keep the rest for it, for `seconds`."""
+    """An owner has this much of the output, and can be counted on for `seconds`."""
 
+    claim: Claim
     stdout: int
     stderr: int
     seconds: float
 
 
 class OpenInput(JobCall[InputState], frozen=True):
-    """Take the input over, and get a pipe to it. The end of that pipe is not the input's end.
-
-    A new `writer`'s input is the job's from its first byte, or with `append` follows it.
-    """
+    """Become the writer if allowed, and get a pipe. The end of that pipe is not the input's end."""
 
     reply = InputState
-    writer: str
-    append: bool
+    claim: Claim
 
 
 class WaitForInput(JobCall[InputState], frozen=True):
@@ -181,10 +206,12 @@ class WaitForInput(JobCall[InputState], frozen=True):
     taken: int | None
 
 
-class EndInput(JobCall[None], frozen=True):
-    """Close the command's stdin at the end of this turn's pipe."""
+class FlushInput(JobCall[InputState], frozen=True):
+    """Take all that is in this turn's pipe. With `end`, that is the end of the input."""
 
+    reply = InputState
     turn: int
+    end: bool
 
 
 class ResizeJob(JobCall[None], frozen=True):
@@ -195,9 +222,9 @@ class ResizeJob(JobCall[None], frozen=True):
 
 
 class SignalJob(JobCall[None], frozen=True):
-    """Signal the job's process group, if it still runs."""
+    """Signal the job's process group, if it still runs. With no `signal`, ask it to end."""
 
-    signal: int
+    signal: int | None
 
 
 class RemoveJob(JobCall[None], frozen=True):
@@ -215,7 +242,7 @@ AnyCall = (
     | Renew
     | OpenInput
     | WaitForInput
-    | EndInput
+    | FlushInput
     | ResizeJob
     | SignalJob
     | RemoveJob
@@ -227,5 +254,5 @@ class Jobs(Protocol):
 
     async def call(self, call: TableCall[R]) -> R: ...
 
-    async def open_input(self, call: OpenInput) -> tuple[InputState, PipeWriter]:
-        """The caller owns the pipe."""
+    async def open_input(self, call: OpenInput) -> tuple[InputState, PipeWriter | None]:
+        """There is a pipe if the client has become the writer. The caller owns it."""

@@ -9,7 +9,8 @@ from .calls import Scope
 
 # A runtime may leave a pod out of a list or two, and a job must not be lost to that.
 _CONFIRMED_AFTER = 3
-_REMEMBERED_FOR = 100
+# Just after a start, a node may not have its pods yet. So empty lists count only after this many.
+_START_UP_LISTS = 150
 
 Run = tuple[str, int]  # one run of a container: its id and its restart count
 
@@ -21,8 +22,7 @@ def run_of(container: Container) -> Run:
 class ContainerWatch:
     """When each pod and running container was last listed. The job table owns it.
 
-    Time is counted in lists, so that an outage of the runtime counts for nothing. What has never
-    been listed is not taken for gone: just after a start, a node may not have its pods yet.
+    Time is counted in lists, so that an outage of the runtime counts for nothing.
     """
 
     INTERVAL = 2  # how often the owner is to call `refresh`
@@ -30,35 +30,50 @@ class ContainerWatch:
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
         self._lists = 0
+        self._trusted_after = _START_UP_LISTS
         self._last_listed: dict[object, int] = {}
+        self._assumed: dict[object, int] = {}
         self._listing = trio.Lock()
 
     async def make_known(self, pod: Pod, container: Container) -> None:
         """A runtime runs commands only in containers that it has listed, in this very process."""
-        if (key := (Scope.of(pod, container), run_of(container))) not in self._last_listed:
+        key = Scope.of(pod, container), run_of(container)
+        if key not in self._last_listed:
             async with self._listing:
                 if key not in self._last_listed:
                     await self._list()
-            self._last_listed[key] = self._lists
+
+    def assume_listed(self, pod: Pod, container: Container) -> None:
+        """A worker has just seen it, and the next list here may be a while away."""
+        self._assumed[Scope.of(pod, container).pod_key] = self._lists
+        self._assumed[Scope.of(pod, container), run_of(container)] = self._lists
 
     async def refresh(self) -> None:
         async with self._listing:
             await self._list()
         self._lists += 1
-        oldest = self._lists - _REMEMBERED_FOR
-        self._last_listed = {key: at for key, at in self._last_listed.items() if at > oldest}
+        oldest = self._lists - _CONFIRMED_AFTER
+        for seen in self._last_listed, self._assumed:
+            for key in [key for key, at in seen.items() if at < oldest]:
+                del seen[key]
 
     def is_pod_gone(self, scope: Scope) -> bool:
         return self._is_missing(scope.pod_key)
+
+    def is_pod_listed(self, scope: Scope) -> bool:
+        return scope.pod_key in self._last_listed
 
     def has_stopped(self, scope: Scope, run: Run | None) -> bool:
         return self._is_missing((scope, run))
 
     def _is_missing(self, key: object) -> bool:
-        return self._lists - self._last_listed.get(key, self._lists) > _CONFIRMED_AFTER
+        if self._lists <= self._trusted_after:
+            return False
+        return key not in self._last_listed and key not in self._assumed
 
     async def _list(self) -> None:
         for pod in await self._runtime.pods():
+            self._trusted_after = min(self._trusted_after, self._lists + _CONFIRMED_AFTER)
             self._last_listed[pod.namespace, pod.name, uid_of(pod)] = self._lists
             for container in pod.containers:
                 if container.state == "running":

@@ -1,125 +1,117 @@
-"""A named job's stdin, which one client after another writes to."""
+"""A job's stdin in the holder: the pipe from its writer, and what is on its way to the command."""
 
 import os
-import zlib
 from contextlib import suppress
 
 import trio
 
-from streamsrv.common.tasks import STREAM_GONE, Notifier
-from streamsrv.server.observe.recording import Recording
-from streamsrv.server.session.buffers import JobBuffers
+from streamsrv.common.tasks import Notifier
+from streamsrv.server.exec.buffers import CommandBuffers
 from streamsrv.server.unix.pipes import GROWN_CAPACITY, PipeReader, PipeWriter
 from streamsrv.server.unix.syscalls import tee
 
-from .calls import InputState
+from .calls import Claim
+from .ownership import Ownership
 
-_HEAD = 256
 _TEE_SIZE = GROWN_CAPACITY // 2
 
 
 class JobInput:
-    """Counts what the command is given, so that a client can go on after a cut at the exact byte.
+    """Carries out what `Ownership` decides about the input. The job owns it, and calls `close`.
 
-    The job owns it, runs `copy_to` while the command runs, and then calls `close`. A byte counts as
-    taken once it is read from the writer's pipe: from then on it reaches the command, whatever
-    happens to the writer. What is still in the pipe at a takeover is dropped, and not counted.
+    A byte counts as taken once it is read from the writer's pipe: from then on it reaches the
+    command, whatever happens to the writer. What is still in the pipe at a takeover is dropped.
     """
 
-    def __init__(self, *, is_open: bool) -> None:
-        self.total = 0
-        self.ended = not is_open
-        self.changed = Notifier()
-        self._writer = ""
-        self._turn = 0
-        self._ending_turn = -1
+    def __init__(self, ownership: Ownership, buffers: CommandBuffers) -> None:
+        self._ownership = ownership
+        self._buffers = buffers
+        self._changed = Notifier()
         self._source: PipeReader | None = None
-        self._writer_start = 0
-        self._checksum = 0
-        self._head = b""
+        self._flushed = b""  # taken, and not yet given to the pump
 
-    @property
-    def state(self) -> InputState:
-        taken = self.total - self._writer_start
-        return InputState(self._writer, self._turn, taken, self.ended, self._checksum, self._head)
+    def take_over(self, claim: Claim) -> PipeWriter | None:
+        """If the client may be the writer, return its end of a new pipe, which the caller owns."""
+        read_end, write_end = os.pipe()  # first, so that a lack of descriptors disturbs nobody
+        source, pipe = PipeReader(read_end), PipeWriter(write_end)
+        if not self._ownership.take_over(claim):
+            source.close()
+            pipe.close()
+            return None
+        self._set_source(source)
+        return pipe
 
-    def take_over(self, writer: str, *, append: bool) -> int:
-        """Return the write end of a new pipe, which the caller owns."""
-        read_end, write_end = os.pipe()
-        self._close_source()
-        self._source = PipeReader(read_end)
-        self._turn += 1
-        if writer != self._writer:
-            self._writer, self._writer_start = writer, self.total if append else 0
-        if self.ended:
-            self._close_source()
-        self.changed.notify()
-        return write_end
-
-    def end_after(self, turn: int) -> None:
-        if turn == self._turn:
-            self._ending_turn = turn
+    async def flush(self, turn: int, *, end: bool) -> None:
+        """Take all that the writer's pipe holds, without waiting for the command to read it."""
+        while self._flushed and self._ownership.is_writing(turn):  # which bounds what is held
+            await self._changed.wait()
+        if not self._ownership.is_writing(turn):
+            return
+        if self._source:
+            self._flushed = self._read_all(self._source)
+            self._buffers.add(len(self._flushed))
+            self._ownership.take(self._flushed)
+            self._source.wake()
+        if end:
+            self._ownership.stop_input("ended")
+            self._set_source(None)
+        self._changed.notify()
 
     async def wait_for_change(self, turn: int, taken: int | None) -> None:
-        while self._turn == turn and not self.ended and taken in (None, self.state.taken):
-            await self.changed.wait()
+        while self._ownership.is_writing(turn) and taken in (None, self._ownership.input.taken):
+            await self._changed.wait()
 
-    async def copy_to(
-        self,
-        stdin: trio.abc.SendStream,
-        recording: Recording | None,
-        buffers: JobBuffers,
-        nursery: trio.Nursery,
-    ) -> None:
-        with suppress(*STREAM_GONE):  # the command has closed its stdin
-            shortcut = stdin if isinstance(stdin, PipeWriter) and not recording else None
-            while data := await self._take(buffers, nursery, shortcut):
-                buffers.add(len(data))
-                try:
-                    if recording:
-                        await recording.input(data)
-                    await stdin.send_all(data)
-                finally:
-                    buffers.add(-len(data))
-                del data  # so that an idle job holds no buffer
-            await stdin.aclose()
-        self.close()
+    async def receive(self, stdin: object, nursery: trio.Nursery) -> bytes:
+        """The next bytes for the command. Empty once the input has ended.
+
+        Meanwhile, bulk input goes straight to `stdin` if that has room, which saves a copy.
+        """
+        while not self._flushed and self._ownership.input.phase != "ended":
+            if not (source := self._source):
+                await self._changed.wait()
+                continue
+            self._buffers.adopt_pipe(source, nursery)
+            with suppress(trio.ClosedResourceError):  # by a takeover or a flush
+                await trio.lowlevel.wait_readable(source.fileno())
+                if self._flushed or self._tee(source, stdin):
+                    continue
+                data = source.receive_nowait(GROWN_CAPACITY)
+                if data:
+                    self._take(data)
+                    return data
+                if data is not None:  # the writer has gone, which is not the input's end
+                    self._set_source(None)
+        data, self._flushed = self._flushed, b""
+        self._buffers.add(-len(data))
+        self._changed.notify()
+        return data
 
     def close(self) -> None:
-        self.ended = True
-        self._close_source()
-        self.changed.notify()
+        """The command reads no more."""
+        self._ownership.stop_input("closed")
+        self._set_source(None)
 
-    async def _take(
-        self, buffers: JobBuffers, nursery: trio.Nursery, shortcut: PipeWriter | None
-    ) -> bytes:
-        """The next bytes of whichever writer has its turn. Empty only after `end_after`.
+    def _read_all(self, source: PipeReader) -> bytes:
+        with suppress(BlockingIOError):
+            return os.read(source.fileno(), GROWN_CAPACITY)
+        return b""
 
-        Meanwhile, bulk input that `shortcut` has room for goes straight there, which saves a copy.
-        """
-        while True:
-            while not (source := self._source):
-                await self.changed.wait()
-            buffers.adopt_pipe(source, nursery)
-            with suppress(trio.ClosedResourceError):  # another writer has taken over
-                if shortcut and source.capacity == shortcut.capacity == GROWN_CAPACITY:
-                    await trio.lowlevel.wait_readable(source.fileno())
-                    if size := tee(source.fileno(), shortcut.fileno(), _TEE_SIZE):
-                        self._count(os.read(source.fileno(), size))
-                        continue
-                data = await source.receive_some(GROWN_CAPACITY)
-                if data or self._ending_turn == self._turn:
-                    self._count(data)
-                    return data
-                self._close_source()
+    def _tee(self, source: PipeReader, stdin: object) -> bool:
+        if (
+            not isinstance(stdin, PipeWriter)
+            or min(source.capacity, stdin.capacity) < GROWN_CAPACITY
+        ):
+            return False
+        if size := tee(source.fileno(), stdin.fileno(), _TEE_SIZE):
+            self._take(os.read(source.fileno(), size))
+        return bool(size)
 
-    def _count(self, data: bytes) -> None:
-        self.total += len(data)
-        self._checksum = zlib.crc32(data, self._checksum)
-        self._head += data[: _HEAD - len(self._head)]
-        self.changed.notify()
+    def _take(self, data: bytes) -> None:
+        self._ownership.take(data)
+        self._changed.notify()
 
-    def _close_source(self) -> None:
-        if source := self._source:
-            self._source = None
-            source.close()
+    def _set_source(self, source: PipeReader | None) -> None:
+        if self._source:
+            self._source.close()
+        self._source = source
+        self._changed.notify()

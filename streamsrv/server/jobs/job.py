@@ -1,137 +1,123 @@
-"""One named job: its process, its result, and the record of both."""
+"""A job: a command with a name, whose far end is its stored output and its shared input."""
 
 import logging
 import signal
-from collections.abc import Callable
-from contextlib import AbstractAsyncContextManager, AsyncExitStack, suppress
+from contextlib import AbstractAsyncContextManager, suppress
 from datetime import UTC, datetime
-from typing import Literal
 
 import trio
 from msgspec.structs import replace
 
-from streamsrv.common.errors import StreamError, Unsupported
+from streamsrv.common.errors import StreamError, Unsupported, describe
 from streamsrv.common.process import Process
 from streamsrv.common.tasks import STREAM_GONE, background
 from streamsrv.protocols.remotecommand import Stream, TerminalSize
+from streamsrv.server.exec.buffers import CommandBuffers
+from streamsrv.server.exec.command import HANGUP_TIMEOUT, Command, Rules, WriteNowait, pumping
 from streamsrv.server.observe.recording import Recording
-from streamsrv.server.session.buffers import JobBuffers
-from streamsrv.server.statemachine import StateMachine, Table
-from streamsrv.server.unix.drain import OutputDrain
+from streamsrv.server.unix.disk import on_job_disk
 from streamsrv.server.unix.pipes import DEFAULT_CAPACITY, GROWN_CAPACITY, PipeReader
+from streamsrv.server.unix.sink import OutputSink
+from streamsrv.wire.transport.budget import Budget
 
 from .calls import JobStatus
 from .input import JobInput
 from .output import JobOutput
+from .ownership import Ownership
 from .spool import Spool
-from .store import JobFolder, on_job_disk
+from .store import JobFolder
 
 logger = logging.getLogger(__name__)
 
 _REDRAW_PAUSE = 0.05  # for a program to see the first of two sizes
-
-NamedJobState = Literal["starting", "running", "draining", "stopping", "closing", "ended"]
-NamedJobEvent = Literal["start", "exit", "fail", "finish", "record"]
-NAMED_JOB: Table[NamedJobState, NamedJobEvent] = {
-    "starting": {"start": "running", "record": "ended"},
-    "running": {"exit": "draining", "fail": "stopping", "finish": "closing"},
-    # The command has exited, and the rest of its output goes to the spool.
-    "draining": {"finish": "closing", "fail": "closing"},
-    # The command has been hung up. It is killed unless it finishes within `--drain-timeout`.
-    "stopping": {"finish": "closing"},
-    "closing": {"record": "ended"},  # its streams are released, and its result is stored
-    "ended": {},
-}
+_OUTPUT_AFTER_KILL_TIMEOUT = 3
+# A command that has exited can have left this much in its two pipes and in the pump.
+_LAST_OUTPUT = 2 * (GROWN_CAPACITY + DEFAULT_CAPACITY)
 
 
-class NamedJob:
-    """A command that runs whether or not a client is attached. `NAMED_JOB` is its lifetime.
+class Job:
+    """A command that runs whether or not a client is attached, and the record of its result.
 
     The job table owns it. The table calls `run` once, unless the job is one that it has restored,
     and then `end`. The other methods may be called at any time.
     """
 
-    def __init__(self, status: JobStatus, folder: JobFolder, spool: Spool) -> None:
-        self.lifetime = StateMachine(NAMED_JOB)
+    def __init__(self, status: JobStatus, folder: JobFolder, spool: Spool, budget: Budget) -> None:
+        self.record = status  # as it is on disk
         self.folder = folder
-        self.input = JobInput(is_open=status.stdin)
-        self.output = JobOutput(spool, folder, is_terminal=status.tty)
+        self.ownership = Ownership(spool, status.input_state)
+        self._buffers = CommandBuffers(budget)
+        self.input = JobInput(self.ownership, self._buffers)
+        self.output = JobOutput(spool, folder, self.ownership, is_terminal=status.tty)
+        self.start_is_over = trio.Event()
         self.has_result = trio.Event()
-        self._status = status
+        self.uses_toolbox = False
         self._code: int | None = None
         self._failure = ""
+        self._running = trio.CancelScope()
+        self._killed = trio.Event()
         self._process: Process | None = None
         self._recording: Recording | None = None
         self._size: TerminalSize | None = None
 
     @property
     def status(self) -> JobStatus:
-        streams = self.output.spool.streams
+        stdout, stderr = self.output.spool.streams.values()
         return replace(
-            self._status,
+            self.record,
             blocked=self.output.is_blocked,
-            stdin_bytes=self.input.total or self._status.stdin_bytes,
-            stdout_bytes=streams[Stream.STDOUT].end,
-            stderr_bytes=streams[Stream.STDERR].end,
+            input=self.ownership.input,
+            stdin_bytes=self.ownership.input.taken,
+            stdout_bytes=stdout.end,
+            stderr_bytes=stderr.end,
+            stdout_start=stdout.start,
+            stderr_start=stderr.start,
             kept_bytes=self.output.spool.held,
         )
 
-    @property
-    def finished(self) -> datetime | None:
-        return self._status.finished
-
     async def run(
         self,
-        open_process: Callable[[], AbstractAsyncContextManager[Process]],
+        opening: AbstractAsyncContextManager[Process],
+        rules: Rules,
         size: TerminalSize | None,
         recording: Recording | None,
-        buffers: JobBuffers,
-        drain_timeout: float,
+        sink: OutputSink,
     ) -> None:
-        """Takes ownership of `recording`. Returns when the command's streams are released."""
-        async with AsyncExitStack() as stack:
-            if recording:
-                stack.push_async_callback(recording.aclose)
-                await recording.start(size)
-            process = await stack.enter_async_context(open_process())
-            nursery = await stack.enter_async_context(background())
-            # This comes before stdin is closed, so that the command cannot take that for its end.
-            stack.callback(self._send_signal_if_possible, signal.SIGKILL)
+        """Returns when the command's streams are released."""
+        async with opening as process, background() as self._tasks:
             self._process, self._recording, self._size = process, recording, size
-            buffers.adopt(process, nursery)
-            self.lifetime.handle("start")
-            nursery.start_soon(self._collect_result, process, buffers, drain_timeout)
-            if process.stdin:
-                nursery.start_soon(self._copy_input, process.stdin, buffers, nursery)
-            if self._failure:  # while it was starting
-                self.fail(self._failure)
-            await self.lifetime.wait_while("running", "draining")
-            with trio.move_on_after(drain_timeout):
-                await self.lifetime.wait_while("stopping")
+            self.uses_toolbox = process.uses_toolbox
+            async with pumping(process, self, rules, self._buffers, sink) as self._command:
+                self.start_is_over.set()
+                self._tasks.start_soon(self._watch_exit, self._command)
+                try:
+                    await self._wait_for_result(self._command)
+                finally:
+                    if self._code is None:  # it is reported as failed, so it must not go on
+                        with suppress(StreamError):
+                            self.send_signal(signal.SIGKILL)
 
     def fail(self, why: str) -> None:
         """Hang the command up, and make `why` its result. The first reason counts."""
-        if self.lifetime.state not in ("closing", "ended"):
+        if self._code is None:
             self._failure = self._failure or why
-        if self.lifetime.handle("fail") == "stopping":
-            self._send_signal_if_possible(signal.SIGHUP)
-            self._send_signal_if_possible(signal.SIGCONT)  # or a stopped one would miss SIGHUP
+            self._running.cancel()
 
     async def end(self) -> None:
         """Store the result, unless it is stored already, and only then make it known."""
-        self.lifetime.handle("finish")
         self._process = self._recording = None
-        self.output.complete()
-        if self._status.state == "running" or self._code is not None:
-            result = self._result()
-            try:
-                await on_job_disk(self.folder.append_record, result)
-            except OSError as error:
-                logger.error("cannot store the result of job %s: %s", result.id, error.strerror)
-            self._status = result
-        self.lifetime.handle("record")
-        self.has_result.set()
         self.input.close()
+        self._buffers.close()
+        if self.record.state == "running":
+            self.record = await self._store_result()
+        self.output.complete()
+        self.start_is_over.set()
+        self.has_result.set()
+
+    async def note_pod_gone(self, when: datetime | None) -> None:
+        self.record = replace(self.record, pod_gone=when)
+        with suppress(OSError):  # the name is then only kept for longer
+            await on_job_disk(self.folder.append_record, self.status)
 
     def send_signal(self, number: int) -> None:
         if process := self._process:
@@ -139,11 +125,60 @@ class NamedJob:
                 raise Unsupported("this runtime cannot signal commands")
             process.send_signal(number)
 
+    def kill(self, number: int | None) -> None:
+        """With no signal named, send those that end an ordinary program."""
+        self.send_signal(number or signal.SIGTERM)
+        if number is None:
+            if self.record.tty:  # an interactive shell ignores SIGTERM
+                self.send_signal(signal.SIGHUP)
+            self.send_signal(signal.SIGCONT)
+        if number in (None, signal.SIGTERM, signal.SIGKILL):
+            self._killed.set()
+
     async def resize(self, size: TerminalSize, *, redraw: bool) -> None:
         if redraw and size == self._size:  # the kernel signals only a change of the size
             await self._set_size(size._replace(height=size.height - 1 or 2))
             await trio.sleep(_REDRAW_PAUSE)
         await self._set_size(size)
+
+    async def send_output(self, stream: Stream, data: bytes | bytearray) -> int:
+        assert self._process
+        if self._recording:
+            await self._recording.output(data)
+        source = self._process.stdout if stream is Stream.STDOUT else self._process.stderr
+        pipe = None
+        if isinstance(source, PipeReader) and not self.record.tty:
+            pipe = source.fileno()
+        await self.output.append(stream, data, pipe)
+        return DEFAULT_CAPACITY  # `append` takes the rest straight from the pipe
+
+    async def receive_input(self, write_nowait: WriteNowait | None) -> bytes | None:
+        assert self._process
+        if not self._command.reads_input:
+            self.input.close()
+            return None
+        stdin = None if self._recording else self._process.stdin
+        data = await self.input.receive(stdin, self._tasks)
+        if self._recording:
+            await self._recording.input(data)
+        return data
+
+    async def _wait_for_result(self, command: Command) -> None:
+        with self._running:
+            try:
+                self._code = await command.result()
+                return
+            except (StreamError, OSError) as error:
+                self.fail(describe(error))
+        with trio.move_on_after(HANGUP_TIMEOUT):
+            await command.hang_up()
+
+    async def _watch_exit(self, command: Command) -> None:
+        await command.exited.wait()
+        self.output.make_room(_LAST_OUTPUT)  # so that its result need not wait for a reader
+        await self._killed.wait()
+        await trio.sleep(_OUTPUT_AFTER_KILL_TIMEOUT)
+        self.fail("it was killed, and its output was cut: a child still held it, or it was unread")
 
     async def _set_size(self, size: TerminalSize) -> None:
         self._size = size
@@ -153,63 +188,19 @@ class NamedJob:
             if self._recording:
                 await self._recording.resize(size)
 
-    def _send_signal_if_possible(self, number: int) -> None:
-        if self._code is None:
-            with suppress(StreamError):
-                self.send_signal(number)
-
-    def _result(self) -> JobStatus:
+    async def _store_result(self) -> JobStatus:
         status = replace(self.status, finished=datetime.now(UTC), blocked=False)
-        if self._failure or self._code is None:
-            why = self._failure or "the server stopped while the job was running"
-            return replace(status, state="failed", exit_code=None, message=why)
-        return replace(status, state="exited", exit_code=self._code)
-
-    async def _collect_result(self, process: Process, buffers: JobBuffers, timeout: float) -> None:
-        streams = {Stream.STDOUT: process.stdout, Stream.STDERR: process.stderr}
-        outputs = {kind: OutputDrain(stream) for kind, stream in streams.items() if stream}
-        async with background() as watching, trio.open_nursery() as copying:
-            for kind, output in outputs.items():
-                copying.start_soon(self._copy_output, kind, output, streams[kind], buffers)
+        why = self._failure or "the server stopped while the job was running"
+        if self._code is not None:
             try:
-                self._code = await process.wait()
-                watching.start_soon(self._give_result_if_blocked)
-            except StreamError as error:
-                self.fail(str(error))
-            self.lifetime.handle("exit")
-            for output in outputs.values():
-                output.limit(timeout)
-        self.lifetime.handle("finish")
-
-    async def _give_result_if_blocked(self) -> None:
-        """The last output may wait long for room in the spool, and `wait` need not wait for it."""
-        while not self.output.is_blocked:
-            await self.output.changed.wait()
-        self._status = self._result()
-        self.has_result.set()
-
-    async def _copy_output(
-        self, kind: Stream, output: OutputDrain, stream: object, buffers: JobBuffers
-    ) -> None:
-        pipe = stream.fileno() if isinstance(stream, PipeReader) and not self._status.tty else None
-        size = GROWN_CAPACITY if pipe is None else DEFAULT_CAPACITY  # `append` splices the rest
+                result = replace(status, state="exited", exit_code=self._code)
+                await on_job_disk(self.folder.append_record, result)
+                return result
+            except OSError as error:
+                why = f"it exited with code {self._code}, which cannot be stored: {error.strerror}"
+        result = replace(status, state="failed", message=why)
         try:
-            while data := await output.receive_some(size):
-                buffers.add(len(data))
-                if self._recording:
-                    await self._recording.output(data)
-                await self.output.append(kind, data, pipe if self._code is None else None)
-                buffers.add(-len(data))
-                del data  # so that an idle job holds no buffer
-        except STREAM_GONE:
-            pass  # `Process.wait` says what happened
-        except StreamError as error:
-            self.fail(str(error))
-
-    async def _copy_input(
-        self, stdin: trio.abc.SendStream, buffers: JobBuffers, nursery: trio.Nursery
-    ) -> None:
-        try:
-            await self.input.copy_to(stdin, self._recording, buffers, nursery)
-        except StreamError as error:
-            self.fail(str(error))
+            await on_job_disk(self.folder.append_record, result)
+        except OSError as error:  # the record says that it runs, so it will be restored as failed
+            logger.error("cannot store the result of job %s: %s", result.id, error.strerror)
+        return result

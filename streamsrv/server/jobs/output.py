@@ -1,4 +1,6 @@
-"""A named job's output: writing it to the spool, and telling readers where it is."""
+"""A job's output: writing it to the spool, and telling readers where it is."""
+
+import math
 
 import trio
 
@@ -6,10 +8,12 @@ from streamsrv.common import limits
 from streamsrv.common.errors import StreamError
 from streamsrv.common.tasks import Notifier
 from streamsrv.protocols.remotecommand import Stream
+from streamsrv.server.unix.disk import on_job_disk
 
-from .calls import Extent, Renew, WaitForOutput
-from .spool import OUTPUTS, Spool, Write
-from .store import JobFolder, on_job_disk
+from .calls import Claim, Extent
+from .ownership import Ownership
+from .spool import Spool, Write
+from .store import JobFolder
 
 # Other jobs free shared space without telling this one, so a blocked job looks again this often.
 _BLOCKED_POLL_INTERVAL = 1
@@ -23,26 +27,33 @@ _READING_TIMEOUT = 2
 
 
 class JobOutput:
-    """The spool of one job, with its files. The job owns it, and one task appends to each stream.
+    """The spool of one job, with its files. The job owns it. One task appends to each stream."""
 
-    `changed` is notified when there is more output, when `is_blocked` changes, and at the end.
-    """
-
-    def __init__(self, spool: Spool, folder: JobFolder, *, is_terminal: bool) -> None:
+    def __init__(
+        self, spool: Spool, folder: JobFolder, ownership: Ownership, *, is_terminal: bool
+    ) -> None:
         self.spool = spool
-        self.is_complete = False
-        self.changed = Notifier()
         self._folder = folder
+        self._ownership = ownership
         self._is_terminal = is_terminal
-        self._blocked: set[Stream] = set()
+        self._is_complete = False
+        self._grown = Notifier()
+        self._blocked_since: dict[Stream, float] = {}
         self._writing = trio.Lock()
         self._was_read = Notifier()
-        self._reserved_until = 0.0  # until then, only a resumable client's reading makes room
         self._paced_until = 0.0
 
     @property
     def is_blocked(self) -> bool:
-        return bool(self._blocked)
+        return bool(self._blocked_since)
+
+    @property
+    def is_stuck(self) -> bool:
+        since = max(self._blocked_since.values(), default=math.inf)
+        return self._ownership.is_stuck(since, trio.current_time())
+
+    def blocks(self, stream: Stream | None) -> bool:
+        return stream is None or stream in self._blocked_since
 
     async def append(self, stream: Stream, data: bytes | bytearray, pipe: int | None) -> None:
         """Returns when all of `data` is in the spool, which may have to wait for a reader.
@@ -50,7 +61,8 @@ class JobOutput:
         If the stream is busy, more of it may be taken straight from `pipe`.
         """
         rest, written = memoryview(data), 0
-        if len(data) < _BULK or self.spool.held < _SMALL_SPOOL:  # whose write may be tried again
+        # A small spool's write may be tried again, and what was taken from the pipe would be lost.
+        if len(data) < _BULK or self.spool.held < _SMALL_SPOOL:
             pipe = None
         try:
             while rest:
@@ -62,53 +74,53 @@ class JobOutput:
                         self.spool.commit(write, written)
                 if write.size:
                     rest = rest[written:]
-                    self._blocked.discard(stream)
-                    self.changed.notify()
+                    self._blocked_since.pop(stream, None)
+                    self._grown.notify()
                 elif not write.drops:
                     await self._wait_for_room(stream)
         finally:
-            self._blocked.discard(stream)
+            self._blocked_since.pop(stream, None)
         kept = self.spool.streams[stream]
         while kept.end - kept.read > _TERMINAL_LEAD and trio.current_time() < self._paced_until:
             with trio.move_on_at(self._paced_until):
                 await self._was_read.wait()
 
+    def make_room(self, size: int) -> None:
+        """Let the spool exceed its own limit by `size`, if that spares the command a wait."""
+        if self.spool.overflow == "block":
+            self.spool.limit += size
+            self._was_read.notify()
+
     def complete(self) -> None:
-        self.is_complete = True
-        self.changed.notify()
+        self._is_complete = True
+        self.spool.close()
+        self._grown.notify()
 
-    async def wait_for(self, call: WaitForOutput) -> Extent:
-        if call.reader == "owner":
-            self._mark_read(call.stream, call.offset)
-            self._keep_pace()
-        elif call.reader == "watcher" and trio.current_time() > self._reserved_until:
-            self._mark_read(call.stream, call.offset)
-        while self.spool.streams[call.stream].end <= call.offset and not self.is_complete:
-            await self.changed.wait()
-        return self.spool.extent(call.stream, call.offset, is_complete=self.is_complete)
+    async def remove(self) -> None:
+        self.spool.clear()
+        await on_job_disk(self._folder.remove_output)
 
-    def renew(self, call: Renew) -> None:
-        self._reserved_until = trio.current_time() + call.seconds
-        for stream, offset in zip(OUTPUTS, (call.stdout, call.stderr), strict=True):
-            self._mark_read(stream, offset)
-        self._keep_pace()
+    async def wait_for(self, stream: Stream, offset: int) -> None:
+        while self.spool.streams[stream].end <= offset and not self._is_complete:
+            await self._grown.wait()
+
+    def extent(self, stream: Stream, offset: int) -> Extent:
+        return self.spool.extent(stream, offset, is_complete=self._is_complete)
+
+    def free(self, claim: Claim, stream: Stream, offset: int) -> None:
+        kept = self.spool.streams[stream]
+        is_keeping_up = offset > kept.read or offset == kept.end
+        if self._ownership.free(claim, stream, offset):
+            self._was_read.notify()
+            if self._is_terminal and stream is Stream.STDOUT and is_keeping_up:
+                self._paced_until = trio.current_time() + _READING_TIMEOUT
 
     def _longest_write(self) -> int:
         """Readers hear of a write only afterwards, so writes grow with what there is to read."""
         return self.spool.held // _SMALL_SPOOL * _SMALL_SPOOL // 2
 
-    def _keep_pace(self) -> None:
-        if self._is_terminal:
-            self._paced_until = trio.current_time() + _READING_TIMEOUT
-
-    def _mark_read(self, stream: Stream, offset: int) -> None:
-        self.spool.mark_read(stream, offset)
-        self._was_read.notify()
-
     async def _wait_for_room(self, stream: Stream) -> None:
-        if stream not in self._blocked:
-            self._blocked.add(stream)
-            self.changed.notify()
+        self._blocked_since.setdefault(stream, trio.current_time())
         with trio.move_on_after(_BLOCKED_POLL_INTERVAL):
             await self._was_read.wait()
 
@@ -126,6 +138,5 @@ class JobOutput:
             return await on_job_disk(folder.write, write, data, None)
         except OSError as error:
             # The node and the other jobs need the space more than a job that has failed.
-            self.spool.clear()
-            await on_job_disk(folder.remove_output)
+            await self.remove()
             raise StreamError(f"its output cannot be stored: {error.strerror}") from None

@@ -17,27 +17,14 @@ from streamsrv.common import limits
 from streamsrv.protocols.remotecommand import Stream
 
 from .calls import Extent, Overflow
+from .quotas import LEAST_ALLOWANCE, Quota
 
 OUTPUTS = Stream.STDOUT, Stream.STDERR
-# A job may hold this much whatever the others hold, so that a reader always gets its output.
-LEAST_ALLOWANCE = 64 * limits.KiB
 _SEGMENTS = 8  # in a full spool
 _KEPT_BEHIND = 3 / 4
 # Output is cut after whole pages, so that those of a pipe line up with those of the next segment.
 # Some processors copy several times more slowly between pages that are a few bytes out of line.
 _PAGE = 4 * limits.KiB
-
-
-@dataclass
-class Quota:
-    """Spool space that several jobs share: those of a pod, or all of them."""
-
-    limit: int
-    used: int = 0
-
-    @property
-    def is_full(self) -> bool:
-        return self.limit - self.used < _PAGE
 
 
 @dataclass
@@ -66,7 +53,7 @@ class Write(NamedTuple):
 
 
 class Spool:
-    """The account of one job's output. The job owns it, and calls `clear` when it is removed.
+    """The account of one job's output. The job owns it, and at last calls `close` and `clear`.
 
     To add output, call `plan`, carry the result out, and pass it to `commit`. One write at a time.
     """
@@ -74,9 +61,12 @@ class Spool:
     def __init__(self, limit: int, quotas: Sequence[Quota], overflow: Overflow) -> None:
         self.streams = {stream: KeptStream() for stream in OUTPUTS}
         self.held = 0
-        self._limit = limit
+        self.limit = limit
         self._quotas = quotas
-        self._overflow = overflow
+        self.overflow = overflow
+        self._reserved = LEAST_ALLOWANCE
+        self._charged = 0  # to the quotas
+        self._charge(0)
 
     def restore(self, stream: Stream, segments: Sequence[int], end: int) -> None:
         """Take on what an earlier process has spooled."""
@@ -121,9 +111,12 @@ class Spool:
             return Extent(start, start, start, is_complete)
         index = bisect_right(kept.segments, start) - 1
         segment, end = kept.segments[index], kept.end_of(index)
-        if end == kept.end:
-            return Extent(segment, start, end, is_complete)
-        return Extent(segment, start, end, False, kept.end_of(index + 1))
+        return Extent(segment, start, end, is_complete and end == kept.end)
+
+    def close(self) -> None:
+        """There will be no more output, so it needs no more space than it holds."""
+        self._reserved = 0
+        self._charge(0)
 
     def clear(self) -> None:
         """Give up all output. The streams' lengths remain."""
@@ -132,13 +125,13 @@ class Spool:
             kept.segments.clear()
 
     def _allowance(self) -> int:
-        shared = (self.held + quota.limit - quota.used for quota in self._quotas)
-        return max(LEAST_ALLOWANCE, min([self._limit, *shared]))
+        shared = (self._charged + quota.room for quota in self._quotas)
+        return max(LEAST_ALLOWANCE, min([self.limit, *shared]))
 
     def _droppable(self) -> Stream | None:
         """The stream whose first segment may go. A short stream outlasts a long one."""
         streams = [stream for stream in OUTPUTS if self.streams[stream].segments]
-        if self._overflow == "block":
+        if self.overflow == "block":
             behind = sum(max(0, kept.read - kept.start) for kept in self.streams.values())
             if behind < _KEPT_BEHIND * self.held:
                 return None
@@ -147,5 +140,7 @@ class Spool:
 
     def _charge(self, size: int) -> None:
         self.held += size
+        change = max(self.held, self._reserved) - self._charged
+        self._charged += change
         for quota in self._quotas:
-            quota.used += size
+            quota.used += change

@@ -4,20 +4,19 @@
     jobs/ID/record          lines of JSON, each a `JobStatus`; the last whole one counts
     jobs/ID/stdout.OFFSET   a segment of the output, and likewise for stderr
 
-The record's first line is written before the command starts, so a name never runs twice. The
-second is appended to the same block, which usually succeeds on a full disk too.
+The record's first line is on disk before the command starts, so a name never runs twice. The
+result is appended to the same block, which usually succeeds on a full disk too.
 """
 
 import json
 import logging
 import os
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
 from io import FileIO
 from pathlib import Path
-from typing import TypeVar, TypeVarTuple
 
 import msgspec
 import trio
@@ -25,6 +24,7 @@ import trio
 from streamsrv.certs.files import write_atomically
 from streamsrv.common.errors import Unsupported
 from streamsrv.protocols.remotecommand import Stream
+from streamsrv.server.unix.disk import on_job_disk
 from streamsrv.server.unix.files import read_cached, splice_ready
 
 from .calls import JobStatus
@@ -33,21 +33,7 @@ from .spool import Write
 logger = logging.getLogger(__name__)
 
 FORMAT = "1"
-_THREADS = 8
-
-T = TypeVar("T")
-Arguments = TypeVarTuple("Arguments")
-
-# A limiter of their own, so that a hung disk holds up no other use of threads.
-_limiter = trio.lowlevel.RunVar[trio.CapacityLimiter | None]("job threads", None)
 _private = partial(os.open, mode=0o600)
-
-
-async def on_job_disk(function: Callable[[*Arguments], T], *arguments: *Arguments) -> T:
-    """Call `function` in a thread. Once it has begun, a cancellation waits for its result."""
-    if not (limiter := _limiter.get()):
-        _limiter.set(limiter := trio.CapacityLimiter(_THREADS))
-    return await trio.to_thread.run_sync(function, *arguments, limiter=limiter)
 
 
 class JobFolder:
@@ -65,17 +51,14 @@ class JobFolder:
         self.append_record(status)
 
     def append_record(self, status: JobStatus) -> None:
+        """Once it returns, the line survives a crash of the machine.
+
+        On ext4, XFS and Btrfs, syncing a new file also commits the folders that lead to it.
+        """
         # The standard library writes the JSON, because a command may hold bytes that are not UTF-8.
         line = json.dumps(msgspec.to_builtins(status))
         with open(self._record, "ab", 0, opener=_private) as file:
             _write_all(file, f"\n{line}\n".encode())  # the first newline ends a line cut short
-
-    def sync_record(self) -> None:
-        """Make the record survive a crash of the machine.
-
-        On ext4, XFS and Btrfs, syncing a new file also commits the folders that lead to it.
-        """
-        with suppress(OSError), open(self._record, "rb", 0) as file:
             os.fdatasync(file)
 
     def read_record(self) -> JobStatus | None:
@@ -94,8 +77,9 @@ class JobFolder:
         path = final_path = self._segment(write.stream, write.segment)
         drops = [self._segment(*drop) for drop in write.drops]
         if drops and data and pipe is not None and not os.path.exists(path):
+            path = f"{self._path}/std.reused"
             with suppress(FileNotFoundError):
-                os.rename(drops.pop(), path := f"{self._path}/std.reused")
+                os.rename(drops.pop(), path)
         for dropped in drops:
             with suppress(FileNotFoundError):
                 os.unlink(dropped)

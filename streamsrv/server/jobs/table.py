@@ -1,16 +1,17 @@
-"""All of a server's named jobs: their names, their limits, and how long they are kept."""
+"""All of a server's jobs: their names, and how long they and their output are kept."""
 
 import hashlib
 import json
 import logging
 import math
 import os
+import signal
 import uuid
-from collections import Counter
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager, closing, suppress
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime, timedelta
+from functools import partial
 from typing import cast
 
 import trio
@@ -19,49 +20,60 @@ from streamsrv.common.errors import NotFound, StreamError, Unavailable, describe
 from streamsrv.common.options import as_flags
 from streamsrv.common.process import Process
 from streamsrv.common.tasks import Notifier, background
+from streamsrv.protocols.remotecommand import Stream
+from streamsrv.server.exec.command import Rules
+from streamsrv.server.exec.starting import start_process
 from streamsrv.server.observe.ledger import JOB_VERB, Ending, Ledger
-from streamsrv.server.observe.recording import Recording
+from streamsrv.server.observe.recording import open_recording
 from streamsrv.server.observe.refusals import cut
 from streamsrv.server.runtime.base import Runtime
-from streamsrv.server.session.buffers import JobBuffers
-from streamsrv.server.session.starting import start_command
 from streamsrv.server.settings import Settings
+from streamsrv.server.unix.disk import on_job_disk
 from streamsrv.server.unix.pipes import PipeWriter
+from streamsrv.server.unix.sink import OutputSink
 from streamsrv.wire.transport.budget import Budget
 
 from . import calls
-from .calls import JobStatus, R, Scope
+from .calls import InputState, JobStatus, R, Scope
 from .containers import ContainerWatch, Run, run_of
-from .job import NamedJob
-from .spool import OUTPUTS, Quota, Spool
-from .store import JobFolder, on_job_disk, stored_jobs
+from .job import Job
+from .quotas import Quotas
+from .spool import OUTPUTS, Spool
+from .store import JobFolder, stored_jobs
 
 logger = logging.getLogger(__name__)
 
 _SWEEP_INTERVAL = 1
 _KEPT_COMMAND = 4096  # characters
-# A record is synced while runc loads. Any sooner, the sync would delay the thread that forks runc.
-_SYNC_DELAY = 0.002
-_STOP_TIMEOUT = 3  # beyond `--drain-timeout`, for the jobs' results to be stored
+_STOP_TIMEOUT = 5  # for jobs to be hung up, and their results stored
 # A temporary job's name is remembered this long, since a proxy may still hold a request to run it.
 _TOMBSTONE_LIFE = 600
 _MAX_TOMBSTONES = 50_000
+
+# A job's name holds in the container of that name, in every pod of that name on this node.
+_Name = tuple[str, str, str, str]
+
+
+def _full_name(scope: Scope, name: str) -> _Name:
+    return scope.namespace, scope.pod, scope.container, name
 
 
 @dataclass(eq=False)
 class _Entry:
     """A job, and what only the table needs to know about it."""
 
-    job: NamedJob
-    id: str
-    scope: Scope
-    name: str
-    lease: float
+    job: Job
     run: Run | None = None  # of the container; None for a job that an earlier process ran
     lease_ends: float = math.inf
-    uses_toolbox: bool = False
+    may_have_started: bool = False
     start_error: StreamError | None = None
+    is_logged_as_stuck: bool = False
     deleted: trio.Event = field(default_factory=trio.Event)
+
+    def is_seen_from(self, scope: Scope) -> bool:
+        """A pod that is made anew inherits the jobs of its name, but not terminals."""
+        record = self.job.record
+        return record.scope.pod_uid == scope.pod_uid or not record.tty
 
 
 class JobTable:
@@ -76,27 +88,27 @@ class JobTable:
         runtime: Runtime,
         ledger: Ledger,
         budget: Budget,
+        sink: OutputSink,
         nursery: trio.Nursery,
     ) -> None:
         self._settings = settings
         self._runtime = runtime
         self._ledger = ledger
         self._budget = budget
+        self._sink = sink
         self._nursery = nursery
         self._containers = ContainerWatch(runtime)
+        self._quotas = Quotas(settings)
         self._by_id: dict[str, _Entry] = {}
-        self._by_name: dict[tuple[Scope, str], _Entry] = {}
-        self._tombstones: dict[tuple[Scope, str], tuple[float, str]] = {}  # when, and why
-        self._running: set[NamedJob] = set()
-        self._counts: Counter[tuple[str, str, str]] = Counter()
-        self._pod_quotas: dict[tuple[str, str, str], Quota] = {}
-        self._quota = Quota(settings.job_spool_total)
+        self._by_name: dict[_Name, _Entry] = {}
+        self._tombstones: dict[_Name, tuple[float, str]] = {}  # when, and why
+        self._running: set[Job] = set()
         self._changed = Notifier()
         self._refusal: StreamError | None = None
 
     @property
     def spool_bytes(self) -> int:
-        return self._quota.used
+        return sum(entry.job.output.spool.held for entry in self._by_id.values())
 
     async def call(self, call: calls.TableCall[R]) -> R:
         await trio.lowlevel.checkpoint_if_cancelled()  # a holder that is exiting starts no job
@@ -104,10 +116,11 @@ class JobTable:
             raise type(self._refusal)(str(self._refusal))
         return cast(R, await self._answer(call))
 
-    async def open_input(self, call: calls.OpenInput) -> tuple[calls.InputState, PipeWriter]:
-        job_input = self._entry(call.id).job.input
-        pipe = PipeWriter(job_input.take_over(call.writer, append=call.append))
-        return job_input.state, pipe
+    async def open_input(self, call: calls.OpenInput) -> tuple[InputState, PipeWriter | None]:
+        await trio.lowlevel.checkpoint()
+        job = self._entry(call.id).job
+        pipe = job.input.take_over(call.claim)
+        return job.ownership.input, pipe
 
     async def wait_until_idle(self) -> None:
         while self._running:
@@ -118,7 +131,7 @@ class JobTable:
         self._refusal = Unavailable(why)
         for job in self._running:
             job.fail(why)
-        with trio.move_on_after(self._settings.drain_timeout + _STOP_TIMEOUT):
+        with trio.move_on_after(_STOP_TIMEOUT):
             await self.wait_until_idle()
 
     async def _answer(self, call: calls.TableCall[R]) -> object:
@@ -128,34 +141,43 @@ class JobTable:
             case calls.FindJob(scope, name):
                 return await _once_started(self._find(scope, name))
             case calls.ListJobs(scope):
-                return [entry.job.status for entry in self._by_id.values() if entry.scope == scope]
+                place = _full_name(scope, "")[:-1]
+                here = [entry for name, entry in self._by_name.items() if name[:-1] == place]
+                return [entry.job.status for entry in here if entry.is_seen_from(scope)]
         assert isinstance(call, calls.JobCall)
-        job = (entry := self._entry(call.id)).job
+        entry = self._entry(call.id)
+        job = entry.job
         match call:
-            case calls.WaitForEnd():
-                with trio.move_on_after(calls.LONGEST_WAIT):
-                    await job.has_result.wait()
+            case calls.WaitForEnd(_, fail_if_stuck):
+                await _wait(job, job.has_result.wait, fail_if_stuck=fail_if_stuck)
                 return job.status
-            case calls.WaitForOutput(_, stream, offset):
-                with trio.move_on_after(calls.LONGEST_WAIT):
-                    return await job.output.wait_for(call)
-                return job.output.spool.extent(stream, offset, is_complete=False)
+            case calls.WaitForOutput(_, stream, offset, claim):
+                if claim:
+                    job.output.free(claim, stream, offset)
+                # A watcher fails for the stream that is blocked, once it has had the rest of that.
+                is_watcher = bool(claim and not claim.is_owner)
+                waiting = partial(job.output.wait_for, stream, offset)
+                await _wait(job, waiting, fail_if_stuck=is_watcher, stream=stream)
+                return job.output.extent(stream, offset)
             case calls.WaitForInput(_, turn, taken):
-                with trio.move_on_after(calls.LONGEST_WAIT):
-                    await job.input.wait_for_change(turn, taken)
-                return job.input.state
-            case calls.Renew():
-                job.output.renew(call)
-                self._extend_lease(entry)
-            case calls.EndInput(_, turn):
-                job.input.end_after(turn)
+                await _wait(job, partial(job.input.wait_for_change, turn, taken))
+                return job.ownership.input
+            case calls.FlushInput(_, turn, end):
+                await _wait(job, partial(job.input.flush, turn, end=end))
+                return job.ownership.input
+            case calls.Renew(_, claim, stdout, stderr, seconds):
+                job.ownership.attend(claim, trio.current_time() + seconds)
+                job.output.free(claim, Stream.STDOUT, stdout)
+                job.output.free(claim, Stream.STDERR, stderr)
+                _extend_lease(entry)
             case calls.ResizeJob(_, size, redraw):
                 await job.resize(size, redraw=redraw)
             case calls.SignalJob(_, number):
-                job.send_signal(number)
+                job.kill(number)
             case calls.RemoveJob(_, hang_up):
                 if not (hang_up or job.has_result.is_set()):
-                    raise StreamError(f"job {entry.name} is running; end it with streamsrv:kill")
+                    name = job.record.name
+                    raise StreamError(f"job {name} is running; end it with streamsrv:kill")
                 self._remove(entry, "its client has left" if hang_up else "it has been removed")
                 await entry.deleted.wait()
         return None
@@ -166,30 +188,31 @@ class JobTable:
         return entry
 
     def _find(self, scope: Scope, name: str) -> _Entry:
-        if entry := self._by_name.get((scope, name)):
+        entry = self._by_name.get(_full_name(scope, name))
+        if entry and entry.is_seen_from(scope):
             return entry
-        if tombstone := self._tombstones.get((scope, name)):
+        if tombstone := self._tombstones.get(_full_name(scope, name)):
             raise NotFound(f"job {name} is gone: {tombstone[1]}")
         raise NotFound(f"container {scope.container} of pod {scope.pod} has no job {name}")
 
     async def _start(self, call: calls.StartJob) -> JobStatus:
-        key = scope, name = Scope.of(call.pod, call.container), call.request.job
-        words = [*call.request.command, *([as_flags(call.options)] if call.options else [])]
-        digest = hashlib.sha256(json.dumps(words).encode()).hexdigest()
-        if call.must_exist or key in self._by_name or key in self._tombstones:
-            entry = self._find(scope, name)
-            if entry.job.status.command_digest != digest:
+        scope, request = Scope.of(call.pod, call.container), call.request
+        name, digest = _full_name(scope, request.job), _digest(call)
+        if (earlier := self._by_name.get(name)) and not earlier.is_seen_from(scope):
+            self._remove(earlier, "its pod has been made anew")
+        if call.must_exist or name in self._by_name or name in self._tombstones:
+            entry = self._find(scope, request.job)
+            if entry.job.record.command_digest != digest:
                 raise StreamError(
-                    f"job {name} exists with another command or other options; "
+                    f"job {request.job} exists with another command or other options; "
                     "choose another name, or remove that job with streamsrv:rm"
                 )
-            self._extend_lease(entry)
+            _extend_lease(entry)
             return await _once_started(entry)
-        self._check_limits(scope)
-        request = call.request
+        self._quotas.admit(scope, call.pod.ephemeral_storage_limit)
         status = JobStatus(
             id=str(uuid.uuid4()),
-            name=name,
+            name=request.job,
             scope=scope,
             user=request.user,
             started_by=request.id,
@@ -200,44 +223,23 @@ class JobTable:
             overflow=call.overflow,
             lease=call.lease,
             started=datetime.now(UTC),
+            input=InputState(phase="open" if request.stdio.stdin else "ended"),
         )
-        entry = self._add(status, JobFolder(self._settings.state_dir, status.id))
+        entry = self._add(status, call.pod.ephemeral_storage_limit)
         entry.run = run_of(call.container)
+        self._containers.assume_listed(call.pod, call.container)
         self._running.add(entry.job)
         self._nursery.start_soon(self._run, entry, call)
         return await _once_started(entry)
 
-    def _check_limits(self, scope: Scope) -> None:
-        def refusal(who: str, limit: int, what: str, flag: str) -> StreamError:
-            return StreamError(
-                f"{who} has {limit} {what}, which is the limit of --{flag}; "
-                "remove finished jobs with streamsrv:rm"
-            )
-
-        settings, pod = self._settings, f"pod {scope.pod}"
-        if self._counts[scope.pod_key] >= settings.max_jobs_per_pod:
-            raise refusal(pod, settings.max_jobs_per_pod, "jobs", "max-jobs-per-pod")
-        if (quota := self._pod_quotas.get(scope.pod_key)) and quota.is_full:
-            raise refusal(pod, quota.limit, "bytes of output", "job-spool-per-pod")
-        if len(self._by_id) >= settings.max_jobs:
-            raise refusal("this node", settings.max_jobs, "jobs", "max-jobs")
-        if self._quota.is_full:
-            raise refusal("this node", self._quota.limit, "bytes of output", "job-spool-total")
-
-    def _add(self, status: JobStatus, folder: JobFolder) -> _Entry:
-        pod, settings = status.scope.pod_key, self._settings
-        pod_quota = self._pod_quotas.setdefault(pod, Quota(settings.job_spool_per_pod))
-        spool = Spool(settings.job_spool_size, [pod_quota, self._quota], status.overflow)
-        job = NamedJob(status, folder, spool)
-        entry = _Entry(job, status.id, status.scope, status.name, status.lease)
-        self._by_id[entry.id] = self._by_name[entry.scope, entry.name] = entry
-        self._counts[pod] += 1
+    def _add(self, status: JobStatus, storage_limit: int | None) -> _Entry:
+        quotas = self._quotas.add(status.scope, storage_limit)
+        spool = Spool(self._settings.job_spool_size, quotas, status.overflow)
+        folder = JobFolder(self._settings.state_dir, status.id)
+        entry = _Entry(Job(status, folder, spool, self._budget))
+        self._by_id[status.id] = self._by_name[_full_name(status.scope, status.name)] = entry
         self._changed.notify()
         return entry
-
-    def _extend_lease(self, entry: _Entry) -> None:
-        if entry.lease and entry.job.lifetime.state != "starting":
-            entry.lease_ends = trio.current_time() + entry.lease
 
     async def _run(self, entry: _Entry, call: calls.StartJob) -> None:
         job, began = entry.job, trio.current_time()
@@ -256,90 +258,103 @@ class JobTable:
                 bytes_in=status.stdin_bytes,
                 bytes_out=status.stdout_bytes + status.stderr_bytes,
                 duration=round(trio.current_time() - began, 6),
-                toolbox=entry.uses_toolbox,
+                toolbox=job.uses_toolbox,
             )
-            self._ledger.record_end(entry.id, ending)
-            self._ledger.release(entry.id)
+            self._ledger.record_end(status.id, ending)
+            self._ledger.release(status.id)
             self._running.remove(job)
             self._changed.notify()
 
     async def _run_command(self, entry: _Entry, call: calls.StartJob) -> None:
         job, settings, stdio = entry.job, self._settings, call.request.stdio
-        request = replace(cut(call.request, _KEPT_COMMAND), id=entry.id, verb=JOB_VERB)
-        await _store(job)
+        request = replace(cut(call.request, _KEPT_COMMAND), id=job.record.id, verb=JOB_VERB)
+        try:
+            await on_job_disk(job.folder.create, job.record)
+        except OSError as error:
+            raise StreamError(f"the job cannot be stored: {error.strerror}") from None
         await self._ledger.admit(request)
-        self._nursery.start_soon(_sync_record, job)
         await self._containers.make_known(call.pod, call.container)
-        recording = None
-        if stdio.tty and settings.record_dir:
-            recording = Recording(settings.record_dir, request, with_input=settings.record_input)
 
         @asynccontextmanager
         async def start() -> AsyncIterator[Process]:
             target, began = (self._runtime, settings, call.pod, call.container), trio.current_time()
-            async with start_command(*target, call.request.command, stdio, call.options) as process:
-                entry.uses_toolbox = process.uses_toolbox
-                self._ledger.record_start(entry.id, trio.current_time() - began, entry.uses_toolbox)
+            entry.may_have_started = True
+            async with start_process(*target, call.request.command, stdio, call.options) as process:
+                seconds = trio.current_time() - began
+                self._ledger.record_start(request.id, seconds, process.uses_toolbox)
                 yield process
 
-        with JobBuffers(self._budget) as buffers:
-            await job.run(start, stdio.size, recording, buffers, settings.drain_timeout)
+        rules = Rules(
+            reads_input=stdio.stdin,
+            has_terminal=stdio.tty,
+            ends_at_exit=stdio.tty,
+            timeout=call.options.timeout,
+            drain_timeout=settings.drain_timeout,
+            hangup_signal=signal.SIGHUP,
+        )
+        async with open_recording(
+            settings, request, stdio.size, has_terminal=stdio.tty
+        ) as recording:
+            await job.run(start(), rules, stdio.size, recording, self._sink)
 
     def _take_error(self, entry: _Entry, error: Exception) -> None:
+        """A command that surely never ran leaves no job, so it can be tried again.
+
+        A runtime says so with a `StreamError` other than `Unavailable`. After anything else, such
+        as a lack of descriptors, nobody knows whether it ran.
+        """
+        is_refusal = isinstance(error, StreamError) and not isinstance(error, Unavailable)
         if isinstance(error, OSError):
             error = StreamError(describe(error))
         elif not isinstance(error, StreamError):
-            logger.error("job %s hit a bug", entry.id, exc_info=error)
+            logger.error("job %s hit a bug", entry.job.record.id, exc_info=error)
             error = StreamError("unexpected error; see the server's log")
         entry.job.fail(str(error))
-        # A command that never ran leaves no job, so it can be tried again. But when the runtime has
-        # not answered, nobody knows whether it ran.
-        if entry.job.lifetime.state == "starting" and not isinstance(error, Unavailable):
+        if not entry.job.start_is_over.is_set() and (is_refusal or not entry.may_have_started):
             entry.start_error = error
             self._remove(entry, "")
 
     def _remove(self, entry: _Entry, why: str) -> None:
         """The name is free at once. The job is hung up if it runs, and then its files go."""
-        if not self._by_id.pop(entry.id, None):
+        record = entry.job.record
+        if not self._by_id.pop(record.id, None):
             return
-        if self._by_name.get(key := (entry.scope, entry.name)) is entry:
-            del self._by_name[key]
-        if entry.lease and why:
-            self._tombstones[key] = trio.current_time(), why
+        name = _full_name(record.scope, record.name)
+        if self._by_name.get(name) is entry:
+            del self._by_name[name]
+        if record.lease and why:
+            self._tombstones[name] = trio.current_time(), why
         entry.job.fail(why)
         self._nursery.start_soon(self._delete, entry)
 
     async def _delete(self, entry: _Entry) -> None:
-        await entry.job.lifetime.wait_until("ended")
+        await entry.job.has_result.wait()
         with trio.CancelScope(shield=True):
             await on_job_disk(entry.job.folder.remove)
         entry.job.output.spool.clear()
-        self._counts[pod := entry.scope.pod_key] -= 1
-        if not self._counts[pod]:
-            del self._counts[pod], self._pod_quotas[pod]
+        self._quotas.release(entry.job.record.scope)
         entry.deleted.set()
 
     async def _restore(self) -> None:
         """Take on the jobs that an earlier process stored. Any that it was running are lost."""
 
-        def read() -> list[tuple[JobFolder, JobStatus, list[tuple[list[int], int]]]]:
+        def read() -> list[tuple[JobStatus, list[tuple[list[int], int]]]]:
             jobs = sorted(stored_jobs(self._settings.state_dir), key=lambda job: job[1].started)
-            return [(f, status, [f.find_segments(s) for s in OUTPUTS]) for f, status in jobs]
+            return [(status, [f.find_segments(s) for s in OUTPUTS]) for f, status in jobs]
 
         if not os.path.lexists(self._settings.state_dir / "jobs"):
-            return None  # with no thread started, which would outlive an embedded server
+            return  # with no thread started, which would outlive an embedded server
         try:
             found = await on_job_disk(read)
         except (StreamError, OSError) as error:
             self._refusal = StreamError(f"cannot read the stored jobs: {describe(error)}")
-            return logger.error("%s", self._refusal)
-        for folder, status, streams in found:
-            entry = self._add(status, folder)
+            logger.error("%s", self._refusal)
+            return
+        for status, streams in found:
+            job = self._add(status, None).job
             for stream, (segments, end) in zip(OUTPUTS, streams, strict=True):
-                entry.job.output.spool.restore(
-                    stream, segments, max(end, status.output_bytes(stream))
-                )
-            await entry.job.end()
+                job.output.spool.restore(stream, segments, max(end, status.output_bytes(stream)))
+            await job.end()
 
     async def _keep_sweeping(self) -> None:
         while True:
@@ -349,22 +364,42 @@ class JobTable:
             self._forget_old_tombstones()
             oldest_kept = datetime.now(UTC) - timedelta(seconds=self._settings.job_retention)
             for entry in list(self._by_id.values()):
-                self._sweep(entry, oldest_kept)
+                if entry.lease_ends == math.inf:
+                    _extend_lease(entry)
+                if trio.current_time() > entry.lease_ends:
+                    self._remove(entry, "it was hung up, because its client did not return in time")
+                elif entry.job.has_result.is_set():
+                    await self._sweep_finished(entry, oldest_kept)
+                elif entry.job.start_is_over.is_set():
+                    self._sweep_running(entry)
 
-    def _sweep(self, entry: _Entry, oldest_kept: datetime) -> None:
-        job = entry.job
-        if entry.lease_ends == math.inf:
-            self._extend_lease(entry)
-        if trio.current_time() > entry.lease_ends:
-            self._remove(entry, "it was hung up, because its client did not return in time")
-        elif job.finished and job.finished < oldest_kept:
-            self._remove(entry, "it has expired")
-        elif self._containers.is_pod_gone(entry.scope):
-            self._remove(entry, "its pod has been deleted")
-        elif job.lifetime.state == "running" and self._containers.has_stopped(
-            entry.scope, entry.run
-        ):
+    def _sweep_running(self, entry: _Entry) -> None:
+        job, scope = entry.job, entry.job.record.scope
+        if self._containers.has_stopped(scope, entry.run):
             job.fail("the container stopped while the command was running")
+        is_stuck = job.output.is_stuck
+        if is_stuck and not entry.is_logged_as_stuck:
+            logger.warning(
+                "job %s of %s/%s is blocked: its spool is full, and no owner reads it",
+                *(job.record.name, scope.namespace, scope.pod),
+            )
+        entry.is_logged_as_stuck = is_stuck
+
+    async def _sweep_finished(self, entry: _Entry, oldest_kept: datetime) -> None:
+        """Output lasts for the retention. The name outlives its pod by that long."""
+        job, record = entry.job, entry.job.record
+        is_pod_gone = self._containers.is_pod_gone(record.scope)
+        if is_pod_gone and (record.tty or record.lease):
+            self._remove(entry, "its pod has been deleted")
+        elif is_pod_gone and record.pod_gone and record.pod_gone < oldest_kept:
+            self._remove(entry, "it has expired")
+        elif is_pod_gone and not record.pod_gone:
+            await job.output.remove()
+            await job.note_pod_gone(datetime.now(UTC))
+        elif record.pod_gone and self._containers.is_pod_listed(record.scope):
+            await job.note_pod_gone(None)  # it was only missing from some lists
+        elif job.output.spool.held and record.finished and record.finished < oldest_kept:
+            await job.output.remove()
 
     def _forget_old_tombstones(self) -> None:
         oldest_kept = trio.current_time() - _TOMBSTONE_LIFE
@@ -382,24 +417,43 @@ class JobTable:
             await trio.sleep(ContainerWatch.INTERVAL)
 
 
-async def _store(job: NamedJob) -> None:
-    try:
-        await on_job_disk(job.folder.create, job.status)
-    except OSError as error:
-        raise StreamError(f"the job cannot be stored: {error.strerror}") from None
+def _digest(call: calls.StartJob) -> str:
+    words: list[object] = [*call.request.command]
+    if call.options:
+        words.append(as_flags(call.options))
+    return hashlib.sha256(json.dumps(words).encode()).hexdigest()
 
 
-async def _sync_record(job: NamedJob) -> None:
-    with trio.CancelScope(shield=True):
-        await trio.sleep(_SYNC_DELAY)
-        await on_job_disk(job.folder.sync_record)
+def _extend_lease(entry: _Entry) -> None:
+    if entry.job.record.lease and entry.job.start_is_over.is_set():
+        entry.lease_ends = trio.current_time() + entry.job.record.lease
 
 
 async def _once_started(entry: _Entry) -> JobStatus:
-    await entry.job.lifetime.wait_while("starting")
+    await entry.job.start_is_over.wait()
     if entry.start_error:
         raise entry.start_error.with_traceback(None)
     return entry.job.status
+
+
+async def _wait(
+    job: Job,
+    event: Callable[[], Awaitable[None]],
+    *,
+    fail_if_stuck: bool = False,
+    stream: Stream | None = None,
+) -> None:
+    """Wait for `event`, but no longer than a call may. With `stream`, only that can be stuck."""
+    with trio.move_on_after(calls.LONGEST_WAIT):
+        while True:
+            with trio.move_on_after(_SWEEP_INTERVAL if fail_if_stuck else math.inf):
+                return await event()
+            if job.output.is_stuck and job.output.blocks(stream):
+                raise StreamError(
+                    f"job {job.record.name} cannot go on: its spool is full, and no owner is "
+                    "reading it. Repeat its streamsrv:run line without --detach to read it, "
+                    "or end it with streamsrv:kill. To run it unread, start it with --overflow drop"
+                )
 
 
 @asynccontextmanager
@@ -407,9 +461,10 @@ async def open_job_table(
     settings: Settings, runtime: Runtime, ledger: Ledger, budget: Budget
 ) -> AsyncIterator[JobTable]:
     """`runtime.run` must be running. Leaving the block kills the jobs that are left."""
-    async with background() as nursery:
-        table = JobTable(settings, runtime, ledger, budget, nursery)
-        await table._restore()
-        nursery.start_soon(table._keep_sweeping)
-        nursery.start_soon(table._keep_watching_containers)
-        yield table
+    with closing(OutputSink()) as sink:
+        async with background() as nursery:
+            table = JobTable(settings, runtime, ledger, budget, sink, nursery)
+            await table._restore()
+            nursery.start_soon(table._keep_sweeping)
+            nursery.start_soon(table._keep_watching_containers)
+            yield table

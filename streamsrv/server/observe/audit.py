@@ -9,7 +9,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import NamedTuple
 
-from streamsrv.common.options import redacted
+from streamsrv.server.builtinflags import redacted
 from streamsrv.server.request import Request
 
 from .ledger import Ending

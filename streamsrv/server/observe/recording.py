@@ -6,8 +6,8 @@ import os
 import shlex
 import threading
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import AsyncIterator
+from contextlib import aclosing, asynccontextmanager, suppress
 from functools import partial
 from io import FileIO
 from pathlib import Path
@@ -16,9 +16,11 @@ import trio
 
 from streamsrv.common import limits
 from streamsrv.common.errors import StreamError
-from streamsrv.common.options import redacted
 from streamsrv.protocols.remotecommand import TerminalSize
+from streamsrv.server.builtinflags import redacted
 from streamsrv.server.request import Request
+from streamsrv.server.settings import Settings
+from streamsrv.server.unix.disk import on_recording_disk
 
 _DEFAULT_SIZE = TerminalSize(80, 24)
 _PAGE = 4096
@@ -26,8 +28,6 @@ _MIN_EVENT_SIZE = 64  # enough for any resize, or any one character
 _PIECE = 16 * limits.KiB  # the most that is encoded in one turn of the event loop
 _CANCELLED_CLOSE_TIMEOUT = 1
 _Utf8Decoder = codecs.getincrementaldecoder("utf-8")
-# Recordings have threads of their own, so that a slow disk holds up no other use of threads.
-_threads = trio.lowlevel.RunVar[trio.CapacityLimiter]("recording threads")
 
 
 class _CastFile:
@@ -55,7 +55,10 @@ class _CastFile:
                     written += os.pwrite(self._file.fileno(), lines[written:], offset + written)
             except OSError:
                 with suppress(OSError):
-                    self._file.truncate(offset) if offset else self._path.unlink()
+                    if offset:
+                        self._file.truncate(offset)
+                    else:
+                        self._path.unlink()
                 raise
 
     def close(self) -> None:
@@ -66,7 +69,7 @@ class _CastFile:
 
 
 class Recording:
-    """The recording of one terminal session. Its attachment owns it, from `start` to `aclose`.
+    """The recording of one terminal session. `open_recording` owns it.
 
     Each method returns once its event is in the file. So whatever is passed on afterwards has been
     recorded, and a slow disk slows this session and nothing else. Several tasks may call at once.
@@ -117,10 +120,10 @@ class Recording:
             with suppress(StreamError):
                 await self.flush()
             async with self._writing:  # after the events that other tasks are still writing
-                await _in_thread(self._file.close)
+                await on_recording_disk(self._file.close)
         except trio.Cancelled:
             with trio.move_on_after(_CANCELLED_CLOSE_TIMEOUT, shield=True):
-                await _in_thread(self._file.close)
+                await on_recording_disk(self._file.close)
             raise
 
     async def _record(self, kind: str, data: bytes | bytearray) -> None:
@@ -139,7 +142,7 @@ class Recording:
             self._failure = "a write was interrupted"
             try:
                 with trio.fail_after(limits.RECORDING_TIMEOUT):
-                    await _in_thread(self._file.append, lines.encode(), self._length)
+                    await on_recording_disk(self._file.append, lines.encode(), self._length)
                 self._failure = ""
             except OSError as error:
                 self._failure = error.strerror or str(error)
@@ -150,12 +153,18 @@ class Recording:
         self._length += len(lines)
 
 
-async def _in_thread(function: Callable[..., None], *arguments: object) -> None:
-    try:
-        threads = _threads.get()
-    except LookupError:
-        _threads.set(threads := trio.CapacityLimiter(limits.RECORDING_THREADS))
-    await trio.to_thread.run_sync(function, *arguments, abandon_on_cancel=True, limiter=threads)
+@asynccontextmanager
+async def open_recording(
+    settings: Settings, request: Request, size: TerminalSize | None, *, has_terminal: bool
+) -> AsyncIterator[Recording | None]:
+    """Record a terminal within the block. None without one, or if this server records nothing."""
+    if not (has_terminal and settings.record_dir):
+        yield None
+        return
+    recording = Recording(settings.record_dir, request, with_input=settings.record_input)
+    async with aclosing(recording):
+        await recording.start(size)
+        yield recording
 
 
 def _event_lines(opening: str, text: str, offset: int) -> str:

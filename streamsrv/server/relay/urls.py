@@ -40,7 +40,7 @@ class StreamingUrls:
         self._may_fall_back = settings.cri_fallback == "allow" or (
             settings.cri_fallback == "auto" and not is_observed
         )
-        self._has_builtins = not settings.no_builtins
+        self._has_builtins = settings.has_builtins(under_kubelet=True)
         self._base = base
         self._tokens = tokens
         self._ledger = ledger

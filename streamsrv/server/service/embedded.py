@@ -47,7 +47,7 @@ async def open_server(runtime: Runtime, settings: Settings | None = None) -> Asy
 @asynccontextmanager
 async def _open_server(runtime: Runtime, settings: Settings) -> AsyncIterator[Server]:
     with lock_state(settings.state_dir):
-        # The blocks end in reverse, so the worker's jobs end before the runtime does.
+        # The blocks end in reverse, so the worker's commands end before the runtime does.
         async with open_resources(settings) as resources, background() as nursery:
             await nursery.start(runtime.run)
             async with open_own_worker(resources, runtime) as worker:

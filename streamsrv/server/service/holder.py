@@ -1,4 +1,4 @@
-"""The job holder: the child process that runs the named jobs, so that they outlive any worker."""
+"""The job holder: the child process that runs the jobs, so that they outlive any worker."""
 
 import logging
 from collections.abc import Awaitable, Callable

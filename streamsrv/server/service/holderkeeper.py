@@ -9,7 +9,8 @@ from streamsrv.common.errors import StreamError, Unavailable
 from streamsrv.common.tasks import Notifier
 from streamsrv.server.control import messages
 from streamsrv.server.control.socket import WithDescriptors
-from streamsrv.server.jobs.store import has_stored_jobs, on_job_disk
+from streamsrv.server.jobs.store import has_stored_jobs
+from streamsrv.server.unix.disk import on_job_disk
 
 from .workerhost import WorkerHost
 from .workerprocess import WorkerProcess
@@ -17,7 +18,7 @@ from .workerprocess import WorkerProcess
 logger = logging.getLogger(__name__)
 
 _RESTART_PAUSE = 5
-_EXIT_TIMEOUT = 10  # beyond `--drain-timeout`
+_EXIT_TIMEOUT = 12  # for the holder to hang up its jobs, and store their results
 
 
 class HolderKeeper:
@@ -76,13 +77,13 @@ class HolderKeeper:
             holder.dismiss(messages.Retire())
             await holder.lifetime.wait_until("ended")
 
-    async def shut_down(self, drain_timeout: float) -> None:
+    async def shut_down(self) -> None:
         self._is_stopping = True
         if holder := self.process:
             if holder.lifetime.state == "starting":
                 holder.kill("was stopped with the server")
             holder.dismiss(messages.StopAdmitting())
-        with trio.move_on_after(drain_timeout + _EXIT_TIMEOUT):
+        with trio.move_on_after(_EXIT_TIMEOUT):
             while self.process:
                 await self._changed.wait()
 
@@ -90,7 +91,8 @@ class HolderKeeper:
         try:
             self.process = holder = WorkerProcess(host.handle, "holder")
         except OSError as error:
-            return logger.error("the job holder could not start: %s", error.strerror)
+            logger.error("the job holder could not start: %s", error.strerror)
+            return
         finally:
             self._is_wanted = False
             self._changed.notify()

@@ -23,14 +23,14 @@ from .holderkeeper import HolderKeeper
 from .lifecycle import Server, open_resources, serving
 from .scratch import open_scratch_root
 from .systemd import ServiceManager
-from .workerhost import DISCONNECT_SIGNALS, WorkerHost
+from .workerhost import WorkerHost
 from .workerprocess import WorkerProcess
 
 logger = logging.getLogger(__name__)
 
 MAX_GENERATIONS = 32  # each reload leaves the old workers until their sessions end
 _FIRST_RETRY, _LONGEST_RETRY = 0.1, 5
-_EXIT_TIMEOUT = 15  # after the grace period, for a worker to fail its sessions and hang up its jobs
+_EXIT_TIMEOUT = 15  # after the grace period, for a worker to fail its sessions and hang them up
 
 
 class Supervisor:
@@ -70,18 +70,16 @@ class Supervisor:
                 await services.start(runtime.run)
                 services.start_soon(self._announce_changes, runtime)
             else:
-                policy = DISCONNECT_SIGNALS[settings.on_disconnect]
                 scratch = await stack.enter_async_context(
-                    open_scratch_root(settings.state_dir, policy)
+                    open_scratch_root(settings.state_dir, settings.disconnect_signal)
                 )
                 await services.start(self._reap_orphans)
             self._host = WorkerHost(
-                resources, self.state_lock, options, self._log, runtime, scratch
+                resources, self.state_lock, options, self._log, runtime, scratch, services
             )
             self._metrics: Metrics = resources.ledger.metrics
             self._metrics.worker_pids = self._child_pids
             self._nursery = await stack.enter_async_context(background())
-            self._drain_timeout = settings.drain_timeout
             self._nursery.start_soon(self._holder.run, self._host, settings.state_dir)
             try:
                 self._current = await self._start_workers(self._count)
@@ -119,7 +117,7 @@ class Supervisor:
         for worker in self._workers:
             worker.control.notify(messages.FailSessions())
         async with trio.open_nursery() as nursery:
-            nursery.start_soon(self._holder.shut_down, self._drain_timeout)
+            nursery.start_soon(self._holder.shut_down)
             with trio.move_on_after(_EXIT_TIMEOUT):
                 await self._wait_until_no_workers()
 

@@ -2,7 +2,7 @@
 
 import socket
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, closing
 from functools import partial
 
 import trio
@@ -22,6 +22,7 @@ from streamsrv.server.request import StreamingCall
 from streamsrv.server.runtime.base import Runtime
 from streamsrv.server.session.sessions import Sessions
 from streamsrv.server.settings import Settings
+from streamsrv.server.unix.sink import OutputSink
 from streamsrv.wire.transport.accept import accept_forever
 from streamsrv.wire.transport.budget import Budget
 
@@ -29,13 +30,13 @@ from .tls import TlsContexts
 
 # More than a session needs, so that the kubelet gets no URL whose session would then be refused
 _DESCRIPTORS_FOR_A_URL = 32
-_JOB_POLL_INTERVAL = 1
+_COMMAND_POLL_INTERVAL = 1
 
 RedeemToken = Callable[[list[str]], Awaitable[StreamingCall]]
 
 
 class Worker:
-    """TLS, HTTP, sessions and jobs. It may be used inside its `open_worker` block only.
+    """TLS, HTTP, sessions and commands. It may be used inside its `open_worker` block only.
 
     Call `accept` once. To end it gently, call `retire` or `shut_down` before leaving the block.
     """
@@ -51,7 +52,7 @@ class Worker:
         self.sessions = streaming.sessions
         self.runtime_endpoint = ""
         self.gives_way = False  # to other workers that accept from the same sockets
-        self._jobs = streaming.jobs
+        self._commands = streaming.commands
         self._redeem = redeem
         self._connections = connections
         self._accepting = trio.CancelScope()
@@ -102,8 +103,9 @@ class Worker:
             for server in self._servers:
                 nursery.start_soon(server.drain)
         await self.sessions.wait_until_idle()
-        while self._jobs.child_tasks:  # as with `--on-disconnect keep`; a nursery has no such event
-            await trio.sleep(_JOB_POLL_INTERVAL)
+        # Commands may be left, as with `--on-disconnect keep`. A nursery has no event for its end.
+        while self._commands.child_tasks:
+            await trio.sleep(_COMMAND_POLL_INTERVAL)
 
     async def shut_down(self, grace: trio.CancelScope) -> None:
         self.sessions.stop_admitting()
@@ -122,15 +124,16 @@ async def open_worker(
     owner: Identity,
     redeem: RedeemToken,
     budget: Budget,
-    named_jobs: Jobs,
+    jobs: Jobs,
     reviewer: Reviewer | None = None,
 ) -> AsyncIterator[Worker]:
-    """Leaving the block cuts the connections that are left, and then hangs up their jobs."""
-    async with background() as jobs, background() as connections:
-        index = PodIndex(runtime)
-        sessions = Sessions(ledger, budget, settings.idle_timeout)
-        streaming = Streaming(settings, runtime, index, sessions, jobs, named_jobs)
-        worker = Worker(streaming, Access(settings, owner, reviewer), ledger, redeem, connections)
-        connections.start_soon(index.keep_current)
-        connections.start_soon(sessions.keep_sweeping)
-        yield worker
+    """Leaving the block cuts the connections that are left, and then hangs up their commands."""
+    with closing(OutputSink()) as sink:
+        async with background() as commands, background() as connections:
+            index, access = PodIndex(runtime), Access(settings, owner, reviewer)
+            sessions = Sessions(ledger, budget, settings.idle_timeout)
+            streaming = Streaming(settings, runtime, index, sessions, commands, jobs, sink)
+            worker = Worker(streaming, access, ledger, redeem, connections)
+            connections.start_soon(index.keep_current)
+            connections.start_soon(sessions.keep_sweeping)
+            yield worker

@@ -20,8 +20,6 @@ from .lifecycle import Resources
 from .scratch import ScratchRoot
 from .workerprocess import WorkerProcess
 
-DISCONNECT_SIGNALS = {"hangup": signal.SIGHUP, "kill": signal.SIGKILL, "keep": None}
-
 
 @dataclass
 class _Loan:
@@ -48,6 +46,7 @@ class WorkerHost:
         log: LogQueue,
         runtime: Runtime | None,
         scratch: ScratchRoot | None,
+        timers: trio.Nursery,
     ) -> None:
         self._resources = resources
         self._ledger = resources.ledger
@@ -56,6 +55,7 @@ class WorkerHost:
         self._log = log
         self._runtime = runtime
         self._scratch = scratch
+        self._timers = timers  # for the timeouts of dead workers' commands
         self._loans: dict[WorkerProcess, _Loan] = {}
         self._own_dropped_log_lines = 0
 
@@ -89,13 +89,13 @@ class WorkerHost:
             return
         for session_id in loan.ledger.session_ids:
             self._ledger.abandon(session_id, f"{worker.title} {worker.failure or 'has exited'}")
-        policy = DISCONNECT_SIGNALS[self._resources.settings.on_disconnect]
+        policy = self._resources.settings.disconnect_signal
         if worker.role == "holder":  # its jobs will be reported as failed, so they must not go on
             policy = signal.SIGKILL
         if loan.runtime:
-            await loan.runtime.close_all(policy)
+            await loan.runtime.close_all(policy, self._timers)
         if loan.scratch:
-            await clean_up(loan.scratch, policy)
+            await clean_up(loan.scratch, policy, self._timers)
 
     def _greet(self, worker: WorkerProcess, hello: messages.Hello) -> WithDescriptors:
         if messages.VERSION not in hello.versions:

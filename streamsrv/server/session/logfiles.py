@@ -15,8 +15,8 @@ import trio
 from streamsrv.common import limits
 from streamsrv.common.errors import StreamError
 from streamsrv.protocols import crilog
+from streamsrv.server.unix.disk import on_log_disk
 from streamsrv.server.unix.logclaim import set_claim
-from streamsrv.server.unix.logdisk import on_log_disk
 from streamsrv.wire.transport.pacing import Pace
 
 _TAIL_CHUNK = 64 * limits.KiB

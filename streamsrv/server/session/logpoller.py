@@ -11,7 +11,7 @@ from pathlib import Path
 
 import trio
 
-from streamsrv.server.unix.logdisk import on_log_disk
+from streamsrv.server.unix.disk import on_log_disk
 
 INTERVAL = 0.1
 

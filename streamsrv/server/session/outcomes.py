@@ -1,14 +1,9 @@
 """The ways in which a session can end."""
 
-import logging
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 
-from streamsrv.common.errors import Refused, StreamError, describe
+from streamsrv.common.errors import Refused, StreamError, Unavailable, describe
 from streamsrv.protocols.status import Exited, Failed
-
-logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,23 +20,15 @@ class Forbidden(Failed):
     """A failure that the audit log also gives as a refusal: the command is not allowed."""
 
 
+class Interrupted(Failed):
+    """A failure of the way to the command, after which a resumable client connects again."""
+
+
 Outcome = Exited | Completed | Failed | Disconnected
 
 
 def failure_of(error: StreamError | OSError, prefix: str = "") -> Failed:
-    is_forbidden = isinstance(error, Refused) and error.status == 403
-    return (Forbidden if is_forbidden else Failed)(prefix + describe(error))
-
-
-@contextmanager
-def reporting_errors(
-    context: str, request_id: str, end: Callable[[Failed], None]
-) -> Iterator[None]:
-    """Pass an exception in the block to `end`, as a failure whose message starts with `context`."""
-    try:
-        yield
-    except (StreamError, OSError) as error:
-        end(failure_of(error, f"{context}: "))
-    except Exception:
-        logger.exception("session %s hit a bug", request_id)
-        end(Failed(f"{context}: unexpected error; see the server's log"))
+    message = prefix + describe(error)
+    if isinstance(error, Refused) and error.status == 403:
+        return Forbidden(message)
+    return Interrupted(message) if isinstance(error, Unavailable | OSError) else Failed(message)

@@ -1,36 +1,36 @@
 """Sessions: their admission, their one outcome, the idle timeout and shutdown."""
 
+import logging
 import math
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
-from contextlib import AbstractContextManager, asynccontextmanager, contextmanager
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
 
 import trio
 
 from streamsrv.common import limits
-from streamsrv.common.errors import Refused
+from streamsrv.common.errors import Refused, StreamError
 from streamsrv.common.tasks import Notifier
 from streamsrv.protocols.status import Exited, Failed
 from streamsrv.server.observe.ledger import Ending, Ledger, Usage
 from streamsrv.server.request import Request
-from streamsrv.server.statemachine import StateMachine
 from streamsrv.server.unix.descriptors import check_spare_descriptors
 from streamsrv.wire.transport.budget import Account, Budget
 from streamsrv.wire.transport.connection import Connection
 
 from .memory import Reclaimer
-from .outcomes import Disconnected, Forbidden, Outcome, reporting_errors
-from .states import SESSION, SessionEvent
+from .outcomes import Disconnected, Forbidden, Outcome, failure_of
+
+logger = logging.getLogger(__name__)
 
 _SHUTTING_DOWN = "the server is shutting down"
 _FINAL_STATUS_TIMEOUT = 2  # at shutdown, for clients to receive their failure status
 # A session is refused unless this many descriptors are free, so that it does not run out of them
 # halfway, and so that open sessions, metrics and calls to the runtime still find some.
 _SPARE_DESCRIPTORS = 16
-_EVENTS: dict[type, SessionEvent] = {Failed: "fail", Forbidden: "fail", Disconnected: "disconnect"}
 
 
 class Session:
-    """An admitted exec, attach, run, port-forward or logs request. See `states.SESSION`.
+    """An admitted exec, attach, run, port-forward or logs request.
 
     The request's handler owns it, through `Sessions.open`. Anyone may call `end` at any time,
     and the first call decides the outcome. Whoever carries its data adds to the byte counts.
@@ -44,37 +44,39 @@ class Session:
         self.held = Account(budget)  # for a buffer that lasts as long as the session does
         self.outcome: Outcome | None = None
         self.ended_at = math.inf
-        self.uses_toolbox = False
         self.bytes_in = 0
         self.bytes_out = 0
         self.ports = list(request.ports)  # over SPDY, a port-forward names its ports as it goes
         # A client that has paused gets as long to read the last bytes as to read any others.
         self.close_timeout = max(idle_timeout or math.inf, limits.CLOSE_TIMEOUT)
         self._ledger = ledger
-        self._lifetime = StateMachine(SESSION)
+        self._ended = trio.Event()
+        self._uses_toolbox = False
         self._reported = (0, 0)
         self._began = self._active_at = trio.current_time()
         self._scopes: set[trio.CancelScope] = set()
 
     def end(self, outcome: Outcome) -> None:
-        if state := self._lifetime.handle(_EVENTS.get(type(outcome), "complete")):
-            self.outcome, self.ended_at = outcome, trio.current_time()
-            for scope in self._scopes:
-                scope.cancel()
-            self.report_bytes()
-            ending = Ending(
-                state,
-                outcome.message if isinstance(outcome, Failed) else "",
-                exit_code=outcome.code if isinstance(outcome, Exited) else None,
-                ports=self.ports,
-                bytes_in=self.bytes_in,
-                bytes_out=self.bytes_out,
-                duration=round(trio.current_time() - self._began, 6),
-                toolbox=self.uses_toolbox,
-            )
-            if isinstance(outcome, Forbidden):
-                self._ledger.record_refusal(self.request, "forbidden", outcome.message)
-            self._ledger.record_end(self.request.id, ending)
+        if self.outcome:
+            return
+        self.outcome, self.ended_at = outcome, trio.current_time()
+        self._ended.set()
+        for scope in self._scopes:
+            scope.cancel()
+        self.report_bytes()
+        ending = Ending(
+            _name_of(outcome),
+            outcome.message if isinstance(outcome, Failed) else "",
+            exit_code=outcome.code if isinstance(outcome, Exited) else None,
+            ports=self.ports,
+            bytes_in=self.bytes_in,
+            bytes_out=self.bytes_out,
+            duration=round(trio.current_time() - self._began, 6),
+            toolbox=self._uses_toolbox,
+        )
+        if isinstance(outcome, Forbidden):
+            self._ledger.record_refusal(self.request, "forbidden", outcome.message)
+        self._ledger.record_end(self.request.id, ending)
 
     def fail(self, message: str) -> None:
         self.end(Failed(message))
@@ -94,7 +96,7 @@ class Session:
             await connection.close()
 
     async def wait(self) -> Outcome:
-        await self._lifetime.wait_while("active")
+        await self._ended.wait()
         assert self.outcome
         return self.outcome
 
@@ -110,14 +112,21 @@ class Session:
             finally:
                 self._scopes.discard(scope)
 
-    def failing_on_error(self, context: str) -> AbstractContextManager[None]:
-        """Turn an exception in the block into the session's failure."""
-        return reporting_errors(context, self.request.id, self.end)
+    @contextmanager
+    def failing_on_error(self, context: str) -> Iterator[None]:
+        """Turn an exception in the block into a failure whose message starts with `context`."""
+        try:
+            yield
+        except (StreamError, OSError) as error:
+            self.end(failure_of(error, f"{context}: "))
+        except Exception:
+            logger.exception("session %s hit a bug", self.request.id)
+            self.fail(f"{context}: unexpected error; see the server's log")
 
-    def record_start(self) -> None:
+    def record_start(self, *, uses_toolbox: bool) -> None:
         """Call it when the session's command is running."""
-        seconds = trio.current_time() - self._began
-        self._ledger.record_start(self.request.id, seconds, self.uses_toolbox)
+        self._uses_toolbox = uses_toolbox
+        self._ledger.record_start(self.request.id, trio.current_time() - self._began, uses_toolbox)
 
     def report_bytes(self) -> float:
         """Tell the ledger of the bytes carried so far. Returns the time idle."""
@@ -126,6 +135,13 @@ class Session:
             self._ledger.count_bytes(self.request.id, *totals)
             self._reported, self._active_at = totals, now
         return now - self._active_at
+
+
+def _name_of(outcome: Outcome) -> str:
+    """The value of `outcome` in the audit log and the metrics."""
+    if isinstance(outcome, Failed):
+        return "failed"
+    return "disconnected" if isinstance(outcome, Disconnected) else "completed"
 
 
 class Sessions:
@@ -159,7 +175,7 @@ class Sessions:
         self.check_available()
         self._open.add(session := Session(request, self._ledger, self.budget, self._idle_timeout))
         try:
-            with self._delaying_shutdown():
+            with self.delaying_shutdown():
                 await self._ledger.admit(request)
                 yield session
         finally:
@@ -168,13 +184,9 @@ class Sessions:
             session.held.close()
             self._ledger.release(request.id)
 
-    async def finish_before_shutdown(self, work: Callable[[], Awaitable[None]]) -> None:
-        """Do `work`, which may outlast its session. Shutdown waits for it as for a session."""
-        with self._delaying_shutdown():
-            await work()
-
     @contextmanager
-    def _delaying_shutdown(self) -> Iterator[None]:
+    def delaying_shutdown(self) -> Iterator[None]:
+        """Shutdown waits for the block, which may outlast its session, as for a session."""
         self._busy += 1
         try:
             yield

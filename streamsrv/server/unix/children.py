@@ -7,7 +7,7 @@ import subprocess
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
-from signal import SIGKILL, SIGTERM
+from signal import SIGTERM
 from typing import NamedTuple
 
 import trio
@@ -16,9 +16,9 @@ from streamsrv.common.errors import StreamError
 from streamsrv.common.process import Process
 from streamsrv.protocols.remotecommand import Stdio, TerminalSize
 
+from .groups import ProcessGroup
 from .pipes import PipeReader, PipeWriter, set_terminal_size
 from .syscalls import syscall
-from .tripwire import Tripwire
 
 _PR_SET_CHILD_SUBREAPER = 36
 _PF_EXITING = 4
@@ -43,12 +43,12 @@ class ChildProcess(Process):
 
     def __init__(self) -> None:
         self.pid = 0
-        self.has_timeout = False
         self.exited = trio.Event()
         self._code = 0
         self._failure: str | None = None
         self._terminal = False
-        self._terminated: dict[int, Tripwire] = {}  # by id, the groups that were sent SIGTERM
+        self._is_closed = False
+        self._groups: dict[int, ProcessGroup] = {}  # by id: what is signalled after the exit
 
     @contextmanager
     def open_pipes(self, stdio: Stdio) -> Iterator[list[int]]:
@@ -81,8 +81,10 @@ class ChildProcess(Process):
         """Collect the exit code. Run this outside the session's tasks, which may end first."""
         await wait_for_exit(self.pid)
         try:
+            group = os.getpgid(self.pid)  # under crun, the group's leader is another pid
             self.set_exited(os.waitpid(self.pid, 0)[1])
-        except ChildProcessError:
+            self._remember_group(group)
+        except (ChildProcessError, ProcessLookupError):
             self._failure = "the command's exit code was taken by another process"
             self.exited.set()
 
@@ -109,14 +111,14 @@ class ChildProcess(Process):
             set_terminal_size(self.stdout.fileno(), size)
 
     def send_signal(self, signal: int) -> None:
-        """With `has_timeout`, SIGKILL reaches what outlived SIGTERM, also after the exit."""
-        if signal == SIGKILL:
-            self._forget_terminated(kill=True)
+        """After the exit, and until `close`, it reaches what is left of the process group."""
         if not self.pid or self.exited.is_set():  # once reaped, the pid may be reused
+            for remembered in self._groups.values():
+                remembered.send_signal(signal)
             return
         groups = {self.pid}
         with suppress(OSError):
-            groups.add(os.getpgid(self.pid))  # under crun, the group's leader is another pid
+            groups.add(os.getpgid(self.pid))
         if self._terminal and self.stdout:
             with suppress(OSError, trio.ClosedResourceError):  # the foreground shell job
                 groups.add(os.tcgetpgrp(self.stdout.fileno()) or self.pid)
@@ -126,15 +128,20 @@ class ChildProcess(Process):
         for group in groups:
             with suppress(OSError):
                 os.killpg(group, signal)
-                if signal == SIGTERM and self.has_timeout and group not in self._terminated:
-                    self._terminated[group] = Tripwire(None, group, SIGKILL)
+            if signal == SIGTERM:  # a shell job that ignores it may outlive its shell
+                self._remember_group(group)
 
-    def _forget_terminated(self, *, kill: bool) -> None:
-        while self._terminated:
-            self._terminated.popitem()[1].close(trip=kill)
+    def _remember_group(self, group: int) -> None:
+        if self._is_closed or group in self._groups or group == os.getpgrp():
+            return
+        with suppress(OSError):  # the group is empty, or no descriptor is free
+            os.killpg(group, 0)
+            self._groups[group] = ProcessGroup(group)
 
     def close(self) -> None:
-        self._forget_terminated(kill=False)
+        self._is_closed = True
+        while self._groups:
+            self._groups.popitem()[1].close()
         for stream in (self.stdin, self.stdout, self.stderr):
             if stream:
                 stream.close()

@@ -15,14 +15,15 @@ _MAX_AFTER_EXIT = 16 * limits.MiB
 
 
 class OutputDrain:
-    """Reads one output stream of a command, and ends it soon after the command has exited.
+    """Reads one output stream of a command, and can end it before its EOF.
 
-    A background child can hold the stream open for ever. So the owner calls `limit` when the
-    command exits, and from then on `receive_some` reports EOF once it has waited that long in
-    total. One task reads, and any task may call `limit`. The drain does not close the stream.
+    A background child can hold the stream open for ever. If the owner calls `limit`, then
+    `receive_some` reports EOF once it has waited that long in total, and sets `was_cut`. One task
+    reads, and any task may call `limit`. The drain does not close the stream.
     """
 
     def __init__(self, stream: trio.abc.ReceiveStream) -> None:
+        self.was_cut = False
         self._stream = stream
         self._pipe = stream if isinstance(stream, PipeReader) else None
         self._waiting: trio.CancelScope | None = None
@@ -60,8 +61,11 @@ class OutputDrain:
 
     def _receive_buffered(self, max_bytes: int | None) -> bytes:
         """Read without waiting. A busy event loop can time out although the pipe holds data."""
-        if not self._pipe or self._bytes_since_timeout > _MAX_AFTER_TIMEOUT:
+        data = None
+        if self._pipe and self._bytes_since_timeout <= _MAX_AFTER_TIMEOUT:
+            data = self._pipe.receive_nowait(max_bytes)
+        if data is None:
+            self.was_cut = True
             return b""
-        data = self._pipe.receive_nowait(max_bytes) or b""
         self._bytes_since_timeout += len(data)
         return data

@@ -6,6 +6,7 @@ import os
 import select
 import signal
 import termios
+from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 
@@ -64,6 +65,11 @@ class Pipe(trio.abc.AsyncResource):
         self.capacity = capacity
         return True
 
+    def _is_hung_up(self) -> bool:
+        poll = select.poll()
+        poll.register(self.fileno(), 0)  # the kernel always reports a closed other end
+        return bool(poll.poll(0))
+
     def _count_full(self) -> None:
         self._times_full += 1
         is_busy = self._times_full >= self._busy_after and self.capacity == DEFAULT_CAPACITY
@@ -90,6 +96,10 @@ class PipeReader(Pipe, trio.abc.ReceiveStream):
             pass
         return self.receive_nowait(max_bytes)
 
+    def has_writer(self) -> bool:
+        """Whether any process has the other end open."""
+        return self._fd >= 0 and not self._is_hung_up()
+
     def wake(self) -> None:
         """End the wait of a task that is in `receive_once`."""
         if self._fd >= 0:
@@ -111,7 +121,15 @@ class PipeReader(Pipe, trio.abc.ReceiveStream):
         return data
 
 
-class PipeWriter(Pipe, trio.abc.SendStream):
+class NowaitStream(trio.abc.SendStream):
+    """A stream that can also take data from code which must not wait."""
+
+    @abstractmethod
+    def send_nowait(self, pieces: Sequence[bytes | bytearray | memoryview]) -> int:
+        """Return how many bytes it has taken."""
+
+
+class PipeWriter(Pipe, NowaitStream):
     """The write end of a pipe, or a terminal's master. Only one task may write at a time."""
 
     _busy_after = 2  # a command that reads nothing fills it once
@@ -143,8 +161,7 @@ class PipeWriter(Pipe, trio.abc.SendStream):
 
     def has_reader(self) -> bool:
         """Whether any process has the other end open."""
-        (poll := select.poll()).register(self.fileno(), select.POLLERR)
-        return not poll.poll(0)
+        return not self._is_hung_up()
 
     async def wait_until_no_reader(self) -> None:
         """The write end of a pipe counts as readable only once the other end is closed."""

@@ -6,18 +6,17 @@ import socket
 
 
 class Tripwire:
-    """Signals a process group when it closes, and only then lets go of its copy of `fd`, if any.
+    """Signals a process group when it closes, and only then lets go of its copy of `fd`.
 
     It is a pair of Unix sockets with O_ASYNC, so the kernel sends the signal as soon as one of them
     closes. The copy waits unread inside the pair, and the kernel drops it only after that. Unlike
     `killpg`, this cannot hit a group that has reused the id. Its creator must call `close`.
     """
 
-    def __init__(self, fd: int | None, group: int, signal: int) -> None:
+    def __init__(self, fd: int, group: int, signal: int) -> None:
         self._ends = socket.socketpair()
         try:
-            if fd is not None:
-                socket.send_fds(self._ends[0], [b"\0"], [fd])
+            socket.send_fds(self._ends[0], [b"\0"], [fd])
             self.set_signal(signal)
             for end in self._ends:
                 fcntl.fcntl(end, fcntl.F_SETOWN, -group)

@@ -20,8 +20,8 @@ from streamsrv.common.process import Process
 from streamsrv.protocols.remotecommand import Stdio
 from streamsrv.server.unix import orphans
 from streamsrv.server.unix.children import ChildProcess
+from streamsrv.server.unix.disk import on_log_disk
 from streamsrv.server.unix.drain import OutputDrain
-from streamsrv.server.unix.logdisk import on_log_disk
 
 from .console import Console
 from .launch import Launch
@@ -110,7 +110,7 @@ class LocalContainer:
         if uses_toolbox := tools and (options.toolbox or launch.lacks(command[0], tools)):
             launch = launch.with_tools(tools)
         child = launch.start(command, stdio)
-        child.uses_toolbox, child.has_timeout = bool(uses_toolbox), bool(options.timeout)
+        child.uses_toolbox = bool(uses_toolbox)
         self._execs.add(child)
         self._context.nursery.start_soon(self._reap_command, child, stdio.tty)
         with closing(child):

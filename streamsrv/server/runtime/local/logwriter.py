@@ -10,8 +10,8 @@ import trio
 
 from streamsrv.common import limits
 from streamsrv.protocols import crilog
+from streamsrv.server.unix.disk import on_log_disk
 from streamsrv.server.unix.logclaim import is_claimed
-from streamsrv.server.unix.logdisk import on_log_disk
 
 logger = logging.getLogger(__name__)
 

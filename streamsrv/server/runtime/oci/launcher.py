@@ -150,20 +150,24 @@ class Launcher:
                     elif toolbox:
                         with suppress(OSError):  # a plain exec goes ahead as if there were none
                             await _in_time(partial(plan.apply, container, options, toolbox))
-                    child.uses_toolbox, child.has_timeout = plan.uses_toolbox, bool(options.timeout)
+                    child.uses_toolbox = plan.uses_toolbox
                     async with self._mounts.lend(
                         container, toolbox if plan.uses_toolbox else None
                     ) as mount:
-                        await self._start(child, plan, stdio, mount)
+                        await self._start(child, plan, stdio, mount, options.timeout)
                 finally:
                     del self._starts[child]
             yield child
 
-    async def _start(self, child: _ExecChild, plan: Plan, stdio: Stdio, mount: int | None) -> None:
+    async def _start(
+        self, child: _ExecChild, plan: Plan, stdio: Stdio, mount: int | None, timeout: float | None
+    ) -> None:
         container, runtime = child.container, ChildProcess()
         deadline = trio.current_time() + START_TIMEOUT  # a slow fork counts too
         with ExitStack() as stack:
-            stack.callback((folder := StartFolder.create(self._scratch)).remove)
+            folder = StartFolder.create(self._scratch, timeout)
+            stack.callback(folder.remove)
+            stack.callback(runtime.close)
             with open(folder.process_file, "wb") as file:
                 file.write(msgspec.json.encode(plan.process))
             argv = [container.binary, f"--root={container.root}", f"--log={folder.log}"]
@@ -187,8 +191,10 @@ class Launcher:
                 await _abort(folder, runtime)
                 raise
             if code:
-                why = _last_error(folder.log)
-                raise StreamError(why or f"{container.binary} exited with {code}")
+                if why := _last_error(folder.log):
+                    raise StreamError(why)
+                await _abort(folder, runtime)  # it was killed, perhaps after the command began
+                raise Unavailable(f"{container.binary} exited with {code}")
             self._claim(child)
             if console:
                 _receive_terminal(child, console, stdio)
@@ -278,9 +284,9 @@ def _start_runtime(
             if fd != subprocess.DEVNULL:
                 os.fchown(fd, *plan.pipe_owner)
     passed = [] if mount is None else [mount]
-    argv = [*argv, *[f"--preserve-fds={TOOLBOX_FD - 2}"] * len(passed), "--", container.id]
     if mount is not None:
-        argv = [*_WITH_TOOLBOX, f"/proc/self/fd/{mount}", *argv]
+        argv = [*_WITH_TOOLBOX, f"/proc/self/fd/{mount}", *argv, f"--preserve-fds={TOOLBOX_FD - 2}"]
+    argv = [*argv, "--", container.id]
     if container.oom_score not in (None, oom_score("self")):
         argv = [*_WITH_OOM_SCORE, str(container.oom_score), *argv]
     # runc does one thing at a time, and starts sooner with fewer threads.
@@ -327,7 +333,7 @@ def _receive_terminal(child: ChildProcess, console: socket.socket, stdio: Stdio)
         with console.accept()[0] as connection:
             _, fds, _, _ = socket.recv_fds(connection, 4096, 1, socket.MSG_DONTWAIT)
         if not fds:
-            raise StreamError("cannot take the terminal: too many open files")
+            raise Unavailable("cannot take the terminal: too many open files")
         os.set_inheritable(fds[0], False)
         child.take_terminal(fds[0], stdio)
     except BaseException:

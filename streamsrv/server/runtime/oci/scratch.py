@@ -3,13 +3,15 @@
 The process that started the commands may be killed. `clean_up` then lets another process hang them
 up, knowing nothing but the folder's path. The folder holds:
 
-    start_TICKS_NANOSECONDS/    a start in progress, and when it began on the boot and wall clocks
-    command_PID_TICKS_TICKS     a running command, and two times between which its process began
+    start_TICKS_NANOSECONDS_DUE/   a start in progress, and its time on the boot and wall clocks
+    command_PID_TICKS_TICKS_DUE    a running command, and two times between which its process began
 
+DUE is the tick at which the command's timeout expires, or 0 if it has none.
 A process that reuses the pid begins after the second time, so it is never taken for the command.
 """
 
 import logging
+import math
 import os
 import shutil
 import tempfile
@@ -23,6 +25,7 @@ from signal import SIGCONT, SIGKILL
 import trio
 
 from streamsrv.server.unix.children import process_stat
+from streamsrv.server.unix.groups import ProcessGroup, terminate_after
 from streamsrv.server.unix.proctree import find_processes, kill_processes
 
 logger = logging.getLogger(__name__)
@@ -43,18 +46,25 @@ def make_scratch() -> Path:
     return Path(tempfile.mkdtemp(prefix="streamsrv-", dir=_PARENT))
 
 
-async def clean_up(scratch: Path, signal: int | None) -> None:
+async def clean_up(scratch: Path, signal: int | None, timers: trio.Nursery | None = None) -> None:
     """Signal each recorded command's process group, let it continue, and remove `scratch`.
 
-    If `signal` is None, a group only continues: `PipeWriter.guard` may have stopped it.
+    If `signal` is None, a group only continues: `PipeWriter.guard` may have stopped it. A task in
+    `timers` keeps each timeout. Without that nursery, a command that has a timeout is killed.
 
     Call it once the process that used the folder has ended. A start in progress gets a few seconds
     to finish, and is then killed. The folder may be missing. Errors are logged, not raised.
     """
+    timed: list[tuple[int, ProcessGroup]] = []
     try:
-        await trio.to_thread.run_sync(_clean_up, scratch, signal, abandon_on_cancel=True)
+        await trio.to_thread.run_sync(
+            _clean_up, scratch, signal, timed if timers else None, abandon_on_cancel=True
+        )
     except (OSError, RuntimeError, ValueError) as error:
         logger.warning("cannot clean up after the commands in %s: %s", scratch, error)
+    for due, group in timed:
+        assert timers
+        timers.start_soon(terminate_after, (due - _ticks()) * _TICK_NS / 1e9, group)
 
 
 class StartFolder:
@@ -65,11 +75,14 @@ class StartFolder:
         self.log, self.pid_file = f"{path}/log", f"{path}/pid"
         self.process_file, self.console = f"{path}/process", f"{path}/console"
         self.pid_flag = f"--pid-file={self.pid_file}"  # by which the runtime's process is found
-        self._began, self._began_ns = map(int, path.rsplit("_", 2)[1:])
+        self._began, self._began_ns, self.due = _numbers(os.path.basename(path))[:3]
 
     @classmethod
-    def create(cls, scratch: Path) -> "StartFolder":
-        os.mkdir(path := f"{scratch}/start_{_ticks()}_{time.time_ns()}")
+    def create(cls, scratch: Path, timeout: float | None = None) -> "StartFolder":
+        now = _ticks()
+        due = now + math.ceil(timeout * 1e9 / _TICK_NS) if timeout else 0
+        path = f"{scratch}/start_{now}_{time.time_ns()}_{due}"
+        os.mkdir(path)
         return cls(path)
 
     def remove(self) -> None:
@@ -86,7 +99,7 @@ class StartFolder:
         """Record the started command, which is our unreaped child. Return its pid and record."""
         with open(self.pid_file, "rb", buffering=0) as file:
             pid = int(file.read())
-        record = f"{os.path.dirname(self.path)}/command_{pid}_{self._began}_{_ticks()}"
+        record = f"{os.path.dirname(self.path)}/command_{pid}_{self._began}_{_ticks()}_{self.due}"
         os.rename(self.pid_file, record)
         return pid, record
 
@@ -123,7 +136,9 @@ class StartFolder:
         self.signal_command(SIGKILL)
 
 
-def _clean_up(scratch: Path, signal: int | None) -> None:
+def _clean_up(
+    scratch: Path, signal: int | None, timed: list[tuple[int, ProcessGroup]] | None
+) -> None:
     try:
         status = scratch.lstat()
     except FileNotFoundError:
@@ -134,23 +149,34 @@ def _clean_up(scratch: Path, signal: int | None) -> None:
     try:
         names: list[str] = []
         _with_free_descriptor(lambda: names.extend(os.listdir(scratch)))
-        _signal_commands(names, signal or SIGCONT)
-        if signal is not None:
-            _signal_starts(scratch, names, signal)
+        for name in names:
+            if name.startswith("command_"):
+                _with_free_descriptor(partial(_signal_command, name, signal or SIGCONT, timed))
+        _signal_starts(scratch, names, signal)
     finally:
         for _ in range(3):  # a runtime that is still starting may add a file meanwhile
             shutil.rmtree(scratch, ignore_errors=True)
 
 
-def _signal_commands(names: list[str], signal: int) -> None:
-    for name in names:
-        if name.startswith("command_"):
-            pid, earliest, latest = map(int, name.split("_")[1:])
-            _with_free_descriptor(partial(_signal_group, pid, earliest, latest, signal))
+def _numbers(name: str) -> list[int]:
+    """The numbers in a record's name, and then a 0 for a name that has no DUE."""
+    return [*map(int, name.split("_")[1:]), 0]
 
 
-def _signal_starts(scratch: Path, names: list[str], signal: int) -> None:
-    starts = [StartFolder(f"{scratch}/{name}") for name in names if name.startswith("start_")]
+def _signal_command(name: str, signal: int, timed: list[tuple[int, ProcessGroup]] | None) -> None:
+    pid, earliest, latest, due = _numbers(name)[:4]
+    if due and timed is None:
+        signal = SIGKILL
+    elif due and timed is not None and (group := _group_of(pid, earliest, latest)):
+        with suppress(ProcessLookupError):
+            timed.append((due, ProcessGroup(group)))
+    _signal_group(pid, earliest, latest, signal)
+
+
+def _signal_starts(scratch: Path, names: list[str], signal: int | None) -> None:
+    """Nobody would keep the timeout of a command that is only now starting, so it is killed."""
+    found = [StartFolder(f"{scratch}/{name}") for name in names if name.startswith("start_")]
+    starts = [start for start in found if signal or start.due]
     for start in starts:
         start.forbid()
     deadline = time.monotonic() + _START_WAIT
@@ -158,23 +184,30 @@ def _signal_starts(scratch: Path, names: list[str], signal: int) -> None:
         for start in starts.copy():
             with suppress(OSError):  # out of file descriptors
                 in_progress = start.is_in_progress()
-                if start.signal_command(signal) or not in_progress:
+                number = SIGKILL if start.due or not signal else signal
+                if start.signal_command(number) or not in_progress:
                     starts.remove(start)
         time.sleep(_POLL_INTERVAL)
     for start in starts:
         start.abort()
 
 
-def _signal_group(pid: int, earliest: int, latest: int, signal: int) -> None:
-    """Signal the group of `pid`, if that process began between the two times and has not exited.
+def _group_of(pid: int, earliest: int, latest: int) -> int | None:
+    """The group of `pid`, if that process began between the two times and has not exited.
 
     To `killpg`, the groups 0 and 1 mean our own group and every process.
     """
     stat = process_stat(pid)
     if stat and earliest <= stat.start_time <= latest and stat.state != "Z" and stat.group > 1:
+        return stat.group
+    return None
+
+
+def _signal_group(pid: int, earliest: int, latest: int, signal: int) -> None:
+    if group := _group_of(pid, earliest, latest):
         for number in signal, SIGCONT:  # a stopped process would miss SIGHUP
             with suppress(ProcessLookupError, PermissionError):
-                os.killpg(stat.group, number)
+                os.killpg(group, number)
 
 
 def _with_free_descriptor(action: Callable[[], None]) -> None:

@@ -1,6 +1,7 @@
 """Exec and attach on the wire: gather the client's channels, send the status, and close."""
 
-from collections.abc import Callable
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 
 import trio
 
@@ -8,25 +9,28 @@ from streamsrv.common import limits
 from streamsrv.common.errors import StreamError
 from streamsrv.protocols import status
 from streamsrv.protocols.remotecommand import Stream, Version
+from streamsrv.server.session.outcomes import Completed
+from streamsrv.server.session.sessions import Session
 from streamsrv.wire.transport.channel import Channel
 from streamsrv.wire.transport.connection import Connection
 from streamsrv.wire.transport.link import Buffer, Link
 from streamsrv.wire.transport.spdy import SpdyConnection
 from streamsrv.wire.transport.websocket import WebSocketConnection
 
-from .attachment import ClientStreams
-from .outcomes import Completed, Outcome
-from .sessions import Session
+from .framing import ClientStreams
 
 Channels = dict[Stream, Channel]
-StartJob = Callable[[ClientStreams], None]  # starts the job and its attachment, without waiting
 _OUTPUTS = Stream.STDOUT, Stream.STDERR
 
 
-async def serve_spdy(
-    session: Session, link: Link, version: Version, start_job: StartJob, creation_timeout: float
-) -> None:
-    """The client opens a SPDY stream for each channel. The job starts when all are there."""
+@asynccontextmanager
+async def accept_spdy(
+    session: Session, link: Link, version: Version, creation_timeout: float
+) -> AsyncIterator[ClientStreams | None]:
+    """Yield the streams once the client has opened them all, or None if the session ends first.
+
+    After the block, wait for the session's outcome and send it.
+    """
     expected = {kind.name.lower(): kind for kind in version.streams(session.request.stdio)}
     channels: Channels = {}
     complete = trio.Event()
@@ -52,19 +56,22 @@ async def serve_spdy(
             session.fail("timed out waiting for client to create streams")
             for channel in channels.values():
                 channel.discard_input()
+            yield None
         else:
             if version.status and session.request.is_from_go:
                 # client-go takes a connection that ends with no status for success. Half a status
                 # is an error to it, so a crash or a cut link cannot pass for exit code 0.
-                channels[Stream.ERROR].write(sent_ahead := status.OPENING)
-            start_job(_client_streams(connection, channels))
+                sent_ahead = status.OPENING
+                channels[Stream.ERROR].write(sent_ahead)
+            yield _client_streams(connection, channels)
         await _send_status_and_close(session, connection, channels, version, sent_ahead)
 
 
-async def serve_websocket(
-    session: Session, link: Link, version: Version, start_job: StartJob
-) -> None:
-    """WebSocket channels exist from the start, so the job starts at once."""
+@asynccontextmanager
+async def accept_websocket(
+    session: Session, link: Link, version: Version
+) -> AsyncIterator[ClientStreams]:
+    """Like `accept_spdy`, but WebSocket channels exist from the start."""
     connection = WebSocketConnection(link, version.framing, client=False)
     channels = {k: connection.open_channel(k) for k in version.streams(session.request.stdio)}
     outputs = [channels[kind] for kind in (*_OUTPUTS, Stream.ERROR) if kind in channels]
@@ -73,7 +80,7 @@ async def serve_websocket(
     session.end_with(connection)
     async with connection.running():
         outputs[0].write(b"")  # an empty message tells the client that the server is ready
-        start_job(_client_streams(connection, channels))
+        yield _client_streams(connection, channels)
         await _send_status_and_close(session, connection, channels, version)
 
 
@@ -103,21 +110,23 @@ async def _send_status_and_close(
     await session.close(connection)
 
 
-async def run_to_end(session: Session, start_job: StartJob) -> tuple[Outcome, bytes]:
-    """For the kubelet's `/run`, which has no channels: gather stdout and stderr in one buffer."""
-    output = bytearray()
+class GatheredOutput:
+    """For the kubelet's `/run`, which has no channels: stdout and stderr in one buffer."""
 
-    async def gather(data: Buffer) -> None:
-        if len(output) + len(data) > limits.RUN_OUTPUT:
+    def __init__(self, session: Session) -> None:
+        self.streams = ClientStreams(dict.fromkeys(_OUTPUTS, self._add))
+        self._session = session
+        self._output = bytearray()
+
+    def take(self) -> bytes:
+        """It empties the buffer, which the attachment keeps for as long as the command runs."""
+        output, self._output = self._output, bytearray()
+        return bytes(output)
+
+    async def _add(self, data: Buffer) -> None:
+        if len(self._output) + len(data) > limits.RUN_OUTPUT:
             raise StreamError(f"the output is over the limit of {limits.RUN_OUTPUT} bytes")
-        if len(output) > limits.FRAME and not session.budget.fits(len(data)):
+        if len(self._output) > limits.FRAME and not self._session.budget.fits(len(data)):
             raise StreamError("the output does not fit in what is left of --buffer-budget")
-        session.held.add(len(data))  # until the response is sent, and the session released
-        output.extend(data)
-
-    start_job(ClientStreams(dict.fromkeys(_OUTPUTS, gather)))
-    outcome = await session.wait()
-    await session.wait_audited()
-    result = bytes(output)
-    output.clear()  # the job keeps `gather` for as long as the command runs
-    return outcome, result
+        self._session.held.add(len(data))  # until the response is sent, and the session released
+        self._output += data

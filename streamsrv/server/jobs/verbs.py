@@ -3,18 +3,25 @@
 import re
 import secrets
 import signal
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import get_args
+from difflib import get_close_matches
+from typing import Any, get_args
 
+from streamsrv.common.errors import StreamError
 from streamsrv.common.options import BUILTIN_PREFIX as PREFIX
-from streamsrv.common.options import SWITCHES, ExecOptions, is_builtin, job_name, parse_variable
+from streamsrv.common.options import ExecOptions, is_builtin, job_name, parse_variable
+from streamsrv.common.pods import Pod, uid_of
 from streamsrv.common.values import parse_duration
-from streamsrv.server.jobs.calls import Overflow
+from streamsrv.server.builtinflags import SWITCHES, scan
 
-from .flags import Flags, UsageError, converted, split_flags
+from .calls import Overflow
 
+# For each flag, the function that converts its value, or None for one of `SWITCHES`
+Flags = Mapping[str, Callable[[str], object] | None]
+
+_LONGEST_SHOWN = 40  # of an unknown flag, which also bounds the search for a similar one
 _MAX_ERROR = 200
 _MAX_OPTIONS = 1000  # words before the command
 _EXEC_OPTIONS = "workdir", "env", "user", "timeout", "toolbox"
@@ -24,15 +31,17 @@ These commands are answered by streamsrv, and need nothing in the container's im
 
 streamsrv:run [--job NAME] [--detach] [OPTION]... -- COMMAND [ARG]...
     Run COMMAND. With --job it outlives the connection, and is started only if that job does not
-    exist. Either way you get the output that is kept, then the rest, then the exit code.
+    exist. Either way you get all of its output and then its exit code, or a failure. On a
+    terminal, Ctrl-P Ctrl-Q detaches.
       --workdir DIR        start in that folder
       --env NAME=VALUE     add a variable; repeatable
       --user USER[:GROUP]  run as that user of the container, if the node allows it
       --timeout DURATION   end the process group after that long, with exit code 124
       --toolbox            put the node's busybox last on PATH, if the node has one
+      --pod-uid UID        refuse any other pod of this name; the other commands take it too
       --detach             return once it has started; without --job, print a new job's name
       --overflow block     block the command if its spool is full of unread output (the default)
-      --overflow drop      drop the oldest output instead (the default with a terminal)
+      --overflow drop      drop the oldest output, and accept gaps (the default with a terminal)
       --append-stdin       add this input to the job's; otherwise a retry must repeat the input
 streamsrv:jobs [--json]
     List this container's jobs.
@@ -40,8 +49,8 @@ streamsrv:attach [--stdout-offset BYTES] [--stderr-offset BYTES] NAME
     Watch a job's output, and exit with its code.
 streamsrv:wait NAME
     Exit with a job's code, and print nothing.
-streamsrv:kill [--signal TERM] NAME
-    Signal a job's process group.
+streamsrv:kill [--signal SIGNAL] NAME
+    Signal a job's process group: by default with TERM, and on a terminal also with HUP.
 streamsrv:rm NAME
     Remove a finished job and its output. Its name can then be run again.
 streamsrv:help
@@ -62,6 +71,14 @@ class Verb:
     """A parsed built-in command. `job` is the name of the job that it is about, if any."""
 
     job: str = ""
+    pod_uid: str = ""
+
+    def check_pod(self, pod: Pod) -> None:
+        if self.pod_uid and self.pod_uid != uid_of(pod):
+            raise StreamError(
+                f"pod {pod.name} has the UID {uid_of(pod)}, so it is not the pod that --pod-uid "
+                "names; nothing was run in it"
+            )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -104,7 +121,7 @@ class WaitVerb(Verb):
 class KillVerb(Verb):
     """`streamsrv:kill`"""
 
-    signal: int = int(signal.SIGTERM)
+    signal: int | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -125,6 +142,10 @@ class Mistake(Verb):
     """
 
     message: str
+
+
+class _UsageError(Exception):
+    """A built-in command is written wrongly. The text is for its user."""
 
 
 def _signal_number(text: str) -> int:
@@ -173,7 +194,7 @@ _RUN_FLAGS: Flags = {
     "--env": parse_variable,
     "--user": _user,
     "--timeout": _timeout,
-    **dict.fromkeys(SWITCHES),
+    **{flag: None for flag in SWITCHES if flag != "--json"},
 }
 _VERBS: dict[str, tuple[type[Verb], Flags]] = {
     "run": (RunVerb, _RUN_FLAGS),
@@ -193,7 +214,7 @@ def parse(command: Sequence[str]) -> Verb | None:
     name = command[0].removeprefix(PREFIX)
     try:
         return _parse(name, list(command[1:]))
-    except UsageError as error:
+    except _UsageError as error:
         why = " ".join(str(error)[:_MAX_ERROR].split()).rstrip(".")
         printable = "".join(c if c.isprintable() else "?" for c in why)
         return Mistake(message=f"{printable}; see {PREFIX}help")
@@ -201,14 +222,22 @@ def parse(command: Sequence[str]) -> Verb | None:
 
 def _parse(name: str, words: list[str]) -> Verb:
     if name not in _VERBS:
-        raise UsageError(f"there is no command {PREFIX}{name}")
+        raise _UsageError(f"there is no command {PREFIX}{name}")
     kind, flags = _VERBS[name]
     if words[:1] in (["--help"], ["-h"]):
         return HelpVerb()
     if len(words) > _MAX_OPTIONS and "--" not in words[:_MAX_OPTIONS]:
-        raise UsageError(f"there are over {_MAX_OPTIONS} words before --")
+        raise _UsageError(f"there are over {_MAX_OPTIONS} words before --")
     # The flags of `run` end at the command, so that the command's own are never taken for them.
-    given, arguments = split_flags(words, flags, stop_at_argument=kind is RunVerb)
+    scanned = scan(words, stop_at_argument=kind is RunVerb)
+    flags = {**flags, "--pod-uid": _not_empty}
+    given: list[tuple[str, Any]] = []
+    arguments: list[str] = []
+    for flag, value, _ in scanned:
+        if flag:
+            given.append((flag, _value_of(flag, value, flags)))
+        else:
+            arguments.append(value or "")
     fields = {flag.removeprefix("--").replace("-", "_"): value for flag, value in given}
     if kind is RunVerb:
         options = {key: fields.pop(key) for key in _EXEC_OPTIONS if key in fields}
@@ -220,21 +249,43 @@ def _parse(name: str, words: list[str]) -> Verb:
         return verb
     if kind not in (JobsVerb, HelpVerb):
         if not arguments:
-            raise UsageError(f"{PREFIX}{name} needs a job's NAME")
-        fields["job"] = converted("NAME", job_name, arguments.pop(0))
+            raise _UsageError(f"{PREFIX}{name} needs a job's NAME")
+        fields["job"] = _converted("NAME", job_name, arguments.pop(0))
     if arguments:
-        raise UsageError(f"{PREFIX}{name} has no use for {arguments[0]!r}")
+        raise _UsageError(f"{PREFIX}{name} has no use for {arguments[0]!r}")
     return kind(**fields)
+
+
+def _value_of(flag: str, text: str | None, flags: Flags) -> object:
+    if flag not in flags:
+        # What follows a short flag may be a secret, as in `-eTOKEN`.
+        shown = flag[: _LONGEST_SHOWN if flag.startswith("--") else 2]
+        hints = [f" (did you mean {near}?)" for near in get_close_matches(shown, flags, n=1)]
+        raise _UsageError(f"there is no flag {shown}{''.join(hints)}")
+    if not (convert := flags[flag]):
+        if text is not None:
+            raise _UsageError(f"{flag} takes no value")
+        return True
+    if text is None:
+        raise _UsageError(f"{flag} needs a value")
+    return _converted(flag, convert, text)
+
+
+def _converted(name: str, convert: Callable[[str], object], text: str) -> object:
+    try:
+        return convert(text)
+    except ValueError as error:
+        raise _UsageError(f"invalid value for {name}: {error}") from None
 
 
 def _check_run(verb: RunVerb) -> None:
     if not verb.command:
-        raise UsageError(f"{PREFIX}run needs a command after --")
+        raise _UsageError(f"{PREFIX}run needs a command after --")
     if is_builtin(verb.command):
-        raise UsageError(f"{PREFIX}run cannot run another built-in command")
+        raise _UsageError(f"{PREFIX}run cannot run another built-in command")
     if (verb.overflow or verb.append_stdin or verb.resumable) and not (verb.job or verb.detach):
-        raise UsageError("--overflow, --append-stdin and --resumable need --job")
+        raise _UsageError("--overflow, --append-stdin and --resumable need --job")
     if (verb.temporary or verb.stdin or verb.tty) and not verb.resumable:
-        raise UsageError("give -i and -t to kubectl; --stdin and --tty go with --resumable")
+        raise _UsageError("give -i and -t to kubectl; --stdin and --tty go with --resumable")
     if verb.resumable and verb.detach:
-        raise UsageError("--resumable cannot go with --detach")
+        raise _UsageError("--resumable cannot go with --detach")

@@ -1,4 +1,4 @@
-"""Keeping what a job holds, in the server and in its pipes, within the buffer budget."""
+"""Keeping what a command holds, in the server and in its pipes, within the buffer budget."""
 
 from functools import partial
 
@@ -12,8 +12,8 @@ from streamsrv.wire.transport.channel import Channel
 _SHRINK_INTERVAL = 1
 
 
-class JobBuffers(Account):
-    """One job's account. The job adds the pieces that it is copying, and closes it at its end."""
+class CommandBuffers(Account):
+    """One command's account. Its pump adds the pieces that it is copying."""
 
     def adopt(self, process: Process, nursery: trio.Nursery) -> None:
         """Put the streams of `process` on the budget. `nursery` must end before the account."""

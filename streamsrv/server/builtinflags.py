@@ -1,0 +1,70 @@
+"""Telling the flags of a built-in command from its arguments, for the parser and the audit log.
+
+`getopt` and `argparse` accept abbreviations, which an admission rule that looks for `--user` would
+miss.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from streamsrv.common.options import is_builtin
+
+# The flags that take no value
+SWITCHES = (
+    "--append-stdin",
+    "--detach",
+    "--json",
+    "--resumable",
+    "--stdin",
+    "--temporary",
+    "--toolbox",
+    "--tty",
+)
+_NEVER_SECRET = "--workdir", "--user", "--job"
+
+
+class Word(NamedTuple):
+    """A flag and its value, or an argument, whose `flag` is empty."""
+
+    flag: str
+    value: str | None
+    position: int  # of the word that ends with the value
+
+
+def scan(words: Sequence[str], *, stop_at_argument: bool) -> Iterator[Word]:
+    """Any flag that is not one of `SWITCHES` is taken to have a value."""
+    rest, takes_flags = enumerate(words), True
+    for position, word in rest:
+        if takes_flags and word == "--":
+            takes_flags = False
+        elif takes_flags and word.startswith("-") and word != "-":
+            flag, equals, value = word.partition("=")
+            if equals:
+                yield Word(flag, value, position)
+            elif flag in SWITCHES or position + 1 == len(words):
+                yield Word(flag, None, position)
+            else:
+                value_position, value = next(rest)
+                yield Word(flag, value, value_position)
+        else:
+            if stop_at_argument:
+                takes_flags = False
+            yield Word("", word, position)
+
+
+def redacted(command: Sequence[str]) -> Sequence[str]:
+    """`command` without the values of `--env`, or of what looks like a misspelling of it."""
+    if not is_builtin(command):
+        return command
+    words = list(command[1:])
+    for flag, value, position in scan(command[1:], stop_at_argument=True):
+        if not flag:
+            break
+        if not value:
+            continue
+        before = words[position].removesuffix(value)
+        if "=" in value and flag not in _NEVER_SECRET:
+            words[position] = f"{before}{value.partition('=')[0]}=[hidden]"
+        elif flag == "--env" or not flag.startswith("--"):
+            words[position] = f"{before}[hidden]"
+    return [command[0], *words]

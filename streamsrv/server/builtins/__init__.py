@@ -1,1 +1,0 @@
-"""Built-in commands: an exec whose first word is `streamsrv:VERB` is answered by the server."""
