@@ -184,6 +184,8 @@ def _prepare_node(
         )
     if not (ip := options.node_ip):
         raise ConfigError("--register-node needs --node-ip, where the API server reaches this node")
+    # An API server's admission rules apply to this node as they do to a kubelet.
+    settings = replace(settings, no_builtins=not settings.builtins)
     host, port = split_address(settings.listen)
     if "listen" not in options.given:
         settings = replace(settings, listen=join_address(ip, port))

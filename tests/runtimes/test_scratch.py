@@ -27,7 +27,7 @@ WORKER = """
 import sys, trio
 from pathlib import Path
 from streamsrv.protocols.remotecommand import Stdio
-from streamsrv.runtime.oci.runtime import OciRuntime
+from streamsrv.server.runtime.oci.runtime import OciRuntime
 
 async def main(root, binary, scratch):
     async def run(script):

@@ -235,7 +235,7 @@ class Node(Target):
 
     @contextmanager
     def _register(self):
-        with registered_node(self._folder, *COMMON_FLAGS, *self._flags) as node:
+        with registered_node(self._folder, "--builtins", *COMMON_FLAGS, *self._flags) as node:
             node.run_pods(PODS)
             yield node
 

@@ -31,7 +31,10 @@ class Runtime(ABC):
     def exec(
         self, pod: Pod, container: Container, command: Sequence[str], stdio: Stdio
     ) -> AbstractAsyncContextManager[Process]:
-        """Start a command. Leaving the block releases its streams, even if it still runs."""
+        """Start a command. Leaving the block releases its streams, even if it still runs.
+
+        If the start fails and the command may have begun all the same, raise `Unavailable`.
+        """
 
     def exec_with(
         self,
@@ -53,7 +56,7 @@ class Runtime(ABC):
     def dial(
         self, pod: Pod, port: int
     ) -> AbstractAsyncContextManager[trio.abc.HalfCloseableStream]:
-        """Connect to a port on the pod's loopback. Raises `OSError` if nothing listens there."""
+        """Connect to a port of the pod. Raises `OSError` if nothing listens there."""
         raise Unsupported("this runtime cannot forward ports")
 
     async def log_file(self, pod: Pod, container: Container, previous: bool) -> Path | None:
