@@ -38,7 +38,7 @@ class Container:
     sidecar: bool = False  # an init container that runs beside the others; set `init` too
     ephemeral: bool = False  # added to the running pod, as by `kubectl debug`
     ports: Sequence[Port] = ()
-    ready: bool | None = True  # whether its probes pass while it runs; None if that is not known
+    ready: bool = True  # whether its probes pass while it runs
     # The terminated run that `logs --previous` means: while waiting to restart, the one that has
     # just ended, and otherwise the one before this. It has no `last_run` of its own.
     last_run: "Container | None" = None

@@ -112,7 +112,7 @@ def _is_ready(container: Container) -> bool:
         return False
     if container.init and not container.sidecar:
         return container.state == "terminated" and container.exit_code == 0
-    return container.state == "running" and bool(container.ready)
+    return container.state == "running" and container.ready
 
 
 def _container_status(container: Container, runtime_name: str) -> Json:

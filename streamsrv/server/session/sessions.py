@@ -41,7 +41,7 @@ class Session:
     ) -> None:
         self.request = request
         self.budget = budget
-        self.held = Account(budget)  # for a buffer that lasts as long as the session does
+        self.held = Account(budget, request.command_size)  # for what lasts as long as the session
         self.outcome: Outcome | None = None
         self.ended_at = math.inf
         self.bytes_in = 0

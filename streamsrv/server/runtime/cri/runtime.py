@@ -4,7 +4,7 @@ import logging
 import ssl
 from collections import defaultdict
 from collections.abc import AsyncIterator, Sequence
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -13,7 +13,7 @@ from urllib.parse import urlsplit
 
 import trio
 
-from streamsrv.common.errors import NotFound, StreamError, Unavailable, Unsupported
+from streamsrv.common.errors import NotFound, Refused, StreamError, Unavailable, Unsupported
 from streamsrv.common.options import ExecOptions, flag_names
 from streamsrv.common.pods import Container, Pod
 from streamsrv.common.process import Process
@@ -183,10 +183,15 @@ class CriRuntime(Runtime):
         tls = ssl.create_default_context() if url.scheme == "https" else None
         endpoint = Endpoint(f"{url.scheme}://{url.netloc}", tls)
         # A ping that arrives after the runtime closes causes a TCP reset, losing unread output.
+        opening = open_command(endpoint, url.path, stdio, "spdy", [remotecommand.V4], ping=False)
         with trio.CancelScope() as connection:
-            async with open_command(
-                endpoint, url.path, stdio, "spdy", [remotecommand.V4], ping=False
-            ) as process:
+            async with AsyncExitStack() as stack:
+                try:
+                    process = await stack.enter_async_context(opening)
+                except Refused:
+                    raise
+                except StreamError as error:  # the runtime may have started the command
+                    raise Unavailable(str(error)) from None
                 yield process
                 # A close frame would end input that was cut. Without one, containerd 2 kills a
                 # command that still runs, as it does when the kubelet loses its client.
