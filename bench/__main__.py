@@ -17,7 +17,6 @@ from streamsrv.wire.kubeconfig.loading import load_kubeconfig
 from tests.support.kubectl import Kubectl
 from tests.support.server import PODS, ServerProcess
 from tests.support.tools import CONTAINERD, LAB, ROOT
-
 from . import cluster, distance, extras, jobs, machine, scale, workloads
 from .client import Target, Truncated
 from .report import BASELINE, KUBELET, OURS, SERVER, Row, chart, table

@@ -16,7 +16,6 @@ import streamsrv
 from streamsrv.wire.kubeconfig.loading import load_kubeconfig
 from tests.support.kubectl import Kubectl
 from tests.support.tools import STREAMSRV
-
 from .client import Target, check
 from .report import Row
 from .workloads import MiB, Overdue, Stopwatch, deadline

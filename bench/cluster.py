@@ -9,7 +9,6 @@ from tests.support.kubectl import Kubectl
 from tests.support.lab import lab
 from tests.support.tools import CONTAINERD, LAB
 from tests.support.waiting import wait_until
-
 from .client import check
 from .pods import scratch_pod
 from .report import KUBELET, SERVER, Row

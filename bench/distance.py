@@ -10,7 +10,6 @@ import trio
 import yaml
 
 import streamsrv
-
 from .client import check
 from .report import Row
 from .workloads import MiB, Stopwatch

@@ -10,7 +10,6 @@ from dataclasses import replace
 import grpc
 
 from tests.support.kubectl import Kubectl
-
 from . import workloads
 from .client import check, skip
 from .workloads import BULK, MiB, Stopwatch

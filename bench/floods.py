@@ -17,7 +17,6 @@ from hyperframe import frame as http2
 
 from streamsrv.protocols import spdy, websocket
 from streamsrv.protocols.remotecommand import Stream
-
 from .client import check
 from .load import WOULD_BLOCK, reset_on_close
 

@@ -17,7 +17,6 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 
 from tests.support.waiting import wait_until
-
 from . import machine
 from .client import Truncated, check
 

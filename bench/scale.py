@@ -6,7 +6,6 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 from tests.support.waiting import wait_until
-
 from . import machine, workloads
 from .report import SERVER, Row
 

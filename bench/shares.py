@@ -16,7 +16,6 @@ import grpc
 from streamsrv.protocols.remotecommand import Stream
 from streamsrv.server.runtime.cri import api_pb2 as cri
 from tests.support.waiting import wait_until
-
 from . import floods, load, machine, workloads
 from .client import Target, Truncated, check
 from .pods import container_id, scratch_pod

@@ -29,7 +29,6 @@ from streamsrv.wire.remote.command import open_command
 from streamsrv.wire.transport.sockets import take_over
 from tests.support.server import PODS, ServerProcess
 from tests.support.waiting import wait_until
-
 from .workloads import MiB, Stopwatch
 
 CONCURRENT_ROUNDS = 3

@@ -20,7 +20,6 @@ from streamsrv.common.tasks import background
 from tests.support.cutter import Cutter
 from tests.support.server import PODS, ServerProcess
 from tests.support.waiting import wait_until
-
 from .soak import Wrong, holdings, report
 from .workloads import Stopwatch
 

@@ -8,7 +8,6 @@ import time
 from contextlib import contextmanager
 
 from streamsrv.protocols.remotecommand import Stream
-
 from .client import check
 
 MiB = 1024 * 1024

@@ -7,7 +7,6 @@ from wsproto.frame_protocol import FrameProtocol, ParseFailed
 from streamsrv.protocols import channels, websocket
 from streamsrv.protocols.channels import ChannelClosed, ChannelData, Framing
 from streamsrv.protocols.errors import ProtocolError
-
 from .splitting import cut, held
 
 _FRAMINGS = [Framing(), Framing(close_signal=True), Framing(base64=True)]

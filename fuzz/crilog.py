@@ -3,7 +3,6 @@
 from unittest.mock import patch
 
 from streamsrv.protocols import crilog
-
 from .splitting import cut, decode_both_ways
 
 _LIMIT = 256  # replaces the parser's limit, so that short inputs can exceed it

@@ -5,7 +5,6 @@ from unittest.mock import patch
 
 from streamsrv.protocols import grpc
 from streamsrv.protocols.errors import ProtocolError
-
 from .splitting import decode_both_ways
 
 _LIMIT = 256  # replaces the parser's limit, so that short inputs can exceed it

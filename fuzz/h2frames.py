@@ -4,7 +4,6 @@ import hpack
 
 from streamsrv.protocols import grpc, h2frames
 from streamsrv.protocols.errors import ProtocolError
-
 from .splitting import decode_both_ways
 
 _HEADERS = grpc.request_headers("/runtime.v1.RuntimeService/Exec", 5)

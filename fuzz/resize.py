@@ -1,7 +1,6 @@
 """Terminal sizes, as a sequence of JSON objects."""
 
 from streamsrv.protocols.remotecommand import MAX_RESIZE_MESSAGE, ResizeDecoder, encode_resize
-
 from .splitting import decode_both_ways, feed
 
 SEEDS = [

@@ -2,7 +2,6 @@
 
 from streamsrv.protocols import resumable
 from streamsrv.protocols.remotecommand import Stream, TerminalSize
-
 from .splitting import decode_both_ways
 
 SEEDS = [

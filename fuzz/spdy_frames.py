@@ -3,7 +3,6 @@
 from unittest.mock import patch
 
 from streamsrv.protocols import spdy
-
 from .splitting import decode_both_ways, feed
 
 

@@ -5,7 +5,6 @@ from unittest.mock import patch
 
 from streamsrv.protocols import spdy
 from streamsrv.protocols.errors import ProtocolError
-
 from .spdy_frames import encode
 from .splitting import decode_both_ways, feed
 

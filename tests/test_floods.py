@@ -22,7 +22,6 @@ from streamsrv.wire.transport.budget import MIN_READ, Budget
 from streamsrv.wire.transport.sockets import SocketLink
 from streamsrv.wire.transport.spdy import SpdyConnection, TunnelledSpdyConnection
 from streamsrv.wire.transport.websocket import WebSocketConnection
-
 from .session.harness import TRANSPORTS, open_node
 
 PEERS = 12

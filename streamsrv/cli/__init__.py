@@ -8,7 +8,6 @@ import click
 
 from streamsrv import __version__
 from streamsrv.common.errors import StreamError
-
 from .params import KubectlGroup
 
 _NAMES = (

@@ -8,7 +8,6 @@ import click
 from streamsrv.client.podclient import PodClient
 from streamsrv.common.detachkeys import DEFAULT_DETACH_KEYS
 from streamsrv.protocols.remotecommand import TerminalSize
-
 from . import console
 from .interactive import choose_stdio, interact, stream_options
 from .target import choose_container, client_command, client_options, container_option, pod_argument

@@ -7,7 +7,6 @@ import click
 
 from streamsrv.common.errors import ConfigError, describe
 from streamsrv.common.values import default_state_dir
-
 from .params import DURATION, FOLDER
 
 

@@ -13,7 +13,6 @@ from streamsrv.conform.sandbox import open_sandbox, rule_out_stop
 from streamsrv.conform.survey import survey_pod, survey_sandbox, sweep
 from streamsrv.conform.target import Dialect, Target
 from streamsrv.wire.kubeconfig.loading import load_kubeconfig
-
 from . import console
 from .suite import SuiteFlags, suite_options
 from .target import ClientCommand, kubeconfig_option

@@ -10,7 +10,6 @@ import click
 from streamsrv.conform.clients.checks import CLIENT_CHECKS
 from streamsrv.conform.clients.trial import ClientUnderTest
 from streamsrv.conform.runner import Finding, OnFinding, run_checks
-
 from .suite import SuiteFlags, suite_options
 
 

@@ -13,7 +13,6 @@ from streamsrv.client.cp.copier import Copier
 from streamsrv.client.cp.packing import size_of
 from streamsrv.client.cuts import Retries
 from streamsrv.client.podclient import PodClient
-
 from . import console
 from .target import choose_container, client_command, client_options, container_option
 

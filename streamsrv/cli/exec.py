@@ -10,7 +10,6 @@ from streamsrv.client.podclient import PodClient
 from streamsrv.client.resume.reconnecting import check_reconnect, despite_cuts
 from streamsrv.client.starting import choose_start
 from streamsrv.common.options import ExecOptions, parse_variable
-
 from . import console
 from .interactive import choose_stdio, interact, stream_options
 from .params import DURATION

@@ -15,7 +15,6 @@ from streamsrv.common.process import Process
 from streamsrv.common.tasks import STREAM_GONE, background
 from streamsrv.protocols.remotecommand import Stdio
 from streamsrv.wire.remote.command import RemoteProcess
-
 from . import console
 
 

@@ -7,7 +7,6 @@ import click
 from streamsrv.client.jobs import ContainerJobs, check_job_name
 from streamsrv.client.podclient import PodClient
 from streamsrv.protocols.remotecommand import Stdio
-
 from . import console
 from .interactive import interact
 from .params import KubectlGroup

@@ -17,7 +17,6 @@ from streamsrv.client.workloads import Workload
 from streamsrv.common.errors import StreamError
 from streamsrv.common.tasks import first_error
 from streamsrv.wire.remote.kubeapi import Json
-
 from . import console
 from .params import DURATION
 from .target import (

@@ -8,7 +8,6 @@ from streamsrv.client.podclient import PodClient
 from streamsrv.client.podlist import list_pods
 from streamsrv.common.errors import StreamError
 from streamsrv.wire.remote.kubeapi import Json
-
 from . import console
 from .target import client_command, client_options, selector_option
 

@@ -15,7 +15,6 @@ from streamsrv.common.tasks import background
 from streamsrv.common.values import join_address
 from streamsrv.wire.transport.forwardedend import ForwardedEnd
 from streamsrv.wire.transport.link import Link
-
 from . import console
 from .target import client_command, client_options, pod_argument
 

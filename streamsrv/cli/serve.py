@@ -9,7 +9,6 @@ import click
 
 from streamsrv.common.values import default_state_dir
 from streamsrv.server.settings import Settings
-
 from .params import DURATION, FILE, FOLDER
 
 

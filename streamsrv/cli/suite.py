@@ -15,7 +15,6 @@ from streamsrv.conform.baseline import load_baseline
 from streamsrv.conform.check import Check, Subject
 from streamsrv.conform.report import Report, progress
 from streamsrv.conform.runner import Finding, OnFinding
-
 from . import console
 from .params import DURATION, FILE
 

@@ -18,7 +18,6 @@ from streamsrv.common.errors import ConfigError, StreamError
 from streamsrv.wire.kubeconfig.loading import Overrides, load_kubeconfig
 from streamsrv.wire.remote.http import TIMEOUT
 from streamsrv.wire.remote.kubeapi import Json
-
 from .console import note
 from .params import DURATION, FILE, FOLDER
 

@@ -16,7 +16,6 @@ import trio
 from streamsrv.common.errors import StreamError
 from streamsrv.common.tasks import STREAM_GONE, background
 from streamsrv.common.threads import Resolver
-
 from .output import Output, PodProcess
 
 T = TypeVar("T")

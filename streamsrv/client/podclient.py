@@ -15,7 +15,6 @@ from streamsrv.wire.remote.command import RemoteProcess, open_command
 from streamsrv.wire.remote.http import TIMEOUT, Endpoint, Headers, Response, request
 from streamsrv.wire.remote.kubeapi import Json, Query, read_object, with_query
 from streamsrv.wire.remote.upgrade import Transport
-
 from .offers import Offer, OfferPolicy
 
 T = TypeVar("T")

@@ -9,7 +9,6 @@ from streamsrv.common.errors import StreamError
 from streamsrv.common.pods import Container, Pod, Port
 from streamsrv.wire.remote.http import Headers
 from streamsrv.wire.remote.kubeapi import Json, WatchEvents, with_query
-
 from .podclient import PodClient, container_status, containers
 
 _PAGE = 500

@@ -7,7 +7,6 @@ from streamsrv.common.errors import ConfigError
 from streamsrv.common.options import ExecOptions
 from streamsrv.common.process import Process
 from streamsrv.protocols.remotecommand import Stdio
-
 from .cuts import Notice
 from .jobs import ContainerJobs
 from .resume.reconnecting import despite_cuts, open_resuming

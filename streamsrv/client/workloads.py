@@ -9,7 +9,6 @@ import trio
 
 from streamsrv.common.errors import ConfigError, StreamError
 from streamsrv.wire.remote.kubeapi import Json, with_query
-
 from .podclient import PodClient, containers, default_container
 
 _POLL_INTERVAL = 0.25

@@ -18,7 +18,6 @@ from streamsrv.common.tasks import background
 from streamsrv.protocols import status
 from streamsrv.protocols.remotecommand import Stdio, TerminalSize
 from streamsrv.wire.remote.command import RemoteProcess
-
 from .conversation import CheckedOutput, OutputHead, converse
 from .jobs import ContainerJobs
 

@@ -8,7 +8,6 @@ import trio
 
 from streamsrv.common.errors import StreamError
 from streamsrv.protocols.errors import ProtocolError
-
 from .assertions import Failure, Skip, show
 from .trace import Trace
 

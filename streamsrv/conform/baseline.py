@@ -9,7 +9,6 @@ import msgspec
 from streamsrv.common.documents import load_documents
 from streamsrv.common.errors import ConfigError
 from streamsrv.common.limits import MiB
-
 from .attempt import Verdict
 from .runner import Finding
 

@@ -9,7 +9,6 @@ import trio
 from streamsrv.protocols import resumable
 from streamsrv.protocols.remotecommand import Stdio, Stream
 from streamsrv.protocols.status import Failed
-
 from .assertions import Skip, require, show
 from .probe import INPUT, OUTPUT, Probe
 from .probedcommand import ProbedCommand

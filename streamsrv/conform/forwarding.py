@@ -6,7 +6,6 @@ from collections.abc import Callable
 from streamsrv.protocols import portforward
 from streamsrv.protocols.portforward import StreamRole
 from streamsrv.protocols.remotecommand import V4
-
 from . import scripts
 from .assertions import Failure, Skip, expect, show
 from .probe import INPUT, Probe

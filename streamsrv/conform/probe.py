@@ -16,7 +16,6 @@ from streamsrv.protocols import portforward
 from streamsrv.protocols.remotecommand import V4, V5, Stdio
 from streamsrv.wire.remote.http import Endpoint, Headers, Response, request
 from streamsrv.wire.remote.upgrade import Transport, upgrade
-
 from . import hints, scripts
 from .assertions import Failure, Skip, require, show
 from .attempt import BoundBody

@@ -5,7 +5,6 @@ import trio
 from streamsrv.protocols import remotecommand, status
 from streamsrv.protocols.errors import ProtocolError
 from streamsrv.protocols.remotecommand import Stdio, Stream, TerminalSize
-
 from .assertions import Failure, expect, show
 from .traced import TracedConnection, TracedSpdy
 from .tracedcommand import TracedCommand

@@ -7,7 +7,6 @@ from typing import Any
 import trio
 
 from streamsrv.wire.remote.upgrade import Transport
-
 from .attempt import BoundBody, CheckAttempt, Verdict, attempt
 from .check import Body, Check, Subject
 

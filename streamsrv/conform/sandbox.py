@@ -15,7 +15,6 @@ from streamsrv.server.runtime.cri import api_pb2 as api
 from streamsrv.server.runtime.cri import lifecycle_pb2 as lifecycle
 from streamsrv.server.runtime.cri import rpc
 from streamsrv.wire.remote.http import Endpoint
-
 from .target import Location, Operation
 
 _NAME = "streamsrv-conform"  # of the namespace and the label, and the start of the pod's name

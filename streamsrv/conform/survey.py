@@ -7,7 +7,6 @@ from streamsrv.common.errors import StreamError
 from streamsrv.protocols.status import Exited
 from streamsrv.wire.remote.http import Endpoint
 from streamsrv.wire.remote.upgrade import Transport
-
 from . import scripts
 from .assertions import expect
 from .attempt import attempt

@@ -7,7 +7,6 @@ import trio
 
 from streamsrv.common.limits import MiB
 from streamsrv.wire.remote.http import Response
-
 from .assertions import expect, require, show
 from .hints import BUFFERING
 from .probe import DECLINED, Probe, ProbeResponse

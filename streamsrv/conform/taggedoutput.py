@@ -5,7 +5,6 @@ import secrets
 import trio
 
 from streamsrv.protocols.remotecommand import Stdio
-
 from .assertions import Skip
 from .probe import Probe
 from .probedcommand import ProbedCommand

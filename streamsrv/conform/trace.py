@@ -5,7 +5,6 @@ from collections.abc import Callable
 from dataclasses import fields
 
 from streamsrv.protocols import spdy, websocket
-
 from .assertions import show
 
 Frame = spdy.Frame | websocket.Event

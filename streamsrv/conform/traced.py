@@ -17,7 +17,6 @@ from streamsrv.common.tasks import STREAM_GONE
 from streamsrv.protocols import channels, spdy, websocket
 from streamsrv.protocols.remotecommand import V5
 from streamsrv.wire.transport.link import Link, Outbox
-
 from .assertions import Failure, require, show
 from .trace import Frame, Trace, describe
 

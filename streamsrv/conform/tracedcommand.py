@@ -1,7 +1,6 @@
 """What the two sides of an exec under test have in common."""
 
 from streamsrv.protocols.remotecommand import Stream, Version
-
 from .assertions import Skip
 from .traced import TracedConnection, TracedSpdy, TracedWebSocket
 

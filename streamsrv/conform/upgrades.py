@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from streamsrv.protocols import spdy
 from streamsrv.protocols.remotecommand import V4
 from streamsrv.wire.remote.http import Headers
-
 from .probe import OUTPUT, Destination, Probe, ProbeResponse
 from .target import Operation
 

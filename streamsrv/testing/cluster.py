@@ -22,7 +22,6 @@ from streamsrv.server.service.lifecycle import open_resources
 from streamsrv.server.settings import Settings
 from streamsrv.wire.transport.accept import accept_forever
 from streamsrv.wire.transport.sockets import SocketLink
-
 from .scripted import ScriptedRuntime, current_link
 from .scripts import Call, CommandFunction, PortFunction, Script, as_bytes
 

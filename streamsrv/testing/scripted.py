@@ -23,7 +23,6 @@ from streamsrv.common.threads import in_thread
 from streamsrv.protocols.remotecommand import Stdio
 from streamsrv.server.runtime.base import Runtime
 from streamsrv.wire.transport.sockets import SocketLink
-
 from .scripts import Call, Script, as_bytes
 
 logger = logging.getLogger("streamsrv")

@@ -6,7 +6,6 @@ from streamsrv.testing import fake_cluster  # noqa: F401
 from tests.support.server import ServerProcess
 from tests.support.tools import LAB
 from tests.support.waiting import wait_until
-
 from .gateway import Gateway
 from .support import PODS, SERVERS_AND_TRANSPORTS, Cli
 

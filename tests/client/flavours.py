@@ -8,7 +8,6 @@ from contextlib import AbstractContextManager, asynccontextmanager, contextmanag
 import trio
 
 import streamsrv
-
 from .support import leaking_no_socket
 
 FLAVOURS = ["trio", "aio", "sync"]

@@ -12,7 +12,6 @@ import yaml
 from streamsrv import Client, ConfigError, Refused, StreamError, Unavailable
 from streamsrv.wire.kubeconfig.loading import load_kubeconfig
 from tests.support.tools import LAB
-
 from .gateway import listen, read_head, splice
 
 ECHO = ("sleeper", ["echo", "hi"])

@@ -6,7 +6,6 @@ import pytest
 import trio
 
 from streamsrv import Client
-
 from .support import TRANSPORTS, leaking_no_socket
 
 

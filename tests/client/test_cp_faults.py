@@ -14,7 +14,6 @@ from tests.support.node import api, condition, unique
 from tests.support.server import ServerProcess
 from tests.support.tools import LAB, STREAMSRV
 from tests.support.waiting import wait_until
-
 from .support import PODS, Cli
 from .test_cp import tree
 

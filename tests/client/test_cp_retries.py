@@ -11,7 +11,6 @@ from streamsrv.client.cp import podfiles
 from streamsrv.common.errors import NoExitCode
 from tests.support.cutter import Cutter
 from tests.support.tools import LAB
-
 from .support import Cli
 from .test_cp import tree
 

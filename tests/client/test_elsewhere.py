@@ -7,7 +7,6 @@ import pytest
 
 from streamsrv.client.cp import archive
 from tests.support.tools import ROOT
-
 from .test_library import python
 
 ELSEWHERE = ROOT / "tests/client/elsewhere.py"

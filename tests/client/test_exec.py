@@ -7,7 +7,6 @@ import time
 import pytest
 
 from tests.support.waiting import wait_until
-
 from .support import TRANSPORTS, Cli
 
 

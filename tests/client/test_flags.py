@@ -13,7 +13,6 @@ from tests.streams.tcp import receive
 from tests.support.kubectl import Kubectl
 from tests.support.node import api, unique
 from tests.support.tools import STREAMSRV
-
 from .support import TRANSPORTS
 
 

@@ -14,7 +14,6 @@ from streamsrv.wire.remote.http import send_request
 from tests.support.kubectl import Kubectl
 from tests.support.node import api
 from tests.support.tools import LAB
-
 from .gateway import listen, splice
 
 pytestmark = pytest.mark.lab

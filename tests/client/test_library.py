@@ -19,7 +19,6 @@ from streamsrv.testing import Call, FakeCluster
 from tests.support.kubectl import FLAVOURS, Kubectl
 from tests.support.tools import ROOT
 from tests.support.waiting import wait_until
-
 from .support import REPEATS, TRANSPORTS, leaking_no_socket
 
 EXAMPLES = ROOT / "examples"

@@ -18,7 +18,6 @@ from tests.support.kubectl import Kubectl
 from tests.support.node import api, unique
 from tests.support.tools import LAB
 from tests.support.waiting import wait_until
-
 from .support import Cli
 
 EPOCH = 1_700_000_000 * 10**9

@@ -19,7 +19,6 @@ from streamsrv.common.tasks import background
 from tests.support.kubectl import Kubectl
 from tests.support.tools import LAB, ROOT
 from tests.support.waiting import wait_until
-
 from .gateway import listen
 from .support import PODS, REPEATS, TRANSPORTS, Cli, forwarding, leaking_no_socket
 

@@ -12,7 +12,6 @@ import pytest
 
 from tests.support.tools import ROOT, TOOLS, need
 from tests.support.waiting import wait_until
-
 from .test_cp import tree
 
 PROGRAMS = TOOLS / "recipes/bin"

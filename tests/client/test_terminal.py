@@ -6,7 +6,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from streamsrv.cli.interactive import DetachKeys
-
 from .support import Cli
 
 

@@ -24,7 +24,6 @@ from streamsrv.wire.kubeconfig import loading as config
 from tests.support.node import api, unique
 from tests.support.tools import LAB, ROOT
 from tests.support.waiting import wait_until
-
 from .flavours import FLAVOURS, drive, leaving_nothing
 from .support import REPEATS
 from .test_cp import tree

@@ -7,7 +7,6 @@ import trio
 from trio.testing import wait_all_tasks_blocked
 
 from streamsrv import Client, Unavailable
-
 from .gateway import listen
 from .support import forwarding
 

@@ -9,7 +9,6 @@ import pytest
 from tests.support.kubectl import Kubectl
 from tests.support.node import LabNode, api, registered_node, unique
 from tests.support.waiting import wait_until
-
 from .support import RBAC, is_allowed
 
 

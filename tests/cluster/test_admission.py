@@ -4,7 +4,6 @@ import pytest
 
 from streamsrv.common.errors import ConfigError
 from streamsrv.server.cluster.admission import admit
-
 from .support import container, manifest
 
 SECRET = {"name": "A", "valueFrom": {"secretKeyRef": {"name": "s", "key": "k"}}}

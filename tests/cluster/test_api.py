@@ -17,7 +17,6 @@ from streamsrv.common.errors import ConfigError, Refused, Unavailable
 from streamsrv.server.cluster.api import ApiClient
 from streamsrv.wire.remote import kubeapi
 from streamsrv.wire.remote.http import Endpoint
-
 from .support import closed_port, until
 
 STREAM = b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n"

@@ -15,7 +15,6 @@ from tests.support.kubectl import Kubectl
 from tests.support.node import NODE_IP, api, lab_certificate, write_kubeconfig
 from tests.support.tools import LAB
 from tests.support.waiting import wait_until
-
 from .support import RBAC, deployed, echoes, start
 
 pytestmark = pytest.mark.lab

@@ -13,7 +13,6 @@ from streamsrv.server.unix.members import find_members
 from tests.support.node import api, condition, unique
 from tests.support.tools import ROOT
 from tests.support.waiting import wait_until
-
 from .support import QUICK, container, events, main_status, wait_for_event
 
 pytestmark = pytest.mark.lab

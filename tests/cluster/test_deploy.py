@@ -8,7 +8,6 @@ import pytest
 from streamsrv.cli.serve import command
 from tests.support.kubectl import Kubectl
 from tests.support.tools import LAB
-
 from .support import DEPLOY, deployed
 
 

@@ -10,7 +10,6 @@ from streamsrv.server.cluster.events import EventRecorder, PodEvent
 from streamsrv.wire.kubeconfig.loading import load_kubeconfig
 from tests.support.node import api, unique
 from tests.support.tools import LAB
-
 from .support import closed_port, events, until
 
 

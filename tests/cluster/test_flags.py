@@ -6,7 +6,6 @@ import pytest
 from streamsrv.certs import kubeconfig
 from streamsrv.certs.authority import Authority
 from tests.support.server import PODS
-
 from .support import closed_port
 
 

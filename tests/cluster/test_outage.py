@@ -4,7 +4,6 @@ from tests.support.kubectl import Kubectl
 from tests.support.lab import stopped
 from tests.support.node import api, lab_certificate
 from tests.support.waiting import wait_until
-
 from .support import container, echoes, in_phase, rule, start, status, wait_for_event
 
 pytestmark = [pytest.mark.lab, pytest.mark.disruptive]

@@ -4,7 +4,6 @@ import pytest
 
 from tests.support.node import NODE_IP, api, condition, unique
 from tests.support.waiting import wait_until
-
 from .support import (
     FOREVER,
     container,

@@ -7,7 +7,6 @@ import pytest
 from streamsrv.server.unix.listeners import find_listener
 from tests.support.node import api, condition
 from tests.support.waiting import wait_until
-
 from .support import QUICK, container, events, main_status, start, wait_for_event
 
 pytestmark = pytest.mark.lab

@@ -8,7 +8,6 @@ from tests.support.kubectl import Kubectl
 from tests.support.node import NODE_IP, api, condition
 from tests.support.tools import LAB
 from tests.support.waiting import wait_until
-
 from .support import main_status, start
 
 pytestmark = pytest.mark.lab

@@ -14,7 +14,6 @@ from tests.support.kubectl import Kubectl
 from tests.support.node import lab_certificate, unique, write_kubeconfig
 from tests.support.server import PODS
 from tests.support.tools import LAB
-
 from .support import deployed, rule, status, tls
 
 V4 = "v4.channel.k8s.io"

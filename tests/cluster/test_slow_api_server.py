@@ -8,7 +8,6 @@ import pytest
 
 from tests.support.kubectl import Kubectl
 from tests.support.tools import LAB
-
 from .support import container, echoes, in_phase, start, wait_for_event
 
 pytestmark = pytest.mark.lab

@@ -12,7 +12,6 @@ from streamsrv.server.cluster.api import ApiClient
 from tests.support.lab import stopped
 from tests.support.node import api
 from tests.support.tools import LAB
-
 from .support import manifest, start, until
 
 pytestmark = pytest.mark.lab

@@ -10,7 +10,6 @@ from streamsrv.common.errors import ConfigError
 from streamsrv.conform.baseline import load_baseline
 from tests.support.server import PODS
 from tests.support.tools import ROOT
-
 from .support import conform
 
 REPORT = '{"checks": [\n{"name": "a.b", "outcome": "fail"},\n{"name": "a.c", "outcome": "pass"}]}\n'

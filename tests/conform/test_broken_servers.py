@@ -8,7 +8,6 @@ import pytest
 from streamsrv.conform.checks import CHECKS
 from tests.streams.targets import manifest
 from tests.support.tools import ROOT
-
 from .support import SCRATCH, family, outcomes
 
 # A fault from broken.py, the check that must fail, and a related check that must still pass

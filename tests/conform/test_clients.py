@@ -11,7 +11,6 @@ from streamsrv.server.unix.children import process_stat
 from tests.streams.targets import FULL_SIZE
 from tests.support.tools import ROOT, STREAMSRV, TOOLS, need
 from tests.support.waiting import wait_until
-
 from .support import by_outcome, family, run
 
 EXEC = ["exec", "-i", "demo", "--"]

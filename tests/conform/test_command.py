@@ -12,7 +12,6 @@ from streamsrv.conform.checks import CHECKS
 from streamsrv.conform.clients.checks import CLIENT_CHECKS
 from tests.support.server import PODS
 from tests.support.tools import ROOT, TOOLS
-
 from .support import conform, run
 
 

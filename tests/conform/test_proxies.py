@@ -7,7 +7,6 @@ import pytest
 from tests.streams.targets import FULL_SIZE
 from tests.support.server import PODS
 from tests.support.tools import ROOT
-
 from .proxies import proxy
 from .support import conform, only, outcomes
 

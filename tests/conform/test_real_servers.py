@@ -6,7 +6,6 @@ import pytest
 
 from tests.streams.targets import FULL_SIZE, ONCE, on
 from tests.support.tools import LAB
-
 from .support import SCRATCH, names, only, outcomes
 
 pytestmark = [pytest.mark.lab, pytest.mark.slow]

@@ -8,7 +8,6 @@ import pytest
 
 from tests.support.tools import CONTAINERD, ROOT, STREAMSRV
 from tests.support.waiting import wait_until
-
 from .runtime import IMAGE, bare_runtime
 from .support import by_outcome, names, only, run
 

@@ -6,7 +6,6 @@ from collections import Counter
 
 from tests.support import signals
 from tests.support.tools import LAB, STREAMSRV
-
 from .comparing import UNINTENDED, compare
 from .generator import programs
 from .nodes import on_stock, on_streamsrv

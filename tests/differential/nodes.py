@@ -13,7 +13,6 @@ from tests.support.node import api, unique
 from tests.support.server import ServerProcess
 from tests.support.tools import CONTAINERD, LAB, STREAMSRV
 from tests.support.waiting import wait_until
-
 from .comparing import UNINTENDED, describe, judge
 from .running import run
 

@@ -3,7 +3,6 @@
 import pytest
 
 from tests.support.tools import ROOT
-
 from .comparing import SAME, UNINTENDED, compare, judge
 from .endings import late_child
 from .generator import KINDS, generate, programs

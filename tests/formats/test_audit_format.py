@@ -6,7 +6,6 @@ from tests.server.observing import json_lines
 from tests.server.wire import Exec, ask
 from tests.support.server import PODS
 from tests.support.waiting import wait_until
-
 from .stored import FIXTURES
 
 STORED = FIXTURES / "audit-1.jsonl"

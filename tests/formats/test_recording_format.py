@@ -6,7 +6,6 @@ from itertools import groupby
 from tests.server.observing import json_lines, play
 from tests.server.wire import Exec
 from tests.support.server import PODS
-
 from .stored import FIXTURES
 
 WAIT_FOR_RESIZE = "until [ \"$(stty size)\" = '40 132' ]; do sleep 0.01; done"

@@ -11,7 +11,6 @@ import pytest
 from tests.server.wire import ask, connect, credentials
 from tests.support.tools import STREAMSRV
 from tests.support.waiting import wait_until
-
 from . import snapshot
 from .apiserver import ApiServer
 from .stored import FIXTURES

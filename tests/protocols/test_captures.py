@@ -8,7 +8,6 @@ from collections import defaultdict
 from fuzz.spdy_frames import encode, join_data
 from streamsrv.protocols import channels, remotecommand, spdy, status, websocket
 from streamsrv.protocols.remotecommand import Stdio
-
 from .splits import decode, splits
 
 V5 = remotecommand.WEBSOCKET_VERSIONS[remotecommand.V5]

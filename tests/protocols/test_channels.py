@@ -7,7 +7,6 @@ from hypothesis import strategies as st
 from streamsrv.protocols import channels
 from streamsrv.protocols.channels import ChannelClosed, ChannelData, Framing
 from streamsrv.protocols.errors import ProtocolError
-
 from .splits import splits
 
 V5, BASE64 = Framing(close_signal=True), Framing(base64=True)

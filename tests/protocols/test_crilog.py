@@ -5,7 +5,6 @@ from hypothesis import strategies as st
 from streamsrv.protocols import crilog
 from streamsrv.protocols.crilog import Record
 from streamsrv.protocols.errors import LimitExceeded
-
 from .splits import decode, splits
 
 TIME = b"2024-02-29T23:59:59.123456789Z"

@@ -6,7 +6,6 @@ from hypothesis import strategies as st
 
 from streamsrv.protocols import grpc
 from streamsrv.protocols.errors import LimitExceeded, ProtocolError
-
 from .splits import decode, splits
 
 

@@ -6,7 +6,6 @@ from streamsrv.protocols import remotecommand, status
 from streamsrv.protocols.errors import LimitExceeded, ProtocolError
 from streamsrv.protocols.remotecommand import ResizeDecoder, TerminalSize, Version, encode_resize
 from streamsrv.protocols.status import Exited, Failed
-
 from .splits import decode, splits
 
 SIDES = st.integers(0, 0xFFFF)

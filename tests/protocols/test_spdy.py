@@ -10,7 +10,6 @@ from hypothesis import strategies as st
 from fuzz.spdy_frames import encode, join_data
 from streamsrv.protocols import spdy
 from streamsrv.protocols.errors import LimitExceeded, ProtocolError
-
 from .splits import decode, splits
 
 IDS = st.integers(1, 2**31 - 1)

@@ -11,7 +11,6 @@ from wsproto.frame_protocol import FrameProtocol, XorMaskerSimple
 
 from streamsrv.protocols import websocket
 from streamsrv.protocols.errors import ProtocolError
-
 from .splits import decode, splits
 
 both_roles = pytest.mark.parametrize("client", [False, True])

@@ -10,7 +10,6 @@ from pathlib import Path
 import pytest
 
 from tests.support.waiting import wait_until
-
 from .bare import reconfigured
 
 pytestmark = pytest.mark.lab

@@ -9,7 +9,6 @@ import pytest
 
 from streamsrv.server.runtime.cri import api_pb2 as api
 from tests.support.oci import bare_container
-
 from .fake_cri import FakeCri
 
 

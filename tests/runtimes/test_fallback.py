@@ -11,7 +11,6 @@ import pytest
 from streamsrv.server.runtime.cri import api_pb2 as api
 from tests.server.observing import json_lines
 from tests.support.waiting import wait_until
-
 from .test_proxy import Upstream, flags
 from .test_tokens import session, sleeper  # noqa: F401
 

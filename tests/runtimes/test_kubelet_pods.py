@@ -19,7 +19,6 @@ from tests.streams.targets import LAB_PODS
 from tests.support.node import api
 from tests.support.tools import CONTAINERD, LAB
 from tests.support.waiting import wait_until
-
 from .fake_cri import FakeCri
 
 WHO = ["sh", "-c", "echo $WHO"]

@@ -17,7 +17,6 @@ from streamsrv.server.runtime.oci.runtime import OciRuntime
 from streamsrv.server.unix.children import own_children, start_process, wait_for_exit
 from tests.support.oci import SLEEPER, bare_container
 from tests.support.waiting import wait_until
-
 from .bare import Bare
 
 POD = Pod("c", [Container("c", id="c")])

@@ -5,7 +5,6 @@ import json
 import pytest
 
 from tests.streams.targets import manifest
-
 from .bare import reconfigured
 
 pytestmark = pytest.mark.lab

@@ -16,7 +16,6 @@ from streamsrv.protocols import grpc as wire
 from streamsrv.server.runtime.cri import api_pb2 as api
 from tests.support.server import ServerProcess
 from tests.support.waiting import wait_until
-
 from .test_proxy import Upstream, failure, flags
 
 ECHO = "/future.v9.Service/echo"

@@ -19,7 +19,6 @@ from streamsrv.server.runtime.oci.scratch import StartFolder, clean_up, make_scr
 from streamsrv.server.unix.children import own_children, process_stat
 from tests.support.oci import SLEEPER, bare_container
 from tests.support.waiting import wait_until
-
 from .bare import Bare
 
 # Runs each line of its stdin as a script in the container, and says when that has started.

@@ -14,7 +14,6 @@ from streamsrv.server.runtime.cri.inventory import Inventory
 from streamsrv.server.runtime.cri.rpc import RpcError
 from tests.support.tools import CONTAINERD
 from tests.support.waiting import wait_until
-
 from .fake_cri import FakeCri, hang
 
 

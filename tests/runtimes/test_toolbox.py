@@ -9,7 +9,6 @@ import pytest
 from tests.server.observing import json_lines
 from tests.support.server import PODS
 from tests.support.waiting import wait_until
-
 from .test_confinement import RESTRICTED
 
 pytestmark = pytest.mark.lab

@@ -4,7 +4,6 @@ import pytest
 
 from tests.support.server import ServerProcess
 from tests.support.waiting import wait_until
-
 from .clocked import ClockedServer
 from .observing import json_lines
 

@@ -5,7 +5,6 @@ import trio
 from streamsrv.common.tasks import background
 from streamsrv.server.service.embedded import open_own_worker
 from streamsrv.server.service.lifecycle import open_resources
-
 from .clocked import CatRuntime, ClockedServer
 
 

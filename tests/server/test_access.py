@@ -9,7 +9,6 @@ import pytest
 
 from streamsrv.certs.authority import Authority
 from streamsrv.server.service.trust import OWNER
-
 from .observing import json_lines
 from .wire import WAYS, ask, credentials, exec_path
 

@@ -11,7 +11,6 @@ import pytest
 from streamsrv.server.observe.audit import AuditLog, audit_line
 from streamsrv.server.request import Request
 from tests.support.kubectl import Kubectl
-
 from .observing import json_lines
 from .wire import V5, Exec, ask, connect, credentials, exec_path, read_response, run_path
 

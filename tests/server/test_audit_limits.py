@@ -10,7 +10,6 @@ from streamsrv.server.observe import auditqueue, refusals
 from streamsrv.server.observe.audit import AuditLog
 from streamsrv.server.request import Request
 from tests.support.waiting import wait_until
-
 from .observing import json_lines
 from .wire import Exec, Http2, ask, credentials, exec_path
 

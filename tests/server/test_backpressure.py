@@ -7,7 +7,6 @@ import pytest
 from streamsrv.common import limits
 from tests.support.server import ServerProcess
 from tests.support.waiting import wait_until
-
 from .observing import settled
 from .wire import Http2, connect, exec_path, head
 

@@ -8,7 +8,6 @@ from cryptography import x509
 
 from streamsrv.cli import main
 from tests.support.kubectl import Kubectl
-
 from .wire import connect
 
 

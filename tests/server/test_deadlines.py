@@ -7,7 +7,6 @@ from h2.errors import ErrorCodes
 from h2.settings import SettingCodes
 
 from streamsrv.common import limits
-
 from .clocked import is_closed
 from .wire import (
     Exec,

@@ -14,7 +14,6 @@ from streamsrv.server.http.connection import LINGER_TIMEOUT
 from streamsrv.server.http.drain import DRAIN_IDLE_TIMEOUT
 from tests.support.kubectl import Kubectl
 from tests.support.waiting import wait_until
-
 from .clocked import is_closed
 from .relief import Relief
 from .test_http2 import healthy, message

@@ -12,7 +12,6 @@ from websockets import InvalidStatus
 
 from tests.support.tools import STREAMSRV, need
 from tests.support.waiting import wait_until
-
 from .observing import json_lines, settled
 from .wire import Exec, ask, exec_path, run_path
 

@@ -17,7 +17,6 @@ from streamsrv.server.api.exchange import parse_query
 from streamsrv.server.http import heads
 from streamsrv.wire.transport.pacing import PER_TURN, Share
 from tests.support.waiting import wait_until
-
 from . import floods
 from .turns import counting, frozen, watch_budgets
 from .wire import Http2, ask, connect, credentials, dial, head, read_response, read_to_end

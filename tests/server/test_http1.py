@@ -8,7 +8,6 @@ import pytest
 from streamsrv.protocols import spdy
 from tests.support.tools import need
 from tests.support.waiting import wait_until
-
 from .wire import (
     UPGRADES,
     ask,

@@ -9,7 +9,6 @@ from websockets.protocol import Protocol, Side
 
 from streamsrv.common import limits
 from tests.support.waiting import wait_until
-
 from .wire import Http2, ask, exec_path, run_path
 
 

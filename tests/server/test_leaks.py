@@ -13,7 +13,6 @@ import trio
 from streamsrv.common import limits
 from tests.support.census import free_what_is_not_leaked
 from tests.support.waiting import wait_until
-
 from .observing import json_lines
 from .wire import (
     Exec,

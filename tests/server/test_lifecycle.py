@@ -8,7 +8,6 @@ import pytest
 from tests.support.kubectl import Kubectl
 from tests.support.tools import STREAMSRV
 from tests.support.waiting import wait_until
-
 from .observing import is_alive, json_lines, settled
 from .wire import Exec, Http2, connect, dial, exec_path, head, read_response, run_path
 

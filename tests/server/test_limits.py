@@ -14,7 +14,6 @@ from streamsrv.protocols import spdy
 from tests.support.kubectl import Kubectl
 from tests.support.tools import STREAMSRV
 from tests.support.waiting import wait_until
-
 from .wire import (
     UPGRADES,
     WAYS,

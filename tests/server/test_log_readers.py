@@ -20,7 +20,6 @@ from streamsrv.server.unix.disk import on_log_disk
 from streamsrv.server.unix.logclaim import is_claimed, set_claim
 from streamsrv.wire.transport.pacing import Share
 from tests.support.waiting import wait_until
-
 from .clocked import CatRuntime
 from .turns import counting, frozen, watch_budgets
 from .wire import Exec, Http2, connect, head, read_response

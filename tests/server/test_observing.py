@@ -10,7 +10,6 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from streamsrv.cli.serve import command
 from tests.support.tools import ROOT
-
 from .wire import V5, Exec, ask, credentials, exec_path
 
 HOSTILE = "evil\n\x1b[2J"

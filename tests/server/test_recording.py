@@ -22,7 +22,6 @@ from streamsrv.server.request import Request
 from tests.session.harness import TRANSPORTS, open_node
 from tests.support.kubectl import Kubectl
 from tests.support.terminal import Terminal
-
 from .observing import json_lines
 from .wire import Exec
 

@@ -13,7 +13,6 @@ import pytest
 from tests.support.kubectl import Kubectl
 from tests.support.tools import ROOT
 from tests.support.waiting import wait_until
-
 from .observing import is_alive, json_lines
 from .wire import Exec, ask, exec_path, run_path
 

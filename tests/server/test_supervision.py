@@ -10,7 +10,6 @@ import pytest
 
 from tests.support.tools import STREAMSRV
 from tests.support.waiting import wait_until
-
 from .observing import is_alive, json_lines
 from .wire import Exec, ask, run_path
 

@@ -20,7 +20,6 @@ from streamsrv.server.service.trust import OWNER
 from tests.support.kubectl import Kubectl
 from tests.support.tools import need
 from tests.support.waiting import wait_until
-
 from .wire import Exec, ask, connect, credentials
 
 PEMS = [f"{stem}.{suffix}" for stem in ("ca", "server", "client") for suffix in ("crt", "key")]

@@ -9,7 +9,6 @@ from contextlib import ExitStack
 from streamsrv.server.unix.children import process_stat
 from tests.support.kubectl import Kubectl
 from tests.support.waiting import wait_until
-
 from .observing import json_lines
 from .wire import Exec
 

@@ -9,7 +9,6 @@ from streamsrv import TerminalSize
 from streamsrv.common.tasks import STREAM_GONE, background
 from streamsrv.protocols import portforward
 from streamsrv.protocols.remotecommand import V5, Stream, encode_resize
-
 from .harness import MemoryUpgrade, open_stream, read_to_end
 
 

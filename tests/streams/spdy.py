@@ -5,7 +5,6 @@ import zlib
 from collections import defaultdict
 
 from tests.support.tools import ROOT
-
 from .wire import Upgrade
 
 DICTIONARY = (ROOT / "protocols/spdy3-dictionary.bin").read_bytes()

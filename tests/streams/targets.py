@@ -19,7 +19,6 @@ from tests.support.oci import bare_containers
 from tests.support.server import PODS, ServerProcess, ServerView
 from tests.support.tools import CONTAINERD, LAB, UNDER_KUBELET
 from tests.support.waiting import wait_until
-
 from . import host
 
 FULL_SIZE = bool(os.environ.get("FULL_SIZE"))

@@ -7,7 +7,6 @@ import re
 import signal
 
 from tests.support.waiting import wait_until
-
 from . import host
 from .targets import EVERY_KUBECTL, MAIN, ONCE, WITH_PODS, on
 from .wire import SUCCESS, V5, WebSocket, command_path

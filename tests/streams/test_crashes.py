@@ -8,7 +8,6 @@ import pytest
 from tests.server.observing import is_alive, json_lines
 from tests.support.server import ServerProcess
 from tests.support.waiting import wait_until
-
 from . import host, spdy
 from .targets import DIRECT, ONCE, OWN_PROCESSES, on
 from .wire import V4, command_path

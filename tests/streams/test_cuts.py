@@ -7,7 +7,6 @@ from contextlib import closing
 import pytest
 
 from tests.support.waiting import wait_until
-
 from . import host, spdy
 from .targets import DIRECT, ONCE, OWN_PROCESSES, on
 from .wire import V4, V5, WebSocket, command_path

@@ -6,7 +6,6 @@ from pathlib import Path
 import pytest
 
 from tests.support.waiting import wait_until
-
 from . import host
 from .targets import DIRECT, EVERY, OWN_PROCESSES, on
 

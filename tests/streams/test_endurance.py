@@ -11,7 +11,6 @@ from contextlib import contextmanager, suppress
 import pytest
 
 from tests.support.waiting import wait_until
-
 from . import host, spdy
 from .targets import EVERY, ONCE, TRANSPORTS, on, scaled
 from .wire import V4, V5, WebSocket, command_path

@@ -10,7 +10,6 @@ from contextlib import suppress
 import pytest
 
 from tests.support.waiting import wait_until
-
 from . import host
 from .targets import EVERY_KUBECTL, MAIN, STALL_TIMEOUT, WITH_PODS, on, scaled
 from .tcp import Forward, abort, fill, receive

@@ -4,7 +4,6 @@ import socket
 import subprocess
 
 from tests.support.waiting import wait_until
-
 from . import host
 from .targets import ONCE, manifest, on
 from .tcp import Forward, receive

@@ -9,7 +9,6 @@ import pytest
 
 from streamsrv.client.forward.tunnels import MAX_TUNNELS
 from tests.client.support import Cli
-
 from . import host
 from .targets import MAIN, WITH_PODS, on
 from .tcp import abort, accept, receive

@@ -9,7 +9,6 @@ import pytest
 
 from tests.server.observing import json_lines
 from tests.support.waiting import wait_until
-
 from . import host
 from .targets import MAIN, ONCE, on
 from .test_crashes import restarted

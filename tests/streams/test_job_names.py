@@ -11,7 +11,6 @@ from tests.support.cutter import Cutter
 from tests.support.kubectl import Kubectl
 from tests.support.node import api
 from tests.support.waiting import wait_until
-
 from . import host
 from .targets import LAB_PODS, ONCE, TRANSPORTS, manifest, on
 from .test_job_ownership import expect_failure

@@ -8,7 +8,6 @@ import pytest
 
 from streamsrv import Client
 from tests.support.waiting import wait_until
-
 from . import host
 from .targets import MAIN, on
 from .test_crashes import restarted

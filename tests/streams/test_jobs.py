@@ -6,7 +6,6 @@ import random
 import secrets
 
 from tests.support.waiting import wait_until
-
 from . import host
 from .targets import EVERY, MAIN, ONCE, OWN_PROCESSES, WITH_PODS, on
 

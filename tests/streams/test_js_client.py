@@ -5,7 +5,6 @@ import subprocess
 
 from tests.support.terminal import Terminal
 from tests.support.tools import ROOT, TOOLS, need
-
 from . import host
 from .targets import DIRECT, MAIN, ONCE, on
 from .tcp import accept, receive

@@ -9,7 +9,6 @@ from contextlib import suppress
 from tests.support.terminal import Terminal
 from tests.support.tools import TOOLS, need
 from tests.support.waiting import wait_until
-
 from . import host
 from .targets import MAIN, ONCE, on
 from .tcp import receive

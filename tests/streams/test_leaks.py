@@ -8,7 +8,6 @@ import pytest
 from tests.support import census
 from tests.support.tools import ROOT
 from tests.support.waiting import wait_until
-
 from . import spdy
 from .rounds import exec_over_spdy, exec_over_websocket
 from .targets import ONCE, TRANSPORTS, on, scaled

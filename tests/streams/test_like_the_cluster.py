@@ -11,7 +11,6 @@ from tests.support.node import api, unique
 from tests.support.server import ServerProcess
 from tests.support.tools import LAB
 from tests.support.waiting import wait_until
-
 from . import host
 
 pytestmark = pytest.mark.lab

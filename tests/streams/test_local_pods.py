@@ -8,7 +8,6 @@ import pytest
 
 from tests.support.kubectl import Kubectl
 from tests.support.waiting import wait_until
-
 from . import host
 from .targets import manifest
 

@@ -13,7 +13,6 @@ import pytest
 from tests.client.support import Cli
 from tests.support.tools import CONTAINERD
 from tests.support.waiting import wait_until
-
 from . import host
 from .targets import MAIN, ONCE, WITH_PODS, on
 from .wire import Http2, Http2Stream, WebSocket

@@ -6,7 +6,6 @@ import pytest
 
 from streamsrv import StreamError
 from streamsrv.sync import Client
-
 from .targets import ONCE, on
 
 DIGEST = ["sh", "-c", 'echo "$@" | md5sum', "sh"]

@@ -9,7 +9,6 @@ from streamsrv.server.builtinflags import redacted
 from tests.client.support import Cli
 from tests.server.observing import json_lines
 from tests.support.tools import ROOT
-
 from .targets import MAIN, ONCE, OWN_PROCESSES, on
 from .test_jobs import Job
 

@@ -7,7 +7,6 @@ import time
 import pytest
 
 from tests.support.waiting import wait_until
-
 from . import host
 from .targets import DIRECT, EVERY, MAIN, ONCE, OWN_PROCESSES, on
 from .test_jobs import Job

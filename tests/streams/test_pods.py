@@ -9,7 +9,6 @@ import websockets.sync.client
 
 from tests.support.lab import remove_sandboxes
 from tests.support.waiting import wait_until
-
 from . import host
 from .targets import DIRECT, EVERY_KUBECTL, MAIN, ONCE, on
 

@@ -9,7 +9,6 @@ from kubernetes import client, config, watch
 from kubernetes.stream import portforward, stream
 
 from tests.support.waiting import wait_until
-
 from .targets import DIRECT, MAIN, ONCE, on
 from .tcp import accept, receive
 

@@ -14,7 +14,6 @@ from tests.client.support import Cli
 from tests.support.cutter import Cutter
 from tests.support.tools import LAB, ROOT
 from tests.support.waiting import wait_until
-
 from . import host
 from .targets import MAIN, ONCE, on
 

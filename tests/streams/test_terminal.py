@@ -3,7 +3,6 @@
 import termios
 
 from tests.support.waiting import wait_until
-
 from .rounds import EXECS
 from .targets import DIRECT, EVERY, EVERY_KUBECTL, ONCE, OWN_PROCESSES, on, scaled
 

@@ -5,7 +5,6 @@ import json
 import pytest
 
 from tests.support.waiting import wait_until
-
 from .targets import DIRECT, MAIN, ONCE, OWN_PROCESSES, on
 from .wire import DIALECTS, V4, V5, Http2, Http2Stream, WebSocket, command_path, exit_code
 

@@ -10,7 +10,6 @@ from tests.support import signals
 from tests.support.lab import lab
 from tests.support.server import ServerProcess
 from tests.support.tools import CONTAINERD
-
 from .targets import COMMON_FLAGS
 
 SOCKET = "unix:///run/streamsrv.sock"

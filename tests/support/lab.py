@@ -4,7 +4,6 @@ from contextlib import contextmanager
 import grpc
 
 from streamsrv.server.runtime.cri import api_pb2 as api
-
 from .tools import CONTAINERD, LAB, ROOT
 
 

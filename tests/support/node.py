@@ -12,7 +12,6 @@ from cryptography.hazmat.primitives import hashes, serialization
 
 from streamsrv.certs import issue
 from streamsrv.wire.kubeconfig.loading import load_kubeconfig
-
 from .server import ServerProcess
 from .tools import LAB, STREAMSRV
 from .waiting import wait_until

@@ -8,7 +8,6 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from streamsrv.wire.kubeconfig.loading import load_kubeconfig
-
 from .tools import ROOT, STREAMSRV
 from .waiting import wait_until
 

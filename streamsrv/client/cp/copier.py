@@ -24,7 +24,6 @@ from streamsrv.common.errors import NoExitCode, StreamError
 from streamsrv.common.tasks import STREAM_GONE
 from streamsrv.common.threads import in_thread
 from streamsrv.protocols.remotecommand import Stdio
-
 from . import uploadscripts
 from .archive import BlockingFile, move_into_place
 from .download import Download

@@ -15,7 +15,6 @@ from streamsrv.common.errors import StreamError, Unsupported
 from streamsrv.common.tasks import background, first_error
 from streamsrv.common.threads import in_thread
 from streamsrv.protocols.remotecommand import Stdio
-
 from .archive import BlockingFile, IncompleteArchive, Name, Unpacker
 from .findings import Findings
 from .podfiles import PodFiles, explaining_missing

@@ -18,7 +18,6 @@ from streamsrv.common.errors import NoExitCode, StreamError, Unsupported
 from streamsrv.common.limits import MiB
 from streamsrv.common.tasks import background
 from streamsrv.protocols.remotecommand import Stdio
-
 from .archive import Stated
 from .findings import CHANGED, MAX_UNSTATED, TOO_LONG
 

@@ -13,7 +13,6 @@ import trio
 from streamsrv.client.conversation import Sink
 from streamsrv.common.errors import StreamError
 from streamsrv.common.threads import in_loop, in_thread
-
 from .archive import BLOCK, Name, Stated, Unpacker
 from .findings import CHANGED, Findings
 from .podfiles import PodFiles, Reading

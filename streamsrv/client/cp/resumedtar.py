@@ -6,7 +6,6 @@ import trio
 
 from streamsrv.client.conversation import OutputHead
 from streamsrv.common.errors import StreamError
-
 from .podfiles import PodFiles
 from .recheck import new_md5
 

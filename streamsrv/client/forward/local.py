@@ -17,7 +17,6 @@ from streamsrv.protocols import portforward
 from streamsrv.wire.transport.forwardedend import ForwardedEnd
 from streamsrv.wire.transport.link import Link
 from streamsrv.wire.transport.sockets import SocketLink
-
 from .tunnels import ChannelTunnels, PortChannels, SpdyTunnels
 
 _TUNNEL_LOST = "the tunnel was lost"

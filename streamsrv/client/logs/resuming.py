@@ -11,7 +11,6 @@ from streamsrv.client.lines import Unread
 from streamsrv.client.podclient import PodClient
 from streamsrv.common.errors import NotFound, Refused, StreamError, Unavailable
 from streamsrv.wire.remote.http import HttpError, Response
-
 from .cursor import LogComplaint, LogCursor
 from .reading import STATUS_LAG, LogRequest, Run, open_log, run_of
 

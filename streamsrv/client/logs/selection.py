@@ -12,7 +12,6 @@ from streamsrv.client.podlist import list_pods, watch_pods
 from streamsrv.common.errors import NotFound, Refused, StreamError
 from streamsrv.common.tasks import background, first_error
 from streamsrv.wire.remote.kubeapi import Json
-
 from .reading import LogRequest, Run, run_of
 from .resuming import ResumingLog
 

@@ -13,7 +13,6 @@ from streamsrv.common.tasks import STREAM_GONE, Notifier, background
 from streamsrv.protocols import resumable
 from streamsrv.protocols.errors import ProtocolError
 from streamsrv.protocols.remotecommand import Stdio, Stream, TerminalSize
-
 from .streams import CountedOutput, KeptInput
 
 _ACK_EVERY = 128 * limits.KiB  # less than the lead that the server lets a terminal's output have

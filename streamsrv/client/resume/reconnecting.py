@@ -23,7 +23,6 @@ from streamsrv.common.process import Process
 from streamsrv.common.tasks import STREAM_GONE, background
 from streamsrv.protocols import resumable
 from streamsrv.protocols.remotecommand import Stdio
-
 from .process import NotGreeted, ResumingProcess
 
 T = TypeVar("T")

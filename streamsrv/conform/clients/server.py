@@ -25,7 +25,6 @@ from streamsrv.protocols import remotecommand, spdy
 from streamsrv.protocols.remotecommand import Stdio
 from streamsrv.wire.remote.upgrade import Transport
 from streamsrv.wire.transport.sockets import SocketLink, take_over
-
 from .served import ServedCommand
 
 _HOST = "127.0.0.1"

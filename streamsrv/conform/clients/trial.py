@@ -19,7 +19,6 @@ from streamsrv.conform.check import Body
 from streamsrv.conform.trace import Trace
 from streamsrv.protocols.remotecommand import Stream
 from streamsrv.wire.remote.upgrade import Transport
-
 from .served import ServedCommand
 from .server import ExecRequest, ScriptedServer, ServerIdentity, status_body
 

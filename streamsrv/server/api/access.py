@@ -12,7 +12,6 @@ from streamsrv.certs.contexts import Identity
 from streamsrv.common.errors import Refused, StreamError
 from streamsrv.protocols.websocket import TOKEN_PREFIX
 from streamsrv.server.settings import Settings
-
 from .actions import Action
 from .exchange import Exchange
 from .refusals import DetailedRefusal

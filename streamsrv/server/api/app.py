@@ -12,7 +12,6 @@ from streamsrv.common.errors import Refused, StreamError, describe
 from streamsrv.common.tasks import STREAM_GONE
 from streamsrv.server.observe.ledger import SESSION_VERBS, Ledger
 from streamsrv.server.relay.tokens import PendingRequest
-
 from . import apiserver
 from .access import Access
 from .exchange import Exchange

@@ -4,7 +4,6 @@ import os
 
 from streamsrv import __version__
 from streamsrv.common.errors import Refused
-
 from .exchange import Exchange
 
 KUBERNETES_VERSION = f"v1.34.0+streamsrv-{__version__}"  # the release whose API this imitates

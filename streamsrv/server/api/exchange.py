@@ -13,7 +13,6 @@ from streamsrv.certs.contexts import Identity
 from streamsrv.common.errors import Refused
 from streamsrv.server.request import Request
 from streamsrv.wire.transport.link import Link
-
 from .actions import Action
 
 Headers = Sequence[tuple[str, str]]

@@ -7,7 +7,6 @@ from functools import partial
 from streamsrv.common.errors import Refused
 from streamsrv.common.pods import Container, Pod
 from streamsrv.server.observe.ledger import METRICS_CONTENT_TYPE
-
 from . import objects
 from .actions import Action
 from .exchange import Exchange, parse_query

@@ -6,7 +6,6 @@ import time
 from streamsrv.common.errors import Refused
 from streamsrv.protocols import crilog
 from streamsrv.server.session.logs import LogOptions
-
 from .exchange import Exchange
 
 _STREAMS = {"All": (b"stdout", b"stderr"), "Stdout": (b"stdout",), "Stderr": (b"stderr",)}

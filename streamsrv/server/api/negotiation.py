@@ -4,7 +4,6 @@ from collections.abc import Collection
 
 from streamsrv.common.errors import Refused
 from streamsrv.protocols import remotecommand, spdy
-
 from .exchange import Exchange, UpgradeExchange
 from .refusals import DetailedRefusal
 

@@ -5,7 +5,6 @@ from collections.abc import Iterable, Sequence
 
 from streamsrv.common.errors import Refused
 from streamsrv.common.pods import Pod
-
 from .columns import POD_COLUMNS, WIDE_POD_COLUMNS, pod_cells
 from .exchange import Exchange
 from .index import Change, PodIndex

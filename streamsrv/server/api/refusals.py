@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from http import HTTPStatus
 
 from streamsrv.common.errors import NotFound, Refused, StreamError, Unavailable, Unsupported
-
 from .exchange import Exchange, Headers
 
 _RETRY_AFTER = "5"

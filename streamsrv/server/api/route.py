@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 from streamsrv.common.errors import Refused
 from streamsrv.common.pods import Container, Pod
-
 from .actions import Action
 from .exchange import Exchange
 

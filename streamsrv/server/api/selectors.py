@@ -4,7 +4,6 @@ import re
 from collections.abc import Callable, Collection, Mapping
 
 from streamsrv.common.errors import Refused
-
 from .exchange import Exchange
 
 Test = Callable[[Mapping[str, str]], bool]

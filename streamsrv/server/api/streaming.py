@@ -33,7 +33,6 @@ from streamsrv.server.settings import Settings
 from streamsrv.server.unix.sink import OutputSink
 from streamsrv.wire.transport.spdy import SpdyConnection, TunnelledSpdyConnection
 from streamsrv.wire.transport.websocket import LogConnection, WebSocketConnection
-
 from .exchange import JSON, Exchange, PlainExchange
 from .index import PodIndex
 from .negotiation import as_upgrade, negotiate_spdy, negotiate_websocket

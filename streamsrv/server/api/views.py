@@ -9,7 +9,6 @@ from typing import ClassVar, Generic, TypeVar
 import trio
 
 from streamsrv.common.errors import Refused
-
 from .exchange import Exchange
 from .index import Change, PodIndex
 from .logoptions import integer, is_true

@@ -14,7 +14,6 @@ from streamsrv.protocols.websocket import TOKEN_PREFIX
 from streamsrv.wire.transport.channel import Channel
 from streamsrv.wire.transport.link import Buffer
 from streamsrv.wire.transport.websocket import LogConnection
-
 from .exchange import JSON, Exchange, PlainExchange
 from .negotiation import as_upgrade, negotiate_websocket
 

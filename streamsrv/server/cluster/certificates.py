@@ -14,7 +14,6 @@ from cryptography.hazmat.primitives import hashes, serialization
 from streamsrv.certs import issue
 from streamsrv.certs.files import write_atomically
 from streamsrv.common.errors import Refused, StreamError, Unavailable
-
 from .api import ApiClient, Json
 from .backoff import Backoff
 

@@ -7,7 +7,6 @@ import trio
 
 from streamsrv.common.pods import Container, Pod
 from streamsrv.server.runtime.local.runtime import ProcessRuntime
-
 from .api import Json
 from .events import EventRecorder, PodEvent
 from .ownership import PodSockets

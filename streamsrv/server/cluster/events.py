@@ -10,7 +10,6 @@ import trio
 
 from streamsrv.common.errors import Refused, Unavailable
 from streamsrv.server.api.objects import timestamp
-
 from .api import ApiClient, Json, unless
 from .cache import LruCache
 

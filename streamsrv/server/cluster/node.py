@@ -15,7 +15,6 @@ from streamsrv.server.runtime.local.runtime import ProcessRuntime
 from streamsrv.server.service.lifecycle import Server
 from streamsrv.server.settings import Settings
 from streamsrv.server.unix.listeners import can_find_listeners
-
 from .api import ApiClient
 from .certificates import NodeCertificate
 from .events import EventRecorder

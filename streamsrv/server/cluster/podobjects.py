@@ -20,7 +20,6 @@ from streamsrv.server.runtime.cri.podstates import container_states
 from streamsrv.server.runtime.cri.runtime import CriRuntime
 from streamsrv.server.unix.blocking import run_blocking
 from streamsrv.wire.kubeconfig.loading import load_kubeconfig
-
 from .api import ApiClient, Json
 from .backoff import Backoff
 from .kubelet import Kubelet, find_kubelet

@@ -12,7 +12,6 @@ from streamsrv.common.errors import ConfigError, Refused, StreamError
 from streamsrv.common.pods import Pod
 from streamsrv.common.tasks import Notifier, background
 from streamsrv.server.runtime.local.runtime import ProcessRuntime
-
 from .admission import admit, unenforced_limits
 from .api import ApiClient, Json
 from .backoff import Backoff

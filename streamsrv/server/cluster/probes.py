@@ -15,7 +15,6 @@ from streamsrv.protocols.remotecommand import Stdio
 from streamsrv.server.runtime.base import Runtime
 from streamsrv.server.runtime.local.manifests import expand
 from streamsrv.wire.transport.sockets import connect
-
 from .api import Json
 from .ownership import PodSockets
 

@@ -10,7 +10,6 @@ from streamsrv import __version__
 from streamsrv.common.errors import ConfigError, Refused, Unavailable
 from streamsrv.server.api.discovery import KUBERNETES_VERSION
 from streamsrv.server.api.objects import timestamp
-
 from .api import ApiClient, Json, unless
 from .backoff import Backoff
 

@@ -8,7 +8,6 @@ import trio
 from streamsrv.common.errors import Refused, Unavailable
 from streamsrv.server.api.access import User
 from streamsrv.server.api.actions import Action
-
 from .api import TIMEOUT, ApiClient, Json
 from .cache import LruCache
 

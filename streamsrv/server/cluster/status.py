@@ -5,7 +5,6 @@ from datetime import UTC, datetime
 
 from streamsrv.common.pods import Pod
 from streamsrv.server.api.objects import pod_status, timestamp
-
 from .api import Json
 from .probes import Prober
 

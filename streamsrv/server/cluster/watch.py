@@ -6,7 +6,6 @@ import random
 import trio
 
 from streamsrv.common.errors import Refused, StreamError, Unavailable
-
 from .api import ApiClient, Json
 from .backoff import Backoff
 from .pods import PodWorkers

@@ -11,7 +11,6 @@ import msgspec
 
 from streamsrv.common import errors
 from streamsrv.common.errors import Refused, StreamError
-
 from . import messages
 from .messages import Message
 

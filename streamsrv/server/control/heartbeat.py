@@ -9,7 +9,6 @@ from streamsrv.common.errors import StreamError
 from streamsrv.server.observe.ledger import Usage
 from streamsrv.server.observe.logqueue import LogQueue
 from streamsrv.wire.transport.budget import Budget
-
 from . import messages
 from .socket import ControlSocket
 

@@ -13,7 +13,6 @@ from streamsrv.server.jobs import calls
 from streamsrv.server.jobs.calls import R
 from streamsrv.server.jobs.table import JobTable
 from streamsrv.server.unix.pipes import PipeWriter
-
 from . import messages
 from .socket import ControlSocket, WithDescriptors
 

@@ -9,7 +9,6 @@ from streamsrv.server.observe.audit import AuditLine, AuditLog, ending_line
 from streamsrv.server.observe.ledger import JOB_VERB, Ending, Ledger, Usage
 from streamsrv.server.observe.refusals import cut
 from streamsrv.server.request import Request
-
 from . import messages
 from .socket import ControlSocket
 

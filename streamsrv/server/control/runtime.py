@@ -21,7 +21,6 @@ from streamsrv.server.runtime.base import Runtime
 from streamsrv.server.unix.children import process_stat
 from streamsrv.server.unix.pipes import PipeReader, PipeWriter
 from streamsrv.wire.transport.sockets import SocketLink
-
 from . import messages
 from .socket import CALL_TIMEOUT, ControlSocket
 

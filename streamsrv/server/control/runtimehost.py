@@ -15,7 +15,6 @@ from streamsrv.server.runtime.base import Runtime
 from streamsrv.server.unix.children import ChildProcess, process_stat
 from streamsrv.server.unix.groups import ProcessGroup, terminate_after
 from streamsrv.wire.transport.sockets import SocketLink
-
 from . import messages
 from .socket import WithDescriptors
 

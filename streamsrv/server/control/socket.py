@@ -16,7 +16,6 @@ import trio
 from streamsrv.common import limits
 from streamsrv.common.errors import StreamError, Unavailable, Unsupported
 from streamsrv.common.tasks import Notifier, background
-
 from .encoding import Envelope, RaisedError
 from .messages import Message
 

@@ -19,7 +19,6 @@ from streamsrv.server.settings import Settings
 from streamsrv.server.unix.pipes import PipeWriter
 from streamsrv.server.unix.sink import OutputSink
 from streamsrv.wire.transport.budget import Account
-
 from .buffers import CommandBuffers
 from .command import Command, Rules, WriteNowait, pumping
 from .framing import ClientFraming

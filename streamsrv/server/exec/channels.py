@@ -16,7 +16,6 @@ from streamsrv.wire.transport.connection import Connection
 from streamsrv.wire.transport.link import Buffer, Link
 from streamsrv.wire.transport.spdy import SpdyConnection
 from streamsrv.wire.transport.websocket import WebSocketConnection
-
 from .framing import ClientStreams
 
 Channels = dict[Stream, Channel]

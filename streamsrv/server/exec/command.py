@@ -17,7 +17,6 @@ from streamsrv.server.unix.drain import OutputDrain
 from streamsrv.server.unix.groups import terminate
 from streamsrv.server.unix.pipes import NowaitStream, PipeReader, PipeWriter
 from streamsrv.server.unix.sink import OutputSink
-
 from .buffers import CommandBuffers
 
 # In seconds

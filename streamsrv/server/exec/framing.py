@@ -19,7 +19,6 @@ from streamsrv.wire.transport.budget import Account
 from streamsrv.wire.transport.channel import Channel
 from streamsrv.wire.transport.link import Buffer
 from streamsrv.wire.transport.turns import wait_for_turn
-
 from .command import Command, WriteNowait
 
 # 250 ms in all. On a busy node the size may be waiting unread when the first timeout expires.

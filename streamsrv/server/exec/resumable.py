@@ -16,7 +16,6 @@ from streamsrv.server.session.outcomes import Disconnected, Interrupted, Outcome
 from streamsrv.server.session.sessions import Session
 from streamsrv.wire.transport.budget import Account
 from streamsrv.wire.transport.turns import wait_for_turn
-
 from .command import WriteNowait
 from .framing import ClientFraming, ClientStreams
 

@@ -10,7 +10,6 @@ from streamsrv.common.tasks import STREAM_GONE
 from streamsrv.server.api.exchange import Peer
 from streamsrv.wire.transport.pacing import Pace
 from streamsrv.wire.transport.sockets import SocketLink
-
 from . import costs
 from .asgi import Handler
 from .drain import Drain

@@ -16,7 +16,6 @@ from streamsrv.common import limits
 from streamsrv.protocols.errors import LimitExceeded
 from streamsrv.wire.transport.http2 import GracefulH2, Header
 from streamsrv.wire.transport.pacing import Pace
-
 from . import costs, heads
 
 _KNOWN_SETTINGS = frozenset(SettingCodes)

@@ -17,7 +17,6 @@ from streamsrv.common.errors import Refused
 from streamsrv.protocols import spdy
 from streamsrv.server.api.exchange import TEXT, Headers, UpgradeExchange
 from streamsrv.wire.transport.link import Link
-
 from .asgi import response_deadline
 from .connection import HttpConnection
 from .hypercorn import serve_http1_request

@@ -28,7 +28,6 @@ from streamsrv.common.tasks import STREAM_GONE, background
 from streamsrv.protocols.errors import LimitExceeded
 from streamsrv.wire.transport.http2 import Http2Stream, Http2Streams
 from streamsrv.wire.transport.link import Outbox
-
 from . import heads
 from .asgi import AsgiExchange
 from .connection import HttpConnection

@@ -14,7 +14,6 @@ import trio
 from streamsrv.common import limits
 from streamsrv.common.errors import Refused
 from streamsrv.wire.transport.budget import Account
-
 from . import costs, heads
 from .asgi import body_too_large
 from .connection import HttpConnection

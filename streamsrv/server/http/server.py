@@ -17,7 +17,6 @@ from streamsrv.server.observe.ledger import Ledger
 from streamsrv.server.request import Request
 from streamsrv.wire.transport.pacing import Share
 from streamsrv.wire.transport.sockets import SocketLink
-
 from . import costs
 from .asgi import Handler
 from .connection import HttpConnection

@@ -4,7 +4,6 @@ import trio
 
 from streamsrv.common.pods import Container, Pod, uid_of
 from streamsrv.server.runtime.base import Runtime
-
 from .calls import Scope
 
 # A runtime may leave a pod out of a list or two, and a job must not be lost to that.

@@ -20,7 +20,6 @@ from streamsrv.server.exec.buffers import CommandBuffers
 from streamsrv.server.exec.framing import ClientFraming, StockFraming
 from streamsrv.server.unix.pipes import NowaitStream, PipeWriter
 from streamsrv.wire.transport.budget import Account
-
 from . import calls
 from .calls import Extent, Jobs, JobStatus
 from .ownership import Seat, Wish, failure

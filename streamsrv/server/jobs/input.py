@@ -9,7 +9,6 @@ from streamsrv.common.tasks import Notifier
 from streamsrv.server.exec.buffers import CommandBuffers
 from streamsrv.server.unix.pipes import GROWN_CAPACITY, PipeReader, PipeWriter
 from streamsrv.server.unix.syscalls import tee
-
 from .calls import Claim
 from .ownership import Ownership
 

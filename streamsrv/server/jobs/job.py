@@ -19,7 +19,6 @@ from streamsrv.server.unix.disk import on_job_disk
 from streamsrv.server.unix.pipes import DEFAULT_CAPACITY, GROWN_CAPACITY, PipeReader
 from streamsrv.server.unix.sink import OutputSink
 from streamsrv.wire.transport.budget import Budget
-
 from .calls import JobStatus
 from .input import JobInput
 from .output import JobOutput

@@ -9,7 +9,6 @@ from streamsrv.common.errors import StreamError
 from streamsrv.common.tasks import Notifier
 from streamsrv.protocols.remotecommand import Stream
 from streamsrv.server.unix.disk import on_job_disk
-
 from .calls import Claim, Extent
 from .ownership import Ownership
 from .spool import Spool, Write

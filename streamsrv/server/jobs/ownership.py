@@ -29,7 +29,6 @@ from msgspec.structs import replace
 
 from streamsrv.common.errors import StreamError, Unavailable
 from streamsrv.protocols.remotecommand import Stream
-
 from .calls import Claim, InputState, JobStatus, Overflow
 from .spool import Spool
 

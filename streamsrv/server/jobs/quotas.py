@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from streamsrv.common import limits
 from streamsrv.common.errors import StreamError
 from streamsrv.server.settings import Settings
-
 from .calls import Scope
 
 # A running job has this much space to itself, so that a reader always gets its output.

@@ -21,7 +21,6 @@ from streamsrv.server.exec.framing import ClientFraming, ClientStreams, StockFra
 from streamsrv.server.exec.resumable import ResumableFraming
 from streamsrv.server.session.sessions import Session
 from streamsrv.server.settings import Settings
-
 from . import calls, listing, verbs
 from .calls import Jobs, JobStatus, Scope
 from .handle import JobHandle, Visit, open_handle

@@ -15,7 +15,6 @@ from typing import NamedTuple
 
 from streamsrv.common import limits
 from streamsrv.protocols.remotecommand import Stream
-
 from .calls import Extent, Overflow
 from .quotas import LEAST_ALLOWANCE, Quota
 

@@ -26,7 +26,6 @@ from streamsrv.common.errors import Unsupported
 from streamsrv.protocols.remotecommand import Stream
 from streamsrv.server.unix.disk import on_job_disk
 from streamsrv.server.unix.files import read_cached, splice_ready
-
 from .calls import JobStatus
 from .spool import Write
 

@@ -32,7 +32,6 @@ from streamsrv.server.unix.disk import on_job_disk
 from streamsrv.server.unix.pipes import PipeWriter
 from streamsrv.server.unix.sink import OutputSink
 from streamsrv.wire.transport.budget import Budget
-
 from . import calls
 from .calls import InputState, JobStatus, R, Scope
 from .containers import ContainerWatch, Run, run_of

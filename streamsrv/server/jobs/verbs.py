@@ -15,7 +15,6 @@ from streamsrv.common.options import ExecOptions, is_builtin, job_name, parse_va
 from streamsrv.common.pods import Pod, uid_of
 from streamsrv.common.values import parse_duration
 from streamsrv.server.builtinflags import SWITCHES, scan
-
 from .calls import Overflow
 
 # For each flag, the function that converts its value, or None for one of `SWITCHES`

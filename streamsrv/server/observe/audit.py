@@ -11,7 +11,6 @@ from typing import NamedTuple
 
 from streamsrv.server.builtinflags import redacted
 from streamsrv.server.request import Request
-
 from .ledger import Ending
 
 logger = logging.getLogger(__name__)

@@ -11,7 +11,6 @@ from queue import SimpleQueue
 import trio
 
 from streamsrv.common import limits
-
 from .audit import AuditLine, AuditLog
 
 logger = logging.getLogger(__name__)

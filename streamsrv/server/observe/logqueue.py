@@ -7,7 +7,6 @@ import threading
 from queue import SimpleQueue
 
 from streamsrv.common import limits
-
 from .logformat import JsonFormatter, TextFormatter
 
 MAX_BACKLOG = 1 * limits.MiB

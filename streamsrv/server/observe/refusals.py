@@ -7,7 +7,6 @@ from dataclasses import replace
 import trio
 
 from streamsrv.server.request import Request
-
 from .audit import audit_line
 from .auditqueue import AuditQueue
 

@@ -12,7 +12,6 @@ from streamsrv.common.errors import Refused
 from streamsrv.common.tasks import background
 from streamsrv.server.request import Request
 from streamsrv.server.settings import Settings
-
 from .audit import audit_line, ending_line
 from .auditqueue import AuditQueue, open_audit_queue
 from .ledger import JOB_VERB, SESSION_VERBS, Ending, Ledger, Usage

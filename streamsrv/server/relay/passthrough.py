@@ -18,7 +18,6 @@ from streamsrv.protocols.grpc import Header
 from streamsrv.protocols.h2frames import DATA, END_STREAM, HEADERS, RST_STREAM, WINDOW_UPDATE, Frame
 from streamsrv.server.runtime.cri.rpc import SERVICE
 from streamsrv.wire.transport.link import Link, Outbox
-
 from .urls import METHODS
 
 _LAST_FRAMES_TIMEOUT = 5

@@ -19,7 +19,6 @@ from streamsrv.server.runtime.cri.rpc import connect, open_call, receive_message
 from streamsrv.wire.transport.accept import accept_forever
 from streamsrv.wire.transport.http2 import Http2Connection, Http2Stream
 from streamsrv.wire.transport.sockets import SocketLink
-
 from .labels import code_label, method_label
 from .passthrough import Passthrough, RelayedCall
 from .urls import StreamingUrls, status_of

@@ -9,7 +9,6 @@ from streamsrv.server.request import StreamingCall
 from streamsrv.server.runtime.base import Runtime
 from streamsrv.server.runtime.cri.rpc import RpcError
 from streamsrv.server.runtime.cri.runtime import CriRuntime
-
 from .tokens import PendingRequest
 
 

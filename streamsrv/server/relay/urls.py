@@ -15,7 +15,6 @@ from streamsrv.server.request import Request, StreamingCall, check_command
 from streamsrv.server.runtime.cri import api_pb2 as api
 from streamsrv.server.runtime.cri.rpc import M
 from streamsrv.server.settings import Settings
-
 from .tokens import Tokens
 
 logger = logging.getLogger(__name__)

@@ -11,7 +11,6 @@ from streamsrv.server.request import StreamingCall
 from streamsrv.server.runtime.base import Runtime
 from streamsrv.server.settings import Settings
 from streamsrv.wire.transport.budget import Budget
-
 from .lifecycle import Resources, Server, open_resources, serving
 from .state import lock_state
 from .worker import Worker, open_worker

@@ -11,7 +11,6 @@ from streamsrv.server.control import messages
 from streamsrv.server.control.socket import WithDescriptors
 from streamsrv.server.jobs.store import has_stored_jobs
 from streamsrv.server.unix.disk import on_job_disk
-
 from .workerhost import WorkerHost
 from .workerprocess import WorkerProcess
 

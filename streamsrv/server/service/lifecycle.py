@@ -23,7 +23,6 @@ from streamsrv.server.relay.tokens import Tokens
 from streamsrv.server.request import StreamingCall
 from streamsrv.server.settings import Settings
 from streamsrv.wire.transport.accept import listen_tcp
-
 from .trust import Trust
 
 logger = logging.getLogger(__name__)

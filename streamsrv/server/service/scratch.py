@@ -11,7 +11,6 @@ import trio
 
 from streamsrv.common.tasks import background
 from streamsrv.server.runtime.oci.scratch import clean_up, make_scratch
-
 from .lifecycle import as_config_errors
 
 

@@ -21,7 +21,6 @@ from streamsrv.server.observe.logqueue import LogQueue
 from streamsrv.server.request import StreamingCall
 from streamsrv.server.runtime.base import Runtime
 from streamsrv.wire.transport.budget import Budget
-
 from .worker import open_worker
 
 logger = logging.getLogger(__name__)

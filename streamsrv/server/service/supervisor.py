@@ -18,7 +18,6 @@ from streamsrv.server.request import StreamingCall
 from streamsrv.server.runtime.base import Runtime
 from streamsrv.server.settings import Settings
 from streamsrv.server.unix.children import as_subreaper, own_children
-
 from .holderkeeper import HolderKeeper
 from .lifecycle import Server, open_resources, serving
 from .scratch import open_scratch_root

@@ -17,7 +17,6 @@ from streamsrv.certs.issue import is_host_name
 from streamsrv.common import limits
 from streamsrv.common.values import join_address
 from streamsrv.server.settings import Settings
-
 from .tls import OWN_NAME
 
 logger = logging.getLogger(__name__)

@@ -25,7 +25,6 @@ from streamsrv.server.settings import Settings
 from streamsrv.server.unix.sink import OutputSink
 from streamsrv.wire.transport.accept import accept_forever
 from streamsrv.wire.transport.budget import Budget
-
 from .tls import TlsContexts
 
 # More than a session needs, so that the kubelet gets no URL whose session would then be refused

@@ -15,7 +15,6 @@ from streamsrv.server.observe.ledger import Usage
 from streamsrv.server.observe.logqueue import LogQueue
 from streamsrv.server.runtime.base import Runtime
 from streamsrv.server.runtime.oci.scratch import clean_up
-
 from .lifecycle import Resources
 from .scratch import ScratchRoot
 from .workerprocess import WorkerProcess

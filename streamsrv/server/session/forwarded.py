@@ -17,7 +17,6 @@ from streamsrv.wire.transport.channel import Channel
 from streamsrv.wire.transport.forwardedend import ForwardedEnd
 from streamsrv.wire.transport.link import Buffer
 from streamsrv.wire.transport.sockets import BULK_READ_SIZE, READ_SIZE, SocketLink
-
 from .sessions import Session
 
 logger = logging.getLogger(__name__)

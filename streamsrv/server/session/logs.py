@@ -12,7 +12,6 @@ from streamsrv.protocols import crilog
 from streamsrv.protocols.errors import ProtocolError
 from streamsrv.wire.transport.budget import Account
 from streamsrv.wire.transport.pacing import Share
-
 from .logfiles import LogFiles, cost_of
 from .logpoller import INTERVAL, LogPoller
 from .outcomes import Completed

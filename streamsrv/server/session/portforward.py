@@ -17,7 +17,6 @@ from streamsrv.wire.transport.channel import Channel
 from streamsrv.wire.transport.connection import Connection
 from streamsrv.wire.transport.spdy import SpdyConnection
 from streamsrv.wire.transport.websocket import WebSocketConnection
-
 from .forwarded import ForwardedConnection
 from .outcomes import Completed, Outcome
 from .sessions import Session

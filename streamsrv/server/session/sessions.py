@@ -16,7 +16,6 @@ from streamsrv.server.request import Request
 from streamsrv.server.unix.descriptors import check_spare_descriptors
 from streamsrv.wire.transport.budget import Account, Budget
 from streamsrv.wire.transport.connection import Connection
-
 from .memory import Reclaimer
 from .outcomes import Disconnected, Forbidden, Outcome, failure_of
 

@@ -15,7 +15,6 @@ import trio
 from streamsrv.common.errors import StreamError
 from streamsrv.common.process import Process
 from streamsrv.protocols.remotecommand import Stdio, TerminalSize
-
 from .groups import ProcessGroup
 from .pipes import PipeReader, PipeWriter, set_terminal_size
 from .syscalls import syscall

@@ -5,7 +5,6 @@ import math
 import trio
 
 from streamsrv.common import limits
-
 from .pipes import PipeReader
 
 # More than a pipe holds, so that nothing which the command itself wrote is cut off

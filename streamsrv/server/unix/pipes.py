@@ -14,7 +14,6 @@ import trio
 
 from streamsrv.common import limits
 from streamsrv.protocols.remotecommand import TerminalSize
-
 from .tripwire import Tripwire
 
 DEFAULT_CAPACITY = 64 * limits.KiB

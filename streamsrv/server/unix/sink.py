@@ -14,7 +14,6 @@ from pathlib import Path
 import trio
 
 from streamsrv.common.errors import Unavailable, describe
-
 from .blocking import run_blocking
 from .pipes import DEFAULT_CAPACITY, PipeReader
 

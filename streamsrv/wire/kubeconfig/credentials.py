@@ -6,7 +6,6 @@ from dataclasses import replace
 
 from streamsrv.common.threads import in_thread
 from streamsrv.wire.remote.http import Endpoint
-
 from .context import Kubeconfig
 
 

@@ -10,7 +10,6 @@ from typing import Any
 from streamsrv.common.documents import load_documents
 from streamsrv.common.errors import ConfigError
 from streamsrv.common.values import default_state_dir, join_address
-
 from .context import Kubeconfig, Section
 from .fields import check_types
 

@@ -14,7 +14,6 @@ from streamsrv.wire.transport.channel import Channel
 from streamsrv.wire.transport.connection import Connection
 from streamsrv.wire.transport.spdy import SpdyConnection
 from streamsrv.wire.transport.websocket import WebSocketConnection
-
 from .http import Endpoint
 from .upgrade import Transport, close_promptly, upgrade
 

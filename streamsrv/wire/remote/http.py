@@ -17,7 +17,6 @@ import trio
 from streamsrv.common.errors import Refused, StreamError, Unavailable, describe
 from streamsrv.common.values import join_address
 from streamsrv.wire.transport.sockets import SocketLink, take_over
-
 from .socks import open_socks_tunnel
 
 TIMEOUT = 30  # seconds to connect, and again for the response's headers to arrive

@@ -11,7 +11,6 @@ from urllib.parse import urlencode
 
 from streamsrv.common import limits
 from streamsrv.common.errors import Refused, StreamError
-
 from .http import HttpError, Response
 
 Json = dict[str, Any]

@@ -11,7 +11,6 @@ from streamsrv.common.errors import Refused, StreamError, Unsupported
 from streamsrv.protocols import spdy
 from streamsrv.wire.transport.connection import Connection
 from streamsrv.wire.transport.link import Link
-
 from .http import Endpoint, refusal, request
 
 Transport = Literal["spdy", "websocket", "h2"]

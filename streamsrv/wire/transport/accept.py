@@ -12,7 +12,6 @@ import trio
 from streamsrv.common.errors import ConfigError
 from streamsrv.common.tasks import STREAM_GONE
 from streamsrv.common.values import join_address
-
 from .budget import Budget
 from .sockets import SocketLink
 

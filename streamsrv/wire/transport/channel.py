@@ -7,7 +7,6 @@ import trio
 
 from streamsrv.common import limits
 from streamsrv.common.tasks import Notifier
-
 from .budget import Account, Budget
 from .link import Buffer, Outbox
 

@@ -11,7 +11,6 @@ import trio
 from streamsrv.common import limits
 from streamsrv.common.tasks import STREAM_GONE, background
 from streamsrv.protocols.errors import ProtocolError
-
 from .budget import MIN_READ, Account
 from .channel import Carrier, Channel
 from .link import Buffer, Link, Outbox

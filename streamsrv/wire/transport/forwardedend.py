@@ -7,7 +7,6 @@ from contextlib import suppress
 import trio
 
 from streamsrv.common.tasks import STREAM_GONE
-
 from .sockets import SocketLink, reset_on_close
 
 _DELIVERY_TIMEOUT = 1

@@ -16,7 +16,6 @@ from hyperframe.frame import Frame, GoAwayFrame
 
 from streamsrv.common import limits
 from streamsrv.common.tasks import STREAM_GONE, Notifier, background
-
 from .budget import MIN_READ, Account
 from .link import Buffer, Link, Outbox
 

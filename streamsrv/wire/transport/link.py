@@ -8,7 +8,6 @@ import trio
 
 from streamsrv.common import limits
 from streamsrv.common.tasks import STREAM_GONE, Notifier
-
 from .budget import MIN_READ, Account, Budget
 
 Buffer = bytes | bytearray | memoryview

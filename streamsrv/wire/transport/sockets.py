@@ -16,7 +16,6 @@ import trio
 from trio.lowlevel import checkpoint, wait_readable, wait_writable
 
 from streamsrv.common import limits
-
 from .link import Buffer, Link
 
 try:

@@ -9,7 +9,6 @@ from streamsrv.common import limits
 from streamsrv.common.tasks import Notifier
 from streamsrv.protocols import spdy, websocket
 from streamsrv.protocols.errors import ProtocolError
-
 from .channel import Channel
 from .connection import Connection
 from .link import Buffer, Link

@@ -5,7 +5,6 @@ import base64
 from streamsrv.common import limits
 from streamsrv.protocols import channels, websocket
 from streamsrv.protocols.errors import LimitExceeded
-
 from .channel import Channel
 from .connection import Connection
 from .link import Buffer, Link

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 from streamsrv.conform.check import Check
 from streamsrv.conform.clients.trial import Trial
-
 from . import endings, framing, requests, streams
 
 _FAMILIES = (

@@ -10,7 +10,6 @@ import msgspec
 from streamsrv.common.errors import Unavailable, Unsupported
 from streamsrv.server.runtime.oci.container import OciContainer, Spec
 from streamsrv.server.unix.children import ProcessStat, process_stat
-
 from . import api_pb2 as api
 from .inventory import ContainerRun, Sandbox
 from .rpc import RpcError, call

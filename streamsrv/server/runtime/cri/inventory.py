@@ -14,7 +14,6 @@ import trio
 from streamsrv.common.errors import NotFound, StreamError
 from streamsrv.common.pods import Container, Pod
 from streamsrv.server.runtime.oci.container import Spec
-
 from . import api_pb2 as api
 from .podspecs import Outline, declared_ports, outline_of_runs
 from .podstates import container_states, pod_phase

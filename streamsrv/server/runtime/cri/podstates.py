@@ -5,7 +5,6 @@ from dataclasses import replace
 from typing import Literal
 
 from streamsrv.common.pods import Container
-
 from .podspecs import Outline
 
 

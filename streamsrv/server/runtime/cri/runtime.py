@@ -28,7 +28,6 @@ from streamsrv.server.unix.blocking import run_blocking
 from streamsrv.server.unix.network import dial_pod
 from streamsrv.wire.remote.command import open_command
 from streamsrv.wire.remote.http import Endpoint
-
 from . import api_pb2 as api
 from .direct import Locator, ask_crio
 from .inventory import Inventory

@@ -8,7 +8,6 @@ import trio
 
 from streamsrv.common.errors import StreamError
 from streamsrv.protocols import grpc
-
 from .rpc import RpcError
 
 logger = logging.getLogger(__name__)

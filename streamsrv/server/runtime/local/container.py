@@ -22,7 +22,6 @@ from streamsrv.server.unix import orphans
 from streamsrv.server.unix.children import ChildProcess
 from streamsrv.server.unix.disk import on_log_disk
 from streamsrv.server.unix.drain import OutputDrain
-
 from .console import Console
 from .launch import Launch
 from .logwriter import LogWriter, Rotation

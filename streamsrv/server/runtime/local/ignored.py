@@ -5,7 +5,6 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from streamsrv.common.errors import ConfigError
-
 from .manifests import ContainerPort, ContainerSpec, EnvVar, Metadata, PodSpec
 from .rights import CANNOT_CONFINE
 

@@ -17,7 +17,6 @@ from streamsrv.server.unix.children import ChildProcess, start_process
 from streamsrv.server.unix.hostname import with_hostname
 from streamsrv.server.unix.pipes import set_terminal_size
 from streamsrv.server.unix.rootfs import RootFs
-
 from .manifests import ContainerSpec, Manifest
 from .rights import Rights, pod_groups, rights_of
 

@@ -8,7 +8,6 @@ import msgspec
 
 from streamsrv.common.errors import ConfigError
 from streamsrv.server.runtime.storage import ephemeral_storage_limit
-
 from .rights import Rights, check_pod_context, rights_of
 
 # Names become parts of file paths, so these patterns also prevent path traversal.

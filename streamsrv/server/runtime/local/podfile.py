@@ -7,7 +7,6 @@ from typing import Any
 
 from streamsrv.common.documents import load_documents
 from streamsrv.common.errors import ConfigError
-
 from .ignored import ignored_fields
 from .manifests import Manifest, parse_manifest, without_unset
 

@@ -23,7 +23,6 @@ from streamsrv.server.runtime.toolbox import Toolbox, for_pod
 from streamsrv.server.unix import orphans
 from streamsrv.server.unix.children import reset_inherited_signals
 from streamsrv.server.unix.network import dial_pod
-
 from .container import LocalContainer, RuntimeContext
 from .logwriter import Rotation
 from .manifests import Manifest

@@ -37,7 +37,6 @@ from streamsrv.server.unix.children import (
     reset_inherited_signals,
     start_process,
 )
-
 from .container import OciContainer, check_text
 from .mounts import ToolboxMounts
 from .plan import TOOLBOX_FD, Plan, could_stand_in

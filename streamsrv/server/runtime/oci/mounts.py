@@ -9,7 +9,6 @@ import trio
 from streamsrv.common.errors import StreamError
 from streamsrv.server.runtime.toolbox import Toolbox
 from streamsrv.server.unix.blocking import run_blocking
-
 from .container import OciContainer
 
 

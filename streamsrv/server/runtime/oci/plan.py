@@ -13,7 +13,6 @@ from streamsrv.server.runtime.toolbox import Toolbox
 from streamsrv.server.runtime.users import find_user, groups_from_pod
 from streamsrv.server.unix.children import UnixUser
 from streamsrv.server.unix.rootfs import RootFs
-
 from .container import OciContainer
 
 # The last descriptor that `sh` can name, since scripts take theirs from 3 upwards.

@@ -25,7 +25,6 @@ from streamsrv.server.runtime.toolbox import Toolbox, for_pod
 from streamsrv.server.unix.blocking import run_blocking
 from streamsrv.server.unix.children import process_stat
 from streamsrv.server.unix.network import dial_pod, own_addresses
-
 from .container import OciContainer, Spec
 from .launcher import Launcher
 
