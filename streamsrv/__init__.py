@@ -6,7 +6,7 @@ The public API is the names in `__all__`, and the modules `sync`, `aio` and `tes
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 if TYPE_CHECKING:
     from . import aio as aio

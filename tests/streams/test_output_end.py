@@ -46,7 +46,7 @@ def start_logger(target, folder, ending):
     """A server in the background. For each `go`, it logs more than a pipe holds."""
     step = "until rm go 2> /dev/null; do sleep 0.05; done; head -c 3000000 /dev/zero >&2 || exit"
     main = target.sleep()
-    loop = f"for n in 1 2; do {step}; touch done$n; done"
+    loop = f"for n in 1 2 3; do {step}; touch done$n; done"
     client = target.start(f"cd {folder}; trap '' HUP; ({loop}) & {ending.format(main)}")
     return client, main
 
@@ -63,13 +63,15 @@ def test_what_outlives_its_client_can_go_on_writing_and_holds_no_worker(target, 
     server, folder = target.server, target.scratch()
     client, _ = start_logger(target, folder, ending)
     client.kill()
+    wait_until(lambda: host.pids_with("sinkprocess.py"))
+    expect_logging(target, folder, 1)
     old = server.worker
     assert server.reload()
     wait_until(lambda: old not in server.workers)
-    expect_logging(target, folder, 1)
+    expect_logging(target, folder, 2)
     os.kill(server.worker, signal.SIGKILL)
     server.wait_for_log("was killed by signal 9")
-    expect_logging(target, folder, 2)
+    expect_logging(target, folder, 3)
 
 
 @on(MAIN, ONCE)

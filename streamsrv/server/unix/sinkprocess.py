@@ -12,7 +12,7 @@ _READ_SIZE = 64 * 1024
 
 def main() -> None:
     source, poll, pipes = socket.socket(fileno=0), select.epoll(), set[int]()
-    poll.register(source)
+    poll.register(source, select.EPOLLIN)
     is_receiving = True
     while is_receiving or pipes:
         for ready, _ in poll.poll():
