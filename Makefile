@@ -2,7 +2,7 @@ BIN := .venv/bin
 TOOLS := $(or $(LAB_TOOLS),$(HOME)/.cache/streamsrv-lab)
 PYTHON ?= python3
 
-.PHONY: run test vm-test lint bench soak fuzz
+.PHONY: run quick test test-all vm-test lint bench soak fuzz
 
 run: .venv/installed
 	@command -v kubectl > /dev/null || { \
@@ -14,8 +14,16 @@ run: .venv/installed
 	  fi; }
 	$(BIN)/streamsrv serve $(ARGS)
 
+quick: .venv/installed-dev
+	$(MAKE) --no-print-directory lint
+	tests/run --quick $(ARGS)
+
 test: .venv/installed-dev
 	tests/run $(ARGS)
+
+test-all: .venv/installed-dev
+	FULL_SIZE=1 tests/run $(ARGS)
+	tests/lab/lab with $(BIN)/python -m tests.differential --programs 2000
 
 vm-test: | $(BIN)/pip
 	tests/vm/run
@@ -31,6 +39,7 @@ bench: .venv/installed-dev
 soak: .venv/installed-dev
 	$(BIN)/python -m bench.soak $(ARGS)
 	$(BIN)/python -m bench.soakjobs $(JOBS_ARGS)
+	tests/lab/lab with $(BIN)/python -m bench.soakpods $(PODS_ARGS)
 	tests/lab/lab with $(BIN)/python -m bench.chaos $(CHAOS_ARGS)
 
 fuzz: .venv/installed-dev

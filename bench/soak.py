@@ -46,7 +46,7 @@ class Wrong(Exception):
 
 
 @dataclass(frozen=True)
-class Job:
+class Echo:
     """A command that returns its input, then writes its own number to stderr and exits."""
 
     number: int
@@ -84,29 +84,29 @@ class Job:
             raise Wrong(f"session {self.number} over {self.transport} told of exit {code} wrongly")
 
 
-async def at_once(server, jobs):
+async def at_once(server, echoes):
     """No session gets its input until all are open. Returns the server's memory at that moment."""
     opening, everyone, opened = trio.Semaphore(50), trio.Event(), []
 
-    async def run(job):
+    async def run(echo):
         await opening.acquire()
-        async with job.open(server.endpoint) as process:
+        async with echo.open(server.endpoint) as process:
             opening.release()
             opened.append(server.memory)
-            if len(opened) == len(jobs):
+            if len(opened) == len(echoes):
                 everyone.set()
             await everyone.wait()
-            await job.finish(process)
+            await echo.finish(process)
 
     with trio.fail_after(_DEADLINE):
         async with trio.open_nursery() as nursery:
-            for job in jobs:
-                nursery.start_soon(run, job)
+            for echo in echoes:
+                nursery.start_soon(run, echo)
     return opened[-1]
 
 
 @asynccontextmanager
-async def cutting(endpoint, port, job, chance):
+async def cutting(endpoint, port, echo, chance):
     """An endpoint for one connection, which is cut after a random byte of one direction."""
 
     async def carry(source, target, budget):
@@ -117,7 +117,7 @@ async def cutting(endpoint, port, job, chance):
         proxying.cancel()
 
     async def proxy():
-        budgets = [chance.randrange(_HANDSHAKES + len(job.data)), sys.maxsize]
+        budgets = [chance.randrange(_HANDSHAKES + len(echo.data)), sys.maxsize]
         chance.shuffle(budgets)
         async with (
             take_over((await listener.accept()).socket) as client,
@@ -142,16 +142,16 @@ async def in_a_row(server, numbers, chance):
     """Half of the sessions go through a proxy that cuts them. The others must all succeed."""
     cut = 0
     for number in numbers:
-        job = Job.random(number, chance)
+        echo = Echo.random(number, chance)
         with trio.fail_after(_DEADLINE):
             if number % 2:
-                async with job.open(server.endpoint) as process:
-                    await job.finish(process)
+                async with echo.open(server.endpoint) as process:
+                    await echo.finish(process)
                 continue
-            async with cutting(server.endpoint, server.port, job, chance) as endpoint:
+            async with cutting(server.endpoint, server.port, echo, chance) as endpoint:
                 try:
-                    async with job.open(endpoint) as process:
-                        await job.finish(process)
+                    async with echo.open(endpoint) as process:
+                        await echo.finish(process)
                 except StreamError:
                     cut += 1
     return cut
@@ -221,9 +221,9 @@ def main(together, count, seed):
 
             limit = memory + MEMORY_SLACK + together * KEPT_AFTER_A_ROUND
             for _ in range(CONCURRENT_ROUNDS):
-                jobs = [Job.random(number, chance) for number in range(together)]
+                echoes = [Echo.random(number, chance) for number in range(together)]
                 with Stopwatch() as watch:
-                    peak = trio.run(at_once, server, jobs)
+                    peak = trio.run(at_once, server, echoes)
                 print(f"{together} at once in {watch.seconds:.0f} s, at {peak // MiB} MiB: right")
                 settle(server, counts, limit)
                 limit = min(limit, server.memory + MEMORY_SLACK)  # the next round must reuse it

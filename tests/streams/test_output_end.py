@@ -2,6 +2,7 @@
 
 import os
 import signal
+import subprocess
 import time
 
 import pytest
@@ -63,7 +64,7 @@ def test_what_outlives_its_client_can_go_on_writing_and_holds_no_worker(target, 
     server, folder = target.server, target.scratch()
     client, _ = start_logger(target, folder, ending)
     client.kill()
-    wait_until(lambda: host.pids_with("sinkprocess.py"))
+    wait_until(lambda: not subprocess.run(["pgrep", "-f", "sinkprocess.py"]).returncode)
     expect_logging(target, folder, 1)
     old = server.worker
     assert server.reload()
