@@ -112,7 +112,7 @@ class RecordStart(Message, frozen=True):
 
     session_id: str
     seconds: float
-    toolbox: bool = False
+    toolbox: bool
 
 
 class CountBytes(Message, frozen=True):

@@ -1,55 +1,35 @@
 """The job holder: the child process that runs the jobs, so that they outlive any worker."""
 
 import logging
-from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from collections.abc import Callable
 
 import trio
 
 from streamsrv.common.errors import Unavailable
 from streamsrv.common.tasks import background
 from streamsrv.server.control import messages
-from streamsrv.server.control.heartbeat import keep_beating
 from streamsrv.server.control.jobs import accept_worker
-from streamsrv.server.control.ledger import RemoteLedger
-from streamsrv.server.control.socket import ControlSocket
 from streamsrv.server.jobs.table import open_job_table
 from streamsrv.server.observe.ledger import Usage
-from streamsrv.server.observe.logqueue import LogQueue
 from streamsrv.server.runtime.base import Runtime
-from streamsrv.wire.transport.budget import Budget
+from .child import SupervisedChild
 
 logger = logging.getLogger(__name__)
 
 
-class JobHolder:
+class JobHolder(SupervisedChild):
     """Runs the job table on the supervisor's orders. The holder's process owns it, and calls `run`.
 
     It faces no client: only workers talk to it. It keeps the state folder's lock, which comes with
     the config, until it exits, so that no next server reads records that it is still writing.
     """
 
-    def __init__(
-        self, control: ControlSocket, config: messages.WorkerConfig, log: LogQueue
-    ) -> None:
-        self.ledger = RemoteLedger(control, config.settings.audit_log)
-        self._control = control
-        self._settings = config.settings
-        self._log = log
-        self._budget = Budget(config.settings.buffer_budget)
-
     async def run(self, runtime: Runtime, on_ready: Callable[[], None]) -> None:
         async with background() as services:
             await services.start(runtime.run)
-            opening = open_job_table(self._settings, runtime, self.ledger, self._budget)
+            opening = open_job_table(self._config.settings, runtime, self.ledger, self._budget)
             async with opening as self._table, background() as self._orders:
-                self._orders.start_soon(
-                    keep_beating, self._control, self._usage, self._budget, self._log
-                )
-                self._control.on_message = self._handle
-                on_ready()
-                self._control.notify(messages.Ready())
-                await self._control.closed.wait()
+                await self._take_orders(on_ready)
                 logger.error("the supervisor has gone; ending the jobs")
                 await self._table.fail_all("the server was killed")
 
@@ -68,11 +48,3 @@ class JobHolder:
             case messages.StopAdmitting():
                 self._end_with(lambda: self._table.fail_all("the server has shut down"))
         return None
-
-    def _end_with(self, ending: Callable[[], Awaitable[None]]) -> None:
-        async def end() -> None:
-            await ending()
-            self._orders.cancel_scope.cancel()
-
-        with suppress(RuntimeError):  # the nursery is closed: an earlier order has ended the holder
-            self._orders.start_soon(end)

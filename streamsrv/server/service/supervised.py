@@ -3,42 +3,26 @@
 import logging
 import os
 import socket
-from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from collections.abc import Callable
 
 import trio
 
 from streamsrv.common.tasks import background
 from streamsrv.server.api.access import Reviewer
 from streamsrv.server.control import messages
-from streamsrv.server.control.heartbeat import keep_beating
 from streamsrv.server.control.jobs import RemoteJobs
-from streamsrv.server.control.ledger import RemoteLedger
 from streamsrv.server.control.runtime import RemoteRuntime
-from streamsrv.server.control.socket import ControlSocket
 from streamsrv.server.observe.ledger import Usage
-from streamsrv.server.observe.logqueue import LogQueue
 from streamsrv.server.request import StreamingCall
 from streamsrv.server.runtime.base import Runtime
-from streamsrv.wire.transport.budget import Budget
+from .child import SupervisedChild
 from .worker import open_worker
 
 logger = logging.getLogger(__name__)
 
-_KILLED = "the server was killed"
 
-
-class SupervisedWorker:
+class SupervisedWorker(SupervisedChild):
     """Runs a `Worker` on the supervisor's orders. The worker process owns it, and calls `run`."""
-
-    def __init__(
-        self, control: ControlSocket, config: messages.WorkerConfig, log: LogQueue
-    ) -> None:
-        self.ledger = RemoteLedger(control, config.settings.audit_log)
-        self._control = control
-        self._config = config
-        self._log = log
-        self._grace = trio.CancelScope()
 
     async def run(
         self,
@@ -50,24 +34,21 @@ class SupervisedWorker:
         """Takes ownership of `descriptors`, which came with the config."""
         settings, owner = self._config.settings, self._config.owner
         self._runtime = runtime
+        self._grace = trio.CancelScope()
         self._lock: int | None = descriptors[0]
         async with background() as services:
             await services.start(runtime.run)
-            budget, jobs = Budget(settings.buffer_budget), RemoteJobs(self._control, services)
+            jobs = RemoteJobs(self._control, services)
             opening = open_worker(
-                settings, runtime, self.ledger, owner, self._redeem, budget, jobs, reviewer
+                settings, runtime, self.ledger, owner, self._redeem, self._budget, jobs, reviewer
             )
             async with opening as self._worker, background() as self._orders:
                 self._worker.accept([socket.socket(fileno=fd) for fd in descriptors[1:]])
-                self._orders.start_soon(keep_beating, self._control, self._usage, budget, self._log)
-                self._control.on_message = self._handle
-                on_ready()
-                self._control.notify(messages.Ready())
-                await self._control.closed.wait()
+                await self._take_orders(on_ready)
                 logger.error("the supervisor has gone; ending this worker's sessions")
                 self._worker.sessions.stop_admitting()
                 await self._stop_listening()
-                await self._worker.sessions.fail_all(_KILLED)
+                await self._worker.sessions.fail_all("the server was killed")
 
     def _usage(self) -> Usage:
         return self._worker.sessions.usage
@@ -81,21 +62,12 @@ class SupervisedWorker:
             case messages.GiveWay(is_on):
                 self._worker.gives_way = is_on
             case messages.Retire():
-                self._end_with(self._worker.retire)
+                self._end_with(self._stop_listening, self._worker.retire)
             case messages.StopAdmitting():
                 self._worker.sessions.stop_admitting()
-                self._end_with(lambda: self._worker.shut_down(self._grace))
+                self._end_with(self._stop_listening, lambda: self._worker.shut_down(self._grace))
             case messages.FailSessions():
                 self._grace.cancel()
-
-    def _end_with(self, ending: Callable[[], Awaitable[None]]) -> None:
-        async def end() -> None:
-            await self._stop_listening()
-            await ending()
-            self._orders.cancel_scope.cancel()
-
-        with suppress(RuntimeError):  # the nursery is closed: an earlier order has ended the worker
-            self._orders.start_soon(end)
 
     async def _stop_listening(self) -> None:
         """Free the port, and then the state folder, for the next server."""
