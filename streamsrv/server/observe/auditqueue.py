@@ -2,10 +2,8 @@
 
 import logging
 import threading
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, closing, suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass, field
-from pathlib import Path
 from queue import SimpleQueue
 
 import trio
@@ -93,12 +91,3 @@ class AuditQueue:
         if self._last is queued:
             self._last = None
         queued.done.set()
-
-
-@asynccontextmanager
-async def open_audit_queue(path: Path) -> AsyncIterator[AuditQueue]:
-    queue = AuditQueue(AuditLog(path))
-    try:
-        yield queue
-    finally:
-        await queue.aclose()

@@ -12,8 +12,8 @@ from streamsrv.common.errors import Refused
 from streamsrv.common.tasks import background
 from streamsrv.server.request import Request
 from streamsrv.server.settings import Settings
-from .audit import audit_line, ending_line
-from .auditqueue import AuditQueue, open_audit_queue
+from .audit import AuditLog, audit_line, ending_line
+from .auditqueue import AuditQueue
 from .ledger import JOB_VERB, SESSION_VERBS, Ending, Ledger, Usage
 from .metrics import Metrics
 from .refusals import RefusalAudit
@@ -137,7 +137,8 @@ async def open_ledger(settings: Settings) -> AsyncIterator[ServerLedger]:
     async with AsyncExitStack() as stack:
         audit = refusals = None
         if settings.audit_log:
-            audit = await stack.enter_async_context(open_audit_queue(settings.audit_log))
+            audit = AuditQueue(AuditLog(settings.audit_log))
+            stack.push_async_callback(audit.aclose)
             refusals = RefusalAudit(audit)
             (await stack.enter_async_context(background())).start_soon(refusals.keep_summarising)
         ledger = ServerLedger(settings.max_sessions, audit, refusals)

@@ -89,9 +89,8 @@ async def serving(
     settings, trust, ledger = resources.settings, resources.trust, resources.ledger
     async with background() as relay:
         if settings.cri_listen:
-            from streamsrv.server.relay.proxy import (
-                serve_cri,  # imported late, as they load protobuf
-            )
+            # These are imported late, as they load protobuf.
+            from streamsrv.server.relay.proxy import serve_cri
             from streamsrv.server.relay.urls import StreamingUrls
 
             base = f"http://127.0.0.1:{resources.listeners[1].getsockname()[1]}"

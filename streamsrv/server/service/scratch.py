@@ -4,7 +4,6 @@ import os
 import stat
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
-from itertools import count
 from pathlib import Path
 
 import trio
@@ -14,21 +13,12 @@ from streamsrv.server.runtime.oci.scratch import clean_up, make_scratch
 from .lifecycle import as_config_errors
 
 
-class ScratchRoot:
-    """A private folder in memory, with a scratch folder for each worker. The supervisor owns it."""
-
-    def __init__(self, path: Path) -> None:
-        self._path = path
-        self._numbers = count()
-
-    def new_folder(self) -> Path:
-        (folder := self._path / str(next(self._numbers))).mkdir(mode=0o700)
-        return folder
-
-
 @asynccontextmanager
-async def open_scratch_root(state_dir: Path, signal: int | None) -> AsyncIterator[ScratchRoot]:
-    """The state folder links to it, so the next server can send `signal` to what a crash left."""
+async def open_scratch_root(state_dir: Path, signal: int | None) -> AsyncIterator[Path]:
+    """A private folder in memory, to hold a scratch folder for each worker.
+
+    The state folder links to it, so the next server can send `signal` to what a crash left.
+    """
     link = state_dir / "scratch"
     with as_config_errors(state_dir):
         earlier = link.readlink() if link.is_symlink() else None
@@ -40,7 +30,7 @@ async def open_scratch_root(state_dir: Path, signal: int | None) -> AsyncIterato
         async with background() as nursery:
             if earlier:
                 nursery.start_soon(_remove_root, earlier, signal)
-            yield ScratchRoot(path)
+            yield path
     finally:
         await _remove_root(path, signal)
         link.unlink(missing_ok=True)

@@ -70,12 +70,10 @@ class Trust:
         """When each certificate that can be read expires, as a Unix time. This blocks."""
         paths = {name: self._folder / f"{name}.crt" for name in ("ca", "server", "client")}
         paths["node-client"] = self._folder / "node/client.pem"
-        for name, path in (
-            ("tls-cert", self._settings.tls_cert),
-            ("client-ca", self._settings.client_ca),
-        ):
-            if path:
-                paths[name] = path
+        if self._settings.tls_cert:
+            paths["tls-cert"] = self._settings.tls_cert
+        if self._settings.client_ca:
+            paths["client-ca"] = self._settings.client_ca
         times = {}
         for name, path in paths.items():
             with suppress(OSError, ValueError):

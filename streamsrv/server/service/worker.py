@@ -60,9 +60,7 @@ class Worker:
         self.https = HttpServer(app.handle, ledger, TlsContexts(streaming.settings).context)
         self._servers = [self.https]
         if streaming.settings.cri_listen:
-            from streamsrv.server.relay.targets import (
-                CallTargets,  # imported late, as it loads protobuf
-            )
+            from streamsrv.server.relay.targets import CallTargets  # late: it loads protobuf
 
             self._targets = CallTargets(streaming.runtime)
             self.runtime_endpoint = self._targets.endpoint

@@ -2,6 +2,7 @@
 
 import signal
 from dataclasses import dataclass
+from itertools import count
 from pathlib import Path
 
 import trio
@@ -16,7 +17,6 @@ from streamsrv.server.observe.logqueue import LogQueue
 from streamsrv.server.runtime.base import Runtime
 from streamsrv.server.runtime.oci.scratch import clean_up
 from .lifecycle import Resources
-from .scratch import ScratchRoot
 from .workerprocess import WorkerProcess
 
 
@@ -44,7 +44,7 @@ class WorkerHost:
         options: messages.WorkerOptions,
         log: LogQueue,
         runtime: Runtime | None,
-        scratch: ScratchRoot | None,
+        scratch: Path | None,
         timers: trio.Nursery,
     ) -> None:
         self._resources = resources
@@ -54,6 +54,7 @@ class WorkerHost:
         self._log = log
         self._runtime = runtime
         self._scratch = scratch
+        self._scratch_numbers = count()
         self._timers = timers  # for the timeouts of dead workers' commands
         self._loans: dict[WorkerProcess, _Loan] = {}
         self._own_dropped_log_lines = 0
@@ -100,7 +101,10 @@ class WorkerHost:
         if messages.VERSION not in hello.versions:
             raise Unsupported("this release cannot work under the running one; restart the server")
         resources = self._resources
-        scratch = self._scratch.new_folder() if self._scratch else None
+        scratch = None
+        if self._scratch:
+            scratch = self._scratch / str(next(self._scratch_numbers))
+            scratch.mkdir(mode=0o700)
         runtime = RuntimeHost(self._runtime) if self._runtime else None
         self._loans[worker] = _Loan(LedgerHost(self._ledger), runtime, scratch)
         config = messages.WorkerConfig(
