@@ -1,14 +1,15 @@
-"""Finding the processes that belong to a local pod, and the sockets that they hold.
+"""Finding processes that are not our children: those of a local pod, or of one program.
 
 These functions scan /proc, and so they block. Run them in a thread.
 """
 
 import os
+import signal
 from collections.abc import Collection, Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from .children import ProcessStat, process_ids, process_stat
+from .children import ProcessStat, process_ids, process_stat, signal_process
 
 _GONE_OR_HIDDEN = (FileNotFoundError, ProcessLookupError, PermissionError)
 
@@ -20,7 +21,7 @@ def find_members(session_ids: Collection[int], variable: str) -> list[ProcessSta
     session and its parent. Only one of our ancestors can have adopted that, so it is looked for
     only among their children and ours.
     """
-    living = [stat for stat in map(process_stat, process_ids()) if stat and stat.state != "Z"]
+    living = _living()
     parents, pid = {stat.pid: stat.parent for stat in living}, os.getpid()
     adopters = {1}  # which may be hidden from us
     while pid not in adopters | {0}:
@@ -30,11 +31,39 @@ def find_members(session_ids: Collection[int], variable: str) -> list[ProcessSta
         stat.pid: stat
         for stat in living
         if stat.session in session_ids
-        or (stat.parent in adopters and variable.encode() in _environment(stat.pid))
+        or (stat.parent in adopters and variable.encode() in _words(stat.pid, "environ"))
     }
-    while children := {s.pid: s for s in living if s.parent in found and s.pid not in found}:
-        found |= children
-    return list(found.values())
+    return list(_with_descendants(found, living).values())
+
+
+def find_processes(argument: str, since: int) -> dict[int, ProcessStat]:
+    """The processes that have `argument` in their command line, and their descendants, by pid.
+
+    Only those count that began at or after the start time `since`, and have not exited.
+    """
+    recent = [stat for stat in _living() if stat.start_time >= since]
+    word = os.fsencode(argument)
+    found = {stat.pid: stat for stat in recent if word in _words(stat.pid, "cmdline")}
+    return _with_descendants(found, recent)
+
+
+def kill_processes(argument: str, since: int, only_forks: bool = False) -> None:
+    """Kill what `find_processes` finds. `only_forks` spares the program itself."""
+    # A killed process's children could no longer be found, so all are stopped first.
+    stopped: dict[int, ProcessStat] = {}
+    try:
+        for _ in range(10):
+            found = find_processes(argument, since)
+            if only_forks:
+                found = {pid: s for pid, s in found.items() if s.forked or s.parent in found}
+            if not (new := found.keys() - stopped.keys()):
+                break
+            for pid in new:
+                stopped[pid] = found[pid]
+                signal_process(found[pid], signal.SIGSTOP)
+    finally:
+        for stat in stopped.values():
+            signal_process(stat, signal.SIGKILL)
 
 
 def socket_inodes(processes: Iterable[ProcessStat]) -> set[int]:
@@ -48,7 +77,19 @@ def socket_inodes(processes: Iterable[ProcessStat]) -> set[int]:
     return inodes
 
 
-def _environment(pid: int) -> list[bytes]:
+def _living() -> list[ProcessStat]:
+    return [stat for stat in map(process_stat, process_ids()) if stat and stat.state != "Z"]
+
+
+def _with_descendants(
+    found: dict[int, ProcessStat], among: list[ProcessStat]
+) -> dict[int, ProcessStat]:
+    while children := {s.pid: s for s in among if s.parent in found and s.pid not in found}:
+        found = found | children
+    return found
+
+
+def _words(pid: int, file: str) -> list[bytes]:
     with suppress(*_GONE_OR_HIDDEN):
-        return Path(f"/proc/{pid}/environ").read_bytes().split(b"\0")
+        return Path(f"/proc/{pid}/{file}").read_bytes().split(b"\0")
     return []

@@ -14,6 +14,8 @@ import trio
 
 from streamsrv.common.errors import NotFound, StreamError, describe
 from streamsrv.wire.transport import sockets
+from .listeners import address_family
+from .syscalls import libc
 
 _CLONE_NEWNET = 0x4000_0000
 _CONNECT_TIMEOUT = 10
@@ -21,7 +23,6 @@ _LOOPBACK = ("127.0.0.1", "::1")
 _MOST_ADDRESSES = 8
 _OUR_NAMESPACE = "/proc/thread-self/ns/net"
 _LOCAL_ROUTE = re.compile(r"\|-- (\S+)\n\s+/32 host LOCAL")
-_libc = ctypes.CDLL(None, use_errno=True)
 
 
 @asynccontextmanager
@@ -60,9 +61,9 @@ async def _connect_to_first(
     with trio.move_on_after(_CONNECT_TIMEOUT) as connecting:
         for address in addresses:
             tried.append(address)
-            family = socket.AF_INET6 if ":" in address else socket.AF_INET
             try:
-                return await sockets.connect(_socket(family, namespace), (address, port))
+                sock = _socket(address_family(address), namespace)
+                return await sockets.connect(sock, (address, port))
             except OSError as error:
                 errors.append((type(error), describe(error)))
     # The first error counts, since a later one may only say that the pod has no IPv6.
@@ -82,7 +83,7 @@ def _socket(family: int, namespace: str | None) -> socket.socket:
         try:
             return socket.socket(family)
         finally:
-            if _libc.setns(home.fileno(), _CLONE_NEWNET):
+            if libc.setns(home.fileno(), _CLONE_NEWNET):
                 os.abort()  # or the server's own connections would go to the pod
 
 
@@ -96,6 +97,6 @@ def _open(namespace: str) -> io.FileIO:
 
 
 def _enter(namespace: io.FileIO) -> None:
-    if _libc.setns(namespace.fileno(), _CLONE_NEWNET):
+    if libc.setns(namespace.fileno(), _CLONE_NEWNET):
         why = os.strerror(ctypes.get_errno())
         raise StreamError(f"cannot enter the pod's network namespace: {why}")

@@ -8,13 +8,13 @@ AT_FDCWD = -100
 RESOLVE_NO_MAGICLINKS, RESOLVE_IN_ROOT, RESOLVE_CACHED = 0x02, 0x10, 0x20
 _SYS_OPENAT2 = 437
 _SPLICE_F_NONBLOCK = 2
-_libc = ctypes.CDLL(None, use_errno=True)
+libc = ctypes.CDLL(None, use_errno=True)
 
 
 def syscall(*number_and_arguments: int | bytes | None) -> int:
     """Raises `OSError`."""
     arguments = (ctypes.c_long(a) if isinstance(a, int) else a for a in number_and_arguments)
-    result: int = _libc.syscall(*arguments)
+    result: int = libc.syscall(*arguments)
     if result < 0:
         raise OSError(code := ctypes.get_errno(), os.strerror(code))
     return result
@@ -28,4 +28,4 @@ def openat2(folder: int, path: str, flags: int, resolve: int) -> int:
 
 def tee(source: int, sink: int, most: int) -> int:
     """Share data of one pipe with another, leaving it in both. 0 if that cannot be done now."""
-    return max(0, int(_libc.tee(source, sink, ctypes.c_size_t(most), _SPLICE_F_NONBLOCK)))
+    return max(0, int(libc.tee(source, sink, ctypes.c_size_t(most), _SPLICE_F_NONBLOCK)))

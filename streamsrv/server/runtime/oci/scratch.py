@@ -26,7 +26,7 @@ import trio
 
 from streamsrv.server.unix.children import process_stat
 from streamsrv.server.unix.groups import ProcessGroup, terminate_after
-from streamsrv.server.unix.proctree import find_processes, kill_processes
+from streamsrv.server.unix.members import find_processes, kill_processes
 
 logger = logging.getLogger(__name__)
 
