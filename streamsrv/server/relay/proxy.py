@@ -15,7 +15,7 @@ from streamsrv.common.values import socket_path
 from streamsrv.protocols import grpc
 from streamsrv.protocols.errors import ProtocolError
 from streamsrv.server.observe.metrics import Metrics
-from streamsrv.server.runtime.cri.rpc import connect, open_call, receive_message
+from streamsrv.server.runtime.cri.rpc import connect, send_call
 from streamsrv.wire.transport.accept import accept_forever
 from streamsrv.wire.transport.http2 import Http2Connection, Http2Stream
 from streamsrv.wire.transport.sockets import SocketLink
@@ -106,7 +106,8 @@ class _Relay:
                 stream.send_headers([*grpc.RESPONSE_HEADERS, *status], end=True)
             connection.h2.close_connection()
 
-        (connection := Http2Connection(link, client=False)).on_request = refuse
+        connection = Http2Connection(link, client=False)
+        connection.on_request = refuse
         with trio.move_on_after(_REFUSAL_TIMEOUT):
             async with connection.running():
                 await connection.ended.wait()
@@ -114,10 +115,12 @@ class _Relay:
     async def _answer(self, call: RelayedCall) -> tuple[bytes | None, list[grpc.Header]]:
         try:
             with trio.move_on_after(grpc.parse_timeout(call.headers) + _DEADLINE_MARGIN):
-                *_, request = b"", *grpc.MessageDecoder().receive(bytes(call.body))
-                if (response := await self._urls.answer(call.method, request)) is None:
-                    return await self._fall_back(call)
-                return response, grpc.status_headers(grpc.Code.OK)
+                requests = list(grpc.MessageDecoder().receive(bytes(call.body)))
+                response = await self._urls.answer(call.method, requests[-1] if requests else b"")
+                if response is not None:
+                    return response, grpc.status_headers(grpc.Code.OK)
+                response, code, why = await send_call(self._upstream, call.headers, call.body)
+                return response, grpc.status_headers(code, why)
             return None, grpc.status_headers(grpc.Code.DEADLINE_EXCEEDED, "deadline exceeded")
         except StreamError as error:
             return None, grpc.status_headers(status_of(error), str(error))
@@ -126,15 +129,6 @@ class _Relay:
         except Exception:  # the kubelet's other calls share this connection, and must go on
             logger.exception("a call of %s hit a bug", call.method)
             return None, grpc.status_headers(grpc.Code.INTERNAL, "see streamsrv's log")
-
-    async def _fall_back(self, call: RelayedCall) -> tuple[bytes | None, list[grpc.Header]]:
-        async with open_call(self._upstream, call.headers) as stream:
-            await stream.send_all(call.body)
-            await stream.send_eof()
-            message = await receive_message(stream)
-        return message, grpc.status_headers(
-            *grpc.parse_status(stream.trailers or stream.headers or [])
-        )
 
     def _count(self, call: RelayedCall, status: bytes | None) -> None:
         method, code = method_label(call.method), code_label(status)

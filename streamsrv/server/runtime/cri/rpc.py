@@ -5,8 +5,7 @@ cancels the call.
 """
 
 import socket
-from collections.abc import AsyncIterator, Iterable
-from contextlib import asynccontextmanager
+from collections.abc import Iterable
 from typing import TypeVar
 
 import trio
@@ -16,7 +15,7 @@ from streamsrv.common.errors import StreamError, Unavailable
 from streamsrv.protocols import grpc
 from streamsrv.protocols.errors import ProtocolError
 from streamsrv.wire.transport import sockets
-from streamsrv.wire.transport.http2 import Http2Connection, Http2Stream
+from streamsrv.wire.transport.http2 import Http2Connection
 
 SERVICE = "/runtime.v1.RuntimeService/"
 TIMEOUT = 5
@@ -40,23 +39,26 @@ async def connect(path: str) -> sockets.SocketLink:
         raise Unavailable(f"cannot reach the runtime at {path}: {why}") from None
 
 
-@asynccontextmanager
-async def open_call(path: str, headers: Iterable[grpc.Header]) -> AsyncIterator[Http2Stream]:
-    """Start a call. Raises `Unavailable` if the runtime cannot be reached, or disconnects."""
+async def send_call(
+    path: str, headers: Iterable[grpc.Header], body: bytes | bytearray
+) -> tuple[bytes | None, int, str]:
+    """Send a whole request. Returns the answer's message, if any, and its status code and text.
+
+    Raises `Unavailable` if the runtime cannot be reached, or disconnects.
+    """
+    decoder, message = grpc.MessageDecoder(), None
     async with Http2Connection(await connect(path), client=True).running() as connection:
         try:
-            yield connection.request(headers)
+            stream = connection.request(headers)
+            await stream.send_all(body)
+            await stream.send_eof()
+            while data := await stream.receive_some():
+                for received in decoder.receive(data):
+                    message = received
         except trio.BrokenResourceError:
             raise Unavailable(f"the runtime at {path} dropped the call") from None
-
-
-async def receive_message(stream: Http2Stream) -> bytes | None:
-    """Read to the end of a stream that carries one message at most."""
-    decoder, message = grpc.MessageDecoder(), None
-    while data := await stream.receive_some():
-        for message in decoder.receive(data):  # noqa: B007
-            pass
-    return message
+    code, why = grpc.parse_status(stream.trailers or stream.headers or [])
+    return message, code, why
 
 
 async def call(
@@ -69,13 +71,11 @@ async def call(
 ) -> M:
     """Make a unary call, and parse the response as `answer`."""
     timeout = timeout or TIMEOUT
+    headers = grpc.request_headers(service + method, timeout)
+    body = grpc.encode_message(request.SerializeToString())
     try:
         with trio.fail_after(timeout):
-            async with open_call(path, grpc.request_headers(service + method, timeout)) as stream:
-                await stream.send_all(grpc.encode_message(request.SerializeToString()))
-                await stream.send_eof()
-                message = await receive_message(stream)
-        code, why = grpc.parse_status(stream.trailers or stream.headers or [])
+            message, code, why = await send_call(path, headers, body)
         if code == grpc.Code.OK and message is not None:
             return answer.FromString(message)
     except trio.TooSlowError:
