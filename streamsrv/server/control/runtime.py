@@ -17,7 +17,7 @@ from streamsrv.common.options import ExecOptions
 from streamsrv.common.pods import Container, Pod
 from streamsrv.common.process import Process
 from streamsrv.protocols.remotecommand import Stdio, Stream, TerminalSize
-from streamsrv.server.runtime.base import Runtime
+from streamsrv.server.runtime.base import RuntimeWithOptions
 from streamsrv.server.unix.children import process_stat
 from streamsrv.server.unix.pipes import PipeReader, PipeWriter
 from streamsrv.wire.transport.sockets import SocketLink
@@ -28,7 +28,7 @@ _DIAL_TIMEOUT = 30  # longer than the supervisor's own
 _START_TIMEOUT = CALL_TIMEOUT - 2  # so that no command starts after its call has timed out
 
 
-class RemoteRuntime(Runtime):
+class RemoteRuntime(RuntimeWithOptions):
     """The supervisor's runtime, through the control socket. `RuntimeHost` is the other end.
 
     The worker gets the very pipes of an exec and the very socket of a forwarded connection, so
@@ -62,11 +62,6 @@ class RemoteRuntime(Runtime):
         with socket.socket(fileno=descriptor) as connected:
             async with SocketLink(connected) as link:
                 yield link
-
-    def exec(
-        self, pod: Pod, container: Container, command: Sequence[str], stdio: Stdio
-    ) -> AbstractAsyncContextManager[Process]:
-        return self.exec_with(pod, container, command, stdio, ExecOptions())
 
     def exec_with(
         self,

@@ -70,3 +70,12 @@ class Runtime(ABC):
     async def wait_for_change(self) -> None:
         """Return when the result of `pods` may have changed, so that watches update sooner."""
         await trio.sleep_forever()
+
+
+class RuntimeWithOptions(Runtime):
+    """A runtime that implements `exec_with`, and so needs no `exec` of its own."""
+
+    def exec(
+        self, pod: Pod, container: Container, command: Sequence[str], stdio: Stdio
+    ) -> AbstractAsyncContextManager[Process]:
+        return self.exec_with(pod, container, command, stdio, ExecOptions())

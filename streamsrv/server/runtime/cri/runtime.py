@@ -4,7 +4,7 @@ import logging
 import ssl
 from collections import defaultdict
 from collections.abc import AsyncIterator, Sequence
-from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, suppress
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -20,7 +20,7 @@ from streamsrv.common.process import Process
 from streamsrv.common.values import socket_path
 from streamsrv.protocols import remotecommand
 from streamsrv.protocols.remotecommand import Stdio, TerminalSize
-from streamsrv.server.runtime.base import Runtime
+from streamsrv.server.runtime.base import RuntimeWithOptions
 from streamsrv.server.runtime.oci.container import OciContainer, check_text
 from streamsrv.server.runtime.oci.launcher import Launcher
 from streamsrv.server.runtime.toolbox import Toolbox, for_pod
@@ -47,7 +47,7 @@ class _ExecChoice:
     choosing: trio.Lock = field(default_factory=trio.Lock)
 
 
-class CriRuntime(Runtime):
+class CriRuntime(RuntimeWithOptions):
     """The pods of the CRI runtime at `endpoint`.
 
     An exec goes either direct, through runc or crun and the `Launcher`, or via the runtime's
@@ -82,11 +82,6 @@ class CriRuntime(Runtime):
             del self._choices[gone]
         # If two pods have the same name, as when one replaces the other, list the newer.
         return list({(p.namespace, p.name): p for p in self.inventory.pods.values()}.values())
-
-    def exec(
-        self, pod: Pod, container: Container, command: Sequence[str], stdio: Stdio
-    ) -> AbstractAsyncContextManager[Process]:
-        return self.exec_with(pod, container, command, stdio, ExecOptions())
 
     @asynccontextmanager
     async def exec_with(

@@ -1,12 +1,13 @@
 """Fetching many statuses, so that one call that fails or hangs does not hold up the others."""
 
 import logging
-from collections.abc import Awaitable, Callable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass, field
 
 import trio
 
 from streamsrv.common.errors import StreamError
+from streamsrv.common.pauses import Pauses
 from streamsrv.protocols import grpc
 from .rpc import RpcError
 
@@ -29,7 +30,7 @@ class _StatusFailure:
 
     error: str = ""
     retry_at: float = 0
-    backoff: float = _FIRST_BACKOFF
+    pauses: Pauses = field(default_factory=lambda: Pauses(_FIRST_BACKOFF, _MAX_BACKOFF))
     plain_hung: bool = False
 
 
@@ -63,8 +64,8 @@ class StatusFetcher:
             if item_id not in failures:
                 logger.warning("cannot get the status of %s: %s", item_id, failed[item_id])
             failure = failures.setdefault(item_id, _StatusFailure())
-            failure.error, failure.retry_at = failed[item_id], trio.current_time() + failure.backoff
-            failure.backoff = min(2 * failure.backoff, _MAX_BACKOFF)
+            failure.error = failed[item_id]
+            failure.retry_at = trio.current_time() + failure.pauses.take()
             failure.plain_hung |= plain.get(item_id) == _HUNG
         untried = dict.fromkeys(set(new) - results.keys(), _HUNG)
         return {**untried, **{i: f.error for i, f in failures.items()}, **dict.fromkeys(gone)}
@@ -78,8 +79,9 @@ async def _call_all(
     It gives up when no call has ended for `wait` seconds.
     """
     results: dict[str, str] = {}
+    queue = iter(ids)  # shared by the tasks
 
-    async def work(queue: Iterator[str]) -> None:
+    async def work() -> None:
         for item_id in queue:
             results[item_id] = _HUNG
             try:
@@ -93,6 +95,6 @@ async def _call_all(
     if ids:
         async with trio.open_nursery() as nursery:
             nursery.cancel_scope.relative_deadline = wait
-            for queue in [iter(ids)] * min(len(ids), _MAX_CONCURRENT):
-                nursery.start_soon(work, queue)
+            for _ in range(min(len(ids), _MAX_CONCURRENT)):
+                nursery.start_soon(work)
     return results

@@ -15,6 +15,7 @@ import trio
 from streamsrv.common import limits
 from streamsrv.common.errors import StreamError
 from streamsrv.common.options import ExecOptions
+from streamsrv.common.pauses import Pauses
 from streamsrv.common.pods import Container, Port
 from streamsrv.common.process import Process
 from streamsrv.protocols.remotecommand import Stdio
@@ -144,7 +145,7 @@ class LocalContainer:
 
     async def supervise(self, restart_policy: str) -> None:
         """Run the container, and restart it by `restart_policy` until `stop` is called."""
-        backoff, runs = _FIRST_BACKOFF, 0
+        pauses, runs = Pauses(_FIRST_BACKOFF, _MAX_BACKOFF), 0
         while not self._stop_requested.is_set():
             began = trio.current_time()
             code, reason, message = await self._run(runs)
@@ -154,13 +155,13 @@ class LocalContainer:
             if finished or self._stop_requested.is_set():
                 break
             if trio.current_time() - began > _BACKOFF_RESET:
-                backoff = _FIRST_BACKOFF
+                pauses.reset()
             ended, before = replace(self.status, last_run=None), self.status.last_run
             self._update(state="waiting", reason="CrashLoopBackOff", last_run=ended)
-            with trio.move_on_after(backoff):
+            with trio.move_on_after(pauses.take()):
                 await self._stop_requested.wait()
                 self._update(state="terminated", reason=reason, last_run=before)
-            backoff, runs = min(2 * backoff, _MAX_BACKOFF), runs + 1
+            runs += 1
         self.start_attempted.set()
 
     async def _run(self, restarts: int) -> tuple[int, str, str]:

@@ -18,7 +18,7 @@ from streamsrv.common.pods import Container, Pod, uid_of
 from streamsrv.common.process import Process
 from streamsrv.common.tasks import Notifier, background
 from streamsrv.protocols.remotecommand import Stdio
-from streamsrv.server.runtime.base import Runtime
+from streamsrv.server.runtime.base import RuntimeWithOptions
 from streamsrv.server.runtime.toolbox import Toolbox, for_pod
 from streamsrv.server.unix import orphans
 from streamsrv.server.unix.children import reset_inherited_signals
@@ -111,7 +111,7 @@ class _LocalPod:
             self.containers[name].stop(number)
 
 
-class ProcessRuntime(Runtime):
+class ProcessRuntime(RuntimeWithOptions):
     """Runs pods as local processes, and owns those processes.
 
     `run` starts the pods in `manifests`, and stops all pods when it is cancelled. In between, node
@@ -229,11 +229,6 @@ class ProcessRuntime(Runtime):
 
     async def wait_for_change(self) -> None:
         await self._changed.wait()
-
-    def exec(
-        self, pod: Pod, container: Container, command: Sequence[str], stdio: Stdio
-    ) -> AbstractAsyncContextManager[Process]:
-        return self.exec_with(pod, container, command, stdio, ExecOptions())
 
     @asynccontextmanager
     async def exec_with(

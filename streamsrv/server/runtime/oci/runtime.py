@@ -20,7 +20,7 @@ from streamsrv.common.options import ExecOptions
 from streamsrv.common.pods import Container, Pod
 from streamsrv.common.process import Process
 from streamsrv.protocols.remotecommand import Stdio
-from streamsrv.server.runtime.base import Runtime
+from streamsrv.server.runtime.base import RuntimeWithOptions
 from streamsrv.server.runtime.toolbox import Toolbox, for_pod
 from streamsrv.server.unix.blocking import run_blocking
 from streamsrv.server.unix.children import process_stat
@@ -80,7 +80,7 @@ class _Inspection:
         return Container(name, id=self.state.id, image=image, state="waiting", reason=reason)
 
 
-class OciRuntime(Runtime):
+class OciRuntime(RuntimeWithOptions):
     """The containers in the state folder `root`, grouped into pods by their CRI annotations.
 
     `exec` and `dial` use what the last call of `pods` found. `exec` needs `run` to be running.
@@ -118,11 +118,6 @@ class OciRuntime(Runtime):
         self._inspections = {i: found for i, found in inspections.items() if found}
         ordered = sorted(self._inspections.values(), key=lambda f: (f.pod_key, f.state.created))
         return [_pod(list(group)) for _, group in groupby(ordered, lambda found: found.pod_key)]
-
-    def exec(
-        self, pod: Pod, container: Container, command: Sequence[str], stdio: Stdio
-    ) -> AbstractAsyncContextManager[Process]:
-        return self.exec_with(pod, container, command, stdio, ExecOptions())
 
     def exec_with(
         self,
