@@ -99,7 +99,8 @@ def _as_file(data: bytes) -> Iterator[str]:
             yield f"/dev/fd/{reader}"
     else:
         with tempfile.TemporaryDirectory(prefix="streamsrv-") as private:
-            Path(path := os.path.join(private, "pem")).write_bytes(data)
+            path = os.path.join(private, "pem")
+            Path(path).write_bytes(data)
             yield path
 
 

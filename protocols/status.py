@@ -55,7 +55,9 @@ def encode(result: Exited | Failed, version: Version) -> bytes:
 def shell_code(failure: str) -> int:
     """What a shell exits with if it cannot start a program, and otherwise what ssh does."""
     text = failure[-1000:]  # a long command must not make the search slow
-    return 126 if _NOT_EXECUTABLE.search(text) else 127 if _NOT_FOUND.search(text) else 255
+    if _NOT_EXECUTABLE.search(text):
+        return 126
+    return 127 if _NOT_FOUND.search(text) else 255
 
 
 def _details(code: int) -> dict[str, object]:

@@ -85,7 +85,9 @@ def _summary(statuses: list[Json], is_ready: bool) -> str:
     if serving and is_ready:
         return "Running"
     failed = [c for c in statuses if c["state"].get("terminated", {}).get("exitCode")]
-    return _why_stopped(failed[0]) if failed else "NotReady" if serving else reason
+    if failed:
+        return _why_stopped(failed[0])
+    return "NotReady" if serving else reason
 
 
 def _restarts(statuses: list[Json]) -> str:

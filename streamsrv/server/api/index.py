@@ -91,7 +91,8 @@ class PodIndex:
     def changes_since(self, version: int) -> list[Change]:
         if not self._oldest_version <= version <= max(self.version, _clock()) + _MAX_LEAD:
             raise Refused(410, f"too old resource version: {version} ({self.version})")
-        return [*takewhile(lambda change: change.version > version, reversed(self._history))][::-1]
+        newest_first = takewhile(lambda change: change.version > version, reversed(self._history))
+        return list(newest_first)[::-1]
 
     async def keep_current(self) -> None:
         """Refresh when the runtime reports a change, and each second, as not all runtimes can."""
@@ -128,10 +129,12 @@ class PodIndex:
 
     def _record(self, key: tuple[str, str], pod: Pod | None) -> None:
         self.version += 1
-        self._history.append(change := Change(self.version, self.get(*key), pod))
+        change = Change(self.version, self.get(*key), pod)
+        self._history.append(change)
         self._history_size += change.size
         while len(self._history) > limits.WATCH_HISTORY or self._history_size > _MAX_HISTORY_SIZE:
-            self._history_size -= (oldest := self._history.popleft()).size
+            oldest = self._history.popleft()
+            self._history_size -= oldest.size
             self._oldest_version = oldest.version
         if pod:
             self._pods[key] = change

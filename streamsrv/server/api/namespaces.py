@@ -40,11 +40,15 @@ class NamespaceViews(Views[str]):
         counts, events = self._pod_counts(), []
         for change in reversed(changes):  # undo each, to find the counts as they were then
             if change.after and not change.before:
-                counts[name := change.after.namespace] -= 1
-                events += [("ADDED", name, change.version)] * (counts[name] == 0)
+                name = change.after.namespace
+                counts[name] -= 1
+                if counts[name] == 0:
+                    events.append(("ADDED", name, change.version))
             elif change.before and not change.after:
-                counts[name := change.before.namespace] += 1
-                events += [("DELETED", name, change.version)] * (counts[name] == 1)
+                name = change.before.namespace
+                counts[name] += 1
+                if counts[name] == 1:
+                    events.append(("DELETED", name, change.version))
         return [event for event in reversed(events) if await self._is_wanted(event[1])]
 
     def _object(self, item: str, version: int) -> Json:

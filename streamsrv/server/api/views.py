@@ -74,10 +74,10 @@ class Views(ABC, Generic[Item]):
 
     async def _watch(self) -> None:
         exchange, index = self._exchange, self._index
-        since, streaming = integer(exchange, "resourceVersion"), "sendInitialEvents"
+        since = integer(exchange, "resourceVersion")
         timeout = max(0, integer(exchange, "timeoutSeconds") or 0) or math.inf
-        is_streamed_list = is_true(exchange.parameter(streaming))
-        sends_all = is_streamed_list if streaming in exchange.query else not since
+        is_streamed_list = is_true(exchange.parameter("sendInitialEvents"))
+        sends_all = is_streamed_list if "sendInitialEvents" in exchange.query else not since
         await index.refresh()
         version = index.version if sends_all or not since else since
         items = await self._items() if sends_all else []

@@ -49,7 +49,8 @@ class ContainerMonitor:
             name = now.name
             before = self._seen.get(name) or Container(name)
             self._seen[name] = now
-            if has_exited := now.finished and now.finished != before.finished:
+            has_exited = now.finished and now.finished != before.finished
+            if has_exited:
                 self._end_probes(name)
             if now.id != before.id:
                 self._record(now, "Started", f"Started container {name}")

@@ -56,7 +56,8 @@ async def serving_as_node(
         logger.warning("httpGet and tcpSocket probes will fail: they need the kernel's tcp_diag")
     folder.mkdir(mode=0o700, exist_ok=True)
     async with background() as rotation:
-        if credentials := NodeCertificate(folder, name) if bootstrap else None:
+        credentials = NodeCertificate(folder, name) if bootstrap else None
+        if credentials:
             api = await _bootstrap(kubeconfig, credentials, rotation)
         else:
             api = ApiClient.from_kubeconfig(kubeconfig)

@@ -84,7 +84,8 @@ class Prober:
             if failure := await self._probe_once(probe):
                 self._on_failure(f"{kind.capitalize()} probe failed: {failure}")
             passed = not failure
-            last, streak = passed, streak + 1 if passed == last else 1
+            streak = streak + 1 if passed == last else 1
+            last = passed
             needed = probe["successThreshold" if passed else "failureThreshold"]
             if passed in awaited and streak >= needed:
                 return passed

@@ -110,7 +110,8 @@ class ControlSocket:
     async def call_for_descriptors(
         self, call: Message, reply: Any = None, timeout: float = CALL_TIMEOUT
     ) -> WithDescriptors:
-        self._calls[number := next(self._ids)] = pending = _PendingCall()
+        number = next(self._ids)
+        pending = self._calls[number] = _PendingCall()
         try:
             with trio.move_on_after(timeout):
                 await self.drain(_CALL_BACKLOG)
@@ -139,7 +140,8 @@ class ControlSocket:
     def _send(self, envelope: Envelope, descriptors: Sequence[int] = ()) -> None:
         if self.closed.is_set():
             return _close_all(descriptors)
-        self._unsent.append((memoryview(line := envelope.encode()), descriptors))
+        line = envelope.encode()
+        self._unsent.append((memoryview(line), descriptors))
         self._unsent_size += len(line)
         if len(self._unsent) == 1:
             self._send_what_fits()

@@ -40,9 +40,8 @@ async def read_request(connection: HttpConnection) -> ParsedRequest | None:
     with trio.move_on_after(limits.REQUEST_TIMEOUT), Account(connection.link.budget) as account:
         try:
             parser = h11.Connection(h11.SERVER)
-            head = await _parse_head(
-                connection, parser, await _read_head(connection, data, account)
-            )
+            raw = await _read_head(connection, data, account)
+            head = await _parse_head(connection, parser, raw)
             if parser.they_are_waiting_for_100_continue:
                 await connection.link.send_all(b"HTTP/1.1 100 Continue\r\n\r\n")
             is_chunked = any(name == b"transfer-encoding" for name, _ in head.headers)

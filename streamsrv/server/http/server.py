@@ -62,7 +62,8 @@ class HttpServer:
     async def serve(self, link: SocketLink, address: str) -> None:
         if len(self._unauthenticated) >= limits.UNAUTHENTICATED_CONNECTIONS:
             # Drop the oldest, so that idle unauthenticated connections cannot lock clients out.
-            del self._unauthenticated[oldest := next(iter(self._unauthenticated))]
+            oldest = next(iter(self._unauthenticated))
+            del self._unauthenticated[oldest]
             oldest.cancel()
             self._ledger.count_refusal("too_many_connections")
         with trio.move_on_after(limits.UNAUTHENTICATED_TIMEOUT) as scope:

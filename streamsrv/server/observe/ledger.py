@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from streamsrv.server.request import Request
 
 SESSION_VERBS = ("exec", "attach", "run", "portforward", "logs")
-JOB_VERB = "job"  # a named job is admitted and audited as a session is, but has limits of its own
+JOB_VERB = "job"  # a job is admitted and audited as a session is, but has limits of its own
 METRICS_CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
 

@@ -61,8 +61,8 @@ class Metrics(Collector):
         self.buffer_budget = gauge("buffer_budget_bytes", "The value of --buffer-budget.")
         self.dropped_log_lines = counter("dropped_log_lines", "Lines that stderr did not take.")
 
-        self.jobs = counter("jobs", "Named jobs that have ended.", "outcome")
-        self.running_jobs = gauge("running_jobs", "Named jobs that are running.")
+        self.jobs = counter("jobs", "Jobs that have ended.", "outcome")
+        self.running_jobs = gauge("running_jobs", "Jobs that are running.")
         self.spool_bytes = gauge("job_spool_bytes", "The output that is kept for all jobs.")
 
         self.workers = gauge("workers", "Worker processes, old ones included.")

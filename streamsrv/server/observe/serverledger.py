@@ -47,7 +47,7 @@ class ServerLedger(Ledger):
         self._audit = audit
         self._refusals = refusals
         self._sessions: dict[str, _OpenSession] = {}
-        self._job_ids: set[str] = set()  # those of `_sessions` that are named jobs
+        self._job_ids: set[str] = set()  # those of `_sessions` that are jobs
 
     async def admit(self, request: Request) -> None:
         if request.verb == JOB_VERB:

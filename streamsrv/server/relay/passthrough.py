@@ -142,7 +142,8 @@ class Passthrough:
             message, status = await self._answer(call)
             frames, head = b"", list(grpc.RESPONSE_HEADERS)
             if message is not None:
-                self._debt += len(body := grpc.encode_message(message))
+                body = grpc.encode_message(message)
+                self._debt += len(body)
                 frames = h2frames.encode_headers(stream_id, head)
                 frames, head = frames + h2frames.encode(DATA, 0, stream_id, body), []
             self._send(frames + h2frames.encode_headers(stream_id, head + status, END_STREAM))
@@ -158,7 +159,8 @@ class Passthrough:
             return b""
         if frame.type != WINDOW_UPDATE or not self._debt:
             return frame.raw
-        repaid = min(self._debt, size := int.from_bytes(frame.payload))
+        size = int.from_bytes(frame.payload)
+        repaid = min(self._debt, size)
         self._debt -= repaid
         return h2frames.encode_window_update(0, size - repaid) if size > repaid else b""
 

@@ -98,7 +98,8 @@ def _parse_call(method: str, message: bytes) -> StreamingCall:
     )
     stdio, command = _stdio(call), []
     if isinstance(call, api.ExecRequest):
-        check_command(command := list(call.cmd))
+        command = list(call.cmd)
+        check_command(command)
     if not call.container_id:
         raise Refused(400, "missing required container_id")
     request = Request(user=USER, verb=method.lower(), command=command, stdio=stdio)

@@ -38,7 +38,8 @@ class Toolbox:
         try:
             if not path.is_file() or path.stat().st_size > _MAX_SIZE:
                 raise ValueError(f"it is not a file of at most {_MAX_SIZE >> 20} MiB")
-            _check_static(program := path.read_bytes())
+            program = path.read_bytes()
+            _check_static(program)
             names = frozenset(name for name in _ask(path, "--list").split() if "/" not in name)
             if "sh" not in names:
                 raise ValueError("it is not a busybox that has sh")
@@ -61,18 +62,15 @@ class Toolbox:
         container that remounts it can spoil only its own. It goes with its last descriptor.
         """
         with ExitStack() as stack, ExitStack() as on_error:
-            stack.callback(os.close, context := syscall(_SYS_FSOPEN, b"tmpfs", _CLOEXEC))
+            context = syscall(_SYS_FSOPEN, b"tmpfs", _CLOEXEC)
+            stack.callback(os.close, context)
             size, files = len(self.program) + limits.MiB, 2 * len(self.names) + 8
-            for key, value in (
-                (b"size", b"%d" % size),
-                (b"nr_inodes", b"%d" % files),
-                (b"mode", b"555"),
-            ):
-                syscall(_SYS_FSCONFIG, context, _SET_STRING, key, value, 0)
+            syscall(_SYS_FSCONFIG, context, _SET_STRING, b"size", b"%d" % size, 0)
+            syscall(_SYS_FSCONFIG, context, _SET_STRING, b"nr_inodes", b"%d" % files, 0)
+            syscall(_SYS_FSCONFIG, context, _SET_STRING, b"mode", b"555", 0)
             syscall(_SYS_FSCONFIG, context, _CREATE, None, None, 0)
-            on_error.callback(
-                os.close, mount := syscall(_SYS_FSMOUNT, context, _CLOEXEC, _NOSUID_NODEV)
-            )
+            mount = syscall(_SYS_FSMOUNT, context, _CLOEXEC, _NOSUID_NODEV)
+            on_error.callback(os.close, mount)
             self.install(f"/proc/self/fd/{mount}")
             syscall(_SYS_FSCONFIG, context, _SET_FLAG, b"ro", None, 0)
             syscall(_SYS_FSCONFIG, context, _RECONFIGURE, None, None, 0)

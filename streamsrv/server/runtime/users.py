@@ -31,9 +31,8 @@ def find_user(files: RootFs, options: ExecOptions, pod_groups: Sequence[int] = (
     user, _, group = options.user.partition(":")
     uid, gid, name, home = _number(user), _number(user), None, "/"
     for row in _rows(files, "/etc/passwd", 6):
-        if (row[0] == user if uid is None else _number(row[2]) == uid) and _number(
-            row[3]
-        ) is not None:
+        is_wanted = row[0] == user if uid is None else _number(row[2]) == uid
+        if is_wanted and _number(row[3]) is not None:
             uid, gid, name, home = _number(row[2]), _number(row[3]), row[0], row[5] or home
             break
     if uid is None or gid is None:

@@ -77,7 +77,6 @@ class SupervisedWorker(SupervisedChild):
             os.close(lock)
 
     async def _redeem(self, segments: list[str]) -> StreamingCall:
-        call: StreamingCall = await self._control.call(
-            messages.RedeemToken(segments), StreamingCall
-        )
+        redeem = messages.RedeemToken(segments)
+        call: StreamingCall = await self._control.call(redeem, StreamingCall)
         return call

@@ -64,7 +64,8 @@ class Supervisor:
         """`runtime` has the local pods, and runs here. Without it, each worker makes its own."""
         async with AsyncExitStack() as stack:  # it unwinds in reverse, so the workers end first
             resources = await stack.enter_async_context(open_resources(settings))
-            services, scratch = await stack.enter_async_context(background()), None
+            services = await stack.enter_async_context(background())
+            scratch = None
             if runtime:
                 await services.start(runtime.run)
                 services.start_soon(self._announce_changes, runtime)
@@ -144,7 +145,8 @@ class Supervisor:
         self._reload_wanted = False
         self._service_manager.reloading()
         try:
-            if len(self._workers) >= (limit := MAX_GENERATIONS * self._count) and self._current:
+            limit = MAX_GENERATIONS * self._count
+            if len(self._workers) >= limit and self._current:
                 raise StreamError(f"{limit} workers still have sessions, which is the limit")
             self._set_current(await self._start_workers(self._count))
             self._holder.reload()
@@ -219,9 +221,8 @@ class Supervisor:
             elif worker.was_ready:
                 logger.info("worker %d has finished", worker.pid)
             if worker in self._current and not self._replacing.cancel_called:
-                self._metrics.worker_restarts.labels(
-                    "frozen" if worker.was_frozen else "died"
-                ).inc()
+                cause = "frozen" if worker.was_frozen else "died"
+                self._metrics.worker_restarts.labels(cause).inc()
         finally:
             self._workers.remove(worker)
             self._set_current(self._current)

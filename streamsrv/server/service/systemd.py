@@ -19,7 +19,8 @@ class ServiceManager:
         address = os.environ.pop("NOTIFY_SOCKET", "")
         self._address = f"\0{address[1:]}" if address.startswith("@") else address
         self._watchdog = int(os.environ.pop("WATCHDOG_USEC", 0)) / 1e6
-        if os.environ.pop("WATCHDOG_PID", own := str(os.getpid())) != own:
+        own_pid = str(os.getpid())
+        if os.environ.pop("WATCHDOG_PID", own_pid) != own_pid:
             self._watchdog = 0
         # The socket is opened now, so that a lack of descriptors cannot trip the watchdog.
         self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM | socket.SOCK_NONBLOCK)

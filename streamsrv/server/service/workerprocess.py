@@ -142,7 +142,9 @@ class WorkerProcess:
         if self.lifetime.state != "starting":
             return False
         with suppress(OSError):
-            return not ((stat := process_stat(self.pid)) and stat.state in "tT")
+            stat = process_stat(self.pid)
+            is_stopped = stat is not None and stat.state in "tT"
+            return not is_stopped
         return True
 
     async def _read_start_output(self, pipe: int) -> None:

@@ -96,7 +96,8 @@ class LogFiles:
         in_last_record = True  # the text after the last newline, which may be unfinished
         seen = 0
         while position:
-            position -= (size := min(_TAIL_CHUNK, position))
+            size = min(_TAIL_CHUNK, position)
+            position -= size
             block = await on_log_disk(self._read_at, position, size) + carried
             await pace(cost_of(block))
             if position:

@@ -30,7 +30,8 @@ class LogPoller:
         self._polling = False
 
     async def wait_until(self, path: Path, condition: Condition) -> None:
-        self._waiting[met := trio.Event()] = (path, condition)
+        met = trio.Event()
+        self._waiting[met] = (path, condition)
         try:
             if not self._polling:
                 self._polling = True

@@ -88,7 +88,8 @@ class LogSender:
             nursery.start_soon(self._keep_looking_ahead)
             settled = False  # whether we have waited once since this file seemed complete
             while not self._at_limit():
-                if has_exited := not self._is_running():
+                has_exited = not self._is_running()
+                if has_exited:
                     await files.look_ahead()
                 was_rotated = files.has_next
                 if await self._send_chunk():
@@ -98,10 +99,12 @@ class LogSender:
                     settled = False
                 elif settled and has_exited:
                     return files.check_complete()
-                elif settled := was_rotated or has_exited:
+                elif was_rotated or has_exited:
+                    settled = True
                     # A runtime may still write to the file just after a rotation or an exit.
                     await trio.sleep(INTERVAL / 4 if was_rotated else INTERVAL)
                 else:
+                    settled = False
                     await self._poller.wait_until(
                         files.path, lambda now: files.has_more(now) or not self._is_running()
                     )

@@ -59,7 +59,8 @@ class Forwarder:
                 forwarded = self._add(str(index), port)
                 forwarded.can_half_close = False
                 for number, kind in enumerate(("data", "error"), 2 * index):
-                    forwarded.add(kind, channel := connection.open_channel(number))
+                    channel = connection.open_channel(number)
+                    forwarded.add(kind, channel)
                     channel.write(portforward.port_prefix(port))
                 nursery.start_soon(forward, str(index))
             if isinstance(outcome := await self._session.wait(), Failed):

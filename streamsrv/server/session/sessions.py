@@ -172,7 +172,8 @@ class Sessions:
     async def open(self, request: Request) -> AsyncIterator[Session]:
         """Raises `Refused` if the session is not admitted. Leaving the block ends the session."""
         self.check_available()
-        self._open.add(session := Session(request, self._ledger, self.budget, self._idle_timeout))
+        session = Session(request, self._ledger, self.budget, self._idle_timeout)
+        self._open.add(session)
         try:
             with self.delaying_shutdown():
                 await self._ledger.admit(request)
@@ -197,7 +198,10 @@ class Sessions:
         """Bring the byte metrics up to date, and fail the sessions that have been idle too long."""
         timeout = self._idle_timeout
         for session in self._open:
-            if not session.outcome and session.report_bytes() >= timeout > 0:
+            if session.outcome:
+                continue
+            idle_time = session.report_bytes()
+            if timeout > 0 and idle_time >= timeout:
                 session.fail(f"the session was idle for {timeout:g}s and timed out")
 
     async def keep_sweeping(self) -> None:

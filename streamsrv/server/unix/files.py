@@ -31,7 +31,8 @@ def read_cached(path: str, offset: int, size: int) -> bytearray:
 
 def splice_ready(pipe: int, file: int, most: int) -> int:
     """Move data from a non-blocking pipe to a file until the pipe runs dry. Call it in a thread."""
-    (poll := select.poll()).register(pipe, select.POLLIN)
+    poll = select.poll()
+    poll.register(pipe, select.POLLIN)
     moved, deadline = 0, time.monotonic() + _LONGEST_SPLICE
     while moved < most and time.monotonic() < deadline and poll.poll(_SPLICE_WAIT_MS):
         try:

@@ -27,7 +27,8 @@ class RootFs:
 
     def has_program(self, path: str) -> bool:
         with suppress(FileNotFoundError, NotADirectoryError), self._locate(path) as found:
-            return stat.S_ISREG(mode := os.fstat(found).st_mode) and bool(mode & 0o111)
+            mode = os.fstat(found).st_mode
+            return stat.S_ISREG(mode) and bool(mode & 0o111)
         return False
 
     def read(self, path: str, most: int) -> bytes:

@@ -16,7 +16,8 @@ def syscall(*number_and_arguments: int | bytes | None) -> int:
     arguments = (ctypes.c_long(a) if isinstance(a, int) else a for a in number_and_arguments)
     result: int = libc.syscall(*arguments)
     if result < 0:
-        raise OSError(code := ctypes.get_errno(), os.strerror(code))
+        code = ctypes.get_errno()
+        raise OSError(code, os.strerror(code))
     return result
 
 

@@ -86,7 +86,8 @@ class Locator:
         # containerd's shim raises its own soft limit on descriptors, as Go programs do, and gives
         # its children the original. The sandbox's process is a child that never changes it.
         pause = sandbox and _process_of(run.sandbox_id, sandbox.info.pid)
-        nofile_from = init.parent if crio else pause.pid if pause else None
+        pause_pid = pause.pid if pause else None
+        nofile_from = init.parent if crio else pause_pid
         where = (container_id, os.path.abspath(binary), root.absolute())
         container = OciContainer.describe(*where, spec, init, init.parent, nofile_from)
         if config := run.info.config:  # only containerd shows it

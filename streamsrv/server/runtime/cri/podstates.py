@@ -51,5 +51,5 @@ def pod_phase(
     ordinary = [c for c in containers if not (c.init or c.ephemeral)]
     if not is_up:
         return "Succeeded" if {c.exit_code for c in ordinary} == {0} else "Failed"
-    have_run = {bool(c.started or c.restart_count or c.state != "waiting") for c in ordinary}
-    return "Running" if have_run == {True} else "Pending"
+    have_run = all(c.started or c.restart_count or c.state != "waiting" for c in ordinary)
+    return "Running" if ordinary and have_run else "Pending"

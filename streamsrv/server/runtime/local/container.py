@@ -97,8 +97,10 @@ class LocalContainer:
     def log_file(self, previous: bool) -> Path | None:
         # During a restart back-off, `previous` means the run that has just ended.
         run = self._first_run + self.status.restart_count
-        run -= previous and self.status.state != "waiting"
-        return path if (path := self._logs / f"{run}.log").exists() else None
+        if previous and self.status.state != "waiting":
+            run -= 1
+        path = self._logs / f"{run}.log"
+        return path if path.exists() else None
 
     @contextmanager
     def exec(

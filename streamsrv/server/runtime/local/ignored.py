@@ -69,10 +69,8 @@ def _in_container(where: str, container: Mapping[str, Any], group: str) -> Itera
     only_requests = isinstance(resources, dict) and resources.keys() <= {"requests"}
     harmless = HARMLESS_IN_CONTAINER | ({"resources"} if only_requests else set())
     yield from _unknown(where, container, ContainerSpec, harmless)
-    if (policy := container.get("restartPolicy")) and (group, policy) != (
-        "initContainers",
-        "Always",
-    ):
+    policy = container.get("restartPolicy")
+    if policy and (group, policy) != ("initContainers", "Always"):
         yield f"{where}.restartPolicy"
     for index, variable in enumerate(container.get("env", [])):
         yield from _unknown(f"{where}.env[{index}]", variable, EnvVar, set())

@@ -104,7 +104,7 @@ class _PodFile:
             ignored = more + [where + field for field in ignored_fields(pod)]
         except ConfigError as error:
             is_template = str(error).startswith(("spec", "metadata.labels", "metadata.annotations"))
-            raise ConfigError(f"{where * is_template}{error}") from None
+            raise ConfigError(f"{where}{error}" if is_template else str(error)) from None
         if ignored:
             self._warn(f"{title}: ignored, as unknown or not supported: {', '.join(ignored)}")
         return manifest

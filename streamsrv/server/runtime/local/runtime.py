@@ -142,7 +142,8 @@ class ProcessRuntime(RuntimeWithOptions):
         markers = self._folder / "running"
         markers.mkdir(parents=True, exist_ok=True)
         await orphans.kill_marked(markers)
-        shutil.rmtree(tools := self._folder / "toolbox", ignore_errors=True)
+        tools = self._folder / "toolbox"
+        shutil.rmtree(tools, ignore_errors=True)
         if self._toolbox:
             tools.mkdir()
             self._toolbox.install(tools)

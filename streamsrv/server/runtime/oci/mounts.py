@@ -44,10 +44,9 @@ class ToolboxMounts:
 
     async def release_stopped(self) -> None:
         if containers := list(self._mounts):
-            for stopped in await run_blocking(
-                lambda: [c for c in containers if not c.is_running()]
-            ):
-                os.close(self._mounts.pop(stopped))
+            stopped = await run_blocking(lambda: [c for c in containers if not c.is_running()])
+            for container in stopped:
+                os.close(self._mounts.pop(container))
 
     def close(self) -> None:
         while self._mounts:
