@@ -4,6 +4,7 @@ import logging
 import ssl
 from collections.abc import Callable
 from functools import partial
+from itertools import chain, repeat
 
 import trio
 
@@ -97,9 +98,15 @@ class HttpServer:
             await serve_http1(connection, partial(self._record_refusal, peer))
 
     async def _handshake(self, link: SocketLink, context: ssl.SSLContext, address: str) -> bool:
+        # The first step has its own share, so in a flood of connections a client queues only once.
+        shares = chain([self._hellos_share], repeat(self._strangers_share))
+
+        async def take_share() -> None:
+            await next(shares).take(costs.HANDSHAKE_STEP)
+
         try:
             with trio.fail_after(limits.HANDSHAKE_TIMEOUT):
-                await _accept_tls(link, context, self._hellos_share, self._strangers_share)
+                await link.start_tls(context, before_step=take_share)
             return True
         except ssl.SSLCertVerificationError as error:
             why = f"bad client certificate: {error.verify_message}"
@@ -114,27 +121,3 @@ class HttpServer:
         user, groups = (peer.identity.user, peer.identity.groups) if peer.identity else ("", ())
         request = Request(peer.address, user=user, groups=groups)
         self._ledger.record_refusal(request, metric_reason(refusal.status), str(refusal))
-
-
-async def _accept_tls(
-    link: SocketLink, context: ssl.SSLContext, first: Share, later: Share
-) -> None:
-    """`SocketLink.start_tls`, with each step taken from a share once its input has come.
-
-    The first step has its own share, so in a flood of new connections a client queues only once.
-    """
-    link.socket = tls = context.wrap_socket(
-        link.socket, server_side=True, do_handshake_on_connect=False
-    )
-    wait, share = trio.lowlevel.wait_readable, first
-    while True:
-        await wait(tls)
-        await share.take(costs.HANDSHAKE_STEP)
-        share = later
-        try:
-            tls.do_handshake()
-            return
-        except ssl.SSLWantReadError:
-            wait = trio.lowlevel.wait_readable
-        except ssl.SSLWantWriteError:
-            wait = trio.lowlevel.wait_writable

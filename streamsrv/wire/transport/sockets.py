@@ -10,6 +10,7 @@ import ssl
 import struct
 import sys
 import threading
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
 import trio
@@ -71,9 +72,16 @@ class SocketLink(Link, trio.abc.HalfCloseableStream):
             linuxtcp.tune(sock)
 
     async def start_tls(
-        self, context: ssl.SSLContext, hostname: str | None = None, alpn: str | None = None
+        self,
+        context: ssl.SSLContext,
+        hostname: str | None = None,
+        alpn: str | None = None,
+        before_step: Callable[[], Awaitable[None]] = checkpoint,
     ) -> None:
-        """Do the TLS handshake, as a client if `hostname` is given. Raises `OSError`."""
+        """Do the TLS handshake, as a client if `hostname` is given. Raises `OSError`.
+
+        `before_step` is awaited before each step's computation, once its input has come.
+        """
         with _choosing_alpn:
             if alpn:
                 context.set_alpn_protocols([alpn])
@@ -83,7 +91,10 @@ class SocketLink(Link, trio.abc.HalfCloseableStream):
                 server_hostname=hostname,
                 do_handshake_on_connect=False,
             )
+        if hostname is None:  # the client speaks first
+            await wait_readable(tls)
         while True:
+            await before_step()
             try:
                 tls.do_handshake()
                 return
