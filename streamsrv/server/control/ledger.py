@@ -1,4 +1,4 @@
-"""The supervisor's ledger across the control socket: a worker's end, and the supervisor's."""
+"""The supervisor's ledger, as a worker reaches it. `WorkerHost` is the other end."""
 
 from contextlib import closing, suppress
 from dataclasses import replace
@@ -75,32 +75,3 @@ class RemoteLedger(Ledger):
             with suppress(OSError), closing(AuditLog(self._audit_log)) as log:
                 for line in self._unreported:
                     log.append(line)
-
-
-class LedgerHost:
-    """Applies one worker's messages to the ledger, and knows which sessions that worker has."""
-
-    def __init__(self, ledger: Ledger) -> None:
-        self.session_ids: set[str] = set()
-        self._ledger = ledger
-
-    async def handle(self, message: messages.Message) -> None:
-        match message:
-            case messages.Admit(request):
-                self.session_ids.add(request.id)
-                await self._ledger.admit(request)
-            case messages.RecordStart(session_id, seconds, toolbox):
-                self._ledger.record_start(session_id, seconds, toolbox)
-            case messages.CountBytes(session_id, bytes_in, bytes_out):
-                self._ledger.count_bytes(session_id, bytes_in, bytes_out)
-            case messages.RecordEnd(session_id, ending):
-                self._ledger.record_end(session_id, ending)
-            case messages.Release(session_id):
-                self.session_ids.discard(session_id)
-                self._ledger.release(session_id)
-            case messages.CountRefusal(reason):
-                self._ledger.count_refusal(reason)
-            case messages.RecordRefusal(request, reason, text):
-                self._ledger.record_refusal(request, reason, text)
-            case messages.Flush():
-                await self._ledger.flush()

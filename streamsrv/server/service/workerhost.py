@@ -1,7 +1,7 @@
 """What the supervisor lends to its workers, and takes back from one that has ended."""
 
 import signal
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import count
 from pathlib import Path
 
@@ -9,7 +9,6 @@ import trio
 
 from streamsrv.common.errors import Unsupported
 from streamsrv.server.control import messages
-from streamsrv.server.control.ledger import LedgerHost
 from streamsrv.server.control.runtimehost import RuntimeHost
 from streamsrv.server.control.socket import WithDescriptors
 from streamsrv.server.observe.ledger import Usage
@@ -24,9 +23,9 @@ from .workerprocess import WorkerProcess
 class _Loan:
     """All that one worker holds of the server's."""
 
-    ledger: LedgerHost
     runtime: RuntimeHost | None
     scratch: Path | None
+    session_ids: set[str] = field(default_factory=set)
     usage: Usage = Usage()  # noqa: RUF009
     dropped_log_lines: int = 0
 
@@ -77,17 +76,34 @@ class WorkerHost:
                 self._ledger.metrics.dropped_log_lines.inc(dropped - self._own_dropped_log_lines)
                 self._own_dropped_log_lines = dropped
                 return await self._ledger.render_metrics(self._total_usage())
-        await loan.ledger.handle(message)
+            case messages.Admit(request):
+                loan.session_ids.add(request.id)
+                await self._ledger.admit(request)
+            case messages.RecordStart(session_id, seconds, toolbox):
+                self._ledger.record_start(session_id, seconds, toolbox)
+            case messages.CountBytes(session_id, bytes_in, bytes_out):
+                self._ledger.count_bytes(session_id, bytes_in, bytes_out)
+            case messages.RecordEnd(session_id, ending):
+                self._ledger.record_end(session_id, ending)
+            case messages.Release(session_id):
+                loan.session_ids.discard(session_id)
+                self._ledger.release(session_id)
+            case messages.CountRefusal(reason):
+                self._ledger.count_refusal(reason)
+            case messages.RecordRefusal(request, reason, text):
+                self._ledger.record_refusal(request, reason, text)
+            case messages.Flush():
+                await self._ledger.flush()
         return None
 
     def count_sessions(self, worker: WorkerProcess) -> int:
-        return len(self._loans[worker].ledger.session_ids)
+        return len(self._loans[worker].session_ids)
 
     async def take_back(self, worker: WorkerProcess) -> None:
         """Fail the sessions that the worker has left open, and hang up their commands."""
         if not (loan := self._loans.pop(worker, None)):
             return
-        for session_id in loan.ledger.session_ids:
+        for session_id in loan.session_ids:
             self._ledger.abandon(session_id, f"{worker.title} {worker.failure or 'has exited'}")
         policy = self._resources.settings.disconnect_signal
         if worker.role == "holder":  # its jobs will be reported as failed, so they must not go on
@@ -106,7 +122,7 @@ class WorkerHost:
             scratch = self._scratch / str(next(self._scratch_numbers))
             scratch.mkdir(mode=0o700)
         runtime = RuntimeHost(self._runtime) if self._runtime else None
-        self._loans[worker] = _Loan(LedgerHost(self._ledger), runtime, scratch)
+        self._loans[worker] = _Loan(runtime, scratch)
         config = messages.WorkerConfig(
             resources.settings, self._options, resources.trust.owner, scratch
         )
