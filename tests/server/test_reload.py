@@ -53,7 +53,7 @@ def test_the_old_worker_stays_until_its_last_session_ends(start, flavour):
 def test_the_new_worker_runs_the_code_that_is_installed_now(start, installed):
     edit, options = installed
     server = start(**options)
-    edit("api/kubelet.py", 'b"ok"', 'b"upgraded"')
+    edit("server/api/kubelet.py", 'b"ok"', 'b"upgraded"')
     assert server.request("/healthz").body == b"ok"
     assert server.reload()
     wait_until(lambda: len(server.workers) == 1)
@@ -63,8 +63,8 @@ def test_the_new_worker_runs_the_code_that_is_installed_now(start, installed):
 @pytest.mark.parametrize(
     ("name", "old", "new", "cause"),
     [
-        ("api/app.py", "import trio", "import missing", "No module named 'missing'"),
-        ("control/messages.py", "VERSION = 1", "VERSION = 99", "restart the server"),
+        ("server/api/app.py", "import trio", "import missing", "No module named 'missing'"),
+        ("server/control/messages.py", "VERSION = 2", "VERSION = 99", "restart the server"),
     ],
 )
 def test_the_old_worker_goes_on_if_the_new_cannot_start(start, installed, name, old, new, cause):
