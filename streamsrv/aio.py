@@ -6,10 +6,17 @@ from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, 
 from concurrent.futures import Future
 from contextlib import AbstractAsyncContextManager, aclosing, asynccontextmanager, suppress
 from functools import partial, wraps
-from typing import Any, Concatenate, Literal, ParamSpec, Self, TypeVar
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 from streamsrv.client import library
-from streamsrv.client.bridge import BlockThread, InputQueue, LoopThread, Prefetcher, send_signal
+from streamsrv.client.bridge import (
+    BlockThread,
+    BridgedClient,
+    InputQueue,
+    LoopThread,
+    Prefetcher,
+    send_signal,
+)
 from streamsrv.client.output import AsyncReader, PodProcess
 from streamsrv.protocols.remotecommand import TerminalSize
 
@@ -165,21 +172,11 @@ def _lines(
     return lines
 
 
-class Client:
+class Client(BridgedClient):
     """Works with pods, under asyncio. Any tasks and loops may share it.
 
     It has the methods of `streamsrv.Client`, and holds no connection or thread between calls.
     """
-
-    def __init__(
-        self,
-        kubeconfig: library.LocalPath | None = None,
-        *,
-        context: str | None = None,
-        namespace: str | None = None,
-        transport: Literal["auto", "websocket", "spdy", "h2"] = "auto",
-    ) -> None:
-        self._trio = _Trio(kubeconfig, context=context, namespace=namespace, transport=transport)
 
     pods = _call(_Trio.pods)
     run = _call(_Trio.run)

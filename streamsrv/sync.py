@@ -1,21 +1,28 @@
 """The library for code that blocks. Each call runs the trio client in a thread of its own."""
 
 import inspect
-import sys
 from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Iterator
-from concurrent.futures import Future
 from contextlib import (
     AbstractAsyncContextManager,
     AbstractContextManager,
     aclosing,
     contextmanager,
-    suppress,
 )
 from functools import partial, wraps
-from typing import Any, Concatenate, Literal, ParamSpec, TypeVar
+from typing import Concatenate, ParamSpec, TypeVar
 
 from streamsrv.client import library
-from streamsrv.client.bridge import BlockThread, InputQueue, LoopThread, Prefetcher, send_signal
+from streamsrv.client.bridge import (
+    BlockThread,
+    BridgedClient,
+    InputQueue,
+    LoopThread,
+    Prefetcher,
+    inside,
+    running,
+    send_signal,
+    wait_for,
+)
 from streamsrv.client.lines import Unread, as_text
 from streamsrv.client.output import MAX_OUTPUT, PodProcess, append_within
 from streamsrv.protocols.remotecommand import TerminalSize
@@ -26,36 +33,6 @@ P = ParamSpec("P")
 T = TypeVar("T")
 R = TypeVar("R")
 _Trio = library.Client
-
-_WAKE_INTERVAL = 0.2  # on Windows, Ctrl-C does not interrupt a wait
-
-
-def _result(future: Future[T]) -> T:
-    while not future.done():
-        with suppress(TimeoutError):
-            future.exception(_WAKE_INTERVAL)
-    return future.result()
-
-
-@contextmanager
-def _running(thread: LoopThread[Any]) -> Iterator[None]:
-    """However the block ends, the thread and its sockets are gone afterwards."""
-    try:
-        thread.start()
-        yield
-    finally:
-        thread.cancel()
-        if thread.can_wait and not sys.is_finalizing():
-            thread.join()
-
-
-@contextmanager
-def _inside(block: AbstractAsyncContextManager[T]) -> Iterator[tuple[BlockThread[T], T]]:
-    thread = BlockThread(block)
-    with _running(thread):
-        yield thread, _result(thread.entered)
-        thread.leave()
-        _result(thread.ended)
 
 
 class Output:
@@ -93,7 +70,7 @@ class Output:
 
     def _take(self, take: Callable[[], T | None]) -> T:
         while (taken := take()) is None:
-            _result(self._source.next)
+            wait_for(self._source.next)
             self._unread.add(self._source.take())
         return taken
 
@@ -105,11 +82,11 @@ class Input:
         self._queue = queue
 
     def send_all(self, data: bytes | str) -> None:
-        _result(self._queue.send_all(data))
+        wait_for(self._queue.send_all(data))
 
     def close(self) -> None:
         """Send EOF to the command."""
-        _result(self._queue.close())
+        wait_for(self._queue.close())
 
 
 class Process:
@@ -124,13 +101,13 @@ class Process:
 
     def wait(self) -> int:
         """The exit code, 128+N for signal N. Raises `StreamError` if there is none to give."""
-        return _result(self._thread.call(self._process.wait))
+        return wait_for(self._thread.call(self._process.wait))
 
     def resize(self, size: TerminalSize) -> None:
-        _result(self._thread.call(self._process.resize, size))
+        wait_for(self._thread.call(self._process.resize, size))
 
     def send_signal(self, signal: int) -> None:
-        _result(self._thread.call(send_signal, self._process, signal))
+        wait_for(self._thread.call(send_signal, self._process, signal))
 
 
 def _port(thread: BlockThread[int], port: int) -> int:
@@ -143,8 +120,8 @@ def _call(
     @wraps(method)
     def call(self: "Client", /, *args: P.args, **options: P.kwargs) -> T:
         thread = LoopThread(partial(method, self._trio, *args, **options))
-        with _running(thread):
-            return _result(thread.ended)
+        with running(thread):
+            return wait_for(thread.ended)
 
     return call
 
@@ -156,7 +133,7 @@ def _block(
     @wraps(method)
     @contextmanager
     def block(self: "Client", /, *args: P.args, **options: P.kwargs) -> Iterator[R]:
-        with _inside(method(self._trio, *args, **options)) as entered:
+        with inside(method(self._trio, *args, **options)) as entered:
             yield wrap(*entered)
 
     return block
@@ -168,28 +145,18 @@ def _lines(
     @wraps(method)
     def lines(self: "Client", /, *args: P.args, **options: P.kwargs) -> Generator[str, None, None]:
         source = inspect.unwrap(method)(self._trio, *args, **options)
-        with _inside(aclosing(source)) as (thread, batches):
-            while batch := _result(thread.call(anext, batches, None)):
+        with inside(aclosing(source)) as (thread, batches):
+            while batch := wait_for(thread.call(anext, batches, None)):
                 yield from batch
 
     return lines
 
 
-class Client:
+class Client(BridgedClient):
     """Works with pods, and blocks. Any threads may share it.
 
     It has the methods of `streamsrv.Client`, and holds no connection or thread between calls.
     """
-
-    def __init__(
-        self,
-        kubeconfig: library.LocalPath | None = None,
-        *,
-        context: str | None = None,
-        namespace: str | None = None,
-        transport: Literal["auto", "websocket", "spdy", "h2"] = "auto",
-    ) -> None:
-        self._trio = _Trio(kubeconfig, context=context, namespace=namespace, transport=transport)
 
     pods = _call(_Trio.pods)
     run = _call(_Trio.run)

@@ -4,22 +4,39 @@ Each call or block gets a thread and a trio loop of its own, which end with it. 
 to set up or close, and nothing for a fork or an exit to trip over.
 """
 
+import sys
 import threading
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import Future
-from contextlib import AbstractAsyncContextManager, suppress
+from contextlib import AbstractAsyncContextManager, contextmanager, suppress
 from functools import partial
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Literal, TypeVar
 
 import trio
 
 from streamsrv.common.errors import StreamError
 from streamsrv.common.tasks import STREAM_GONE, background
 from streamsrv.common.threads import Resolver
+from .library import Client, LocalPath
 from .output import Output, PodProcess
 
 T = TypeVar("T")
 R = TypeVar("R")
+_WAKE_INTERVAL = 0.2  # on Windows, Ctrl-C does not interrupt a wait
+
+
+class BridgedClient:
+    """The base of the blocking and the asyncio client."""
+
+    def __init__(
+        self,
+        kubeconfig: LocalPath | None = None,
+        *,
+        context: str | None = None,
+        namespace: str | None = None,
+        transport: Literal["auto", "websocket", "spdy", "h2"] = "auto",
+    ) -> None:
+        self._trio = Client(kubeconfig, context=context, namespace=namespace, transport=transport)
 
 
 def _pending() -> Future[Any]:
@@ -134,6 +151,35 @@ class BlockThread(LoopThread[None], Generic[T]):
             unanswered, self._unanswered = self._unanswered, set()
         for answer in unanswered:
             answer.set_exception(ended.exception() or StreamError("the block has been left"))
+
+
+def wait_for(future: Future[T]) -> T:
+    while not future.done():
+        with suppress(TimeoutError):
+            future.exception(_WAKE_INTERVAL)
+    return future.result()
+
+
+@contextmanager
+def running(thread: LoopThread[Any]) -> Iterator[None]:
+    """However the block ends, the thread and its sockets are gone afterwards."""
+    try:
+        thread.start()
+        yield
+    finally:
+        thread.cancel()
+        if thread.can_wait and not sys.is_finalizing():
+            thread.join()
+
+
+@contextmanager
+def inside(block: AbstractAsyncContextManager[T]) -> Iterator[tuple[BlockThread[T], T]]:
+    """Enter `block` in a thread of its own, for a caller that blocks."""
+    thread = BlockThread(block)
+    with running(thread):
+        yield thread, wait_for(thread.entered)
+        thread.leave()
+        wait_for(thread.ended)
 
 
 class Prefetcher:

@@ -1,18 +1,14 @@
 """The real server over a scripted runtime, in a thread of its own."""
 
 import tempfile
-import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import Future
-from contextlib import ExitStack
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import ExitStack, asynccontextmanager
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Self
 
-import trio
-
+from streamsrv.client.bridge import inside
 from streamsrv.client.library import Result
 from streamsrv.common.pods import Container, Pod
 from streamsrv.common.tasks import background
@@ -167,12 +163,7 @@ class FakeCluster:
             self._runtime.logs.clear()
             for key, records in self._early_logs.items():
                 self._append_log(key, records)
-            started: Future[Callable[[], None]] = Future()
-            thread = threading.Thread(target=self._run, args=(folder, started), daemon=True)
-            thread.start()
-            stop = started.result()
-            stack.callback(thread.join)
-            stack.callback(stop)
+            _, self.kubeconfig = stack.enter_context(inside(self._serving(folder)))
             self._stack = stack.pop_all()
         return self
 
@@ -180,31 +171,22 @@ class FakeCluster:
         self._folder = None
         self._stack.close()
 
-    def _run(self, folder: Path, started: Future[Callable[[], None]]) -> None:
-        try:
-            settings = Settings(listen="127.0.0.1:0", state_dir=folder, allow_exec_as="any")
-            trio.run(self._serve, settings, started)
-        except Exception as error:
-            if started.done():
-                raise
-            started.set_exception(error)
-
-    async def _serve(self, settings: Settings, started: Future[Callable[[], None]]) -> None:
+    @asynccontextmanager
+    async def _serving(self, folder: Path) -> AsyncIterator[Path]:
         """Runs a bare worker, because a script with `drop` needs to reach the client's link."""
 
         async def serve(link: SocketLink, address: str) -> None:
             current_link.set(link)
             await worker.https.serve(link, address)
 
+        settings = Settings(listen="127.0.0.1:0", state_dir=folder, allow_exec_as="any")
         async with (
             open_resources(settings) as resources,
             open_own_worker(resources, self._runtime) as worker,
             background() as connections,
         ):
-            self.kubeconfig = resources.trust.write_kubeconfig()
-            token = trio.lowlevel.current_trio_token()
-            started.set_result(partial(token.run_sync_soon, connections.cancel_scope.cancel))
-            await accept_forever(resources.listeners[0], connections, serve)
+            connections.start_soon(accept_forever, resources.listeners[0], connections, serve)
+            yield resources.trust.write_kubeconfig()
 
 
 def _result(exit_code: int, stdout: str | bytes, stderr: str | bytes) -> Result:
