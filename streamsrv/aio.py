@@ -6,7 +6,7 @@ from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, 
 from concurrent.futures import Future
 from contextlib import AbstractAsyncContextManager, aclosing, asynccontextmanager, suppress
 from functools import partial, wraps
-from typing import Any, Concatenate, ParamSpec, Self, TypeVar
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from streamsrv.client import library
 from streamsrv.client.bridge import (
@@ -64,15 +64,12 @@ async def _inside(block: AbstractAsyncContextManager[T]) -> AsyncIterator[tuple[
         await _result(thread.ended)
 
 
-class Output(AsyncReader):
+class Output(AsyncReader, AsyncIterator[bytes]):
     """A command's stdout or stderr. It is like `streamsrv.Output`."""
 
     def __init__(self, source: Prefetcher) -> None:
         super().__init__()
         self._source = source
-
-    def __aiter__(self) -> Self:
-        return self
 
     async def __anext__(self) -> bytes:
         if data := await self.receive_some():

@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from dataclasses import dataclass, replace
 from datetime import datetime
 from typing import Literal, Self
@@ -73,14 +73,19 @@ class ContainerJobs:
             return self
         return replace(self, pod_uid=uid_on_node(as_pod(found)))
 
+    def command(
+        self, argv: Sequence[str] | None, stdio: Stdio
+    ) -> AbstractAsyncContextManager[RemoteProcess]:
+        """A plain exec in this container, or an attach if `argv` is None."""
+        return self.client.command(self.pod, self.container, argv, stdio)
+
     @asynccontextmanager
     async def open(
         self, verb: str, words: Sequence[str], stdio: Stdio
     ) -> AsyncIterator[RemoteProcess]:
         """Exec `streamsrv:VERB`. If the node lacks it, the block's error becomes `Unsupported`."""
-        argv = [f"streamsrv:{verb}", *words]
         try:
-            async with self.client.command(self.pod, self.container, argv, stdio) as process:
+            async with self.command([f"streamsrv:{verb}", *words], stdio) as process:
                 yield process
         except StreamError as error:
             if is_unknown_program(error):

@@ -22,11 +22,11 @@ from .cp.copier import Copier
 from .cuts import Retries
 from .forward.local import LocalForwarder, listen
 from .jobs import ContainerJobs, JobInfo, check_job_name, uid_on_node
-from .lines import as_text, split_lines
+from .lines import as_bytes, as_text, split_lines
 from .logs.reading import LogRequest
 from .logs.resuming import read_lines
 from .offers import OfferPolicy
-from .output import MAX_OUTPUT, PodProcess, append_within, as_pod_process
+from .output import MAX_OUTPUT, PodProcess, append_within, open_pod_process
 from .podclient import PodClient, containers, default_container
 from .podlist import as_pod, list_pods
 from .resume.reconnecting import check_reconnect, despite_cuts
@@ -131,7 +131,7 @@ class Client:
 
         async def feed(stream: trio.abc.SendStream) -> None:
             with suppress(*STREAM_GONE):  # the command may exit without reading all its input
-                await stream.send_all(_as_bytes(stdin or b""))
+                await stream.send_all(as_bytes(stdin))
                 await stream.aclose()
 
         stdio, options = Stdio(stdin=stdin is not None), _merged(options, workdir, env, timeout)
@@ -161,11 +161,9 @@ class Client:
         to that many seconds is ridden out, and logged.
         """
         options = _merged(options, workdir, env, timeout)
-        async with (
-            self._open(pod, container, command, stdio, options, job, reconnect) as process,
-            as_pod_process(process) as pod_process,
-        ):
-            yield pod_process
+        opening = self._open(pod, container, command, stdio, options, job, reconnect)
+        async with open_pod_process(opening) as process:
+            yield process
 
     @asynccontextmanager
     async def attach(
@@ -173,11 +171,8 @@ class Client:
     ) -> AsyncIterator[PodProcess]:
         """Join a container's main process. Leaving the block leaves it running."""
         place = await self._find(pod, container)
-        async with (
-            place.client.command(place.pod, place.container, None, stdio) as process,
-            as_pod_process(process) as pod_process,
-        ):
-            yield pod_process
+        async with open_pod_process(place.command(None, stdio)) as process:
+            yield process
 
     @_one_by_one
     async def logs(
@@ -278,7 +273,7 @@ class Client:
         retries: int = 0,
     ) -> None:
         """Create or replace a file, atomically. One that is replaced keeps its mode and owner."""
-        copier, data = await self._copier(pod, container, retries), _as_bytes(data)
+        copier, data = await self._copier(pod, container, retries), as_bytes(data)
         await copier.upload_stream(lambda stdin: stdin.send_all(data), _checked(path))
 
     async def start_job(
@@ -312,11 +307,9 @@ class Client:
         """Watch a job's output from these offsets. Read both outputs; `wait` gives its code."""
         offsets = f"--stdout-offset={stdout_offset}", f"--stderr-offset={stderr_offset}"
         jobs = await self._find(pod, container)
-        async with (
-            jobs.open("attach", [*offsets, check_job_name(name)], Stdio()) as process,
-            as_pod_process(process) as pod_process,
-        ):
-            yield pod_process
+        opening = jobs.open("attach", [*offsets, check_job_name(name)], Stdio())
+        async with open_pod_process(opening) as process:
+            yield process
 
     async def wait_job(self, pod: str | Pod, name: str, *, container: str | None = None) -> int:
         """Return a job's exit code. Raises `StreamError` if the job has failed."""
@@ -390,7 +383,8 @@ class Client:
         client, workload = self._workload(pod)
         name = await workload.pod(client)
         if not container:
-            container = default_container(found := await client.pod(name))
+            found = await client.pod(name)
+            container = default_container(found)
             if len(containers(found)) == 1 and len(self._with_one_container) < _MAX_REMEMBERED:
                 self._with_one_container.add((client.namespace, Workload("pods", name)))
         return ContainerJobs(client, name, container)
@@ -426,10 +420,6 @@ def _checked(path: LocalPath) -> str:
     if not (text := os.fspath(path)):
         raise ConfigError("a path is empty; write . for the current folder")
     return text
-
-
-def _as_bytes(data: bytes | str) -> bytes:
-    return data.encode() if isinstance(data, str) else data
 
 
 def _warn(text: str) -> None:

@@ -64,6 +64,10 @@ class Unread:
         return data
 
 
+def as_bytes(text: bytes | str | None) -> bytes:
+    return text.encode() if isinstance(text, str) else text or b""
+
+
 def as_text(line: bytes) -> str:
     """A line without its LF or CRLF."""
     return line.decode(errors="replace").removesuffix("\n").removesuffix("\r")

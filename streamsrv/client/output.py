@@ -2,9 +2,9 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager, suppress
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 from functools import partial
-from typing import Self, TypeVar
+from typing import TypeVar
 
 import trio
 
@@ -77,9 +77,6 @@ class _UntilEmpty(AsyncIterator[str]):
         self._take = take
         self._convert = convert
 
-    def __aiter__(self) -> Self:
-        return self
-
     async def __anext__(self) -> str:
         if taken := await self._take():
             return self._convert(taken)
@@ -112,7 +109,7 @@ class Output(AsyncReader, trio.abc.ReceiveStream):
 class _ReadAhead(trio.abc.ReceiveStream):
     """Holds stderr, so that a caller who reads stdout first does not block the command.
 
-    `as_pod_process` owns it, and runs `run` in a task.
+    `open_pod_process` owns it, and runs `run` in a task.
     """
 
     def __init__(self, stream: trio.abc.ReceiveStream) -> None:
@@ -173,8 +170,12 @@ class PodProcess(Process):
 
 
 @asynccontextmanager
-async def as_pod_process(process: Process) -> AsyncIterator[PodProcess]:
-    async with background() as nursery:
-        if stderr := _ReadAhead(process.stderr) if process.stderr else None:
+async def open_pod_process(
+    opening: AbstractAsyncContextManager[Process],
+) -> AsyncIterator[PodProcess]:
+    async with opening as process, background() as nursery:
+        stderr = None
+        if process.stderr:
+            stderr = _ReadAhead(process.stderr)
             nursery.start_soon(stderr.run)
         yield PodProcess(process, stderr)

@@ -35,7 +35,7 @@ async def choose_start(
     if job is not None or detach:
         jobs = await jobs.pinned()
     elif not (options or jobs.pod_uid):
-        return jobs.client.command(jobs.pod, jobs.container, command, stdio)
+        return jobs.command(command, stdio)
     elif can_wrap(options) and not jobs.pod_uid and not await jobs.has_builtins():
         return open_wrapped(jobs, command, stdio, options)
     switches = ["--detach"] if detach else []

@@ -53,7 +53,7 @@ async def open_wrapped(
 ) -> AsyncIterator[Process]:
     """Raises `StreamError` at once, with nothing run, if the folder or the program is missing."""
     argv = ["sh", "-c", _START, "sh", *_arguments(command, options)]
-    opening = place.client.command(place.pod, place.container, argv, replace(stdio, stdout=True))
+    opening = place.command(argv, replace(stdio, stdout=True))
     async with opening as process, background() as nursery:
         wrapped = _WrappedProcess(process)
         pid = await _read_pid(process, options)
@@ -117,10 +117,7 @@ class _WrappedProcess(Process):
             return
         argv, ignored = ["sh", "-c", _END, "sh", pid], OutputHead()
         try:
-            async with (
-                self._ending,
-                place.client.command(place.pod, place.container, argv, Stdio()) as killer,
-            ):
+            async with self._ending, place.command(argv, Stdio()) as killer:
                 self._is_overdue = not await converse(killer, None, ignored.add, ignored.add)
         except StreamError as error:
             raise StreamError(f"the time is up, and the command may still run: {error}") from None

@@ -10,6 +10,7 @@ from typing import Self
 
 from streamsrv.client.bridge import inside
 from streamsrv.client.library import Result
+from streamsrv.client.lines import as_bytes
 from streamsrv.common.pods import Container, Pod
 from streamsrv.common.tasks import background
 from streamsrv.protocols import crilog
@@ -19,7 +20,7 @@ from streamsrv.server.settings import Settings
 from streamsrv.wire.transport.accept import accept_forever
 from streamsrv.wire.transport.sockets import SocketLink
 from .scripted import ScriptedRuntime, current_link
-from .scripts import Call, CommandFunction, PortFunction, Script, as_bytes
+from .scripts import Call, CommandFunction, PortFunction, Script
 
 
 class FakeCluster:

@@ -14,6 +14,7 @@ from typing import TypeVar
 import trio
 
 from streamsrv.client.library import Result
+from streamsrv.client.lines import as_bytes
 from streamsrv.common.errors import StreamError
 from streamsrv.common.options import ExecOptions
 from streamsrv.common.pods import Container, Pod
@@ -23,7 +24,7 @@ from streamsrv.common.threads import in_thread
 from streamsrv.protocols.remotecommand import Stdio
 from streamsrv.server.runtime.base import Runtime
 from streamsrv.wire.transport.sockets import SocketLink
-from .scripts import Call, Script, as_bytes
+from .scripts import Call, Script
 
 logger = logging.getLogger("streamsrv")
 T = TypeVar("T")

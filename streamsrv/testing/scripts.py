@@ -51,7 +51,3 @@ class Script:
             and self.pod in (None, call.pod)
             and self.container in (None, call.container)
         )
-
-
-def as_bytes(text: bytes | str | None) -> bytes:
-    return text.encode() if isinstance(text, str) else text or b""

@@ -85,14 +85,10 @@ class _Connector:
     """
 
     def __init__(
-        self,
-        jobs: ContainerJobs,
-        argv: Sequence[str],
-        reconnect: float,
-        notice: Notice,
+        self, jobs: ContainerJobs, argv: Sequence[str], reconnect: float, notice: Notice
     ) -> None:
         self.scope = trio.CancelScope(shield=True)
-        self._client, self._pod, self._container = jobs.client, jobs.pod, jobs.container
+        self._jobs = jobs
         self._argv = argv
         self._reconnect = reconnect
         self._notice = notice
@@ -127,7 +123,7 @@ class _Connector:
 
     async def _connect(self, process: ResumingProcess, deadline: float) -> None:
         timeout = min(_CONNECT_TIMEOUT, max(1, deadline - trio.current_time()))
-        opening = self._client.command(self._pod, self._container, self._argv, _FRAMES)
+        opening = self._jobs.command(self._argv, _FRAMES)
         with trio.move_on_after(timeout) as connecting, suppress(*STREAM_GONE):
             async with opening as exec_:
                 connecting.deadline = float("inf")
@@ -146,9 +142,9 @@ class _Connector:
         if isinstance(error, NotFound):  # a kubelet that has just started says so of any pod
             try:
                 with trio.move_on_after(_CONNECT_TIMEOUT):
-                    await self._client.pod(self._pod)
+                    await self._jobs.client.pod(self._jobs.pod)
             except NotFound:
-                raise NotFound(f"the pod {self._pod} is gone") from None
+                raise NotFound(f"the pod {self._jobs.pod} is gone") from None
             except StreamError:
                 pass
 
