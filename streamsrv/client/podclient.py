@@ -4,6 +4,7 @@ import copy
 import os
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
+from functools import partial
 from typing import Self, TypeVar
 from urllib.parse import quote
 
@@ -72,7 +73,7 @@ class PodClient:
                 return await read_object(response)
 
     def get(self, path: str, headers: Headers = ()) -> AbstractAsyncContextManager[Response]:
-        return self._authenticated(_get, path, headers)
+        return self._authenticated(partial(request, expect=200), "GET", path, headers)
 
     def command(
         self, pod: str, container: str | None, argv: Sequence[str] | None, stdio: Stdio
@@ -175,11 +176,3 @@ def _segment(name: str) -> str:
     if name in ("", ".", "..") or "/" in name:
         raise ConfigError(f"{name!r} cannot be the name of anything in a cluster")
     return quote(os.fsencode(name), safe="")
-
-
-@asynccontextmanager
-async def _get(endpoint: Endpoint, path: str, headers: Headers) -> AsyncIterator[Response]:
-    async with request(endpoint, "GET", path, headers) as response:
-        if response.status != 200:
-            raise await response.refusal()
-        yield response

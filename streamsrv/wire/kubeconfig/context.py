@@ -26,12 +26,17 @@ class Section:
     fields: dict[str, Any]
     source: Path
 
+    def path(self, name: str) -> Path | None:
+        """The file that the field `name` points to."""
+        path = self.fields.get(name)
+        return self.source.parent / path if path else None
+
     def pem(self, name: str) -> bytes | None:
         """The decoded field `NAME-data`, else the contents of the file that `NAME` points to."""
         if data := self.fields.get(f"{name}-data"):
             return base64.b64decode(data)
-        path = self.fields.get(name)
-        return (self.source.parent / path).read_bytes() if path else None
+        path = self.path(name)
+        return path.read_bytes() if path else None
 
 
 @dataclass(frozen=True)
@@ -41,11 +46,6 @@ class Kubeconfig:
     cluster: Section
     user: Section
     namespace: str
-
-    @property
-    def token_file(self) -> Path | None:
-        path = self.user.fields.get("tokenFile")
-        return self.user.source.parent / path if path else None
 
     def endpoint(self) -> Endpoint:
         """Read the credentials afresh. This blocks, and may run the user's exec plugin."""
@@ -62,9 +62,8 @@ class Kubeconfig:
                 key = granted.get("clientKeyData", "").encode()
             url = _required(cluster.fields, "server").strip()
             if "://" not in url:
-                url = (
-                    "https://" if ca or certificate or authorization or not verify else "http://"
-                ) + url
+                needs_tls = ca or certificate or authorization or not verify
+                url = f"https://{url}" if needs_tls else f"http://{url}"
             _check_url("server", url, ("https", "http"))
             tls: ssl.SSLContext | None = None
             if not url.startswith("http://"):
@@ -81,9 +80,9 @@ class Kubeconfig:
 def _authorization(user: Section) -> str | None:
     fields = user.fields
     token = fields.get("token")
-    if path := fields.get("tokenFile"):
+    if path := user.path("tokenFile"):
         try:
-            token = (user.source.parent / path).read_text().strip()
+            token = path.read_text().strip()
         except OSError:
             if not token:
                 raise
@@ -94,9 +93,8 @@ def _authorization(user: Section) -> str | None:
     if token:
         return f"Bearer {token}"
     if name := fields.get("username"):
-        return (
-            "Basic " + base64.b64encode(f"{name}:{fields.get('password') or ''}".encode()).decode()
-        )
+        password = fields.get("password") or ""
+        return "Basic " + base64.b64encode(f"{name}:{password}".encode()).decode()
     return None
 
 

@@ -45,7 +45,7 @@ class Credentials:
 
     def _token_version(self) -> object:
         with suppress(OSError):
-            if path := self._config.token_file:
+            if path := self._config.user.path("tokenFile"):
                 status = path.stat()
                 return status.st_ino, status.st_mtime_ns, status.st_size
         return None

@@ -140,15 +140,18 @@ def refusal(status: int, body: bytes, fallback: str = "") -> Refused:
 
 @asynccontextmanager
 async def request(
-    endpoint: Endpoint, method: str, path: str, headers: Headers = ()
+    endpoint: Endpoint, method: str, path: str, headers: Headers = (), *, expect: int | None = None
 ) -> AsyncIterator[Response]:
     """Send a request without a body, on a new link that is closed when the block ends.
 
-    After a 101 response, the response's `link` carries the new protocol.
+    With `expect`, any other status raises `Refused`. After a 101 response, the response's `link`
+    carries the new protocol.
     """
     async with await endpoint.connect() as link:
         with endpoint.waiting():
             response = await send_request(link, endpoint, method, path, headers)
+        if expect and response.status != expect:
+            raise await response.refusal()
         yield response
 
 

@@ -24,7 +24,8 @@ async def open_socks_tunnel(link: SocketLink, proxy: SplitResult, host: str, por
     _, failure, _, address_type = await _receive(link, 4)
     if failure:
         raise OSError(f"it answered with the SOCKS error {failure}")
-    await _receive(link, (_ADDRESS_SIZES.get(address_type) or (await _receive(link, 1))[0]) + 2)
+    size = _ADDRESS_SIZES.get(address_type) or (await _receive(link, 1))[0]
+    await _receive(link, size + 2)  # the address and port that the proxy has bound
 
 
 def _counted(data: bytes) -> bytes:

@@ -47,9 +47,7 @@ async def close_promptly(connection: Connection) -> None:
 async def _spdy(endpoint: Endpoint, path: str, protocols: list[str]) -> AsyncIterator[Upgraded]:
     headers = [("Connection", "Upgrade"), ("Upgrade", spdy.UPGRADE)]
     headers += [(spdy.VERSION_HEADER, name) for name in protocols]
-    async with request(endpoint, "POST", path, headers) as response:
-        if response.status != 101:
-            raise await response.refusal()
+    async with request(endpoint, "POST", path, headers, expect=101) as response:
         yield Upgraded(response.link, response.header(spdy.VERSION_HEADER))
 
 
@@ -65,9 +63,7 @@ async def _websocket(
     key = generate_nonce()
     headers = [("Connection", "Upgrade"), ("Upgrade", "websocket")]
     headers += [("Sec-WebSocket-Key", key.decode()), *_websocket_headers(protocols)]
-    async with request(endpoint, "GET", path, headers) as response:
-        if response.status != 101:
-            raise await response.refusal()
+    async with request(endpoint, "GET", path, headers, expect=101) as response:
         if response.header("sec-websocket-accept") != generate_accept_token(key).decode():
             raise StreamError("the server's Sec-WebSocket-Accept does not match our key")
         yield Upgraded(response.link, response.header("sec-websocket-protocol"))
@@ -78,9 +74,8 @@ async def _websocket_over_h2(
     endpoint: Endpoint, path: str, protocols: list[str]
 ) -> AsyncIterator[Upgraded]:
     """Open a WebSocket with the extended CONNECT method of RFC 8441."""
-    from streamsrv.wire.transport.http2 import (
-        Http2Connection,  # h2 is slow to import, and seldom needed
-    )
+    # h2 is slow to import, and seldom needed.
+    from streamsrv.wire.transport.http2 import Http2Connection
 
     headers = [(":method", "CONNECT"), (":protocol", "websocket"), (":scheme", "https")]
     headers += [(":authority", endpoint.authority), (":path", endpoint.target(path))]
