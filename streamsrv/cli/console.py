@@ -92,6 +92,10 @@ def note(text: str, fd: int = 2, *, is_raw: bool = False) -> None:
         _write(fd, (f"\r\n{one_line(text)}\r\n" if is_raw else f"{one_line(text)}\n").encode())
 
 
+def notice(text: str, *, is_raw: bool = False) -> None:
+    note(f"streamsrv: {text}", is_raw=is_raw)
+
+
 def can_write(fd: int) -> bool:
     """Whether a line can be written without waiting. Windows can tell that only of a socket."""
     return sys.platform == "win32" or bool(select.select([], [fd], [], 0)[1])

@@ -5,9 +5,10 @@ from typing import Any
 
 import click
 
+from streamsrv.client.cuts import despite_cuts
 from streamsrv.client.jobs import ContainerJobs
 from streamsrv.client.podclient import PodClient
-from streamsrv.client.resume.reconnecting import check_reconnect, despite_cuts
+from streamsrv.client.resume.reconnecting import check_reconnect
 from streamsrv.client.starting import choose_start
 from streamsrv.common.options import ExecOptions, parse_variable
 from . import console
@@ -70,15 +71,12 @@ def command(
         if detach:
             raise click.UsageError("--reconnect cannot go with --detach")
 
-    def notice(text: str, is_raw: bool = False) -> None:
-        console.note(f"streamsrv: {text}", is_raw=is_raw)
-
     async def work() -> int | None:
         choose = partial(choose_container, client, target, container, quiet=quiet)
-        pod, spec = await (despite_cuts(choose, reconnect, notice) if reconnect else choose())
+        pod, spec = await despite_cuts(choose, reconnect or 0, console.notice)
         stdio = choose_stdio(stdin=stdin, tty=tty, quiet=quiet)
         jobs = ContainerJobs(client, pod, spec["name"], pod_uid)
-        tell = partial(notice, is_raw=stdio.tty)
+        tell = partial(console.notice, is_raw=stdio.tty)
         opening = await choose_start(
             jobs, argv, stdio, options, job, reconnect, tell, detach=detach
         )

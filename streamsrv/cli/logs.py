@@ -7,17 +7,19 @@ from typing import Any
 import click
 import trio
 
+from streamsrv.client.cuts import despite_cuts
 from streamsrv.client.logs.reading import LogRequest, open_log
 from streamsrv.client.logs.resuming import read_lines
 from streamsrv.client.logs.selection import SelectionFollower
 from streamsrv.client.podclient import PodClient, containers, default_container
 from streamsrv.client.podlist import list_pods
-from streamsrv.client.resume.reconnecting import check_reconnect, despite_cuts
+from streamsrv.client.resume.reconnecting import check_reconnect
 from streamsrv.client.workloads import Workload
 from streamsrv.common.errors import StreamError
 from streamsrv.common.tasks import first_error
 from streamsrv.wire.remote.kubeapi import Json
 from . import console
+from .console import notice
 from .params import DURATION
 from .target import (
     choose_container,
@@ -128,9 +130,9 @@ def command(
         if selector and is_watching:
             sink, seconds, most = printer.write, reconnect or 0, max_log_requests
             await SelectionFollower(
-                client, selector, choose, request, sink, seconds, most, _notice, printer.complain
+                client, selector, choose, request, sink, seconds, most, notice, printer.complain
             ).run()
-        if not (requests := await despite_cuts(find, reconnect or 0, _notice)):
+        if not (requests := await despite_cuts(find, reconnect or 0, notice)):
             console.note(f"No pods found in {client.namespace}.")
         if request.follow and len(requests) > max_log_requests:
             raise StreamError(f"{len(requests)} logs to follow; see --max-log-requests")
@@ -163,7 +165,7 @@ class _Printer:
                 while data := await receive():
                     await console.write_stdout(data)
             return
-        blocks = read_lines(self.client, request, self.reconnect, _notice, self.complain)
+        blocks = read_lines(self.client, request, self.reconnect, notice, self.complain)
         try:
             async with aclosing(blocks):
                 async for lines in blocks:
@@ -185,7 +187,3 @@ class _Printer:
     def complain(self, text: str) -> None:
         self.has_failed = True
         console.note(f"Error: {text}")
-
-
-def _notice(text: str) -> None:
-    console.note(f"streamsrv: {text}")

@@ -10,9 +10,8 @@ from typing import Any
 import click
 import trio
 
-from streamsrv.client import workloads
 from streamsrv.client.offers import TRANSPORTS, OfferPolicy
-from streamsrv.client.podclient import PodClient, containers
+from streamsrv.client.podclient import PodClient, containers, default_container
 from streamsrv.client.workloads import Workload
 from streamsrv.common.errors import ConfigError, StreamError
 from streamsrv.wire.kubeconfig.loading import Overrides, load_kubeconfig
@@ -143,4 +142,18 @@ container_option = click.option(
 async def choose_container(
     client: PodClient, target: str, asked: str | None, *, quiet: bool = False
 ) -> tuple[str, Json]:
-    return await workloads.choose_container(client, target, asked, None if quiet else note)
+    """Return the name of the target's pod, and the spec of the chosen container.
+
+    If the user may not get the pod, the spec is a placeholder, and the server checks the request.
+    """
+    name = await Workload.parse(target).pod(client)
+    if not (pod := await client.pod(name)):
+        return name, {"name": asked, "stdin": True}
+    defaults = {"stdin": False, "tty": False}
+    by_name = {container["name"]: defaults | container for container in containers(pod)}
+    chosen, choices = asked or default_container(pod), ", ".join(by_name)
+    if chosen not in by_name:
+        raise ConfigError(f"the pod {name} has no container {chosen}; it has {choices}")
+    if len(by_name) > 1 and not (asked or quiet):
+        note(f'Defaulted container "{chosen}" out of: {choices}')
+    return name, by_name[chosen]

@@ -74,3 +74,13 @@ class Patience:
         elif trio.current_time() > self._cut_at + self._seconds:
             raise Unavailable(f"could not reconnect within {self._seconds:g} s ({error})")
         await trio.sleep(self._pauses.take())
+
+
+async def despite_cuts(request: Callable[[], Awaitable[T]], seconds: float, notice: Notice) -> T:
+    """Make a request that changes nothing, again and again while the server is out of reach."""
+    patience = Patience(seconds, notice)
+    while True:
+        try:
+            return await request()
+        except StreamError as error:
+            await patience.pause_after(error)

@@ -19,7 +19,7 @@ from streamsrv.protocols.remotecommand import Stdio
 from streamsrv.wire.kubeconfig.loading import load_kubeconfig
 from .conversation import converse
 from .cp.copier import Copier
-from .cuts import Retries
+from .cuts import Retries, despite_cuts
 from .forward.local import LocalForwarder, listen
 from .jobs import ContainerJobs, JobInfo, check_job_name, uid_on_node
 from .lines import as_bytes, as_text, split_lines
@@ -29,7 +29,7 @@ from .offers import OfferPolicy
 from .output import MAX_OUTPUT, PodProcess, append_within, open_pod_process
 from .podclient import PodClient, containers, default_container
 from .podlist import as_pod, list_pods
-from .resume.reconnecting import check_reconnect, despite_cuts
+from .resume.reconnecting import check_reconnect
 from .starting import choose_start
 from .workloads import Workload
 

@@ -7,9 +7,9 @@ from streamsrv.common.errors import ConfigError
 from streamsrv.common.options import ExecOptions
 from streamsrv.common.process import Process
 from streamsrv.protocols.remotecommand import Stdio
-from .cuts import Notice
+from .cuts import Notice, despite_cuts
 from .jobs import ContainerJobs
-from .resume.reconnecting import despite_cuts, open_resuming
+from .resume.reconnecting import open_resuming
 from .wrapper import can_wrap, open_wrapped
 
 

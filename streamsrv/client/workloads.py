@@ -1,7 +1,7 @@
 """Resolving `deploy/NAME`, `svc/NAME` and similar arguments to a pod, a container and a port."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -9,7 +9,7 @@ import trio
 
 from streamsrv.common.errors import ConfigError, StreamError
 from streamsrv.wire.remote.kubeapi import Json, with_query
-from .podclient import PodClient, containers, default_container
+from .podclient import PodClient, containers
 
 _POLL_INTERVAL = 0.25
 
@@ -87,26 +87,6 @@ class Workload:
         if pod and (phase := pod.get("status", {}).get("phase")) != "Running":
             raise StreamError(f"the pod {name} is {phase}; try again once it is Running")
         return mappings
-
-
-async def choose_container(
-    client: PodClient, target: str, asked: str | None, note: Callable[[str], None] | None = None
-) -> tuple[str, Json]:
-    """Return the name of the target's pod, and the spec of the chosen container.
-
-    If the user may not get the pod, the spec is a placeholder, and the server checks the request.
-    """
-    name = await Workload.parse(target).pod(client)
-    if not (pod := await client.pod(name)):
-        return name, {"name": asked, "stdin": True}
-    defaults = {"stdin": False, "tty": False}
-    by_name = {container["name"]: defaults | container for container in containers(pod)}
-    chosen, choices = asked or default_container(pod), ", ".join(by_name)
-    if chosen not in by_name:
-        raise ConfigError(f"the pod {name} has no container {chosen}; it has {choices}")
-    if note and not asked and len(by_name) > 1:
-        note(f'Defaulted container "{chosen}" out of: {choices}')
-    return name, by_name[chosen]
 
 
 def _is_pending(pod: Json | None) -> bool:

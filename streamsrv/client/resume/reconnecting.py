@@ -1,13 +1,12 @@
 """`--reconnect`: connecting again after each cut, for as long as the user allows."""
 
 import secrets
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, suppress
-from typing import TypeVar
 
 import trio
 
-from streamsrv.client.cuts import FIRST_PAUSE, LONGEST_PAUSE, Notice, Patience, is_cut
+from streamsrv.client.cuts import FIRST_PAUSE, LONGEST_PAUSE, Notice, is_cut
 from streamsrv.client.jobs import NO_BUILTINS, ContainerJobs, is_unknown_program
 from streamsrv.common.errors import (
     ConfigError,
@@ -25,8 +24,6 @@ from streamsrv.protocols import resumable
 from streamsrv.protocols.remotecommand import Stdio
 from .process import NotGreeted, ResumingProcess
 
-T = TypeVar("T")
-
 _CONNECT_TIMEOUT = 10
 _GOODBYE_TIMEOUT = 3
 _FRAMES = Stdio(stdin=True, stderr=False)
@@ -35,16 +32,6 @@ _FRAMES = Stdio(stdin=True, stderr=False)
 def check_reconnect(seconds: float) -> None:
     if not 0 < seconds <= resumable.MAX_RECONNECT:
         raise ConfigError("the time to reconnect must be more than 0, and at most 168h")
-
-
-async def despite_cuts(request: Callable[[], Awaitable[T]], seconds: float, notice: Notice) -> T:
-    """Make a request that changes nothing, again and again while the server is out of reach."""
-    patience = Patience(seconds, notice)
-    while True:
-        try:
-            return await request()
-        except StreamError as error:
-            await patience.pause_after(error)
 
 
 @asynccontextmanager
