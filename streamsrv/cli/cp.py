@@ -125,7 +125,8 @@ def command(
         )
     namespace, pod, path = remotes[0]
     downloading = bool(_parse_remote(source))
-    if not (path and target if downloading else source):
+    paths = [path, target] if downloading else [source]
+    if not all(paths):
         raise click.UsageError("a path is empty; write . for the current folder")
     client.namespace = namespace or client.namespace
     is_stream = target in _STDOUT if downloading else source in _STDIN

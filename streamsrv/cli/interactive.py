@@ -57,9 +57,11 @@ async def _feed(keys: DetachKeys, session: trio.CancelScope, stdin: trio.abc.Sen
             data = await console.read_stdin()
             await stdin.send_all(keys.filter(data))
             if keys.pressed:
-                return session.cancel()
+                session.cancel()
+                return
             if not data:
-                return await stdin.aclose()
+                await stdin.aclose()
+                return
 
 
 async def _follow_size(process: Process, stdio: Stdio, task_status: trio.TaskStatus[None]) -> None:
@@ -69,5 +71,6 @@ async def _follow_size(process: Process, stdio: Stdio, task_status: trio.TaskSta
         sent = stdio.size
         while True:
             if (size := console.terminal_size()) and size != sent:
-                await process.resize(sent := size)
+                sent = size
+                await process.resize(size)
             await anext(changes)

@@ -39,7 +39,8 @@ def command(
         else:
             lines = _table(listed, is_wide=output == "wide", with_namespace=all_namespaces)
         if not lines:
-            console.note("No pods found" + f" in {client.namespace}" * (not all_namespaces) + ".")
+            where = "" if all_namespaces else f" in {client.namespace}"
+            console.note(f"No pods found{where}.")
         await console.write_stdout("".join(f"{line}\n" for line in lines).encode())
 
     console.run(work)
@@ -50,7 +51,8 @@ def _table(table: Json, *, is_wide: bool, with_namespace: bool) -> list[str]:
         raise StreamError("the server has sent no table; use -o json or -o name")
     columns = table["columnDefinitions"]
     shown = [at for at, column in enumerate(columns) if is_wide or not column.get("priority")]
-    rows = [["NAMESPACE"] * with_namespace + [columns[at]["name"].upper() for at in shown]]
+    first = ["NAMESPACE"] if with_namespace else []
+    rows = [first + [columns[at]["name"].upper() for at in shown]]
     for row in table["rows"]:
         first = [row["object"]["metadata"]["namespace"]] if with_namespace else []
         rows.append([console.one_line(str(c)) for c in first + [row["cells"][at] for at in shown]])

@@ -62,12 +62,14 @@ async def _serve(sock: socket.socket, is_holder: bool) -> None:
         if is_holder:  # each role imports only its own half of the server, to save memory
             from streamsrv.server.service.holder import JobHolder
 
-            ledger = (holder := JobHolder(control, config, log)).ledger
+            holder = JobHolder(control, config, log)
+            ledger = holder.ledger
             await holder.run(_make_runtime(config, control, None, shows_pods=False), on_ready)
         else:
             from streamsrv.server.service.supervised import SupervisedWorker
 
-            ledger = (worker := SupervisedWorker(control, config, log)).ledger
+            worker = SupervisedWorker(control, config, log)
+            ledger = worker.ledger
             cluster = _make_cluster_client(config.options)
             runtime = _make_runtime(config, control, cluster, shows_pods=True)
             await worker.run(runtime, _make_reviewer(cluster), descriptors, on_ready)

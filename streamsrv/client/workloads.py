@@ -70,9 +70,8 @@ class Workload:
         if self.kind == "pods":
             return await client.pod(self.name) or {"metadata": {"name": self.name}}
         selector = (await self.spec(client)).get("selector") or {}
-        if not (
-            terms := _terms({"matchLabels": selector} if self.kind == "services" else selector)
-        ):
+        terms = _terms({"matchLabels": selector} if self.kind == "services" else selector)
+        if not terms:
             return None
         path = with_query(client.object_path("pods"), {"labelSelector": ",".join(terms)})
         pods: list[Json] = (await client.get_json(path))["items"]

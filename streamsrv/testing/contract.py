@@ -63,11 +63,9 @@ class _Subject:
         self, script: str, stdio: Stdio, options: ExecOptions | None = None
     ) -> AbstractAsyncContextManager[Process]:
         arguments = self.pod, self.container, ["sh", "-c", script], stdio
-        return (
-            self.runtime.exec_with(*arguments, options)
-            if options
-            else self.runtime.exec(*arguments)
-        )
+        if options:
+            return self.runtime.exec_with(*arguments, options)
+        return self.runtime.exec(*arguments)
 
     async def output_with(self, options: ExecOptions, script: str) -> bytes:
         async with self.sh(script, Stdio(stderr=False), options) as process:

@@ -86,7 +86,8 @@ async def open_log(
 
     async def receive() -> bytes:
         nonlocal length
-        length += len(data := await source())
+        data = await source()
+        length += len(data)
         if run and not data and length != request.limit_bytes:
             await _check_stopped(client, request, run)
         return data

@@ -96,7 +96,8 @@ class CountedOutput(trio.abc.ReceiveStream):
             raise trio.BrokenResourceError("the command's output was cut short")
         taken, room = [], max_bytes or limits.MiB
         while self._pieces and room:
-            if len(piece := self._pieces.popleft()) > room:
+            piece = self._pieces.popleft()
+            if len(piece) > room:
                 self._pieces.appendleft(piece[room:])
             taken.append(piece[:room])
             room -= len(taken[-1])
