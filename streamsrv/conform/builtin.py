@@ -59,8 +59,8 @@ class ProbedJob:
 
     async def listed(self) -> Any:
         """Its entry in `streamsrv:jobs --json`, or None."""
-        await (command := await self._probe.builtin("jobs", "--json")).exits()
-        return next((job for job in json.loads(command.stdout) if job["name"] == self.name), None)
+        jobs = json.loads(await self._probe.builtin_output("jobs", "--json"))
+        return next((job for job in jobs if job["name"] == self.name), None)
 
     async def connect(self, *flags: str) -> "ProbedResumable":
         return ProbedResumable(

@@ -144,11 +144,19 @@ class Probe:
         operation = self.target.command(self.shell(script, *arguments), stdio)
         return await self.start(operation, offer, streams=streams)
 
+    async def exec_program(self, *argv: str, stdio: Stdio = OUTPUT) -> ProbedCommand:
+        """Start a program with no shell around it, and so with no mark for the final sweep."""
+        return await self.start(self.target.command(argv, stdio))
+
     async def builtin(self, verb: str, *words: str, stdio: Stdio = OUTPUT) -> ProbedCommand:
         """Start one of streamsrv's built-in commands, on a transport known to work."""
-        return await self.auxiliary.start(
-            self.target.command([BUILTIN_PREFIX + verb, *words], stdio)
-        )
+        return await self.auxiliary.exec_program(BUILTIN_PREFIX + verb, *words, stdio=stdio)
+
+    async def builtin_output(self, verb: str, *words: str) -> bytes:
+        """The stdout of a built-in command. The check fails unless it exits 0."""
+        command = await self.builtin(verb, *words)
+        await command.exits()
+        return bytes(command.stdout)
 
     async def start(
         self, where: Destination, offer: Sequence[str] = (V5, V4), *, streams: bool = True

@@ -5,8 +5,8 @@ import trio
 from streamsrv.protocols import remotecommand, status
 from streamsrv.protocols.errors import ProtocolError
 from streamsrv.protocols.remotecommand import Stdio, Stream, TerminalSize
-from .assertions import Failure, expect, show
-from .traced import TracedConnection, TracedSpdy
+from .assertions import Failure, expect, require, show
+from .traced import TracedConnection
 from .tracedcommand import TracedCommand
 
 
@@ -18,11 +18,8 @@ class ProbedCommand(TracedCommand):
     """
 
     def __init__(self, connection: TracedConnection, stdio: Stdio, requested_at: float) -> None:
-        if isinstance(connection, TracedSpdy):
-            protocol = connection.protocol or remotecommand.V1
-            super().__init__(connection, remotecommand.SPDY_VERSIONS[protocol])
-        else:
-            super().__init__(connection, remotecommand.WEBSOCKET_VERSIONS[connection.protocol])
+        super().__init__(connection)
+        if not self.is_spdy:
             self.numbers = {kind: kind.value for kind in Stream}
             connection.names = {kind.value: kind.name.lower() for kind in Stream}
         self.requested_at = requested_at  # the server cannot have started the command earlier
@@ -99,9 +96,18 @@ class ProbedCommand(TracedCommand):
             seen = show(self.error) if self.error else f"none after {self.connection.summary()}"
             raise Failure("a Status on the error stream", seen) from None
 
-    async def exits(self, code: int = 0, *, stdout: bytes | None = None) -> None:
-        """Wait for the end, and expect this exit code and, if given, exactly this stdout."""
+    async def exits(
+        self, code: int = 0, *, stdout: bytes | None = None, stderr: bytes | None = None
+    ) -> None:
+        """Wait for the end, and expect this exit code and, if given, exactly these outputs."""
         if stdout is not None:
             await self.until(lambda: self.finished, f"stdout {show(stdout)}, then the end")
             expect("stdout", self.stdout, stdout)
         expect("the result", await self.result(), status.Exited(code))
+        if stderr is not None:
+            expect("stderr", self.stderr, stderr)
+
+    async def fails(self) -> None:
+        """Wait for the end, and expect a failure that has no exit code."""
+        result = await self.result()
+        require(isinstance(result, status.Failed), "a failure", show(result))

@@ -119,10 +119,8 @@ class ScratchSandbox:
     async def kill_container(self, container_id: str) -> None:
         await self._call("StopContainer", lifecycle.Id(id=container_id), api.Empty)
 
-    async def exec_sync(
-        self, container_id: str, argv: Sequence[str], timeout: int = 0
-    ) -> lifecycle.ExecSyncResponse:
-        request = lifecycle.ExecSyncRequest(container_id=container_id, cmd=argv, timeout=timeout)
+    async def exec_sync(self, container_id: str, argv: Sequence[str]) -> lifecycle.ExecSyncResponse:
+        request = lifecycle.ExecSyncRequest(container_id=container_id, cmd=argv)
         return await self._call("ExecSync", request, lifecycle.ExecSyncResponse)
 
     async def streaming_url(self, operation: Operation) -> Location:

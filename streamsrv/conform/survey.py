@@ -10,7 +10,7 @@ from streamsrv.wire.remote.upgrade import Transport
 from . import scripts
 from .assertions import expect
 from .attempt import attempt
-from .probe import OUTPUT, MainProcess, Probe, Testbed
+from .probe import MainProcess, Probe, Testbed
 from .sandbox import ScratchSandbox
 from .target import Target, TargetContainer, fetch_pod, scratch_pod
 
@@ -84,7 +84,7 @@ def _is_only_candidate(testbed: Testbed, started: int) -> bool:
 
 async def _find_extensions(probe: Probe) -> None:
     """To a server without the built-in commands, each is a program that does not exist."""
-    await (await probe.builtin("help")).exits()
+    await probe.builtin_output("help")
     probe.testbed.has_builtins = True
     command = await probe.builtin("run", "--workdir=/", "--", "true")
     probe.testbed.has_options = await command.result() == Exited(0)
@@ -95,11 +95,10 @@ async def sweep(testbed: Testbed) -> str | None:
 
     async def run(probe: Probe) -> None:
         argv = ["sh", "-c", scripts.SWEEP, "sh", testbed.mark]  # unmarked, or it would kill itself
-        command = await probe.start(probe.target.command(argv, OUTPUT))
+        command = await probe.exec_program(*argv)
         expect("processes left:", await command.line(), b"0")
         if testbed.has_named_jobs:
-            await (listing := await probe.builtin("jobs", "--json")).exits()
-            for job in json.loads(listing.stdout):
+            for job in json.loads(await probe.builtin_output("jobs", "--json")):
                 if testbed.mark in job["name"]:
                     await (await probe.builtin("wait", job["name"])).result()
                     await (await probe.builtin("rm", job["name"])).result()

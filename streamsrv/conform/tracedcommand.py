@@ -1,6 +1,6 @@
 """What the two sides of an exec under test have in common."""
 
-from streamsrv.protocols.remotecommand import Stream, Version
+from streamsrv.protocols.remotecommand import SPDY_VERSIONS, V1, WEBSOCKET_VERSIONS, Stream
 from .assertions import Skip
 from .traced import TracedConnection, TracedSpdy, TracedWebSocket
 
@@ -8,10 +8,13 @@ from .traced import TracedConnection, TracedSpdy, TracedWebSocket
 class TracedCommand:
     """The streams of one exec or attach on a `TracedConnection`, which its caller owns."""
 
-    def __init__(self, connection: TracedConnection, version: Version) -> None:
+    def __init__(self, connection: TracedConnection) -> None:
         self.connection = connection
         self.until = connection.until
-        self.version = version
+        if self.is_spdy:
+            self.version = SPDY_VERSIONS[connection.protocol or V1]
+        else:
+            self.version = WEBSOCKET_VERSIONS[connection.protocol]
         self.numbers: dict[Stream, int] = {}  # SPDY stream ids or WebSocket channel numbers
 
     @property

@@ -5,7 +5,7 @@ from typing import Any
 
 from streamsrv.conform.assertions import expect, require, show
 from streamsrv.conform.check import REQUIRED, ROBUST, SPDY, Family
-from streamsrv.conform.probe import INPUT, OUTPUT, Probe
+from streamsrv.conform.probe import INPUT, Probe
 from streamsrv.conform.probedcommand import ProbedCommand
 from streamsrv.protocols.remotecommand import V1, V3
 from streamsrv.protocols.status import Exited, Failed
@@ -24,14 +24,14 @@ async def _before_v4(probe: Probe, script: str) -> ProbedCommand:
 
 
 async def _expect_shell_code(probe: Probe, program: str, code: int) -> None:
-    await (command := await probe.start(probe.target.command([program], OUTPUT))).result()
+    await (command := await probe.exec_program(program)).result()
     causes = json.loads(command.error).get("details", {}).get("causes", [])
     codes = [cause.get("message") for cause in causes if cause.get("reason") == "ExitCode"]
     expect("the ExitCode causes", codes, [str(code)])
 
 
 async def _expect_start_failure(probe: Probe, program: str) -> None:
-    command = await probe.start(probe.target.command([program], OUTPUT))
+    command = await probe.exec_program(program)
     result = await command.result()
     require(result != Exited(0), "a failure", "success")
     named = program.encode() in command.error + command.stderr + command.stdout

@@ -16,9 +16,9 @@ _WAITS = "echo $$; exec sleep 200"
 async def help_(probe: Probe) -> None:
     """`streamsrv:help` names every verb."""
     need_builtins(probe)
-    await (command := await probe.builtin("help")).exits()
+    text = await probe.builtin_output("help")
     for verb in (b"run", b"jobs", b"attach", b"wait", b"kill", b"rm"):
-        require(b"streamsrv:" + verb in command.stdout, show(verb), show(command.stdout))
+        require(b"streamsrv:" + verb in text, show(verb), show(text))
 
 
 @check(ROBUST)
@@ -56,8 +56,7 @@ async def own_flags(probe: Probe) -> None:
 async def result(probe: Probe) -> None:
     """A job gives its first client stdout, stderr and the exit code."""
     command = await ProbedJob(probe, "echo out; echo err >&2; exit 3").run()
-    await command.exits(3, stdout=b"out\n")
-    expect("stderr", command.stderr, b"err\n")
+    await command.exits(3, stdout=b"out\n", stderr=b"err\n")
 
 
 @check(ROBUST)
@@ -127,9 +126,9 @@ async def table_is_text(probe: Probe) -> None:
     job = ProbedJob(probe, "")
     job.argv = ["true", "\x1b[2J"]
     await job.finish()
-    await (command := await probe.builtin("jobs")).exits()
-    is_safe = job.name.encode() in command.stdout and b"\x1b" not in command.stdout
-    require(is_safe, "a row with no escape in it", show(command.stdout))
+    table = await probe.builtin_output("jobs")
+    is_safe = job.name.encode() in table and b"\x1b" not in table
+    require(is_safe, "a row with no escape in it", show(table))
 
 
 @check(ROBUST)
@@ -169,8 +168,7 @@ async def offsets(probe: Probe) -> None:
     """`streamsrv:attach` starts each stream at its own offset."""
     await (job := ProbedJob(probe, "printf 0123456789; printf abcdef >&2")).finish()
     command = await job.ask("attach", "--stdout-offset=7", "--stderr-offset=2")
-    await command.exits(stdout=b"789")
-    expect("stderr", command.stderr, b"cdef")
+    await command.exits(stdout=b"789", stderr=b"cdef")
 
 
 @check(ROBUST)

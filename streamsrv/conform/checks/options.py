@@ -48,8 +48,8 @@ async def env_is_text(probe: Probe) -> None:
 async def env_replaces(probe: Probe) -> None:
     """`--env` replaces a variable that the container has, and does not repeat it."""
     need_options(probe)
-    await (command := await probe.builtin("run", "--env=HOME=/there", "--", "env")).exits()
-    homes = [line for line in command.stdout.splitlines() if line.startswith(b"HOME=")]
+    output = await probe.builtin_output("run", "--env=HOME=/there", "--", "env")
+    homes = [line for line in output.splitlines() if line.startswith(b"HOME=")]
     expect("the variables", homes, [b"HOME=/there"])
 
 

@@ -47,8 +47,7 @@ async def split_character(probe: Probe) -> None:
 async def stderr_alone(probe: Probe) -> None:
     """A session may have stderr and nothing else."""
     command = await probe.exec("echo out; echo err >&2", stdio=Stdio(stdout=False))
-    await command.exits(stdout=b"")
-    expect("stderr", command.stderr, b"err\n")
+    await command.exits(stdout=b"", stderr=b"err\n")
 
 
 @check(REQUIRED, "server.criService.execInternal")

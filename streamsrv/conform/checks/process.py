@@ -4,7 +4,7 @@ import re
 
 from streamsrv.conform.assertions import Skip, expect
 from streamsrv.conform.check import ONCE, ROBUST, Family
-from streamsrv.conform.probe import INPUT, OUTPUT, Probe
+from streamsrv.conform.probe import INPUT, Probe
 
 check = Family[Probe]("process", ONCE)
 
@@ -21,7 +21,7 @@ async def _own_and_main(probe: Probe, script: str, pattern: bytes) -> tuple[obje
 @check(ROBUST)
 async def descriptors(probe: Probe) -> None:
     """A command inherits no descriptor but 0, 1 and 2."""
-    command = await probe.auxiliary.start(probe.target.command(["ls", "/proc/self/fd"], OUTPUT))
+    command = await probe.auxiliary.exec_program("ls", "/proc/self/fd")
     await command.exits(stdout=b"0\n1\n2\n3\n")  # the last is the folder that ls reads
 
 
@@ -29,7 +29,7 @@ async def descriptors(probe: Probe) -> None:
 async def signals(probe: Probe) -> None:
     """A command starts with no signal blocked, and with SIGHUP, SIGINT and SIGPIPE not ignored."""
     argv = ["grep", "-e", "^SigBlk", "-e", "^SigIgn", "/proc/self/status"]
-    await (command := await probe.auxiliary.start(probe.target.command(argv, OUTPUT))).exits()
+    await (command := await probe.auxiliary.exec_program(*argv)).exits()
     blocked, ignored = (int(mask, 16) for mask in command.stdout.split()[1::2])
     expect("the blocked and the ignored", (blocked, ignored & 0x1003), (0, 0))
 
@@ -74,5 +74,4 @@ async def reopens_its_streams(probe: Probe) -> None:
     """A command can open /dev/stdin, /dev/stdout and /dev/stderr."""
     script = "head -n 1 /dev/stdin >/dev/stdout && echo err >/dev/stderr"
     (command := await probe.auxiliary.exec(script, stdio=INPUT)).send(b"in\n")
-    await command.exits(stdout=b"in\n")
-    expect("stderr", command.stderr, b"err\n")
+    await command.exits(stdout=b"in\n", stderr=b"err\n")

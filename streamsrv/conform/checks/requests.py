@@ -4,13 +4,12 @@ import json
 from dataclasses import replace
 
 from streamsrv.common.errors import Unavailable
-from streamsrv.conform.assertions import Failure, Skip, expect, require, show
+from streamsrv.conform.assertions import Failure, Skip, expect, require
 from streamsrv.conform.check import REQUIRED, ROBUST, SPDY, Family
 from streamsrv.conform.probe import OUTPUT, Probe, ProbeResponse
 from streamsrv.conform.target import Target
 from streamsrv.conform.upgrades import request_upgrade
 from streamsrv.protocols.remotecommand import V4, Stdio
-from streamsrv.protocols.status import Failed
 
 check = Family[Probe]("request")
 
@@ -76,8 +75,7 @@ async def no_command(probe: Probe) -> None:
     probe.need_dialect("apiserver", "kubelet")
     operation = probe.target.command([], OUTPUT)
     if (await request_upgrade(probe, V4, where=operation)).status < 400:
-        result = await (await probe.start(operation)).result()
-        require(isinstance(result, Failed), "a failure", show(result))
+        await (await probe.start(operation)).fails()
 
 
 @check(REQUIRED, "remotecommand.NewOptions")

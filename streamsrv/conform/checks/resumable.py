@@ -6,7 +6,6 @@ from streamsrv.conform.check import ONCE, ROBUST, Family
 from streamsrv.conform.probe import Probe
 from streamsrv.protocols import resumable
 from streamsrv.protocols.remotecommand import Stream
-from streamsrv.protocols.status import Failed
 
 check = Family[Probe]("resumable", ONCE)
 
@@ -103,5 +102,4 @@ async def signal(probe: Probe) -> None:
 async def malformed(probe: Probe) -> None:
     """Input that is no frame ends the session with a failure."""
     (session := await ProbedJob(probe, "true").connect()).command.send(b"plain text\n")
-    result = await session.command.result()
-    require(isinstance(result, Failed), "a failure", show(result))
+    await session.command.fails()

@@ -13,17 +13,11 @@ from streamsrv.conform.probedcommand import ProbedCommand
 from streamsrv.conform.trace import describe
 from streamsrv.protocols import spdy
 from streamsrv.protocols.remotecommand import Stream
-from streamsrv.protocols.status import Failed
 
 check = Family[Probe]("spdy", SPDY)
 
 _BOTH_OUTPUTS = "echo out; echo err >&2"
 _SETTINGS, _WINDOW_UPDATE = 4, 9  # control frame types
-
-
-async def _expect_both_outputs(command: ProbedCommand) -> None:
-    await command.exits(stdout=b"out\n")
-    expect("stderr", command.stderr, b"err\n")
 
 
 async def _cat(probe: Probe) -> tuple[ProbedCommand, int]:
@@ -36,7 +30,7 @@ async def any_order(probe: Probe) -> None:
     """Streams are told apart by their type, in whatever order they are opened."""
     command = await probe.exec(_BOTH_OUTPUTS, streams=False)
     await command.open(*reversed(command.expected_streams))
-    await _expect_both_outputs(command)
+    await command.exits(stdout=b"out\n", stderr=b"err\n")
 
 
 @check(REQUIRED, "SPDY/3.1 section 2.3.2")
@@ -46,7 +40,7 @@ async def streams_at_once(probe: Probe) -> None:
     command.numbers = {kind: 2 * n + 1 for n, kind in enumerate(command.expected_streams)}
     frames = (spdy.SynStream(n, {"streamtype": k.name.lower()}) for k, n in command.numbers.items())
     command.connection.write(b"".join(map(command.spdy.encoder.encode, frames)), "three SynStream")
-    await _expect_both_outputs(command)
+    await command.exits(stdout=b"out\n", stderr=b"err\n")
 
 
 @check(REQUIRED, "remotecommand.v4ProtocolHandler.waitForStreams")
@@ -57,7 +51,7 @@ async def waits_for_streams(probe: Probe) -> None:
     await command.connection.read_for(1)
     require(not command.stdout, "no output before stderr is open", show(command.stdout))
     await command.open(Stream.STDERR)
-    await _expect_both_outputs(command)
+    await command.exits(stdout=b"out\n", stderr=b"err\n")
 
 
 @check(ROBUST)
@@ -66,7 +60,7 @@ async def unknown_stream_type(probe: Probe) -> None:
     command = await probe.exec(_BOTH_OUTPUTS, streams=False)
     await command.spdy.offer({"streamtype": "novelty"})
     await command.open(*command.expected_streams)
-    await _expect_both_outputs(command)
+    await command.exits(stdout=b"out\n", stderr=b"err\n")
 
 
 @check(ROBUST)
@@ -87,7 +81,7 @@ async def stream_id_gaps(probe: Probe) -> None:
     for number, kind in zip((7, 70_001, 2**31 - 3), command.expected_streams, strict=True):
         command.spdy.next_id = number
         await command.open(kind)
-    await _expect_both_outputs(command)
+    await command.exits(stdout=b"out\n", stderr=b"err\n")
 
 
 @check(REQUIRED, "SPDY/3.1 section 2.3.2")
@@ -119,8 +113,7 @@ async def creation_timeout(probe: Probe) -> None:
 @check(ROBUST, waits=CREATION_TIMEOUT)
 async def creation_timeout_told(probe: Probe) -> None:
     """A stream creation timeout is reported as a failure, since clients take silence for exit 0."""
-    result = await (await _abandon_setup(probe)).result()
-    require(isinstance(result, Failed), "a failure", show(result))
+    await (await _abandon_setup(probe)).fails()
 
 
 @check(REQUIRED, "SPDY/3.1 section 2.6.5")

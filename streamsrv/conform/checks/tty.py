@@ -87,7 +87,7 @@ async def end_of_file_key(probe: Probe) -> None:
 async def brief_output(probe: Probe) -> None:
     """The output of a command that exits at once is never lost with its terminal."""
     for _ in range(_TRIES):
-        command = await probe.start(probe.target.command(["echo", "hi"], TERMINAL))
+        command = await probe.exec_program("echo", "hi", stdio=TERMINAL)
         await command.exits(stdout=b"hi\r\n")
 
 
@@ -96,7 +96,7 @@ async def first_size(probe: Probe) -> None:
     """A size that is sent at once is in place before the command starts, every time."""
     sizes = []
     for _ in range(_TRIES):
-        command = await probe.start(probe.target.command(["stty", "size"], TERMINAL))
+        command = await probe.exec_program("stty", "size", stdio=TERMINAL)
         command.resize(132, 40)
         in_time = trio.current_time() - command.requested_at < _FIRST_SIZE_WINDOW
         sizes.append(size := await command.line())

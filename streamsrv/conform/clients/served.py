@@ -1,9 +1,9 @@
 """The server's side of one exec. No command runs: the check writes its output and its status."""
 
 from streamsrv.conform.assertions import Skip
-from streamsrv.conform.traced import TracedConnection, TracedSpdy
+from streamsrv.conform.traced import TracedConnection
 from streamsrv.conform.tracedcommand import TracedCommand
-from streamsrv.protocols import remotecommand, status
+from streamsrv.protocols import status
 from streamsrv.protocols.remotecommand import Stdio, Stream
 from streamsrv.wire.transport.sockets import SocketLink
 
@@ -15,9 +15,7 @@ class ServedCommand(TracedCommand):
     """
 
     def __init__(self, connection: TracedConnection, link: SocketLink, stdio: Stdio) -> None:
-        is_spdy = isinstance(connection, TracedSpdy)
-        versions = remotecommand.SPDY_VERSIONS if is_spdy else remotecommand.WEBSOCKET_VERSIONS
-        super().__init__(connection, versions[connection.protocol])
+        super().__init__(connection)
         self.stdio = stdio
         self._link = link
 

@@ -7,6 +7,7 @@ import ssl
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from http import HTTPStatus
 from pathlib import Path
 from urllib.parse import parse_qs, urlsplit
@@ -88,7 +89,6 @@ class ExecRequest:
         self, head: h11.Request, link: SocketLink, nursery: trio.Nursery, trace: Trace
     ) -> None:
         self.method = head.method.decode()
-        self.transport: Transport = "spdy"
         self._headers = [(name.decode(), value.decode("latin-1")) for name, value in head.headers]
         self._link, self._nursery, self._trace = link, nursery, trace
         query = parse_qs(urlsplit(head.target.decode("latin-1")).query, keep_blank_values=True)
@@ -96,8 +96,8 @@ class ExecRequest:
         flags = (query.get(name, ["0"])[0] for name in ("stdin", "stdout", "stderr", "tty"))
         stdin, stdout, stderr, tty = (flag.lower() not in ("0", "false") for flag in flags)
         self.stdio = Stdio(stdin, stdout, stderr, tty)
-        if self.header("upgrade").lower() == "websocket":
-            self.transport = "websocket"
+        is_websocket = self.header("upgrade").lower() == "websocket"
+        self.transport: Transport = "websocket" if is_websocket else "spdy"
 
     def header(self, name: str) -> str:
         return ",".join(value for key, value in self._headers if key == name.lower())
@@ -159,7 +159,8 @@ class ScriptedServer:
 
     async def start(self, trusted_ca: bytes) -> bytes:
         """Listen, and return a kubeconfig."""
-        (listener,) = await self._nursery.start(self._listen)
+        listen = partial(trio.serve_tcp, self._serve, 0, host=_HOST)
+        (listener,) = await self._nursery.start(listen)
         cluster = {"server": f"https://{_HOST}:{listener.socket.getsockname()[1]}"}
         cluster["certificate-authority-data"] = base64.b64encode(trusted_ca).decode()
         context = {"cluster": "scripted", "user": "client", "namespace": "default"}
@@ -172,9 +173,6 @@ class ScriptedServer:
             "current-context": "scripted",
         }
         return json.dumps(config).encode()
-
-    async def _listen(self, task_status: trio.TaskStatus[list[trio.SocketListener]]) -> None:
-        await trio.serve_tcp(self._serve, 0, host=_HOST, task_status=task_status)
 
     async def _serve(self, stream: trio.SocketStream) -> None:
         async with take_over(stream.socket) as link:
