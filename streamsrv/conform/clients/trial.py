@@ -44,17 +44,18 @@ class ClientUnderTest:
         """Refuse a client that never asks for an exec, or it would pass the checks of failures."""
 
         async def ask(trial: Trial) -> None:
-            await trial.start()
             await trial.request()
 
-        if (tried := await attempt(self.bind(ask, "spdy"), timeout)).verdict != "pass":
+        tried = await attempt(self.bind(ask, "spdy"), timeout)
+        if tried.verdict != "pass":
             raise StreamError(f"the client asks for no exec in the pod demo: saw {tried.seen}")
 
 
 class Trial:
     """The client's process and its server. `attempt` owns the nursery, whose end kills the client.
 
-    A check calls `exec` or `start` once, plays the server, and then judges with `exits` or `fails`.
+    A check calls one of `exec`, `request` and `start`, and plays the server. It then judges with
+    `ends`, `exits` or `fails`.
     """
 
     def __init__(self, client: ClientUnderTest, nursery: trio.Nursery, trace: Trace) -> None:
@@ -88,8 +89,7 @@ class Trial:
         Other transports than `over`, and other protocols than those `among`, are refused as an
         older server refuses them. The check is skipped if the client then gives up.
         """
-        await self.start(stdin)
-        request = await self.request()
+        request = await self.request(stdin)
         while (over and request.transport != over) or (among and request.choose(among) is None):
             await request.refuse(400, status_body(400, "BadRequest", "unable to upgrade"))
             if not (retry := await self.next_request()):
@@ -101,7 +101,11 @@ class Trial:
             command.number(Stream.STDIN)
         return command
 
-    async def request(self) -> ExecRequest:
+    async def request(
+        self, stdin: bytes | None = b"", argv: Sequence[str] = COMMAND
+    ) -> ExecRequest:
+        """Start the client, and return its first request for an exec."""
+        await self.start(stdin, argv)
         if not (request := await self.next_request()):
             raise Failure("a request for an exec", self.summary())
         return request
@@ -137,6 +141,13 @@ class Trial:
         require(self.code == code, f"the exit code {code}", self.summary())
         if stdout is not None:
             expect("stdout", self.stdout, stdout)
+
+    async def ends(
+        self, command: ServedCommand, code: int = 0, *, stdout: bytes | None = None
+    ) -> None:
+        """End the session with `code`, and expect the client to exit with it."""
+        await command.exit(code)
+        await self.exits(code, stdout=stdout)
 
     async def fails(self, message: bytes = b"") -> None:
         """Expect an exit code other than 0, and `message` on stderr."""

@@ -38,22 +38,19 @@ async def _exit_with_causes(trial: Trial, *causes: tuple[str, str]) -> None:
 async def success(trial: Trial) -> None:
     """Success is exit code 0, even after output on stderr."""
     (command := await _running(trial)).send(b"error: only a warning\n", Stream.STDERR)
-    await command.exit()
-    await trial.exits(stdout=b"so far\n")
+    await trial.ends(command, stdout=b"so far\n")
 
 
 @status(REQUIRED, _DECODE)
 async def code(trial: Trial) -> None:
     """The client exits with the command's code."""
-    await (await _running(trial)).exit(42)
-    await trial.exits(42, stdout=b"so far\n")
+    await trial.ends(await _running(trial), 42, stdout=b"so far\n")
 
 
 @status(REQUIRED, _DECODE)
 async def highest_code(trial: Trial) -> None:
     """255 is an exit code like any other."""
-    await (await _running(trial)).exit(255)
-    await trial.exits(255)
+    await trial.ends(await _running(trial), 255)
 
 
 @status(ROBUST)
@@ -95,8 +92,7 @@ async def unreadable(trial: Trial) -> None:
 async def old_success(trial: Trial) -> None:
     """Before v4, an empty error stream means success."""
     (command := await trial.exec(over="spdy", among=_BEFORE_V4)).send(b"fine")
-    await command.exit()
-    await trial.exits(stdout=b"fine")
+    await trial.ends(command, stdout=b"fine")
 
 
 @status(REQUIRED, "remotecommand.errorDecoderV2.decode")
@@ -188,8 +184,8 @@ async def after_failure(trial: Trial) -> None:
 @once(ROBUST)
 async def unanswered(trial: Trial) -> None:
     """A WebSocket's command starts with the upgrade, so one whose answer is lost is not resent."""
-    await trial.start()
-    if (request := await trial.request()).transport != "websocket":
+    request = await trial.request()
+    if request.transport != "websocket":
         raise Skip("the client does not offer websocket")
     request.drop()
     await _expect_no_repeat(trial)

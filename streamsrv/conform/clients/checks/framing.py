@@ -37,8 +37,7 @@ async def among_output(trial: Trial) -> None:
     for piece in (b"one ", b"two ", b"three"):
         command.connection.ping()
         command.send(piece)
-    await command.exit()
-    await trial.exits(stdout=b"one two three")
+    await trial.ends(command, stdout=b"one two three")
 
 
 @ping(ROBUST, waits=_SILENCE)
@@ -47,8 +46,7 @@ async def silence(trial: Trial) -> None:
     command = await trial.exec()
     await command.connection.read_for(_SILENCE)
     command.send(b"at last")
-    await command.exit()
-    await trial.exits(stdout=b"at last")
+    await trial.ends(command, stdout=b"at last")
 
 
 @spdy(REQUIRED, "SPDY/3.1 section 2.3.2; remotecommand.v4ProtocolHandler.waitForStreams")
@@ -89,8 +87,7 @@ async def settings(trial: Trial) -> None:
     most_streams = struct.pack("!III", 1, 4, 100)
     command.connection.write(spdy_frames.encode_control(_SETTINGS, most_streams), "Settings")
     command.send(b"after")
-    await command.exit()
-    await trial.exits(stdout=b"after")
+    await trial.ends(command, stdout=b"after")
 
 
 @websocket(REQUIRED, "RFC 6455 section 5.4")
@@ -100,8 +97,7 @@ async def fragments(trial: Trial) -> None:
     connection.send_fragment(b"\x01one ", first=True)
     connection.ping()
     connection.send_fragment(b"\x02two", last=True)
-    await command.exit()
-    await trial.exits(stdout=b"one \x02two")
+    await trial.ends(command, stdout=b"one \x02two")
 
 
 @websocket(REQUIRED, "RFC 6455 section 5.2")
@@ -111,8 +107,7 @@ async def length_encodings(trial: Trial) -> None:
     pieces = [bytes([size % 251]) * (size - 1) for size in (125, 126, 127, 65535, 65536)]
     for piece in pieces:
         command.connection.send_whole(Stream.STDOUT, piece)
-    await command.exit()
-    await trial.exits(stdout=b"".join(pieces))
+    await trial.ends(command, stdout=b"".join(pieces))
 
 
 @websocket(REQUIRED, "RFC 6455 section 5.5.3")
@@ -121,5 +116,4 @@ async def unasked_pong(trial: Trial) -> None:
     command = await trial.exec(over="websocket")
     command.websocket.send_control(websocket_frames.Pong(b"\x01pong"))
     command.send(b"after")
-    await command.exit()
-    await trial.exits(stdout=b"after")
+    await trial.ends(command, stdout=b"after")

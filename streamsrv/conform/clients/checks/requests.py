@@ -4,7 +4,7 @@ import base64
 
 from streamsrv.conform.assertions import Skip, expect, require, show
 from streamsrv.conform.check import ONCE, REQUIRED, ROBUST, Family
-from streamsrv.conform.clients.server import ExecRequest, status_body
+from streamsrv.conform.clients.server import status_body
 from streamsrv.conform.clients.trial import Trial
 from streamsrv.protocols import spdy
 from streamsrv.protocols.remotecommand import V4, V4_BASE64, V5, Stream
@@ -15,14 +15,9 @@ refusal = Family[Trial]("refusal", ONCE)
 _ROUND_TRIP = "spdy.SpdyRoundTripper.NewConnection"
 
 
-async def _first_request(trial: Trial) -> ExecRequest:
-    await trial.start()
-    return await trial.request()
-
-
 async def _refuse_all(trial: Trial, status: int, body: bytes) -> None:
     """A client may try each of its transports."""
-    await (await _first_request(trial)).refuse(status, body)
+    await (await trial.request()).refuse(status, body)
     while again := await trial.next_request():
         await again.refuse(status, body)
 
@@ -31,21 +26,20 @@ async def _refuse_all(trial: Trial, status: int, body: bytes) -> None:
 async def arguments(trial: Trial) -> None:
     """Arguments are sent in order and unchanged: empty ones, repeats, spaces, quotes, UTF-8."""
     words = ["b", "", "a", "a", "two words", "1+1", "a,b", "&x=%41;#", "'\"$HOME*", "é\n漢", "-x"]
-    await trial.start(argv=words)
-    expect("the command", (await trial.request()).argv, words)
+    expect("the command", (await trial.request(argv=words)).argv, words)
 
 
 @request(REQUIRED, "remotecommand.NewOptions")
 async def streams(trial: Trial) -> None:
     """With pipes for its own streams, the client asks for stdout and stderr, and no terminal."""
-    stdio = (await _first_request(trial)).stdio
+    stdio = (await trial.request()).stdio
     expect("stdout, stderr and tty", (stdio.stdout, stdio.stderr, stdio.tty), (True, True, False))
 
 
 @request(REQUIRED, "RFC 6455 section 4.1; spdy.SpdyRoundTripper.RoundTrip")
 async def upgrade(trial: Trial) -> None:
     """The request is a well-formed upgrade to WebSocket or SPDY."""
-    asked = await _first_request(trial)
+    asked = await trial.request()
     connection = asked.header("connection")
     require("upgrade" in connection.lower(), "Connection: Upgrade", show(connection))
     if asked.transport == "spdy":
@@ -59,7 +53,7 @@ async def upgrade(trial: Trial) -> None:
 @request(REQUIRED, "transport.bearerAuthRoundTripper.RoundTrip")
 async def credentials(trial: Trial) -> None:
     """The upgrade carries the kubeconfig's token."""
-    asked, token = await _first_request(trial), trial.server.token
+    asked, token = await trial.request(), trial.server.token
     as_protocol = base64.urlsafe_b64encode(token.encode()).decode().rstrip("=")
     in_header = asked.header("authorization").split()[-1:] == [token]
     require(in_header or as_protocol in "".join(asked.offer), "the token", "a request without it")
@@ -76,7 +70,7 @@ async def untrusted_server(trial: Trial) -> None:
 @request(ROBUST)
 async def offers_exit_codes(trial: Trial) -> None:
     """The client's first choice is v4 or later, since older versions carry no exit code."""
-    asked = await _first_request(trial)
+    asked = await trial.request()
     require(asked.choose() in (V5, V4, V4_BASE64), "v5 or v4 first", show(asked.offer))
 
 
@@ -120,7 +114,8 @@ async def missing_pod(trial: Trial) -> None:
 @refusal(ROBUST)
 async def wrong_accept_key(trial: Trial) -> None:
     """A WebSocket whose Sec-WebSocket-Accept is for another key is not used."""
-    if (asked := await _first_request(trial)).transport != "websocket":
+    asked = await trial.request()
+    if asked.transport != "websocket":
         raise Skip("the client does not offer websocket")
     await (command := await asked.accept(key="another")).open()
     command.send(b"from a cache")

@@ -27,8 +27,7 @@ def _random(size: int) -> bytes:
 async def _expect_output(trial: Trial, *frames: bytes) -> None:
     command = await trial.exec()
     command.connection.write(b"".join(map(command.encode, frames)), f"{len(frames)} frames")
-    await command.exit()
-    await trial.exits(stdout=b"".join(frames))
+    await trial.ends(command, stdout=b"".join(frames))
 
 
 async def _expect_input(trial: Trial, data: bytes) -> None:
@@ -50,8 +49,7 @@ async def streams_apart(trial: Trial) -> None:
     for number in range(100):
         command.send(b"out %d\n" % number)
         command.send(b"\xffrr %d\n" % number, Stream.STDERR)
-    await command.exit()
-    await trial.exits(stdout=b"".join(b"out %d\n" % number for number in range(100)))
+    await trial.ends(command, stdout=b"".join(b"out %d\n" % number for number in range(100)))
     errors = b"".join(b"\xffrr %d\n" % number for number in range(100))
     require(errors in trial.stderr, "100 lines on stderr", show(trial.stderr))
 
@@ -75,8 +73,7 @@ async def split_frame(trial: Trial) -> None:
     for byte in command.encode(b"split"):
         command.connection.write(bytes([byte]), f"the byte {byte:02x}")
         await trio.sleep(0.01)
-    await command.exit()
-    await trial.exits(stdout=b"split")
+    await trial.ends(command, stdout=b"split")
 
 
 @output(REQUIRED, "SPDY/3.1 section 2.2; RFC 6455 section 5.2")
@@ -95,8 +92,7 @@ async def large_frame(trial: Trial) -> None:
 async def large(trial: Trial) -> None:
     """16 MiB of output arrive intact."""
     (command := await trial.exec()).send(data := _random(16 * MiB))
-    await command.exit()
-    await trial.exits(stdout=data)
+    await trial.ends(command, stdout=data)
 
 
 @output(ROBUST)
@@ -134,8 +130,7 @@ async def end(trial: Trial) -> None:
     command = await trial.exec(b"before")
     expect("stdin", await command.read_stdin(), b"before")
     command.send(b"after")
-    await command.exit(3)
-    await trial.exits(3, stdout=b"after")
+    await trial.ends(command, 3, stdout=b"after")
 
 
 @stdin(REQUIRED, _COPY_INPUT)
@@ -158,8 +153,7 @@ async def conversation(trial: Trial) -> None:
 @stdin(ROBUST)
 async def left_open(trial: Trial) -> None:
     """The client exits with the command, though its own stdin never ends."""
-    await (await trial.exec(None)).exit(3)
-    await trial.exits(3)
+    await trial.ends(await trial.exec(None), 3)
 
 
 @stdin(ROBUST)
@@ -174,5 +168,4 @@ async def full_duplex(trial: Trial) -> None:
 async def unread(trial: Trial) -> None:
     """A command that exits while input is in flight has its output and exit code reported."""
     (command := await trial.exec(bytes(16 * MiB))).send(b"enough")
-    await command.exit(4)
-    await trial.exits(4, stdout=b"enough")
+    await trial.ends(command, 4, stdout=b"enough")
