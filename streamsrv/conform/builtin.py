@@ -49,9 +49,16 @@ class ProbedJob:
         words = f"--job={self.name}", *flags, "--", *self.argv
         return await self._probe.builtin("run", *words, stdio=stdio)
 
+    async def feed(self, data: bytes, *flags: str, stdio: Stdio = INPUT) -> ProbedCommand:
+        """Run it, and send `data` to its stdin, which stays open."""
+        command = await self.run(*flags, stdio=stdio)
+        command.send(data)
+        return command
+
     async def finish(self, *flags: str) -> bytes:
         """Run it to its end, and return its stdout."""
-        await (command := await self.run(*flags)).result()
+        command = await self.run(*flags)
+        await command.result()
         return bytes(command.stdout)
 
     async def ask(self, verb: str, *flags: str, stdio: Stdio = OUTPUT) -> ProbedCommand:
@@ -84,7 +91,8 @@ class ProbedResumable:
         self.command.send(resumable.encode(message))
 
     def hello(self, **fields: Any) -> None:
-        self.send(hello := resumable.Hello(**{"writer": "conform", "reconnect": 60, **fields}))
+        hello = resumable.Hello(**{"writer": "conform", "reconnect": 60, **fields})
+        self.send(hello)
         self._nursery.start_soon(self._keep_beating, hello)
 
     async def _keep_beating(self, hello: resumable.Hello) -> None:

@@ -78,7 +78,8 @@ class ForwardedSocket:
         return (await self.take(self.received.index(b"\n") + 1, expected)).strip()
 
     async def read_greeting(self) -> "ForwardedSocket":
-        if not (line := await self.line("the service's greeting")).isdigit() or len(line) > 10:
+        line = await self.line("the service's greeting")
+        if not line.isdigit() or len(line) > 10:
             raise Failure("the service's greeting", show(line))
         self.pid = int(line)
         return self

@@ -78,7 +78,8 @@ class ProbedCommand(TracedCommand):
 
     async def pid(self) -> int:
         """The next line of stdout, as a process id: the script prints it with `echo $$`."""
-        if not (line := await self.line()).isdigit() or len(line) > 10:
+        line = await self.line()
+        if not line.isdigit() or len(line) > 10:
             raise Failure("a process id on stdout", show(line))
         return int(line)
 

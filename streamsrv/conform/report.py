@@ -47,8 +47,10 @@ class Report:
         counts = Counter(finding.verdict for finding in self.findings)
         levels = Counter(finding.check.level for finding in self.failures)
         totals = [f"{counts['pass']} passed", f"{levels.total()} failed"]
-        totals[1] += f" ({levels['required']} required, {levels['robust']} robust)" * bool(levels)
-        totals += [f"{len(known)} known", f"{len(fixed)} fixed"] if self.baseline else []
+        if levels:
+            totals[1] += f" ({levels['required']} required, {levels['robust']} robust)"
+        if self.baseline:
+            totals += [f"{len(known)} known", f"{len(fixed)} fixed"]
         totals.append(f"{counts['skip']} skipped in {self.seconds:.0f} s")
         parts += ["\n".join(_matrix(self.findings)), ", ".join(totals)]
         return "\n\n".join(filter(None, parts))

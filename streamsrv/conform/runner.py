@@ -25,7 +25,9 @@ class Finding:
     @property
     def verdict(self) -> Verdict:
         verdicts = {each.verdict for each in self.attempts.values()}
-        return "fail" if "fail" in verdicts else "pass" if "pass" in verdicts else "skip"
+        if "fail" in verdicts:
+            return "fail"
+        return "pass" if "pass" in verdicts else "skip"
 
     @property
     def detail(self) -> str:
@@ -58,9 +60,12 @@ async def run_checks(
     async def run(check: Check[Subject]) -> None:
         attempts: dict[Transport, CheckAttempt] = {}
         durations = []
+        slots = waiting if check.waits else active
+        if check.exclusive:
+            slots = exclusive
 
         async def run_over(transport: Transport) -> None:
-            async with exclusive if check.exclusive else waiting if check.waits else active:
+            async with slots:
                 began, allowed = trio.current_time(), timeout + check.waits
                 attempts[transport] = await attempt(bind(check.body, transport), allowed)
                 durations.append(trio.current_time() - began)

@@ -44,14 +44,16 @@ async def survey_sandbox(sandbox: ScratchSandbox) -> Testbed:
 async def _survey(testbed: Testbed) -> Testbed:
     """Find a transport that can run `sh` in the pod, and learn which checks the pod supports."""
     reasons, hint = [], ""
-    for testbed.transport in _TRANSPORTS:
-        tried = await attempt(testbed.bind(_inspect_pod, testbed.transport), _TIMEOUT)
+    for transport in _TRANSPORTS:
+        testbed.transport = transport
+        tried = await attempt(testbed.bind(_inspect_pod, transport), _TIMEOUT)
         if tried.verdict == "pass":
-            await attempt(testbed.bind(_find_extensions, testbed.transport), _TIMEOUT)
+            await attempt(testbed.bind(_find_extensions, transport), _TIMEOUT)
             return testbed
-        reasons.append(f"over {testbed.transport}, {tried.seen or tried.detail}")
+        reasons.append(f"over {transport}, {tried.seen or tried.detail}")
         hint = tried.hint or hint
-    reasons += [f"likely cause: {hint}"] if hint else []
+    if hint:
+        reasons.append(f"likely cause: {hint}")
     name = testbed.pod.metadata.name
     raise StreamError(f"cannot run sh in the pod {name}: {'; '.join(reasons)}")
 

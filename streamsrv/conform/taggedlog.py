@@ -84,7 +84,8 @@ class TaggedLog(TaggedOutput):
         async with self._probe.request("GET", path) as response:
             self._probe.trace.hint = ""
             expect("the status", response.status, 200)
-            await (followed := FollowedLog(self._probe, response)).wait_for(self.tag + b"old")
+            followed = FollowedLog(self._probe, response)
+            await followed.wait_for(self.tag + b"old")
             yield followed
 
 

@@ -147,6 +147,7 @@ class TracedSpdy(TracedConnection):
         self._decoder = spdy.Decoder()
         self._aborted: set[int] = set()
         self._pings = 0
+        self._own_parity = 1 if client else 0  # of the ids of the pings that this side starts
 
     def send_frame(self, frame: spdy.Frame) -> None:
         self.write(self.encoder.encode(frame), frame)
@@ -207,7 +208,7 @@ class TracedSpdy(TracedConnection):
                 case spdy.RstStream(number):
                     self.reset.add(number)
                     self.ended.add(number)
-                case spdy.Ping(number) if number % 2 != self._client:
+                case spdy.Ping(number) if number % 2 != self._own_parity:
                     self.send_frame(frame)
                 case spdy.GoAway():
                     self.close_frame = frame

@@ -88,7 +88,7 @@ async def detach(probe: Probe) -> None:
 @check(REQUIRED, "io.ContainerIO.Attach")
 async def input_(probe: Probe) -> None:
     """What an attached client types reaches the container's terminal."""
-    tagged = TaggedOutput(probe := probe.with_terminal)
+    tagged = TaggedOutput(probe.with_terminal)
     _need_idle_terminal(tagged)
     command = await tagged.attach()
     word = tagged.tag[-9:-1][::-1]
@@ -103,7 +103,8 @@ async def input_(probe: Probe) -> None:
 @check(REQUIRED, "server.criService.attachContainer")
 async def resize(probe: Probe) -> None:
     """An attached client's terminal size reaches the container's terminal."""
-    tagged = TaggedOutput(probe := probe.with_terminal)
+    probe = probe.with_terminal
+    tagged = TaggedOutput(probe)
     _need_idle_terminal(tagged)
     command = await tagged.attach()
     script = """

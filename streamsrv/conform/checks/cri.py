@@ -78,7 +78,8 @@ async def url_waits(probe: Probe) -> None:
 async def url_unknown(probe: Probe) -> None:
     """A URL with a token that was never handed out is a 404."""
     endpoint, path = await _url(probe)
-    await _expect_not_found(probe, Location(endpoint, path[:-1] + "xy"[path.endswith("x")]))
+    other = "y" if path.endswith("x") else "x"
+    await _expect_not_found(probe, Location(endpoint, path[:-1] + other))
 
 
 @check(REQUIRED, "streaming.server.serveAttach", over=ONCE)
@@ -170,7 +171,8 @@ async def container_stops_under_exec(probe: Probe) -> None:
 async def attach_ends_with_container(probe: Probe) -> None:
     """An attach ends when its container exits."""
     target = await _container(probe, 'read -r word; echo "$word"; read -r _', stdin=True)
-    (command := await _attach_and_echo(probe, target, b"up\n")).send(b"\n")
+    command = await _attach_and_echo(probe, target, b"up\n")
+    command.send(b"\n")
     await command.exits(stdout=b"up\n")
 
 
@@ -178,7 +180,8 @@ async def attach_ends_with_container(probe: Probe) -> None:
 async def stdin_once(probe: Probe) -> None:
     """With `stdin_once`, the end of an attach's stdin is EOF for the container."""
     target = await _container(probe, "cat; echo after; exec sleep 200", stdin=True, stdin_once=True)
-    (command := await _attach_and_echo(probe, target, b"up\n")).close_stdin()
+    command = await _attach_and_echo(probe, target, b"up\n")
+    command.close_stdin()
     await command.outputs(b"up\nafter\n")
 
 
@@ -186,7 +189,8 @@ async def stdin_once(probe: Probe) -> None:
 async def stdin_kept(probe: Probe) -> None:
     """Without `stdin_once`, the container's stdin stays open for the next client."""
     target = await _container(probe, "exec cat", stdin=True)
-    (first := await _attach_and_echo(probe, target, b"first\n")).close_stdin()
+    first = await _attach_and_echo(probe, target, b"first\n")
+    first.close_stdin()
     await first.connection.read_for(0.5)
     first.connection.drop()
     await _attach_and_echo(probe, target, b"second\n")

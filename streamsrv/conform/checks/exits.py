@@ -24,7 +24,8 @@ async def _before_v4(probe: Probe, script: str) -> ProbedCommand:
 
 
 async def _expect_shell_code(probe: Probe, program: str, code: int) -> None:
-    await (command := await probe.exec_program(program)).result()
+    command = await probe.exec_program(program)
+    await command.result()
     causes = json.loads(command.error).get("details", {}).get("causes", [])
     codes = [cause.get("message") for cause in causes if cause.get("reason") == "ExitCode"]
     expect("the ExitCode causes", codes, [str(code)])

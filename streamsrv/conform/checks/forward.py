@@ -219,7 +219,8 @@ async def stalled_neighbour(probe: Probe) -> None:
 async def paused_upload(probe: Probe) -> None:
     """An upload that is alone in its tunnel arrives whole, though the pod pauses for 20 s."""
     forwarded = await _dial(probe)
-    await _upload(forwarded, data := random.Random(1).randbytes(12 * MiB), pause=_PAUSE)
+    data = random.Random(1).randbytes(12 * MiB)
+    await _upload(forwarded, data, pause=_PAUSE)
     digest = await forwarded.line("the digest of the upload")
     expect("the digest", digest[:32], hashlib.md5(data).hexdigest().encode())
 

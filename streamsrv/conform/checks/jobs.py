@@ -79,16 +79,18 @@ async def race(probe: Probe) -> None:
 async def survives_a_cut(probe: Probe) -> None:
     """A job outlives its client, and a retry gets the earlier output and then the rest."""
     job = ProbedJob(probe, _TWO_HALVES)
-    pid = await (first := await job.run(stdio=INPUT)).pid()
+    first = await job.run(stdio=INPUT)
+    pid = await first.pid()
     first.connection.drop()
-    (second := await job.run(stdio=INPUT)).send(b"later\n")
+    second = await job.feed(b"later\n")
     await second.exits(3, stdout=b"%d\nlater\n" % pid)
 
 
 @check(ROBUST)
 async def other_command(probe: Probe) -> None:
     """A job's name cannot be used with another command."""
-    await (job := ProbedJob(probe, "true")).finish()
+    job = ProbedJob(probe, "true")
+    await job.finish()
     job.argv = ["echo", "ran"]
     await expect_refusal(await job.run(), job.name)
 
@@ -96,14 +98,16 @@ async def other_command(probe: Probe) -> None:
 @check(ROBUST)
 async def detach(probe: Probe) -> None:
     """`--detach` returns while the job runs on, and prints none of its output."""
-    await (await (job := ProbedJob(probe, _WAITS)).run("--detach")).exits(stdout=b"")
+    job = ProbedJob(probe, _WAITS)
+    await (await job.run("--detach")).exits(stdout=b"")
     expect("the state", (await job.listed())["state"], "running")
 
 
 @check(ROBUST)
 async def detach_with_input(probe: Probe) -> None:
     """`--detach` hands all of stdin to the job before it returns."""
-    command = await (job := ProbedJob(probe, "wc -c")).run("--detach", stdio=INPUT)
+    job = ProbedJob(probe, "wc -c")
+    command = await job.run("--detach", stdio=INPUT)
     command.send(bytes(300_000))
     command.close_stdin()
     await command.exits()
@@ -113,7 +117,8 @@ async def detach_with_input(probe: Probe) -> None:
 @check(ROBUST)
 async def listing(probe: Probe) -> None:
     """`streamsrv:jobs --json` gives a finished job's command, state, exit code and byte counts."""
-    await (job := ProbedJob(probe, "echo four; echo e >&2; exit 7")).finish()
+    job = ProbedJob(probe, "echo four; echo e >&2; exit 7")
+    await job.finish()
     expected = {"command": job.argv, "state": "exited", "exit_code": 7}
     expected |= {"stdout_bytes": 5, "stderr_bytes": 2}
     entry = await job.listed()
@@ -135,7 +140,8 @@ async def table_is_text(probe: Probe) -> None:
 async def watchers(probe: Probe) -> None:
     """Several watchers each get the output from its start, and the exit code."""
     job = ProbedJob(probe, _TWO_HALVES)
-    pid = await (owner := await job.run(stdio=INPUT)).pid()
+    owner = await job.run(stdio=INPUT)
+    pid = await owner.pid()
     watching = [await job.ask("attach"), await job.ask("attach")]
     owner.send(b"later\n")
     for watcher in watching:
@@ -146,7 +152,8 @@ async def watchers(probe: Probe) -> None:
 async def stalled_watcher(probe: Probe) -> None:
     """A watcher that reads nothing does not hold up the job or its client."""
     job = ProbedJob(probe, "echo $$; read -r _; head -c 16000000 /dev/zero")
-    pid = await (owner := await job.run(stdio=INPUT)).pid()
+    owner = await job.run(stdio=INPUT)
+    pid = await owner.pid()
     await (await job.ask("attach")).line()
     owner.send(b"\n")
     await owner.exits(stdout=b"%d\n" % pid + bytes(16_000_000))
@@ -156,8 +163,10 @@ async def stalled_watcher(probe: Probe) -> None:
 async def watcher_sends_nothing(probe: Probe) -> None:
     """What a watcher types does not reach the job."""
     job = ProbedJob(probe, _TWO_HALVES)
-    pid = await (owner := await job.run(stdio=INPUT)).pid()
-    (watcher := await job.ask("attach", stdio=INPUT)).send(b"watcher\n")
+    owner = await job.run(stdio=INPUT)
+    pid = await owner.pid()
+    watcher = await job.ask("attach", stdio=INPUT)
+    watcher.send(b"watcher\n")
     await watcher.line()
     owner.send(b"owner\n")
     await owner.exits(3, stdout=b"%d\nowner\n" % pid)
@@ -166,7 +175,8 @@ async def watcher_sends_nothing(probe: Probe) -> None:
 @check(ROBUST)
 async def offsets(probe: Probe) -> None:
     """`streamsrv:attach` starts each stream at its own offset."""
-    await (job := ProbedJob(probe, "printf 0123456789; printf abcdef >&2")).finish()
+    job = ProbedJob(probe, "printf 0123456789; printf abcdef >&2")
+    await job.finish()
     command = await job.ask("attach", "--stdout-offset=7", "--stderr-offset=2")
     await command.exits(stdout=b"789", stderr=b"cdef")
 
@@ -174,7 +184,8 @@ async def offsets(probe: Probe) -> None:
 @check(ROBUST)
 async def offset_past_the_end(probe: Probe) -> None:
     """An offset past what a job has written is an error, not an empty success."""
-    await (job := ProbedJob(probe, "echo")).finish()
+    job = ProbedJob(probe, "echo")
+    await job.finish()
     await expect_refusal(await job.ask("attach", "--stdout-offset=99"), "99")
 
 
@@ -182,7 +193,8 @@ async def offset_past_the_end(probe: Probe) -> None:
 async def wait(probe: Probe) -> None:
     """`streamsrv:wait` exits with the job's code, and prints nothing."""
     job = ProbedJob(probe, _TWO_HALVES)
-    await (owner := await job.run(stdio=INPUT)).line()
+    owner = await job.run(stdio=INPUT)
+    await owner.line()
     waiting = await job.ask("wait")
     owner.send(b"\n")
     await waiting.exits(3, stdout=b"")
@@ -204,7 +216,8 @@ async def kill_signal(probe: Probe) -> None:
     """`streamsrv:kill --signal` sends that signal."""
     need_options(probe)
     job = ProbedJob(probe, "trap 'exit 9' USR1; echo ready; read -r _")
-    await (owner := await job.run(stdio=INPUT)).line()
+    owner = await job.run(stdio=INPUT)
+    await owner.line()
     await (await job.ask("kill", "--signal=USR1")).exits()
     await owner.exits(9)
 
@@ -212,7 +225,8 @@ async def kill_signal(probe: Probe) -> None:
 @check(ROBUST)
 async def remove(probe: Probe) -> None:
     """After `streamsrv:rm`, a job's name runs its command again."""
-    first = await (job := ProbedJob(probe, "echo $$")).finish()
+    job = ProbedJob(probe, "echo $$")
+    first = await job.finish()
     await (await job.ask("rm")).exits()
     require(await job.finish() != first, "a new process", "the first one's output")
 
@@ -220,7 +234,8 @@ async def remove(probe: Probe) -> None:
 @check(ROBUST)
 async def remove_running(probe: Probe) -> None:
     """A job that is running cannot be removed."""
-    await (await (job := ProbedJob(probe, _WAITS)).run()).line()
+    job = ProbedJob(probe, _WAITS)
+    await (await job.run()).line()
     await expect_refusal(await job.ask("rm"), job.name)
 
 
@@ -243,7 +258,7 @@ async def failed_start(probe: Probe) -> None:
 
 
 async def _cut_after_input(job: ProbedJob) -> None:
-    (first := await job.run(stdio=INPUT)).send(b"one ")
+    first = await job.feed(b"one ")
     await first.outputs(b"one ")
     first.connection.drop()
 
@@ -251,16 +266,18 @@ async def _cut_after_input(job: ProbedJob) -> None:
 @check(ROBUST)
 async def input_once(probe: Probe) -> None:
     """A retry sends its input again from the start, and the job reads each byte once."""
-    await _cut_after_input(job := ProbedJob(probe, "head -c 4; head -c 3"))
-    (second := await job.run(stdio=INPUT)).send(b"one two")
+    job = ProbedJob(probe, "head -c 4; head -c 3")
+    await _cut_after_input(job)
+    second = await job.feed(b"one two")
     await second.exits(stdout=b"one two")
 
 
 @check(ROBUST)
 async def other_input(probe: Probe) -> None:
     """A retry whose input differs from what the job has read is a failure."""
-    await _cut_after_input(job := ProbedJob(probe, "cat"))
-    (second := await job.run(stdio=Stdio(stdin=True, stdout=False))).send(b"ONE two")
+    job = ProbedJob(probe, "cat")
+    await _cut_after_input(job)
+    second = await job.feed(b"ONE two", stdio=Stdio(stdin=True, stdout=False))
     await expect_refusal(second, "input")
 
 
@@ -268,9 +285,9 @@ async def other_input(probe: Probe) -> None:
 async def other_input_afterwards(probe: Probe) -> None:
     """So is a retry with another input once the job has finished."""
     job = ProbedJob(probe, "head -c 3 > /dev/null")
-    (first := await job.run(stdio=INPUT)).send(b"one")
+    first = await job.feed(b"one")
     await first.exits()
-    (second := await job.run(stdio=INPUT)).send(b"two")
+    second = await job.feed(b"two")
     await expect_refusal(second, "input")
 
 
@@ -285,8 +302,9 @@ async def other_pod(probe: Probe) -> None:
 @check(ROBUST)
 async def append_input(probe: Probe) -> None:
     """With `--append-stdin`, a later client's input is added to the job's."""
-    await _cut_after_input(job := ProbedJob(probe, "head -c 4; head -c 3"))
-    (second := await job.run("--append-stdin", stdio=INPUT)).send(b"two")
+    job = ProbedJob(probe, "head -c 4; head -c 3")
+    await _cut_after_input(job)
+    second = await job.feed(b"two", "--append-stdin")
     await second.exits(stdout=b"one two")
 
 
@@ -294,9 +312,11 @@ async def append_input(probe: Probe) -> None:
 async def terminal_survives(probe: Probe) -> None:
     """A job on a terminal outlives its client, and the next one sees its output and can type."""
     job = ProbedJob(probe, 'echo ready; read -r code; exit "$code"')
-    await (first := await job.run(stdio=TERMINAL)).wait_for(b"ready")
+    first = await job.run(stdio=TERMINAL)
+    await first.wait_for(b"ready")
     first.connection.drop()
-    await (second := await job.run(stdio=TERMINAL)).wait_for(b"ready")
+    second = await job.run(stdio=TERMINAL)
+    await second.wait_for(b"ready")
     second.send(b"5\r")
     await second.exits(5)
 
@@ -305,7 +325,7 @@ async def terminal_survives(probe: Probe) -> None:
 async def terminal_takeover(probe: Probe) -> None:
     """A second terminal takes the keyboard over, and the first is told so."""
     job = ProbedJob(probe, "echo ready; exec cat")
-    (first := await job.run(stdio=TERMINAL)).send(b"first\r")
+    first = await job.feed(b"first\r", stdio=TERMINAL)
     await first.wait_for(b"first")
     await job.run(stdio=TERMINAL)
     await first.result()
@@ -317,7 +337,9 @@ async def terminal_size(probe: Probe) -> None:
     """A client that rejoins a terminal gives it its own size, with SIGWINCH."""
     script = "trap 'stty size' WINCH; echo ready; for n in $(seq 300); do sleep 0.3 || exit; done"
     job = ProbedJob(probe, script)
-    await (first := await job.run(stdio=TERMINAL)).wait_for(b"ready")
+    first = await job.run(stdio=TERMINAL)
+    await first.wait_for(b"ready")
     first.connection.drop()
-    (second := await job.run(stdio=TERMINAL)).resize(105, 35)
+    second = await job.run(stdio=TERMINAL)
+    second.resize(105, 35)
     await second.wait_for(b"35 105")

@@ -103,7 +103,8 @@ async def limit_bytes(probe: Probe) -> None:
 @check(REQUIRED, "logs.logWriter.write")
 async def timestamps(probe: Probe) -> None:
     """`timestamps` prefixes each line with its time, but not each piece of a long line."""
-    await (tagged := await write_log(probe, "short")).run(_LONG_LINE, 20_000)
+    tagged = await write_log(probe, "short")
+    await tagged.run(_LONG_LINE, 20_000)
     await _time_of(tagged)
     log = await tagged.read(2, timestamps="true")
     expect("the long line", tagged.lines(log)[1], b"7".zfill(20_000))

@@ -57,7 +57,8 @@ async def env_replaces(probe: Probe) -> None:
 async def env_unlisted(probe: Probe) -> None:
     """The value of a job's variable is not shown to those who list the jobs."""
     need_options(probe)
-    await (job := ProbedJob(probe, "true")).finish("--env=V=hush-hush")
+    job = ProbedJob(probe, "true")
+    await job.finish("--env=V=hush-hush")
     entry = await job.listed()
     require(entry and "hush-hush" not in str(entry), "an entry without the value", show(entry))
 
@@ -74,7 +75,8 @@ async def on_a_terminal(probe: Probe) -> None:
 async def retry_repeats_them(probe: Probe) -> None:
     """A retry of a job with other options is refused."""
     need_options(probe)
-    await (job := ProbedJob(probe, "pwd")).finish("--workdir=/dev")
+    job = ProbedJob(probe, "pwd")
+    await job.finish("--workdir=/dev")
     await expect_refusal(await job.run("--workdir=/"), job.name)
 
 
@@ -114,7 +116,8 @@ async def timeout_unused(probe: Probe) -> None:
 async def timeout_without_client(probe: Probe) -> None:
     """A job's timeout holds after its client has gone."""
     need_options(probe)
-    await (job := ProbedJob(probe, "exec sleep 200")).finish("--timeout=2s", "--detach")
+    job = ProbedJob(probe, "exec sleep 200")
+    await job.finish("--timeout=2s", "--detach")
     await (await job.ask("wait")).exits(124)
 
 

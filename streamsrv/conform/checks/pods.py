@@ -15,7 +15,8 @@ check = Family[Probe]("pod", ONCE)
 
 async def _get(probe: Probe, path: str, headers: Headers = ()) -> Any:
     probe.need_dialect("apiserver")
-    (response := await probe.fetch("GET", path, headers)).skip_on(403)
+    response = await probe.fetch("GET", path, headers)
+    response.skip_on(403)
     response.expect_status(200)
     return json.loads(response.body)
 
@@ -115,7 +116,8 @@ async def watch(probe: Probe) -> None:
     ) as response:
         received = b""
         while b"\n" not in received:
-            require(data := await response.receive_some(), "an event", show(received))
+            data = await response.receive_some()
+            require(data, "an event", show(received))
             received += data
     probe.trace.hint = ""
     event = json.loads(received.partition(b"\n")[0])

@@ -29,7 +29,8 @@ async def descriptors(probe: Probe) -> None:
 async def signals(probe: Probe) -> None:
     """A command starts with no signal blocked, and with SIGHUP, SIGINT and SIGPIPE not ignored."""
     argv = ["grep", "-e", "^SigBlk", "-e", "^SigIgn", "/proc/self/status"]
-    await (command := await probe.auxiliary.exec_program(*argv)).exits()
+    command = await probe.auxiliary.exec_program(*argv)
+    await command.exits()
     blocked, ignored = (int(mask, 16) for mask in command.stdout.split()[1::2])
     expect("the blocked and the ignored", (blocked, ignored & 0x1003), (0, 0))
 
@@ -73,5 +74,6 @@ async def limits(probe: Probe) -> None:
 async def reopens_its_streams(probe: Probe) -> None:
     """A command can open /dev/stdin, /dev/stdout and /dev/stderr."""
     script = "head -n 1 /dev/stdin >/dev/stdout && echo err >/dev/stderr"
-    (command := await probe.auxiliary.exec(script, stdio=INPUT)).send(b"in\n")
+    command = await probe.auxiliary.exec(script, stdio=INPUT)
+    command.send(b"in\n")
     await command.exits(stdout=b"in\n", stderr=b"err\n")

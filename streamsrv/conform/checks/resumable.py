@@ -11,7 +11,8 @@ check = Family[Probe]("resumable", ONCE)
 
 
 async def _start(job: ProbedJob, *flags: str, **hello: object) -> ProbedResumable:
-    (session := await job.connect(*flags)).hello(**hello)
+    session = await job.connect(*flags)
+    session.hello(**hello)
     await session.first(resumable.Started)
     return session
 
@@ -32,7 +33,8 @@ async def frames(probe: Probe) -> None:
 @check(ROBUST)
 async def waits_for_hello(probe: Probe) -> None:
     """The server greets the client, and starts nothing before its Hello."""
-    session = await (job := ProbedJob(probe, "true")).connect()
+    job = ProbedJob(probe, "true")
+    session = await job.connect()
     await session.command.outputs(resumable.GREETING)
     expect("the job", await job.listed(), None)
 
@@ -40,7 +42,8 @@ async def waits_for_hello(probe: Probe) -> None:
 @check(ROBUST)
 async def output_offset(probe: Probe) -> None:
     """After a cut, output goes on from the offset that the client names."""
-    first = await _start(job := ProbedJob(probe, "printf 0123456789"))
+    job = ProbedJob(probe, "printf 0123456789")
+    first = await _start(job)
     await first.wait_for(b"9")
     first.command.connection.drop()
     await _expect_end(await _start(job, resuming=True, stdout=4), 0, b"456789")
@@ -49,7 +52,8 @@ async def output_offset(probe: Probe) -> None:
 @check(ROBUST)
 async def input_offset(probe: Probe) -> None:
     """After a cut, input that is sent again is not read twice, and only a frame ends it."""
-    first = await _start(job := ProbedJob(probe, "cat"), "--stdin")
+    job = ProbedJob(probe, "cat")
+    first = await _start(job, "--stdin")
     await first.first(resumable.Credit)
     first.send_input(b"one ")
     await first.wait_for(b"one ")
@@ -65,7 +69,9 @@ async def input_offset(probe: Probe) -> None:
 @check(ROBUST)
 async def never_restarts(probe: Probe) -> None:
     """A client that has seen its job run gets a failure if the job is gone, not a second run."""
-    (session := await (job := ProbedJob(probe, "true")).connect()).hello(resuming=True)
+    job = ProbedJob(probe, "true")
+    session = await job.connect()
+    session.hello(resuming=True)
     result = await session.first(resumable.Result)
     require(result.failure, "a failure", show(result))
     expect("the job", await job.listed(), None)
@@ -101,5 +107,6 @@ async def signal(probe: Probe) -> None:
 @check(ROBUST)
 async def malformed(probe: Probe) -> None:
     """Input that is no frame ends the session with a failure."""
-    (session := await ProbedJob(probe, "true").connect()).command.send(b"plain text\n")
+    session = await ProbedJob(probe, "true").connect()
+    session.command.send(b"plain text\n")
     await session.command.fails()

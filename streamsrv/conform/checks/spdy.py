@@ -120,7 +120,8 @@ async def creation_timeout_told(probe: Probe) -> None:
 async def ping(probe: Probe) -> None:
     """A PING comes back with its id."""
     command, _ = await _cat(probe)
-    command.spdy.send_frame(sent := spdy.Ping(0x01020305))
+    sent = spdy.Ping(0x01020305)
+    command.spdy.send_frame(sent)
     await command.until(lambda: sent in command.connection.frames, describe(sent))
 
 
@@ -156,7 +157,8 @@ async def split_frame(probe: Probe) -> None:
 async def large_frame(probe: Probe) -> None:
     """A data frame of 2 MiB is accepted whole."""
     command, stdin = await _cat(probe)
-    command.connection.send_whole(stdin, data := random.Random(0).randbytes(2 * MiB))
+    data = random.Random(0).randbytes(2 * MiB)
+    command.connection.send_whole(stdin, data)
     await command.outputs(data)
 
 

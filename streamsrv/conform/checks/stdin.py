@@ -39,7 +39,8 @@ async def absent(probe: Probe) -> None:
 async def every_byte(probe: Probe) -> None:
     """No byte of input has a special meaning."""
     command = await probe.exec("head -c 256 | od -An -v -tx1 | tr -d ' \\n'", stdio=INPUT)
-    command.send(data := bytes(range(256)))
+    data = bytes(range(256))
+    command.send(data)
     await command.exits(stdout=data.hex().encode())
 
 

@@ -99,7 +99,8 @@ async def first_size(probe: Probe) -> None:
         command = await probe.exec_program("stty", "size", stdio=TERMINAL)
         command.resize(132, 40)
         in_time = trio.current_time() - command.requested_at < _FIRST_SIZE_WINDOW
-        sizes.append(size := await command.line())
+        size = await command.line()
+        sizes.append(size)
         require(size == b"40 132" or not in_time, "the size '40 132'", show(size))
     if b"40 132" not in sizes:
         raise Skip(f"the link is too slow to send a size within {_FIRST_SIZE_WINDOW} s")

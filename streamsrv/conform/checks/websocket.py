@@ -111,7 +111,8 @@ async def fragments(probe: Probe) -> None:
 async def large_message(probe: Probe) -> None:
     """A message of 2 MiB is accepted whole."""
     command, connection = await _cat(probe)
-    connection.send_whole(Stream.STDIN, data := random.Random(0).randbytes(2 * MiB))
+    data = random.Random(0).randbytes(2 * MiB)
+    connection.send_whole(Stream.STDIN, data)
     await command.outputs(data)
 
 

@@ -132,7 +132,8 @@ class Trial:
         repeats = 0
         while request := await self.next_request():
             repeats += 1
-            await (command := await request.accept()).open()
+            command = await request.accept()
+            await command.open()
             await command.exit()
         return repeats
 

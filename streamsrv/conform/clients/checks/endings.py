@@ -19,7 +19,8 @@ _INTERNAL_ERROR = {"reason": "InternalError", "message": "no such program", "cod
 
 async def _running(trial: Trial) -> ServedCommand:
     """A session whose protocol has a Status, and that has sent some output."""
-    (command := await trial.exec()).need_status()
+    command = await trial.exec()
+    command.need_status()
     command.send(b"so far\n")
     return command
 
@@ -37,7 +38,8 @@ async def _exit_with_causes(trial: Trial, *causes: tuple[str, str]) -> None:
 @status(REQUIRED, _DECODE)
 async def success(trial: Trial) -> None:
     """Success is exit code 0, even after output on stderr."""
-    (command := await _running(trial)).send(b"error: only a warning\n", Stream.STDERR)
+    command = await _running(trial)
+    command.send(b"error: only a warning\n", Stream.STDERR)
     await trial.ends(command, stdout=b"so far\n")
 
 
@@ -91,7 +93,8 @@ async def unreadable(trial: Trial) -> None:
 @status(REQUIRED, "remotecommand.watchErrorStream")
 async def old_success(trial: Trial) -> None:
     """Before v4, an empty error stream means success."""
-    (command := await trial.exec(over="spdy", among=_BEFORE_V4)).send(b"fine")
+    command = await trial.exec(over="spdy", among=_BEFORE_V4)
+    command.send(b"fine")
     await trial.ends(command, stdout=b"fine")
 
 
@@ -128,7 +131,8 @@ async def in_a_frame(trial: Trial) -> None:
 @cut(ROBUST)
 async def in_the_status(trial: Trial) -> None:
     """A status that breaks off is a failure, though it has said Success."""
-    (command := await _running(trial)).send(command.status(0)[:-1], Stream.ERROR)
+    command = await _running(trial)
+    command.send(command.status(0)[:-1], Stream.ERROR)
     await command.cut()
     await trial.fails()
 
@@ -151,7 +155,8 @@ async def output_kept(trial: Trial) -> None:
 @cut(ROBUST)
 async def after_status(trial: Trial) -> None:
     """A link that is lost just after the status does not hide the exit code."""
-    (command := await _running(trial)).send(command.status(3), Stream.ERROR)
+    command = await _running(trial)
+    command.send(command.status(3), Stream.ERROR)
     await command.cut()
     await trial.exits(3, stdout=b"so far\n")
 

@@ -23,7 +23,8 @@ async def answered(trial: Trial) -> None:
     command = await trial.exec()
     answer: object
     if command.is_spdy:
-        command.spdy.send_frame(answer := spdy_frames.Ping(0x01020304))
+        answer = spdy_frames.Ping(0x01020304)
+        command.spdy.send_frame(answer)
     else:
         command.websocket.send_control(websocket_frames.Ping(b"anyone there?"))
         answer = websocket_frames.Pong(b"anyone there?")
@@ -62,7 +63,8 @@ async def streams(trial: Trial) -> None:
 @spdy(REQUIRED, "spdy.connection.Close")
 async def ended_by_reset(trial: Trial) -> None:
     """Streams that end with RST_STREAM after the status, as Kubernetes ends them, are whole."""
-    (command := await trial.exec(over="spdy")).send(b"all")
+    command = await trial.exec(over="spdy")
+    command.send(b"all")
     command.send(command.status(3), Stream.ERROR)
     for number in command.numbers.values():
         command.spdy.abort(number)
@@ -74,7 +76,8 @@ async def ended_by_reset(trial: Trial) -> None:
 async def split_status(trial: Trial) -> None:
     """The status may come in several frames, some of them ahead of the output."""
     command = await trial.exec(over="spdy")
-    command.send((status := command.status(3))[:9], Stream.ERROR)
+    status = command.status(3)
+    command.send(status[:9], Stream.ERROR)
     command.send(b"between")
     await command.finish(status[9:])
     await trial.exits(3, stdout=b"between")
@@ -93,7 +96,8 @@ async def settings(trial: Trial) -> None:
 @websocket(REQUIRED, "RFC 6455 section 5.4")
 async def fragments(trial: Trial) -> None:
     """A message may come in several frames, with a ping between; the first names the channel."""
-    connection = (command := await trial.exec(over="websocket")).websocket
+    command = await trial.exec(over="websocket")
+    connection = command.websocket
     connection.send_fragment(b"\x01one ", first=True)
     connection.ping()
     connection.send_fragment(b"\x02two", last=True)

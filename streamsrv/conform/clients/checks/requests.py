@@ -117,7 +117,8 @@ async def wrong_accept_key(trial: Trial) -> None:
     asked = await trial.request()
     if asked.transport != "websocket":
         raise Skip("the client does not offer websocket")
-    await (command := await asked.accept(key="another")).open()
+    command = await asked.accept(key="another")
+    await command.open()
     command.send(b"from a cache")
     command.connection.send_whole(Stream.ERROR, command.status(0))
     command.connection.send_close()

@@ -91,7 +91,9 @@ async def large_frame(trial: Trial) -> None:
 @output(REQUIRED, _COPY_OUTPUT)
 async def large(trial: Trial) -> None:
     """16 MiB of output arrive intact."""
-    (command := await trial.exec()).send(data := _random(16 * MiB))
+    command = await trial.exec()
+    data = _random(16 * MiB)
+    command.send(data)
     await trial.ends(command, stdout=data)
 
 
@@ -106,7 +108,9 @@ async def prompt(trial: Trial) -> None:
 async def slow_consumer(trial: Trial) -> None:
     """Nothing is lost if the session ends while the client's own stdout is blocked."""
     async with background() as nursery, trial.stdout_gate:
-        (command := await trial.exec()).send(data := _random(MiB))
+        command = await trial.exec()
+        data = _random(MiB)
+        command.send(data)
         nursery.start_soon(command.exit, 3)
         await trio.sleep(1)
     await trial.exits(3, stdout=data)
@@ -159,7 +163,8 @@ async def left_open(trial: Trial) -> None:
 @stdin(ROBUST)
 async def full_duplex(trial: Trial) -> None:
     """The client reads output while its input is blocked, as it must for `cat`."""
-    (await trial.exec(bytes(32 * MiB))).send(data := _random(16 * MiB))
+    data = _random(16 * MiB)
+    (await trial.exec(bytes(32 * MiB))).send(data)
     await trial.until(lambda: len(trial.stdout) >= len(data), "16 MiB on stdout")
     expect("stdout", trial.stdout, data)
 
@@ -167,5 +172,6 @@ async def full_duplex(trial: Trial) -> None:
 @stdin(ROBUST)
 async def unread(trial: Trial) -> None:
     """A command that exits while input is in flight has its output and exit code reported."""
-    (command := await trial.exec(bytes(16 * MiB))).send(b"enough")
+    command = await trial.exec(bytes(16 * MiB))
+    command.send(b"enough")
     await trial.ends(command, 4, stdout=b"enough")
