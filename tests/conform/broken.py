@@ -11,11 +11,11 @@ from streamsrv.common import limits
 from streamsrv.protocols import portforward, remotecommand
 from streamsrv.protocols.status import Exited
 from streamsrv.server.api.exchange import Exchange
+from streamsrv.server.exec import attachment
 from streamsrv.server.jobs.table import JobTable
 from streamsrv.server.relay.tokens import Tokens
 from streamsrv.server.runtime.local.console import Console
 from streamsrv.server.runtime.local.runtime import ProcessRuntime
-from streamsrv.server.session.job import Job
 from streamsrv.server.session.logfiles import LogFiles
 from streamsrv.server.unix.children import ChildProcess
 from streamsrv.wire.transport.channel import Channel
@@ -71,7 +71,7 @@ def treats_output_as_text():
 
 
 def always_tells_of_success():
-    Job._result_of = lambda *_: Exited(0)
+    attachment.Exited = lambda code: Exited(0)
 
 
 def swaps_width_and_height():

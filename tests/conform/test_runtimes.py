@@ -32,7 +32,7 @@ def runtime():
 def relay(serve, runtime, **options):
     endpoint = f"{runtime.endpoint}.ours"
     ends = f"--runtime-endpoint={runtime.endpoint}", f"--cri-listen={endpoint}"
-    serve("--runtime=cri", *ends, **options)
+    serve("--runtime=cri", "--builtins", *ends, **options)
     return endpoint
 
 
