@@ -5,11 +5,10 @@ import json
 import logging
 import math
 import os
-import signal
 import uuid
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, closing, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 from functools import partial
 from typing import cast
@@ -18,13 +17,9 @@ import trio
 
 from streamsrv.common.errors import NotFound, StreamError, Unavailable, describe
 from streamsrv.common.options import as_flags
-from streamsrv.common.process import Process
 from streamsrv.common.tasks import Notifier, background
 from streamsrv.protocols.remotecommand import Stream
-from streamsrv.server.exec.command import Rules
-from streamsrv.server.exec.starting import start_process
-from streamsrv.server.observe.ledger import JOB_VERB, Ending, Ledger
-from streamsrv.server.observe.recording import open_recording
+from streamsrv.server.observe.ledger import Ledger
 from streamsrv.server.observe.refusals import cut
 from streamsrv.server.runtime.base import Runtime
 from streamsrv.server.settings import Settings
@@ -37,13 +32,13 @@ from .calls import InputState, JobStatus, R, Scope
 from .containers import ContainerWatch, Run, run_of
 from .job import Job
 from .quotas import Quotas
+from .runner import KEPT_COMMAND, JobRunner
 from .spool import OUTPUTS, Spool
 from .store import JobFolder, stored_jobs
 
 logger = logging.getLogger(__name__)
 
 _SWEEP_INTERVAL = 1
-_KEPT_COMMAND = 4096  # characters
 _STOP_TIMEOUT = 5  # for jobs to be hung up, and their results stored
 # A temporary job's name is remembered this long, since a proxy may still hold a request to run it.
 _TOMBSTONE_LIFE = 600
@@ -64,7 +59,6 @@ class _Entry:
     job: Job
     run: Run | None = None  # of the container; None for a job that an earlier process ran
     lease_ends: float = math.inf
-    may_have_started: bool = False
     start_error: StreamError | None = None
     is_logged_as_stuck: bool = False
     deleted: trio.Event = field(default_factory=trio.Event)
@@ -91,12 +85,10 @@ class JobTable:
         nursery: trio.Nursery,
     ) -> None:
         self._settings = settings
-        self._runtime = runtime
-        self._ledger = ledger
         self._budget = budget
-        self._sink = sink
         self._nursery = nursery
         self._containers = ContainerWatch(runtime)
+        self._runner = JobRunner(settings, runtime, ledger, sink, self._containers)
         self._quotas = Quotas(settings)
         self._by_id: dict[str, _Entry] = {}
         self._by_name: dict[_Name, _Entry] = {}
@@ -215,7 +207,7 @@ class JobTable:
             scope=scope,
             user=request.user,
             started_by=request.id,
-            command=cut(request, _KEPT_COMMAND).command,
+            command=cut(request, KEPT_COMMAND).command,
             command_digest=digest,
             stdin=request.stdio.stdin,
             tty=request.stdio.tty,
@@ -241,77 +233,15 @@ class JobTable:
         return entry
 
     async def _run(self, entry: _Entry, call: calls.StartJob) -> None:
-        job, began = entry.job, trio.current_time()
-        try:
-            await self._run_command(entry, call)
-        except Exception as error:
-            self._take_error(entry, error)
-        finally:
-            with trio.CancelScope(shield=True):
-                await job.end()
-            status = job.status
-            ending = Ending(
-                "completed" if status.state == "exited" else "failed",
-                status.message,
-                status.exit_code,
-                bytes_in=status.stdin_bytes,
-                bytes_out=status.stdout_bytes + status.stderr_bytes,
-                duration=round(trio.current_time() - began, 6),
-                toolbox=job.uses_toolbox,
-            )
-            self._ledger.record_end(status.id, ending)
-            self._ledger.release(status.id)
-            self._running.remove(job)
-            self._changed.notify()
-
-    async def _run_command(self, entry: _Entry, call: calls.StartJob) -> None:
-        job, settings, stdio = entry.job, self._settings, call.request.stdio
-        request = replace(cut(call.request, _KEPT_COMMAND), id=job.record.id, verb=JOB_VERB)
-        try:
-            await on_job_disk(job.folder.create, job.record)
-        except OSError as error:
-            raise StreamError(f"the job cannot be stored: {error.strerror}") from None
-        await self._ledger.admit(request)
-        await self._containers.make_known(call.pod, call.container)
-
-        @asynccontextmanager
-        async def start() -> AsyncIterator[Process]:
-            target, began = (self._runtime, settings, call.pod, call.container), trio.current_time()
-            entry.may_have_started = True
-            async with start_process(*target, call.request.command, stdio, call.options) as process:
-                seconds = trio.current_time() - began
-                self._ledger.record_start(request.id, seconds, process.uses_toolbox)
-                yield process
-
-        rules = Rules(
-            reads_input=stdio.stdin,
-            has_terminal=stdio.tty,
-            ends_at_exit=stdio.tty,
-            timeout=call.options.timeout,
-            drain_timeout=settings.drain_timeout,
-            hangup_signal=signal.SIGHUP,
-        )
-        async with open_recording(
-            settings, request, stdio.size, has_terminal=stdio.tty
-        ) as recording:
-            await job.run(start(), rules, stdio.size, recording, self._sink)
-
-    def _take_error(self, entry: _Entry, error: Exception) -> None:
-        """A command that surely never ran leaves no job, so it can be tried again.
-
-        A runtime says so with a `StreamError` other than `Unavailable`. After anything else, such
-        as a lack of descriptors, nobody knows whether it ran.
-        """
-        is_refusal = isinstance(error, StreamError) and not isinstance(error, Unavailable)
-        if isinstance(error, OSError):
-            error = StreamError(describe(error))
-        elif not isinstance(error, StreamError):
-            logger.error("job %s hit a bug", entry.job.record.id, exc_info=error)
-            error = StreamError("unexpected error; see the server's log")
-        entry.job.fail(str(error))
-        if not entry.job.start_is_over.is_set() and (is_refusal or not entry.may_have_started):
+        def free_name(error: StreamError) -> None:
             entry.start_error = error
             self._remove(entry, "")
+
+        try:
+            await self._runner.run(entry.job, call, on_never_ran=free_name)
+        finally:
+            self._running.remove(entry.job)
+            self._changed.notify()
 
     def _remove(self, entry: _Entry, why: str) -> None:
         """The name is free at once. The job is hung up if it runs, and then its files go."""
