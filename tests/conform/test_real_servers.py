@@ -16,7 +16,6 @@ KNOWN_FAULTS = {
     "stdin.after-stdout-closed",
     "lifetime.hang-up",
     "lifetime.hang-up-terminal",
-    "lifetime.output-held-open",
     "forward.quiet-refusal",
     "forward.stalled-neighbour",
 }
