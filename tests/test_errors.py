@@ -8,8 +8,10 @@ import trio
 
 from streamsrv.common.errors import StreamError, describe
 from streamsrv.common.tasks import background
-from streamsrv.protocols.status import Failed
-from streamsrv.server.session.outcomes import reporting_errors
+from streamsrv.server.observe.serverledger import ServerLedger
+from streamsrv.server.request import Request
+from streamsrv.server.session.sessions import Sessions
+from streamsrv.wire.transport.budget import Budget
 
 
 def caused_by(error, cause):
@@ -50,11 +52,12 @@ def test_a_tls_error_is_described_in_words():
         (KeyError("secret"), "doing it: unexpected error; see the server's log"),
     ],
 )
-def test_a_sessions_failure(error, text):
-    outcomes = []
-    with reporting_errors("doing it", "id", outcomes.append):
-        raise error
-    assert outcomes == [Failed(text)]
+async def test_a_sessions_failure(error, text):
+    sessions = Sessions(ServerLedger(1, None, None), Budget(2**20), idle_timeout=0)
+    async with sessions.open(Request(verb="exec")) as session:
+        with session.failing_on_error("doing it"):
+            raise error
+        assert session.outcome.message == text
 
 
 async def test_an_error_that_meets_a_cancellation_is_not_wrapped():

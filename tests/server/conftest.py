@@ -43,7 +43,7 @@ def server(tmp_path_factory, pods):
     folder = tmp_path_factory.mktemp("server")
     flags = [f"--pods={pods}", f"--audit-log={folder}/audit.jsonl", f"--record-dir={folder}/casts"]
     flags += ["--allow-user=alice", "--allow-group=ops", "--allow-origin=https://Console.example/"]
-    with ServerProcess(folder, *flags, "--drain-timeout=200ms") as server:
+    with ServerProcess(folder, *flags) as server:
         server.audit_log, server.casts = folder / "audit.jsonl", folder / "casts"
         wait_until(lambda: any(log.read_bytes() for log in server.state.glob("logs/**/*.log")))
         yield server

@@ -108,8 +108,8 @@ class Watched:
             used = self.budget.used
         return used
 
-    async def all_given_back(self):
-        while self.budget.used:
+    async def all_given_back(self, but=0):
+        while self.budget.used > but:
             await trio.sleep(0.01)
 
     async def check_progress(self, way):
@@ -132,9 +132,7 @@ def serve(tmp_path, monkeypatch):
     @asynccontextmanager
     async def serve(limit, behind=None):
         state, runtime = tmp_path / str(len(budgets)), Host(behind)
-        settings = streamsrv.Settings(
-            listen="127.0.0.1:0", state_dir=state, buffer_budget=limit, drain_timeout=0.1
-        )
+        settings = streamsrv.Settings(listen="127.0.0.1:0", state_dir=state, buffer_budget=limit)
         with trio.fail_after(60):
             async with streamsrv.open_server(runtime, settings) as server:
                 endpoint = load_kubeconfig(server.kubeconfig).endpoint()
@@ -256,12 +254,12 @@ async def test_a_busy_pipe_grows_if_there_is_room_and_shrinks_when_idle(serve, l
     script = "echo; exec dd of=/dev/null"
     async with serve(limit) as server, server.exec(WAYS[0], "sh", "-c", script) as process:
         await process.stdout.receive_some()
-        largest = 0
+        largest, for_the_command = 0, server.budget.used
         for _ in range(64):
             await process.stdin.send_all(bytes(256 * KiB))
             largest = max(largest, capacity_now())
         assert largest == capacity
-        await server.all_given_back()
+        await server.all_given_back(but=for_the_command)
         assert capacity_now() == DEFAULT_CAPACITY
 
 
