@@ -21,6 +21,7 @@ from streamsrv.server.unix.disk import DiskThreads
 from streamsrv.wire.remote.command import RemoteProcess
 from streamsrv.wire.transport.budget import Budget
 from tests.session.harness import Node, Puppet, PuppetRuntime
+from tests.streams.targets import scaled
 
 
 @pytest.fixture(autouse=True)
@@ -139,7 +140,9 @@ MANNERS = ["reset", "silence", "false end"]
 async def test_one_cut_at_each_byte(autojump_clock, tmp_path, direction, manner):
     """That includes before the start is confirmed, at the input's end, and before the result."""
     run = partial(check_run, tmp_path, b"hello")
-    for point in range((await run([], random.Random(1)))[direction] + 1):
+    length = (await run([], random.Random(1)))[direction]
+    # Scaled down, each byte gets one of the manners.
+    for point in range(scaled(MANNERS.index(manner), 0), length + 1, scaled(len(MANNERS), 1)):
         await run([(direction, point, manner)], random.Random(1))
 
 

@@ -4,6 +4,7 @@ import os
 import re
 import signal
 import subprocess
+from bisect import bisect_left
 
 import pytest
 
@@ -46,7 +47,8 @@ def test_a_busy_spool_never_gives_a_reader_the_bytes_of_a_reused_file(target, tm
     done = Job(target).run(f"cat {tmp_path}/data", f"--overflow={overflow}")
     gaps = sum(map(int, re.findall(rb"a gap: (\d+)", done.stderr)))
     assert (done.returncode, len(done.stdout) + gaps) == (0, len(data))
-    assert done.stdout == b"".join(bytes([n]) * done.stdout.count(n) for n in range(256))
+    starts = [bisect_left(done.stdout, n) for n in range(257)]
+    assert done.stdout == b"".join(bytes([n]) * (starts[n + 1] - starts[n]) for n in range(256))
     assert overflow == "drop" or not gaps
 
 

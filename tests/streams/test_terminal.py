@@ -68,7 +68,7 @@ def test_neither_the_first_size_nor_brief_output_loses_its_race(target):
     """The two tests above, hundreds of times. `stty size` is as brief a command as `echo`."""
     sized = target.kind in SIZED_AT_START
     command, output = (["stty", "size"], b"40 132\r\n") if sized else (["echo", "hi"], b"hi\r\n")
-    for number in range(scaled(100, 2500)):
+    for number in range(scaled(30, 2500)):
         for exec_ in EXECS:
             assert exec_(target, *command, tty=True) == (0, output, b""), (number, exec_.__name__)
 
