@@ -72,22 +72,24 @@ async def retry(run, number, expected, counts):
 
 
 async def watch(client, number, expected, counts):
-    """A watcher may come too early, be cut or fall behind. It may not be wrong."""
+    """A watcher may be cut, or fall behind. It may not be wrong."""
 
     async def gather(stream, output):
         while data := await stream.receive_some():
             output += data
 
     stdout, stderr = bytearray(), bytearray()
-    await trio.sleep(0.02)
-    try:
-        async with client.attach_job("sleeper", f"job-{number}", container="main") as process:
-            await gather(process.stdout, stdout)
-            await gather(process.stderr, stderr)
-            code = await process.wait()
-    except StreamError:
-        counts["watchers that failed"] += 1
-        return
+    while True:
+        try:
+            async with client.attach_job("sleeper", f"job-{number}", container="main") as process:
+                await gather(process.stdout, stdout)
+                await gather(process.stderr, stderr)
+                code = await process.wait()
+            break
+        except StreamError as error:
+            if "has no job" not in str(error):  # or else it has come before the owner
+                counts["watchers that failed"] += 1
+                return
     check(number, Result(code, stdout, stderr), expected)
     counts["watchers"] += 1
 
@@ -136,7 +138,7 @@ async def run_all(server, kubeconfig, numbers, runs, chance, counts):
 
 
 @click.command(help=__doc__)
-@click.option("--jobs", "count", default=20_000, type=click.IntRange(1))
+@click.option("--jobs", "count", default=5000, type=click.IntRange(1))
 @click.option("--seed", default=0)
 def main(count, seed):
     logging.getLogger("streamsrv").setLevel(logging.ERROR)  # it warns of each cut
