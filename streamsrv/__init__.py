@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from .protocols.remotecommand import Stdio, TerminalSize
     from .server.runtime.base import Runtime
     from .server.service.embedded import open_server
-    from .server.service.lifecycle import Server
+    from .server.service.resources import Server
     from .server.settings import Settings
 
 __all__ = [
@@ -67,7 +67,7 @@ _MODULES = {
     "protocols.remotecommand": ("Stdio", "TerminalSize"),
     "server.runtime.base": ("Runtime",),
     "server.service.embedded": ("open_server",),
-    "server.service.lifecycle": ("Server",),
+    "server.service.resources": ("Server",),
     "server.settings": ("Settings",),
 }
 

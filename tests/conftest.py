@@ -1,5 +1,6 @@
 import itertools
 import os
+import shutil
 from contextlib import ExitStack
 
 import hypothesis
@@ -7,7 +8,7 @@ import pytest
 
 from tests.support import signals
 from tests.support.server import ServerProcess
-from tests.support.tools import LAB, UNDER_KUBELET
+from tests.support.tools import LAB, ROOT, UNDER_KUBELET
 
 hypothesis.settings.register_profile(
     "seeded",
@@ -69,3 +70,17 @@ def serve(tmp_path):
             return stack.enter_context(ServerProcess(folder, *flags, **options))
 
         yield start
+
+
+@pytest.fixture
+def installed(tmp_path):
+    """A copy of the package for a test to alter, and the environment of a server that runs it."""
+    package = tmp_path / "site/streamsrv"
+    shutil.copytree(ROOT / "streamsrv", package)
+
+    def edit(name, old, new):
+        text = (package / name).read_text()
+        assert old in text
+        (package / name).write_text(text.replace(old, new))
+
+    return edit, {"env": os.environ | {"PYTHONPATH": str(package.parent)}, "cwd": tmp_path}

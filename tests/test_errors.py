@@ -53,7 +53,7 @@ def test_a_tls_error_is_described_in_words():
     ],
 )
 async def test_a_sessions_failure(error, text):
-    sessions = Sessions(ServerLedger(1, None, None), Budget(2**20), idle_timeout=0)
+    sessions = Sessions(ServerLedger(1), Budget(2**20), idle_timeout=0)
     async with sessions.open(Request(verb="exec")) as session:
         with session.failing_on_error("doing it"):
             raise error

@@ -8,7 +8,7 @@ import shlex
 import signal
 import sys
 from collections.abc import AsyncIterator
-from contextlib import AbstractAsyncContextManager, closing
+from contextlib import AbstractAsyncContextManager, closing, nullcontext, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
@@ -16,7 +16,7 @@ from typing import Literal
 import msgspec
 import trio
 
-from streamsrv.common.errors import ConfigError
+from streamsrv.common.errors import ConfigError, StreamError
 from streamsrv.common.tasks import background
 from streamsrv.common.values import join_address, split_address
 from streamsrv.server.control.messages import RuntimeChoice, WorkerOptions
@@ -25,7 +25,7 @@ from streamsrv.server.runtime.local.logwriter import Rotation
 from streamsrv.server.runtime.local.podfile import load_manifests
 from streamsrv.server.runtime.local.runtime import ProcessRuntime
 from streamsrv.server.runtime.toolbox import Toolbox, check_at_start
-from streamsrv.server.service.lifecycle import Server
+from streamsrv.server.service.resources import Server
 from streamsrv.server.service.state import lock_state
 from streamsrv.server.service.supervisor import Supervisor
 from streamsrv.server.service.systemd import ServiceManager
@@ -103,7 +103,9 @@ def run(settings: Settings, options: Options) -> None:
         raise ConfigError("--runtime oci needs --runtime-root, such as /run/runc")
     log = configure_logging(options.log_format, options.log_level, sys.stderr.fileno())
     if options.toolbox:
-        check_at_start(options.toolbox)
+        # With a relay, a bad toolbox costs only the workers, which report it.
+        with suppress(ConfigError) if settings.cri_listen else nullcontext():
+            check_at_start(options.toolbox)
     # A session takes up to eight descriptors. The workers inherit this limit.
     _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
@@ -119,16 +121,23 @@ def _default_workers() -> int:
 async def _serve(
     settings: Settings, options: Options, log: LogQueue, service_manager: ServiceManager
 ) -> None:
-    stop, server = trio.Event(), None
+    has_started, stop = trio.Event(), trio.Event()
+    want_reload, wanted_reloads = trio.open_memory_channel[None](1)
+
+    async def keep_reloading() -> None:
+        async for _ in wanted_reloads:
+            with suppress(StreamError):  # it is logged
+                await supervisor.reload()
 
     async def handle_signals(signals: AsyncIterator[int], starting: trio.CancelScope) -> None:
         async for number in signals:
             if number == signal.SIGHUP:
-                supervisor.reload()
-            elif not server:
+                with suppress(trio.WouldBlock):
+                    want_reload.send_nowait(None)
+            elif not has_started.is_set():
                 starting.cancel()
             elif stop.is_set():
-                server.skip_grace()
+                supervisor.grace.cancel()
             else:
                 logger.info("shutting down; signal again to end the sessions now")
                 service_manager.stopping()
@@ -138,23 +147,24 @@ async def _serve(
     start = _prepare(supervisor, settings, options)
     for number in _SIGNALS:
         signal.signal(number, signal.SIG_IGN)  # trio restores this, so a late signal is harmless
-    with (
-        trio.open_signal_receiver(*_SIGNALS) as signals,
-        lock_state(settings.state_dir) as supervisor.state_lock,
-    ):
+    locking = nullcontext() if settings.cri_listen else lock_state(settings.state_dir)
+    with trio.open_signal_receiver(*_SIGNALS) as signals, locking as supervisor.state_lock:
         async with background() as nursery:
             nursery.start_soon(handle_signals, signals, nursery.cancel_scope)
             nursery.start_soon(service_manager.keep_watchdog_fed)
-            async with start as server:
-                service_manager.ready(f"serving on {server.url}")
-                _print_welcome(server, options)
+            async with start as server, background() as reloading:
+                has_started.set()
+                reloading.start_soon(keep_reloading)
+                service_manager.ready(f"serving on {server.url}" if server else "relaying")
+                if server:
+                    _print_welcome(server, options)
                 gc.freeze()  # spare later collections from walking the objects of start-up
                 await stop.wait()
 
 
 def _prepare(
     supervisor: Supervisor, settings: Settings, options: Options
-) -> AbstractAsyncContextManager[Server]:
+) -> AbstractAsyncContextManager[Server | None]:
     if options.register_node:
         return _prepare_node(supervisor, settings, options)
     runtime = _make_local_runtime(settings, options) if options.runtime == "process" else None
@@ -163,7 +173,7 @@ def _prepare(
 
 def _prepare_node(
     supervisor: Supervisor, settings: Settings, options: Options
-) -> AbstractAsyncContextManager[Server]:
+) -> AbstractAsyncContextManager[Server | None]:
     from streamsrv.server.cluster.node import serving_as_node
 
     if "runtime" not in options.given:
@@ -195,7 +205,9 @@ def _prepare_node(
         settings.state_dir, rotation=options.rotation, toolbox=options.local_toolbox(), ip=ip
     )
 
-    def serve(settings: Settings, certificate: Path | None) -> AbstractAsyncContextManager[Server]:
+    def serve(
+        settings: Settings, certificate: Path | None
+    ) -> AbstractAsyncContextManager[Server | None]:
         for_workers = msgspec.structs.replace(
             options.for_workers, cluster_kubeconfig=kubeconfig, node_certificate=certificate
         )

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import click
 import trio
 
+from streamsrv import __version__
 from streamsrv.common.errors import ConfigError
 from streamsrv.common.tasks import background
 from streamsrv.server.control import messages
@@ -56,7 +57,7 @@ async def _serve(sock: socket.socket, is_holder: bool) -> None:
     control = ControlSocket(sock, "the server", ignore)
     async with background() as nursery:
         nursery.start_soon(control.run)
-        hello = messages.Hello([messages.VERSION])
+        hello = messages.Hello([messages.VERSION], __version__)
         config, descriptors = await control.call_for_descriptors(hello, messages.WorkerConfig)
         log = configure_logging(config.options.log_format, config.options.log_level, _STDOUT)
         if is_holder:  # each role imports only its own half of the server, to save memory

@@ -15,7 +15,7 @@ from streamsrv.common.pods import Container, Pod
 from streamsrv.common.tasks import background
 from streamsrv.protocols import crilog
 from streamsrv.server.service.embedded import open_own_worker
-from streamsrv.server.service.lifecycle import open_resources
+from streamsrv.server.service.resources import open_resources
 from streamsrv.server.settings import Settings
 from streamsrv.wire.transport.accept import accept_forever
 from streamsrv.wire.transport.sockets import SocketLink
@@ -178,16 +178,14 @@ class FakeCluster:
 
         async def serve(link: SocketLink, address: str) -> None:
             current_link.set(link)
-            await worker.https.serve(link, address)
+            await worker.servers[0].serve(link, address)
 
         settings = Settings(listen="127.0.0.1:0", state_dir=folder, allow_exec_as="any")
-        async with (
-            open_resources(settings) as resources,
-            open_own_worker(resources, self._runtime) as worker,
-            background() as connections,
-        ):
-            connections.start_soon(accept_forever, resources.listeners[0], connections, serve)
-            yield resources.trust.write_kubeconfig()
+        async with open_resources(settings) as resources:
+            await resources.open_all()
+            async with open_own_worker(resources, self._runtime) as worker, background() as tasks:
+                tasks.start_soon(accept_forever, resources.listeners[0], tasks, serve)
+                yield (await resources.announce()).kubeconfig
 
 
 def _result(exit_code: int, stdout: str | bytes, stderr: str | bytes) -> Result:

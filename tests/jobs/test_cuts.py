@@ -97,7 +97,7 @@ async def play_command(command, chance):
 
 async def check_run(folder, data, cuts, chance):
     settings = Settings(state_dir=folder, job_spool_size=2**16, idle_timeout=0)
-    ledger, received = ServerLedger(10, None, None), bytearray()
+    ledger, received = ServerLedger(10), bytearray()
 
     async def feed(stdin):
         await stdin.send_all(data)

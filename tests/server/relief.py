@@ -4,7 +4,7 @@ import trio
 
 from streamsrv.common.tasks import background
 from streamsrv.server.service.embedded import open_own_worker
-from streamsrv.server.service.lifecycle import open_resources
+from streamsrv.server.service.resources import open_resources
 from .clocked import CatRuntime, ClockedServer
 
 
@@ -43,7 +43,8 @@ class Relief(ClockedServer):
     async def _serve(self):
         self.state.mkdir()
         async with open_resources(self._settings) as self._resources, background() as self._nursery:
-            self._resources.trust.write_kubeconfig()
+            await self._resources.open_all()
+            await self._resources.announce()
             await self._nursery.start(self._work)
             self._token.set_result(trio.lowlevel.current_trio_token())
             await self._stop.wait()

@@ -1,7 +1,6 @@
 """SIGHUP: a fresh worker takes the new sessions, and the old one finishes its own."""
 
 import os
-import shutil
 import signal
 import sys
 import threading
@@ -15,20 +14,6 @@ from tests.support.tools import ROOT
 from tests.support.waiting import wait_until
 from .observing import is_alive, json_lines
 from .wire import Exec, ask, exec_path, run_path
-
-
-@pytest.fixture
-def installed(tmp_path):
-    """A copy of the package for a test to alter, and the environment of a server that runs it."""
-    package = tmp_path / "site/streamsrv"
-    shutil.copytree(ROOT / "streamsrv", package)
-
-    def edit(name, old, new):
-        text = (package / name).read_text()
-        assert old in text
-        (package / name).write_text(text.replace(old, new))
-
-    return edit, {"env": os.environ | {"PYTHONPATH": str(package.parent)}, "cwd": tmp_path}
 
 
 @pytest.mark.parametrize("flavour", ["websocket", "spdy"])

@@ -118,7 +118,7 @@ def test_certificates_from_a_clock_that_was_ahead_are_reissued(clocked, start, t
         set_clock_ahead(patch)
         if restarts:
             (tmp_path / "state").mkdir()
-            trust.Trust(Settings(state_dir=tmp_path / "state"), "127.0.0.1", 1)
+            trust.Trust(Settings(state_dir=tmp_path / "state"))
         else:
             server = clocked()
     if restarts:

@@ -167,7 +167,8 @@ class MemoryAudit:
 class Node:
     def __init__(self, settings, nursery, jobs=None):
         self._audit = MemoryAudit()
-        ledger = ServerLedger(settings.max_sessions, self._audit, None)
+        ledger = ServerLedger(settings.max_sessions)
+        ledger._audit = self._audit
         self.runtime = PuppetRuntime()
         self.sessions = Sessions(ledger, Budget(settings.buffer_budget), settings.idle_timeout)
         self._nursery = nursery

@@ -47,7 +47,9 @@ class Access:
     `--allow-group` names. For anyone else it asks `reviewer`, if there is one.
     """
 
-    def __init__(self, settings: Settings, owner: Identity, reviewer: Reviewer | None) -> None:
+    def __init__(
+        self, settings: Settings, owner: Identity | None, reviewer: Reviewer | None
+    ) -> None:
         self._settings = settings
         self._owner = owner
         self._reviewer = reviewer

@@ -12,7 +12,7 @@ import trio
 from streamsrv.common.errors import ConfigError
 from streamsrv.common.tasks import background
 from streamsrv.server.runtime.local.runtime import ProcessRuntime
-from streamsrv.server.service.lifecycle import Server
+from streamsrv.server.service.resources import Server
 from streamsrv.server.settings import Settings
 from streamsrv.server.unix.listeners import can_find_listeners
 from .api import ApiClient
@@ -29,7 +29,7 @@ logger = logging.getLogger(__name__)
 _NODE_NAME = re.compile(r"(?=.{1,52}$)[a-z0-9]+((\.|-+)[a-z0-9]+)*")
 
 # Runs the server. The path is that of the node's own client certificate, if it has one.
-Serve = Callable[[Settings, Path | None], AbstractAsyncContextManager[Server]]
+Serve = Callable[[Settings, Path | None], AbstractAsyncContextManager[Server | None]]
 
 
 @asynccontextmanager
@@ -82,6 +82,7 @@ async def serving_as_node(
             serve(settings, credentials.path if credentials else None) as server,
             background() as nursery,
         ):
+            assert server  # a node has no relay
             nursery.start_soon(run_node, server.port)
             yield server
 

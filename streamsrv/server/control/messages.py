@@ -59,14 +59,16 @@ class WorkerConfig(msgspec.Struct, frozen=True):
 
     settings: Settings
     options: WorkerOptions
-    owner: Identity
+    owner: Identity | None  # None while the TLS port is not open
     scratch: Path | None
+    has_state_lock: bool
 
 
 class Hello(Message, frozen=True):
     """A worker's first call. Reply: `WorkerConfig`, with the state lock and listening sockets."""
 
     versions: Sequence[int]
+    release: str
 
 
 class Ready(Message, frozen=True):
@@ -173,6 +175,34 @@ class RedeemToken(Message, frozen=True):
     """A worker's call, with the segments of a URL's path. Reply: `StreamingCall`."""
 
     segments: list[str]
+
+
+# An operator's calls, on the admin socket
+
+
+class ServerStatus(msgspec.Struct, frozen=True, kw_only=True):
+    """How a server that has a relay is."""
+
+    pid: int
+    control_version: int  # a release with another `VERSION` needs a restart
+    release: str
+    worker_release: str  # of the current workers, if there are any
+    faults: dict[str, str]  # for each part that is down, why
+    kubelet_pids: list[int]
+    sessions: int
+    running_jobs: int
+
+
+class GetStatus(Message, frozen=True):
+    """A call. Reply: `ServerStatus`."""
+
+
+class GetMetrics(Message, frozen=True):
+    """A call. Reply: bytes."""
+
+
+class Reload(Message, frozen=True):
+    """A call, which fails if the reload does. Reply: None."""
 
 
 # Jobs. To the supervisor, the job holder is one more worker, which has no listening sockets.

@@ -65,6 +65,7 @@ class Metrics(Collector):
         self.running_jobs = gauge("running_jobs", "Jobs that are running.")
         self.spool_bytes = gauge("job_spool_bytes", "The output that is kept for all jobs.")
 
+        self.part_up = gauge("part_up", "Whether a part of the server works.", "part")
         self.workers = gauge("workers", "Worker processes, old ones included.")
         self.worker_restarts = counter("worker_restarts", "Workers that were lost.", "cause")
         self.reloads = counter("reloads", "Reloads that have ended.", "outcome")

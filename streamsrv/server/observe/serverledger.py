@@ -2,16 +2,13 @@
 
 import logging
 from collections import Counter
-from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import aclosing
 from dataclasses import dataclass
 
 import trio
 
 from streamsrv.common.errors import Refused
-from streamsrv.common.tasks import background
 from streamsrv.server.request import Request
-from streamsrv.server.settings import Settings
 from .audit import AuditLog, audit_line, ending_line
 from .auditqueue import AuditQueue
 from .ledger import JOB_VERB, SESSION_VERBS, Ending, Ledger, Usage
@@ -39,17 +36,31 @@ class ServerLedger(Ledger):
     A report about a session that it does not hold is ignored: that session was refused.
     """
 
-    def __init__(
-        self, max_sessions: int, audit: AuditQueue | None, refusals: RefusalAudit | None
-    ) -> None:
+    def __init__(self, max_sessions: int, *, must_audit: bool = False) -> None:
+        """With `must_audit`, sessions are refused until `keep_auditing` runs."""
         self.metrics = Metrics()
         self._max_sessions = max_sessions
-        self._audit = audit
-        self._refusals = refusals
+        self._must_audit = must_audit
+        self._audit: AuditQueue | None = None
+        self._refusals: RefusalAudit | None = None
         self._sessions: dict[str, _OpenSession] = {}
         self._job_ids: set[str] = set()  # those of `_sessions` that are jobs
 
+    @property
+    def open_requests(self) -> list[Request]:
+        """Those of the sessions and jobs that have no outcome yet."""
+        return [session.request for session in self._sessions.values() if not session.has_ended]
+
+    async def keep_auditing(self, log: AuditLog, task_status: trio.TaskStatus[None]) -> None:
+        """Takes ownership of `log`."""
+        async with aclosing(AuditQueue(log)) as self._audit:
+            self._refusals = RefusalAudit(self._audit)
+            task_status.started()
+            await self._refusals.keep_summarising()
+
     async def admit(self, request: Request) -> None:
+        if self._must_audit and not self._audit:
+            raise Refused(503, "the audit log cannot be opened; see the server's log")
         if request.verb == JOB_VERB:
             self._job_ids.add(request.id)
         elif len(self._sessions) - len(self._job_ids) >= self._max_sessions:
@@ -121,7 +132,7 @@ class ServerLedger(Ledger):
             await self._audit.flush()
 
     async def render_metrics(self, usage: Usage) -> bytes:
-        active = Counter(s.request.verb for s in self._sessions.values() if not s.has_ended)
+        active = Counter(request.verb for request in self.open_requests)
         for verb in SESSION_VERBS:
             self.metrics.active.labels(verb).set(active[verb])
         self.metrics.running_jobs.set(active[JOB_VERB])
@@ -129,18 +140,3 @@ class ServerLedger(Ledger):
         self.metrics.tasks.set(usage.tasks)
         self.metrics.buffer_bytes.set(usage.buffer_bytes)
         return await self.metrics.render()
-
-
-@asynccontextmanager
-async def open_ledger(settings: Settings) -> AsyncIterator[ServerLedger]:
-    """Raises `OSError` if the audit log cannot be opened."""
-    async with AsyncExitStack() as stack:
-        audit = refusals = None
-        if settings.audit_log:
-            audit = AuditQueue(AuditLog(settings.audit_log))
-            stack.push_async_callback(audit.aclose)
-            refusals = RefusalAudit(audit)
-            (await stack.enter_async_context(background())).start_soon(refusals.keep_summarising)
-        ledger = ServerLedger(settings.max_sessions, audit, refusals)
-        ledger.metrics.buffer_budget.set(settings.buffer_budget)
-        yield ledger

@@ -1,10 +1,7 @@
 """The relay's socket. It answers Exec, Attach and PortForward, and passes all other calls on."""
 
 import logging
-import os
-import socket
-from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, suppress
 from pathlib import Path
 
 import trio
@@ -16,6 +13,7 @@ from streamsrv.protocols import grpc
 from streamsrv.protocols.errors import ProtocolError
 from streamsrv.server.observe.metrics import Metrics
 from streamsrv.server.runtime.cri.rpc import connect, send_call
+from streamsrv.server.unix.sockets import listen_unix, peer_pid
 from streamsrv.wire.transport.accept import accept_forever
 from streamsrv.wire.transport.http2 import Http2Connection, Http2Stream
 from streamsrv.wire.transport.sockets import SocketLink
@@ -25,76 +23,56 @@ from .urls import StreamingUrls, status_of
 
 logger = logging.getLogger(__name__)
 
+_OK = b"%d" % grpc.Code.OK
 _DEADLINE_MARGIN = 1  # so that the client or the runtime reports an expired deadline before we do
 _REFUSAL_TIMEOUT = 2  # short, since the runtime may be back by the time that a call comes
 
 
-async def serve_cri(
-    endpoint: str,
-    runtime_endpoint: str,
-    urls: StreamingUrls,
-    metrics: Metrics,
-    task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED,
-) -> None:
-    """Serve CRI at `endpoint` until cancelled."""
-    path, upstream = Path(socket_path(endpoint)), socket_path(runtime_endpoint)
-    if path.resolve() == Path(upstream).resolve():
-        raise ConfigError("--cri-listen and --runtime-endpoint must be different sockets")
-    relay = _Relay(upstream, urls, metrics)
-    with _listen_unix(path) as listener:
-        async with trio.open_nursery() as nursery:
-            nursery.start_soon(accept_forever, listener, nursery, relay.serve)
-            logger.info("serving CRI on %s", path)
-            task_status.started()
+class Relay:
+    """Serves the kubelet's connections, and answers its streaming calls.
 
+    The server owns it, and runs `run` in a task.
+    """
 
-@contextmanager
-def _listen_unix(path: Path) -> Iterator[socket.socket]:
-    with socket.socket(socket.AF_UNIX) as listener:
-        try:
-            path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            if path.is_socket() and _is_abandoned(path):
-                path.unlink()
-            os.fchmod(listener.fileno(), 0o600)  # the file is made with the socket's mode
-            listener.bind(str(path))
-        except OSError as error:
-            raise ConfigError(f"cannot listen on {path}: {error.strerror or error}") from None
-        try:
-            listener.listen(socket.SOMAXCONN)
-            yield listener
-        finally:
-            path.unlink(missing_ok=True)
-
-
-def _is_abandoned(path: Path) -> bool:
-    """Whether the socket file was left behind by a server that no longer listens."""
-    with socket.socket(socket.AF_UNIX) as probe:
-        probe.setblocking(False)
-        try:
-            probe.connect(str(path))
-        except ConnectionRefusedError:
-            return True
-    return False
-
-
-class _Relay:
-    """Serves the kubelet's connections, and answers its streaming calls. `serve_cri` owns it."""
-
-    def __init__(self, upstream: str, urls: StreamingUrls, metrics: Metrics) -> None:
-        self._upstream = upstream
+    def __init__(self, runtime_endpoint: str, urls: StreamingUrls, metrics: Metrics) -> None:
+        self._upstream = socket_path(runtime_endpoint)
         self._urls = urls
         self._metrics = metrics
+        self._kubelets: dict[SocketLink, int] = {}
 
-    async def serve(self, link: SocketLink, address: str) -> None:
+    @property
+    def kubelet_pids(self) -> list[int]:
+        """The clients that are connected, and have had the runtime's status through the relay."""
+        return sorted(set(self._kubelets.values()))
+
+    async def run(self, endpoint: str, task_status: trio.TaskStatus[None]) -> None:
+        path = Path(socket_path(endpoint))
+        if path.resolve() == Path(self._upstream).resolve():
+            raise ConfigError("--cri-listen and --runtime-endpoint must be different sockets")
+        with listen_unix(path) as listener:
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(accept_forever, listener, nursery, self._serve)
+                logger.info("serving CRI on %s", path)
+                task_status.started()
+
+    async def _serve(self, link: SocketLink, address: str) -> None:
+        def count(call: RelayedCall, status: bytes | None) -> None:
+            self._count(call, status)
+            if status == _OK and call.method == "Status":
+                self._kubelets[link] = pid
+
+        pid = peer_pid(link.socket)
         try:
             runtime = await connect(self._upstream)
         except Unavailable as error:
             return await self._refuse(link, error)
         try:
             with closing(runtime):
-                await Passthrough(link, runtime, self._answer, self._count).run()
+                await Passthrough(link, runtime, self._answer, count).run()
         except ProtocolError as error:
             logger.warning("dropped a connection to the CRI socket: %s", error)
+        finally:
+            self._kubelets.pop(link, None)
 
     async def _refuse(self, link: SocketLink, error: Unavailable) -> None:
         """Tell the first call why. After a GOAWAY, the kubelet connects anew for the next."""

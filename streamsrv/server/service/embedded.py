@@ -11,7 +11,7 @@ from streamsrv.server.request import StreamingCall
 from streamsrv.server.runtime.base import Runtime
 from streamsrv.server.settings import Settings
 from streamsrv.wire.transport.budget import Budget
-from .lifecycle import Resources, Server, open_resources, serving
+from .resources import Resources, Server, open_resources
 from .state import lock_state
 from .worker import Worker, open_worker
 
@@ -48,11 +48,21 @@ async def _open_server(runtime: Runtime, settings: Settings) -> AsyncIterator[Se
     with lock_state(settings.state_dir):
         # The blocks end in reverse, so the worker's commands end before the runtime does.
         async with open_resources(settings) as resources, background() as nursery:
+            await resources.open_all()
             await nursery.start(runtime.run)
             async with open_own_worker(resources, runtime) as worker:
                 worker.accept([listener.dup() for listener in resources.listeners])
-                async with serving(resources, worker, worker.runtime_endpoint) as server:
+                async with background() as relay:
+                    if settings.cri_listen:
+                        from .relaying import start_relay
+
+                        endpoint = worker.runtime_endpoint
+                        await start_relay(relay, resources, endpoint, worker.check_call)
+                    server = await resources.announce()
                     yield server
+                    resources.stop_listening()
+                    server._grace.relative_deadline = settings.shutdown_grace
+                    await worker.shut_down(server._grace)
 
 
 @asynccontextmanager
@@ -62,6 +72,7 @@ async def open_own_worker(resources: Resources, runtime: Runtime) -> AsyncIterat
     async def redeem(segments: list[str]) -> StreamingCall:
         return resources.tokens.redeem(segments)
 
+    assert resources.trust
     settings, ledger, owner = resources.settings, resources.ledger, resources.trust.owner
     budget = Budget(settings.buffer_budget)
     async with open_job_table(settings, runtime, ledger, budget) as table:

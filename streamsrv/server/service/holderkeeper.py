@@ -88,7 +88,7 @@ class HolderKeeper:
 
     async def _run_holder(self, host: WorkerHost) -> None:
         try:
-            self.process = holder = WorkerProcess(host.handle, "holder")
+            self.process = holder = WorkerProcess(host.command, host.handle, "holder")
         except OSError as error:
             logger.error("the job holder could not start: %s", error.strerror)
             return

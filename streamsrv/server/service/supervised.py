@@ -35,7 +35,7 @@ class SupervisedWorker(SupervisedChild):
         settings, owner = self._config.settings, self._config.owner
         self._runtime = runtime
         self._grace = trio.CancelScope()
-        self._lock: int | None = descriptors[0]
+        self._lock = descriptors.pop(0) if self._config.has_state_lock else None
         async with background() as services:
             await services.start(runtime.run)
             jobs = RemoteJobs(self._control, services)
@@ -43,7 +43,7 @@ class SupervisedWorker(SupervisedChild):
                 settings, runtime, self.ledger, owner, self._redeem, self._budget, jobs, reviewer
             )
             async with opening as self._worker, background() as self._orders:
-                self._worker.accept([socket.socket(fileno=fd) for fd in descriptors[1:]])
+                self._worker.accept([socket.socket(fileno=fd) for fd in descriptors])
                 await self._take_orders(on_ready)
                 logger.error("the supervisor has gone; ending this worker's sessions")
                 self._worker.sessions.stop_admitting()

@@ -15,7 +15,7 @@ from streamsrv.certs.contexts import CertificateError, Identity
 from streamsrv.certs.files import write_atomically
 from streamsrv.certs.issue import is_host_name
 from streamsrv.common import limits
-from streamsrv.common.values import join_address
+from streamsrv.common.values import join_address, split_address
 from streamsrv.server.settings import Settings
 from .tls import OWN_NAME
 
@@ -34,20 +34,25 @@ class Trust:
     kubeconfig's client certificate.
     """
 
-    def __init__(self, settings: Settings, host: str, port: int) -> None:
-        self.port = port
-        self.url = f"https://{join_address('127.0.0.1' if host in _ANY_ADDRESS else host, port)}"
+    def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._folder = settings.state_dir
-        self._host = host
+        self._host, _ = split_address(settings.listen)
+        self._published_port: int | None = None
         self.owner = Identity(OWNER, (), self._renew().name)
 
-    def write_kubeconfig(self) -> Path:
+    def url(self, port: int) -> str:
+        host = "127.0.0.1" if self._host in _ANY_ADDRESS else self._host
+        return f"https://{join_address(host, port)}"
+
+    def write_kubeconfig(self, port: int) -> Path:
+        """From now on, it is rewritten at each renewal."""
+        self._published_port = port
         ca, certificate, key = (
             (self._folder / name).read_bytes() for name in ("ca.crt", "client.crt", "client.key")
         )
         server_name = OWN_NAME if self._settings.tls_cert else None
-        content = kubeconfig.render(self.url, ca, OWNER, certificate, key, server_name)
+        content = kubeconfig.render(self.url(port), ca, OWNER, certificate, key, server_name)
         path = self._folder / "kubeconfig"
         if not path.exists() or path.read_bytes() != content:
             write_atomically(path, content)
@@ -61,7 +66,10 @@ class Trust:
                     await trio.sleep(CLOCK_POLL_INTERVAL)
             try:
                 await trio.to_thread.run_sync(self._renew, abandon_on_cancel=True)
-                await trio.to_thread.run_sync(self.write_kubeconfig, abandon_on_cancel=True)
+                if port := self._published_port:
+                    await trio.to_thread.run_sync(
+                        self.write_kubeconfig, port, abandon_on_cancel=True
+                    )
             except (CertificateError, OSError, RuntimeError) as error:
                 logger.error("cannot renew the certificates: %s", error)
                 await trio.sleep(CLOCK_POLL_INTERVAL)

@@ -47,6 +47,8 @@ class Worker:
         ledger: Ledger,
         redeem: RedeemToken,
         connections: trio.Nursery,
+        *,
+        has_tls_port: bool,
     ) -> None:
         self.sessions = streaming.sessions
         self.runtime_endpoint = ""
@@ -57,23 +59,25 @@ class Worker:
         self._accepting = trio.CancelScope()
         self._listeners_closed = trio.Event()
         app = App(streaming, access, ledger)
-        self.https = HttpServer(app.handle, ledger, TlsContexts(streaming.settings).context)
-        self._servers = [self.https]
+        self.servers: list[HttpServer] = []  # one for each socket that `accept` is to get
+        if has_tls_port:
+            tls = TlsContexts(streaming.settings)
+            self.servers.append(HttpServer(app.handle, ledger, tls.context))
         if streaming.settings.cri_listen:
             from streamsrv.server.relay.targets import CallTargets  # late: it loads protobuf
 
             self._targets = CallTargets(streaming.runtime)
             self.runtime_endpoint = self._targets.endpoint
             handle = partial(app.handle_streaming_url, self._find_by_token)
-            self._servers.append(HttpServer(handle, ledger, None))
+            self.servers.append(HttpServer(handle, ledger, None))
 
     def accept(self, listeners: Sequence[socket.socket]) -> None:
-        """Takes ownership of the TLS port's socket and, with a relay, the streaming URLs'."""
+        """Takes ownership of the TLS port's socket and the streaming URLs', if there are any."""
 
         async def accept() -> None:
             with self._accepting:
                 async with trio.open_nursery() as nursery:
-                    for listener, server in zip(listeners, self._servers, strict=True):
+                    for listener, server in zip(listeners, self.servers, strict=True):
                         arguments = self._connections, server.serve, self.sessions.budget
                         nursery.start_soon(
                             accept_forever, listener, *arguments, lambda: self.gives_way
@@ -97,7 +101,7 @@ class Worker:
         """Leave new connections to another worker. Returns when this one has nothing left."""
         await self.stop_accepting()
         async with trio.open_nursery() as nursery:
-            for server in self._servers:
+            for server in self.servers:
                 nursery.start_soon(server.drain)
         await self.sessions.wait_until_idle()
         # Commands may be left, as with `--on-disconnect keep`. A nursery has no event for its end.
@@ -118,19 +122,24 @@ async def open_worker(
     settings: Settings,
     runtime: Runtime,
     ledger: Ledger,
-    owner: Identity,
+    owner: Identity | None,
     redeem: RedeemToken,
     budget: Budget,
     jobs: Jobs,
     reviewer: Reviewer | None = None,
 ) -> AsyncIterator[Worker]:
-    """Leaving the block cuts the connections that are left, and then hangs up their commands."""
+    """Leaving the block cuts the connections that are left, and then hangs up their commands.
+
+    With no `owner` there are no certificates, and the worker serves only the relay's URLs.
+    """
     with closing(OutputSink()) as sink:
         async with background() as commands, background() as connections:
             index, access = PodIndex(runtime), Access(settings, owner, reviewer)
             sessions = Sessions(ledger, budget, settings.idle_timeout)
             streaming = Streaming(settings, runtime, index, sessions, commands, jobs, sink)
-            worker = Worker(streaming, access, ledger, redeem, connections)
+            worker = Worker(
+                streaming, access, ledger, redeem, connections, has_tls_port=bool(owner)
+            )
             connections.start_soon(index.keep_current)
             connections.start_soon(sessions.keep_sweeping)
             yield worker

@@ -15,8 +15,10 @@ from streamsrv.server.observe.ledger import Usage
 from streamsrv.server.observe.logqueue import LogQueue
 from streamsrv.server.runtime.base import Runtime
 from streamsrv.server.runtime.oci.scratch import clean_up
-from .lifecycle import Resources
-from .workerprocess import WorkerProcess
+from .parts import Parts
+from .resources import Resources
+from .scratch import ScratchRoot
+from .workerprocess import WorkerProcess, installed_command
 
 
 @dataclass
@@ -39,16 +41,17 @@ class WorkerHost:
     def __init__(
         self,
         resources: Resources,
-        lock: int,
+        parts: Parts,
         options: messages.WorkerOptions,
         log: LogQueue,
         runtime: Runtime | None,
-        scratch: Path | None,
+        scratch: ScratchRoot | None,
         timers: trio.Nursery,
     ) -> None:
+        self.command = installed_command()  # as of the last reload that has succeeded
         self._resources = resources
         self._ledger = resources.ledger
-        self._lock = lock
+        self._parts = parts
         self._options = options
         self._log = log
         self._runtime = runtime
@@ -72,10 +75,8 @@ class WorkerHost:
                 loan.usage, loan.dropped_log_lines = usage, dropped
                 return self._total_usage().buffer_bytes - usage.buffer_bytes
             case messages.RenderMetrics(usage):
-                loan.usage, dropped = usage, self._log.dropped
-                self._ledger.metrics.dropped_log_lines.inc(dropped - self._own_dropped_log_lines)
-                self._own_dropped_log_lines = dropped
-                return await self._ledger.render_metrics(self._total_usage())
+                loan.usage = usage
+                return await self.render_metrics()
             case messages.Admit(request):
                 loan.session_ids.add(request.id)
                 await self._ledger.admit(request)
@@ -95,6 +96,12 @@ class WorkerHost:
             case messages.Flush():
                 await self._ledger.flush()
         return None
+
+    async def render_metrics(self) -> bytes:
+        dropped = self._log.dropped
+        self._ledger.metrics.dropped_log_lines.inc(dropped - self._own_dropped_log_lines)
+        self._own_dropped_log_lines = dropped
+        return await self._ledger.render_metrics(self._total_usage())
 
     def count_sessions(self, worker: WorkerProcess) -> int:
         return len(self._loans[worker].session_ids)
@@ -119,15 +126,18 @@ class WorkerHost:
         resources = self._resources
         scratch = None
         if self._scratch:
-            scratch = self._scratch / str(next(self._scratch_numbers))
+            scratch = self._scratch.path / str(next(self._scratch_numbers))
             scratch.mkdir(mode=0o700)
         runtime = RuntimeHost(self._runtime) if self._runtime else None
         self._loans[worker] = _Loan(runtime, scratch)
+        worker.release = hello.release
+        owner = resources.trust.owner if resources.trust and resources.tls_listener else None
+        locks = [] if self._parts.state_lock is None else [self._parts.state_lock]
         config = messages.WorkerConfig(
-            resources.settings, self._options, resources.trust.owner, scratch
+            resources.settings, self._options, owner, scratch, has_state_lock=bool(locks)
         )
         listeners = [each.fileno() for each in resources.listeners if worker.role == "worker"]
-        return WithDescriptors.copying(config, [self._lock, *listeners])
+        return WithDescriptors.copying(config, [*locks, *listeners])
 
     def _total_usage(self) -> Usage:
         usages = [loan.usage for loan in self._loans.values()]

@@ -35,6 +35,9 @@ COMMAND = [sys.executable, *([] if _IN_CURRENT_FOLDER else ["-P"]), "-m", "strea
 # The holder keeps it for its speed: jobs are far fewer and smaller than sessions.
 _ENVIRONMENT = {"worker": {"PYTHONMALLOC": "malloc"}, "holder": {}}
 
+# A bundle's `bin/streamsrv` sets this to the path that it was run by, which may have links in it.
+_LAUNCHER = "STREAMSRV_LAUNCHER"
+
 WorkerState = Literal["starting", "serving", "leaving", "ended"]
 WorkerEvent = Literal["ready", "dismiss", "exit"]
 WORKER: Table[WorkerState, WorkerEvent] = {
@@ -45,8 +48,14 @@ WORKER: Table[WorkerState, WorkerEvent] = {
 }
 
 
+def installed_command() -> list[str]:
+    """How to run the code that is installed now. For a bundle, it stays the same code for good."""
+    launcher = os.environ.get(_LAUNCHER)
+    return [os.path.realpath(launcher)] if launcher else COMMAND
+
+
 class WorkerProcess:
-    """A child that runs the code which is installed now. `WORKER` is its lifetime.
+    """A child that runs `command`. `WORKER` is its lifetime.
 
     Constructing it starts the process. The supervisor owns it, and must then call `run`.
 
@@ -56,6 +65,7 @@ class WorkerProcess:
 
     def __init__(
         self,
+        command: list[str],
         on_message: Callable[["WorkerProcess", messages.Message], Awaitable[object]],
         role: Literal["worker", "holder"] = "worker",
     ):
@@ -63,6 +73,7 @@ class WorkerProcess:
         self.title = "the job holder" if role == "holder" else "the worker"
         self.lifetime = StateMachine(WORKER)
         self.failure = ""  # once it has ended, what went wrong, if anything did
+        self.release = ""
         self.was_ready = False
         self.was_frozen = False
         self._on_message = on_message
@@ -72,7 +83,7 @@ class WorkerProcess:
         with theirs:
             try:
                 self._child = subprocess.Popen(
-                    [*COMMAND, role],
+                    [*command, role],
                     stdin=theirs.fileno(),
                     stdout=sys.stderr.fileno(),
                     stderr=subprocess.PIPE,
