@@ -2,7 +2,7 @@ BIN := .venv/bin
 TOOLS := $(or $(LAB_TOOLS),$(HOME)/.cache/streamsrv-lab)
 PYTHON ?= python3
 
-.PHONY: run quick test test-all vm-test lint bench soak fuzz
+.PHONY: run quick test test-all vm-test bundle lock lint bench soak fuzz
 
 run: .venv/installed
 	@command -v kubectl > /dev/null || { \
@@ -26,7 +26,15 @@ test-all: .venv/installed-dev
 	tests/lab/lab with $(BIN)/python -m tests.differential --programs 2000
 
 vm-test: | $(BIN)/pip
-	tests/vm/run
+	tests/vm/run $(ARGS)
+
+bundle: | $(BIN)/pip
+	deploy/bundle/build
+
+lock: | $(BIN)/pip
+	$(BIN)/pip install --quiet uv
+	$(BIN)/uv pip compile --quiet --upgrade --generate-hashes --no-annotate --custom-compile-command 'make lock' \
+	  --python-version 3.13 --python-platform x86_64-manylinux_2_28 -o deploy/bundle/requirements.txt pyproject.toml
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

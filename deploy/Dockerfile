@@ -1,14 +1,13 @@
-# Untested: no image has been built from this file. From the repository's root:
-#   docker build -f deploy/Dockerfile -t streamsrv .
-FROM python:3.13-slim AS build
-WORKDIR /source
-COPY pyproject.toml README.md ./
-COPY certs certs
-COPY protocols protocols
-COPY streamsrv streamsrv
-RUN python -m venv /opt/streamsrv && /opt/streamsrv/bin/pip install --no-cache-dir .
+# The image of the chart: a bundle, on any base with glibc 2.28 and a shell. From the repository's root:
+#   make bundle
+#   docker build -f deploy/Dockerfile -t streamsrv dist
+ARG BASE=docker.io/library/debian:trixie-slim
 
-FROM python:3.13-slim
-COPY --from=build /opt/streamsrv /opt/streamsrv
-ENV PATH=/opt/streamsrv/bin:$PATH
+FROM $BASE AS unpacked
+ADD streamsrv-*-linux-*.tar.gz /unpacked/
+RUN mv /unpacked/streamsrv-* /bundle
+
+FROM $BASE
+COPY --from=unpacked /bundle /opt/streamsrv
+ENV PATH=/opt/streamsrv/bin:/usr/bin:/bin
 ENTRYPOINT ["streamsrv"]
