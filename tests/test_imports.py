@@ -16,7 +16,7 @@ LAYERS = {
         "common",
         "wire",
         "client server",
-        "sync aio testing conform",
+        "sync aio testing conform install",
         "cli",
         "__init__ __main__",
     ],

@@ -12,6 +12,10 @@ from .params import KubectlGroup
 
 _NAMES = (
     "serve",
+    "install",
+    "status",
+    "reload",
+    "uninstall",
     "exec",
     "attach",
     "cp",
@@ -36,7 +40,7 @@ class _Subcommands(KubectlGroup):
         return list(_NAMES)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        if cmd_name not in (*_NAMES, "worker", "holder"):
+        if cmd_name not in (*_NAMES, "worker", "holder", "agent"):
             return None
         module = "worker" if cmd_name == "holder" else cmd_name.replace("-", "")
         # Imports make next to no garbage, so collecting among them only slows the start.

@@ -1,7 +1,7 @@
 """`streamsrv serve`: its flags. `daemon.py` starts the server from them."""
 
 import ipaddress
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import fields
 from typing import Any
 
@@ -49,6 +49,7 @@ def count_flag(name: str, help: str, least: int = 1) -> Callable[[Any], Any]:
     return flag(name, help, type=click.IntRange(least), default=default)
 
 
+_SETTINGS = [field.name for field in fields(Settings)]
 _NAMES: dict[str, Any] = {"type": _CommaSeparated(), "multiple": True}
 
 
@@ -199,6 +200,9 @@ def command(context: click.Context, /, **flags: Any) -> None:
         for name in flags
         if context.get_parameter_source(name) is not click.core.ParameterSource.DEFAULT
     }
-    shared = {field.name: flags.pop(field.name) for field in fields(Settings)}
-    settings = Settings(**{name: value for name, value in shared.items() if value is not None})
-    daemon.run(settings, daemon.Options(**flags, given=frozenset(given)))
+    others = {name: value for name, value in flags.items() if name not in _SETTINGS}
+    daemon.run(settings_of(flags), daemon.Options(**others, given=frozenset(given)))
+
+
+def settings_of(flags: Mapping[str, Any]) -> Settings:
+    return Settings(**{name: flags[name] for name in _SETTINGS if flags[name] is not None})

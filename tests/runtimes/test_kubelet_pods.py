@@ -6,12 +6,11 @@ import ssl
 import subprocess
 import sys
 from contextlib import ExitStack
-from pathlib import Path
 
 import pytest
 
 from streamsrv import Container
-from streamsrv.server.cluster.kubelet import Kubelet, find_kubelet
+from streamsrv.server.cluster.kubelet import find_kubelet
 from streamsrv.server.cluster.podobjects import ClusterCriRuntime
 from streamsrv.server.runtime.cri.podspecs import outline_of_spec
 from streamsrv.server.runtime.cri.podstates import container_states
@@ -65,7 +64,7 @@ def test_flags_are_read_as_the_kubelet_reads_them(start_kubelet, tmp_path):
         *("--hostname_override= Node-1", f"--container-runtime-endpoint={tmp_path}/link.sock"),
     )
     found = find_kubelet([f"unix://{tmp_path}/cri.sock"])
-    assert found == Kubelet(tmp_path / "etc/config", "node-1")
+    assert (found.path("kubeconfig"), found.node) == (tmp_path / "etc/config", "node-1")
     assert find_kubelet([f"unix://{tmp_path}/other.sock"]) is None
 
 
@@ -75,9 +74,13 @@ def test_the_endpoint_may_come_from_its_files(start_kubelet, tmp_path):
     for name in names:
         (tmp_path / name).write_text(f"containerRuntimeEndpoint: unix://{tmp_path}/{name}.sock")
     start_kubelet("--config=main.yaml", "--config-dir=drop-ins", "--kubeconfig=/config")
-    kubelet = Kubelet(Path("/config"), socket.gethostname().lower())
     found = [find_kubelet([f"unix://{tmp_path}/{name}.sock"]) for name in names]
-    assert found == [None, None, kubelet, None]
+    assert [each and each.node for each in found] == [
+        None,
+        None,
+        socket.gethostname().lower(),
+        None,
+    ]
 
 
 @pytest.mark.lab  # for its root

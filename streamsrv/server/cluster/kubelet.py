@@ -1,53 +1,108 @@
-"""Finding the kubelet that runs on this machine, and what it knows its cluster by."""
+"""Finding the kubelet that runs on this machine, and what it was started with."""
 
 import os
 import re
 import socket
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from streamsrv.common.documents import load_documents
 from streamsrv.common.errors import ConfigError
 from streamsrv.common.values import socket_path
 from streamsrv.server.unix.children import process_ids
 
+ENDPOINT_FLAG = "container-runtime-endpoint"
 _DEFAULT_ENDPOINT = "unix:///run/containerd/containerd.sock"
+
+
+class EndpointSetting(NamedTuple):
+    """One place that names a kubelet's runtime: a file, or else a flag or the default."""
+
+    endpoint: str
+    file: Path | None = None
 
 
 @dataclass(frozen=True)
 class Kubelet:
-    """A kubelet's kubeconfig, and the name of its node."""
+    """A running kubelet. `flags` has the values of each flag, in order, and `folder` is its cwd."""
 
-    kubeconfig: Path
-    node: str
+    pid: int
+    flags: dict[str, list[str]]
+    folder: Path
+
+    @property
+    def node(self) -> str:
+        return (self._last("hostname-override") or socket.gethostname()).strip().lower()
+
+    def path(self, flag: str) -> Path | None:
+        return self.folder / value if (value := self._last(flag)) else None
+
+    def endpoint_settings(self) -> list[EndpointSetting]:
+        """By its files as they are now. The last one counts. This blocks."""
+        main, drop_ins = self.path("config"), self.path("config-dir")
+        files = [*([main] if main else []), *sorted(drop_ins.rglob("*.conf") if drop_ins else [])]
+        settings = [EndpointSetting(_DEFAULT_ENDPOINT)]
+        for file in files:
+            match load_documents(file.read_bytes()):
+                case [{"containerRuntimeEndpoint": str(endpoint)}, *_] if endpoint:
+                    settings.append(EndpointSetting(endpoint, file))
+        return settings + [EndpointSetting(value) for value in self.flags.get(ENDPOINT_FLAG, [])]
+
+    def _last(self, flag: str) -> str:
+        return self.flags.get(flag, [""])[-1]
 
 
 def find_kubelet(endpoints: Collection[str]) -> Kubelet | None:
     """The running kubelet that has a cluster, and whose runtime is in `endpoints`. This blocks."""
     sockets = {os.path.realpath(socket_path(endpoint)) for endpoint in endpoints}
-    for pid in process_ids():
-        # The process may exit meanwhile, or may be hidden from us.
+    for kubelet in running_kubelets():
         with suppress(OSError, ConfigError):
-            # Paths through this descriptor cannot lead to a later process with the same pid.
-            descriptor = os.open(f"/proc/{pid}", os.O_PATH)
-            try:
-                process = Path(f"/proc/self/fd/{descriptor}")
-                if _is_kubelet(process) and (kubelet := _inspect(process, sockets)):
-                    return kubelet
-            finally:
-                os.close(descriptor)
+            endpoint = kubelet.endpoint_settings()[-1].endpoint
+            if kubelet.path("kubeconfig") and os.path.realpath(socket_path(endpoint)) in sockets:
+                return kubelet
     return None
 
 
-def _is_kubelet(process: Path) -> bool:
+def running_kubelets() -> Iterator[Kubelet]:
+    for pid in process_ids():
+        kubelet = None
+        with suppress(OSError):  # the process may exit meanwhile, or may be hidden from us
+            # Paths through this descriptor cannot lead to a later process with the same pid.
+            descriptor = os.open(f"/proc/{pid}", os.O_PATH)
+            try:
+                kubelet = _inspect(pid, Path(f"/proc/self/fd/{descriptor}"))
+            finally:
+                os.close(descriptor)
+        if kubelet:
+            yield kubelet
+
+
+def _inspect(pid: int, process: Path) -> Kubelet | None:
+    program = (process / "exe").readlink()
+    if not program.name.startswith(("kubelet", "k3s")) or not _is_trusted(process):
+        return None
+    words = os.fsdecode((process / "cmdline").read_bytes()).split("\0")
+    folder = (process / "cwd").readlink()
+    if program.name.startswith("kubelet"):
+        return Kubelet(pid, _flags(words), folder)
+    # k3s has the kubelet inside it, and hides its own flags. It runs from DATA-DIR/data/HASH/bin.
+    if len(program.parents) < 4 or " ".join(words).split()[1:2] not in (["server"], ["agent"]):
+        return None
+    agent = program.parents[3] / "agent"
+    flags = {"kubeconfig": [str(agent / "kubelet.kubeconfig")]}
+    if (drop_ins := agent / "etc/kubelet.conf.d").is_dir():
+        flags["config-dir"] = [str(drop_ins)]
+    return Kubelet(pid, flags, folder)
+
+
+def _is_trusted(process: Path) -> bool:
     """Anyone can give a program that name, and a kubeconfig can name a command for us to run.
 
     So the process must also have our own user, and must not be in a container.
     """
-    if not (process / "exe").readlink().name.startswith("kubelet"):
-        return False
     uids = re.findall(rb"(?m)^Uid:(.*)", (process / "status").read_bytes())[0].split()
     is_our_user = all(int(uid) == os.geteuid() for uid in uids)
     return is_our_user and all(
@@ -55,34 +110,11 @@ def _is_kubelet(process: Path) -> bool:
     )
 
 
-def _inspect(process: Path, sockets: Collection[str]) -> Kubelet | None:
-    flags = _flags(os.fsdecode((process / "cmdline").read_bytes()).split("\0"))
-    folder = (process / "cwd").readlink()
-    endpoint = flags.get("container-runtime-endpoint") or _configured_endpoint(flags, folder)
-    if not flags.get("kubeconfig") or os.path.realpath(socket_path(endpoint)) not in sockets:
-        return None
-    node = flags.get("hostname-override") or socket.gethostname()
-    return Kubelet(folder / flags["kubeconfig"], node.strip().lower())
-
-
-def _flags(words: Sequence[str]) -> dict[str, str]:
-    """The last value of each `--name=value` or `--name value`."""
-    flags = {}
+def _flags(words: Sequence[str]) -> dict[str, list[str]]:
+    """Each `--name=value` and `--name value`."""
+    flags: dict[str, list[str]] = {}
     for word, following in zip(words, [*words[1:], ""], strict=True):
         if word.startswith("--"):
             name, equals, value = word.removeprefix("--").partition("=")
-            flags[name.replace("_", "-")] = value if equals else following
+            flags.setdefault(name.replace("_", "-"), []).append(value if equals else following)
     return flags
-
-
-def _configured_endpoint(flags: dict[str, str], folder: Path) -> str:
-    """Drop-in files are applied over the main one, in the order of their names."""
-    paths = [folder / flags["config"]] if flags.get("config") else []
-    if flags.get("config-dir"):
-        paths += sorted((folder / flags["config-dir"]).rglob("*.conf"))
-    endpoint = _DEFAULT_ENDPOINT
-    for path in paths:
-        match load_documents(path.read_bytes()):
-            case [{"containerRuntimeEndpoint": str(named)}, *_] if named:
-                endpoint = named
-    return endpoint

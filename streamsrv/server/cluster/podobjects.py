@@ -129,14 +129,15 @@ class ClusterCriRuntime(CriRuntime):
     async def _find_source(self) -> PodSource | None:
         """Called for each list, so a new kubelet or a rotated certificate needs no other care."""
         found = await run_blocking(partial(find_kubelet, self._endpoints), abandon_on_cancel=True)
-        if found and found != self._kubelet:
-            logger.info("listing pods with the kubelet's kubeconfig, %s", found.kubeconfig)
-            self._kubelet = found
-        if not (kubelet := self._kubelet):
+        if found and not self._kubelet:
+            logger.info("listing pods with the kubelet's kubeconfig, %s", found.path("kubeconfig"))
+        kubelet = self._kubelet = found or self._kubelet
+        if not kubelet:
             return self._fallback
+        kubeconfig = kubelet.path("kubeconfig")
         try:
             endpoint = await run_blocking(
-                lambda: load_kubeconfig(kubelet.kubeconfig).endpoint(), abandon_on_cancel=True
+                lambda: load_kubeconfig(kubeconfig).endpoint(), abandon_on_cancel=True
             )
         except ConfigError:  # a kubelet that is still joining its cluster has not written it yet
             if self._fallback:

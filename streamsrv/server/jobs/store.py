@@ -159,3 +159,10 @@ def stored_jobs(state_dir: Path) -> Iterator[tuple[JobFolder, JobStatus]]:
         else:
             logger.warning("deleting %s, which has no record of a job", path)
             folder.remove()
+
+
+def read_jobs(state_dir: Path) -> list[JobStatus]:
+    """For another process than the job table's. It changes nothing."""
+    folders = filter(Path.is_dir, (state_dir / "jobs").glob("*"))
+    records = (JobFolder(state_dir, path.name).read_record() for path in folders)
+    return [record for record in records if record]

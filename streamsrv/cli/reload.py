@@ -1,0 +1,13 @@
+"""`streamsrv reload`."""
+
+import click
+
+from streamsrv.install.proof import reload_server
+from .status import relay_option
+
+
+@click.command("reload")
+@relay_option
+def command(relay: str) -> None:
+    """Have this node's server run the installed code, and fail if that cannot start."""
+    reload_server(relay)

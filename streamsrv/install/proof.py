@@ -1,0 +1,85 @@
+"""Asking the running server, and proving that the kubelet uses it."""
+
+import time
+from collections.abc import Callable
+from datetime import datetime
+from typing import Any, TypeVar
+
+import trio
+
+from streamsrv.common.errors import StreamError
+from streamsrv.server.control import messages
+from streamsrv.server.control.admin import open_admin
+from streamsrv.server.control.messages import ServerStatus
+from .node import why_not_ready
+from .paths import RELAY
+from .switch import find_kubelet_service
+
+T = TypeVar("T")
+
+INSTALLED_RELAY = f"unix://{RELAY}"
+_RELOAD_TIMEOUT = 150  # longer than the supervisor gives workers to start, twice over
+_POLL_INTERVAL = 1
+_STEADY_TIME = 3  # so that a server which crashes just after its start does not pass
+
+
+def server_status(relay: str) -> ServerStatus:
+    status: ServerStatus = trio.run(_call, relay, messages.GetStatus(), ServerStatus, 10)
+    return status
+
+
+def server_metrics(relay: str) -> bytes:
+    metrics: bytes = trio.run(_call, relay, messages.GetMetrics(), bytes, 10)
+    return metrics
+
+
+def reload_server(relay: str) -> None:
+    trio.run(_call, relay, messages.Reload(), None, _RELOAD_TIMEOUT)
+
+
+async def _call(relay: str, call: messages.Message, reply: Any, timeout: float) -> Any:
+    async with open_admin(relay) as admin:
+        return await admin.call(call, reply, timeout)
+
+
+def wait_for_server(deadline: float) -> ServerStatus:
+    """A taken port is no reason to fail, since the kubelet's sessions do not need it."""
+
+    def check() -> ServerStatus:
+        status = server_status(INSTALLED_RELAY)
+        for part, why in status.faults.items():
+            if part != "port":
+                raise StreamError(f"the part '{part}' is down: {why}")
+        return status
+
+    return keep_trying(check, deadline)
+
+
+def prove(deadline: float, kubelet_restarted: datetime | None) -> ServerStatus:
+    """Return once the server is whole, the kubelet's calls go through it, and the node is Ready."""
+
+    def check() -> ServerStatus:
+        before = wait_for_server(0)
+        kubelet = find_kubelet_service().kubelet
+        if kubelet.pid not in before.kubelet_pids:
+            raise StreamError("the kubelet does not use streamsrv's socket")
+        if why := trio.run(why_not_ready, kubelet, kubelet_restarted):
+            raise StreamError(why)
+        time.sleep(_STEADY_TIME)
+        after = wait_for_server(0)
+        if after.pid != before.pid or kubelet.pid not in after.kubelet_pids:
+            raise StreamError("streamsrv or the kubelet keeps restarting")
+        return after
+
+    return keep_trying(check, deadline)
+
+
+def keep_trying(check: Callable[[], T], deadline: float) -> T:
+    """Past `deadline`, which is on the monotonic clock, the last `StreamError` is raised."""
+    while True:
+        try:
+            return check()
+        except StreamError:
+            if time.monotonic() > deadline:
+                raise
+        time.sleep(_POLL_INTERVAL)
