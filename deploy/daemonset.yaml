@@ -2,7 +2,7 @@
 # the cluster's RBAC. Needs rbac.yaml, and an image built from the Dockerfile.
 #
 # Do not add --cri-listen here: a kubelet whose runtime is a pod cannot start that pod after a
-# reboot, a crash or an update. To run under the kubelet, use kubelet/ instead.
+# reboot, a crash or an update. To run under the kubelet, use the chart instead.
 apiVersion: v1
 kind: ConfigMap
 metadata: {name: streamsrv, namespace: kube-system}

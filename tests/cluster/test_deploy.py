@@ -14,7 +14,8 @@ from .support import DEPLOY, deployed
 @pytest.mark.lab
 def test_the_manifests_pass_a_server_side_dry_run():
     flags = "--dry-run=server", "--validate=strict", "--warnings-as-errors", "--output=name"
-    made = Kubectl(LAB / "admin.kubeconfig").output("apply", "-Rf", DEPLOY, *flags).split()
+    folders = f"--filename={DEPLOY}", f"--filename={DEPLOY}/node"
+    made = Kubectl(LAB / "admin.kubeconfig").output("apply", *folders, *flags).split()
     assert "daemonset.apps/streamsrv" in made and len(made) == 10
 
 
