@@ -5,6 +5,8 @@ import ssl
 import urllib.parse
 import urllib.request
 import uuid
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 
 import websocket
@@ -44,10 +46,6 @@ def add_pod(name, **container):
     spec = {"terminationGracePeriodSeconds": 1, "containers": [container]}
     pod = {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": name}, "spec": spec}
     (MANIFESTS / f"{name}.json").write_text(json.dumps(pod))
-
-
-def remove_pod(name):
-    (MANIFESTS / f"{name}.json").unlink()
 
 
 class Exec:
@@ -111,7 +109,21 @@ class Shell(Exec):
     def answers(self):
         self.output = ""
         self.type("echo answer=$((6 * 7))")
-        while "answer=42" not in self.output:
+        return self._read_until("answer=42")
+
+    @contextmanager
+    def answering_pings(self):
+        """Read meanwhile, as a client does, or the server would take this one for dead."""
+        with ThreadPoolExecutor() as pool:
+            reading = pool.submit(self._read_until, "awake=2")
+            try:
+                yield
+            finally:
+                self.type("echo awake=$((1 + 1))")
+            assert reading.result()
+
+    def _read_until(self, text):
+        while text not in self.output:
             if not self.receive():
                 return False
         return True

@@ -10,12 +10,13 @@ from pathlib import Path
 
 CHECKOUT = Path(__file__).parents[2]
 STATE = Path("/var/lib/streamsrv")
-TIMEOUT = 90
+TIMEOUT = 300
+IS_VM = not Path("/run/systemd/container").exists()  # or else it runs in namespaces
 
 
 def sh(script):
     argv = ["bash", "-e", "-o", "pipefail", "-c", script]
-    done = subprocess.run(argv, cwd=CHECKOUT, capture_output=True, text=True, timeout=600)
+    done = subprocess.run(argv, cwd=CHECKOUT, capture_output=True, text=True, timeout=1200)
     assert done.returncode == 0, f"{script}\n{done.stdout}{done.stderr}"
     return done.stdout.strip()
 
@@ -25,7 +26,7 @@ def wait_until(condition):
     deadline = time.monotonic() + TIMEOUT
     while not (value := condition()):
         assert time.monotonic() < deadline, "gave up waiting"
-        time.sleep(1)
+        time.sleep(3 if IS_VM else 0.5)
     return value
 
 
@@ -58,7 +59,7 @@ def is_running(pid):
 
 
 def unit_of(pid):
-    return Path(f"/proc/{pid}/cgroup").read_text().strip().rpartition("/")[2]
+    return re.findall(r"[^/]+\.service", Path(f"/proc/{pid}/cgroup").read_text())[-1]
 
 
 def metric(name, label=""):
@@ -74,6 +75,30 @@ def metric(name, label=""):
 
 
 def containers():
-    """Return the ID and pid of each running container, sandboxes included."""
+    """Return the ID and pid of each running container of the tenants, sandboxes included."""
+    tenants = sh(
+        """ctr -n k8s.io containers list -q 'labels."io.kubernetes.pod.namespace"==default'"""
+    )
     rows = map(str.split, sh("ctr --namespace k8s.io tasks list").splitlines())
-    return {(name, pid) for name, pid, status in rows if status == "RUNNING"}
+    return {(name, pid) for name, pid, status in rows if status == "RUNNING" and name in tenants}
+
+
+def files():
+    """All that an installation could have changed, with each file's mode and content."""
+    places = (
+        "/etc /opt /usr/local/bin /var/lib/kubelet/config.yaml /var/lib/kubelet/kubeadm-flags.env"
+    )
+    listing = sh(f"find {places} -printf '%p %y %m %l\\n'")
+    hashes = sh(f"find {places} -type f -size -1024k -exec cksum {{}} +")
+    return {*listing.splitlines(), *hashes.splitlines()}
+
+
+def fails(script):
+    """Return what a script that must fail has written."""
+    done = subprocess.run(["bash", "-ec", script], cwd=CHECKOUT, capture_output=True, text=True)
+    assert done.returncode, f"{script}\n{done.stdout}{done.stderr}"
+    return done.stdout + done.stderr
+
+
+def succeeds(script):
+    return not subprocess.run(["bash", "-ec", script], capture_output=True).returncode
