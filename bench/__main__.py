@@ -182,9 +182,14 @@ class Bench:
         self._add(*distance.measure(self._server.kubeconfig, self._folder, POD, self._rounds))
 
     def jobs(self):
-        with self._serve("jobs", "--shutdown-grace=0") as server:
-            targets = {transport: self._target(server, transport) for transport in OURS}
-            for row in jobs.measure(server, targets, self._rounds):
+        with ExitStack() as stack:
+            servers, targets = {}, {}
+            for build, options in self._builds.items():
+                serving = self._serve(f"jobs-{len(servers)}", "--shutdown-grace=0", **options)
+                servers[build] = server = stack.enter_context(serving)
+                prefix = build.removesuffix(SERVER)
+                targets |= {prefix + name: self._target(server, name) for name in OURS}
+            for row in jobs.measure(servers[SERVER], targets, self._rounds):
                 self._add(row)
 
     def options(self):

@@ -1,13 +1,15 @@
 """What a job or an option costs, against a plain exec on the same server."""
 
 import itertools
+import os
 from dataclasses import dataclass, field
 
 from . import machine, workloads
 from .client import Target
-from .report import OURS, SERVER, Row
+from .report import SERVER, Row
 
 IDLE_JOBS = 100
+START_LIMIT = 5  # ms
 _numbers = itertools.count()
 
 
@@ -34,17 +36,17 @@ def against_plain(title, unit, limit, targets, words, workload, rounds):
     """In ms, how much longer the workload takes with `words`. In %, how much slower it streams."""
     row = Row(title, unit, limit=limit)
     for _ in range(rounds):
-        for name in OURS:
-            plain = workload(target := targets[name])
+        for name, target in targets.items():
+            plain = workload(target)
             other = workload(with_words := WithWords(**vars(target), words=words))
             with_words.remove_jobs()
             row.samples[name].append(other - plain if unit == "ms" else 100 * (1 - other / plain))
     return row
 
 
-def added_to_a_start(title, targets, words, pairs):
+def added_to_a_start(title, targets, words, pairs, limit=START_LIMIT):
     """Single execs take turns, since the machine's speed drifts by more than the difference."""
-    return against_plain(title, "ms", 5, targets, words, workloads.exec_true_once, pairs)
+    return against_plain(title, "ms", limit, targets, words, workloads.exec_true_once, pairs)
 
 
 def measure_options(targets, rounds):
@@ -54,9 +56,17 @@ def measure_options(targets, rounds):
         yield added_to_a_start(title, targets, (flag,), 10 * rounds)
 
 
+def time_to_sync(path):
+    with workloads.Stopwatch() as watch, path.open("wb", 0) as file:
+        file.write(b"record")
+        os.fdatasync(file)
+    return 1000 * watch.seconds
+
+
 def measure(server, targets, rounds):
     job = ("--job=bench-{}",)
-    workloads.exec_true(WithWords(**vars(targets["spdy"]), words=job))  # the holder starts
+    for target in targets.values():
+        workloads.exec_true(WithWords(**vars(target), words=job))  # the holder starts
 
     memory, pids = (
         Row("Memory per idle job", "KiB", limit=200),
@@ -73,7 +83,11 @@ def measure(server, targets, rounds):
             machine.increase(before, machine.memory_kib(pids)) / IDLE_JOBS
         )
     yield memory
-    yield added_to_a_start("A job's start, over an exec's", targets, job, 40 * rounds)
+    sync = Row("Limit: a new file, synced", "ms")
+    sync.samples["python"] += [time_to_sync(server.state / f"sync-{n}") for n in range(40)]
+    yield sync
+    limit = round(START_LIMIT + sync.median("python"), 1)  # its record is on disk before it starts
+    yield added_to_a_start("A job's start, over an exec's", targets, job, 40 * rounds, limit)
     for title, workload in ("download", workloads.download), ("upload", workloads.upload):
         yield against_plain(
             f"A job's {title}, under an exec's", "%", 30, targets, job, workload, 2 * rounds
