@@ -1,6 +1,7 @@
 """`streamsrv agent`: the command of the chart's pods. Not for users."""
 
 import json
+import signal
 import sys
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 import click
 import trio
 
+from streamsrv.common.tasks import background
 from streamsrv.install.agent import Agent, HelmRelease, run_on_host, uninstall_release
 from streamsrv.server.cluster.api import ApiClient
 from streamsrv.server.observe.logqueue import configure_logging
@@ -35,7 +37,11 @@ def node(release: HelmRelease, /, **options: Any) -> None:
     """Keep one node as the release wants it."""
 
     async def run() -> None:
-        await Agent(api=_in_cluster(), release=release, run_on_host=run_on_host, **options).run()
+        agent = Agent(api=_in_cluster(), release=release, run_on_host=run_on_host, **options)
+        with trio.open_signal_receiver(signal.SIGTERM) as signals:
+            async with background() as nursery:
+                nursery.start_soon(agent.run)
+                await anext(signals)
 
     trio.run(run)
 

@@ -1,17 +1,12 @@
 """`streamsrv install`."""
 
 from collections.abc import Sequence
-from contextlib import nullcontext
 from pathlib import Path
 
 import click
 
-from streamsrv.common.errors import ConfigError, StreamError, describe
-from streamsrv.install import host, transaction
-from streamsrv.install.installing import install, label_node
-from streamsrv.install.manual import OWN_FLAGS
-from streamsrv.install.paths import STATE
-from streamsrv.install.plan import InstallPlan, make_plan
+from streamsrv.common.errors import ConfigError
+from streamsrv.install.paths import OWN_FLAGS, STATE
 from streamsrv.server.settings import Settings
 from . import serve
 from .params import DURATION
@@ -67,32 +62,18 @@ def command(
     has_flags = bool(flags) or context.meta["has_separator"]
     if not timeout:
         raise ConfigError("--timeout must be more than 0")
-    try:
-        host.check_host()
-    except StreamError as error:
-        raise StreamError(f"{error}. Nothing has been changed") from None
-    with nullcontext() if dry_run else transaction.only_installer():
-        try:
-            plan = make_plan(flags if has_flags else None, bypass, _parse_serve_flags)
-        except (StreamError, OSError) as error:
-            raise StreamError(f"{describe(error)}. Nothing has been changed") from None
-        _print_plan(plan, dry_run)
-        if not dry_run:
-            install(plan, click.echo, timeout=timeout, force=force)
-            label_node(plan, {name: value for name, _, value in (x.partition("=") for x in labels)})
+    from streamsrv.install.installing import install
 
-
-def _print_plan(plan: InstallPlan, dry_run: bool) -> None:
-    click.echo(f"The kubelet runs as {plan.service.unit}, on {plan.record.runtime_endpoint}.")
-    if plan.before == "by hand":
-        click.echo("streamsrv was installed by hand here, and is taken over.")
-    steps = list(plan.steps())
-    click.echo(f"This {'would' if dry_run else 'will'}:" if steps else "Nothing needs to change.")
-    for step in steps:
-        click.echo(f"  {step}")
-    if dry_run and plan.server_action == "restart":
-        for job in host.running_jobs(plan.old_state_dir):
-            click.echo(f"  first wait for the job {job}")
+    install(
+        flags if has_flags else None,
+        _parse_serve_flags,
+        click.echo,
+        bypass=bypass,
+        dry_run=dry_run,
+        force=force,
+        timeout=timeout,
+        labels=dict(label.split("=", 1) for label in labels),
+    )
 
 
 def _parse_serve_flags(flags: Sequence[str]) -> Settings:

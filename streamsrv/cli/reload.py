@@ -2,7 +2,6 @@
 
 import click
 
-from streamsrv.install.proof import reload_server
 from .status import relay_option
 
 
@@ -10,4 +9,6 @@ from .status import relay_option
 @relay_option
 def command(relay: str) -> None:
     """Have this node's server run the installed code, and fail if that cannot start."""
+    from streamsrv.install.proof import reload_server
+
     reload_server(relay)

@@ -2,8 +2,7 @@
 
 import click
 
-from streamsrv.install.proof import server_metrics
-from streamsrv.install.status import default_relay, report
+from streamsrv.install.paths import default_relay
 
 relay_option = click.option(
     "--cri-listen",
@@ -20,6 +19,9 @@ relay_option = click.option(
 @click.pass_context
 def command(context: click.Context, relay: str, metrics: bool) -> None:
     """Tell whether this node's kubelet is under streamsrv. Exits with 1 if anything is wrong."""
+    from streamsrv.install.proof import server_metrics
+    from streamsrv.install.status import report
+
     if metrics:
         click.echo(server_metrics(relay), nl=False)
         return

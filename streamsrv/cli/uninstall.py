@@ -2,8 +2,6 @@
 
 import click
 
-from streamsrv.install import host, transaction
-from streamsrv.install.uninstalling import uninstall
 from .params import DURATION
 
 
@@ -19,6 +17,9 @@ from .params import DURATION
 )
 def command(force: bool, delete_state: bool, timeout: float) -> None:
     """Give this node's kubelet its runtime back, and remove streamsrv."""
+    from streamsrv.install import host, transaction
+    from streamsrv.install.uninstalling import uninstall
+
     host.check_host()
     with transaction.only_installer():
         uninstall(click.echo, timeout=timeout, force=force, delete_state=delete_state)

@@ -20,7 +20,7 @@ from streamsrv.common.errors import StreamError
 from streamsrv.server.api.objects import timestamp
 from streamsrv.server.cluster.api import ApiClient, unless
 from .bundle import own_bundle
-from .node import RELEASE_LABEL, REVISION_LABEL
+from .node import RELEASE_LABEL, REVISION_LABEL, ready_condition
 from .paths import BYPASSED, RECORD
 from .turns import NodeTurns
 
@@ -74,9 +74,11 @@ class Agent:
         self._waiting_for: list[str] = []
 
     async def run(self) -> None:
+        """If cancelled, it finishes its step: an uninstall has this pod deleted during its turn."""
         while True:
             try:
-                await self.step()
+                with trio.CancelScope(shield=True):
+                    await self.step()
             except StreamError as error:
                 logger.warning("%s", error)
             await trio.sleep(_POLL_INTERVAL)
@@ -84,7 +86,8 @@ class Agent:
     async def step(self) -> None:
         await self._report_bypass()
         wanted = (await self.api.get(self.release.config_map))["data"]
-        labels = (await self.api.get(f"/api/v1/nodes/{self.node}"))["metadata"].get("labels", {})
+        node = await self.api.get(f"/api/v1/nodes/{self.node}")
+        labels = node["metadata"].get("labels", {})
         owner, task = labels.get(RELEASE_LABEL), wanted["revision"]
         is_selected = json.loads(wanted["nodeSelector"]).items() <= labels.items()
         if task not in (self.revision, UNINSTALL):
@@ -94,6 +97,8 @@ class Agent:
             command = ["uninstall", *self.uninstall_flags]
         elif owner not in (None, self.release.name):
             raise StreamError(f"this node belongs to the release {owner}")
+        elif not owner and ready_condition(node).get("status") != "True":
+            raise StreamError("waiting for this node to be Ready")  # a new one soon is
         else:
             is_installed = (self.host_root / RECORD.relative_to("/")).exists()
             is_done = is_installed and labels.get(REVISION_LABEL) == self.revision

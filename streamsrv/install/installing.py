@@ -2,7 +2,8 @@
 
 import os
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from datetime import UTC, datetime
 
 import trio
@@ -14,15 +15,54 @@ from . import host, manual, proof, systemd
 from .bundle import remove_versions
 from .host import Say
 from .node import VERSION_LABEL, set_labels
-from .paths import BYPASS_UNITS, CURRENT, HOME, SERVICE
-from .plan import InstallPlan
+from .paths import BYPASS_UNITS, CURRENT, HOME, INSTALLED_RELAY, SERVICE
+from .plan import InstallPlan, ParseFlags, make_plan
 from .systemd import systemctl
-from .transaction import Transaction, changing_host
+from .transaction import Transaction, changing_host, only_installer
 
 _TIMER_MARGIN = 15  # so that an installer which is alive gives up first, and can say why
 
 
-def install(plan: InstallPlan, say: Say, *, timeout: float, force: bool) -> None:
+def install(
+    flags: Sequence[str] | None,
+    parse: ParseFlags,
+    say: Say,
+    *,
+    bypass: bool | None,
+    dry_run: bool,
+    force: bool,
+    timeout: float,
+    labels: Mapping[str, str],
+) -> None:
+    """`flags` and `bypass` stay as they are if they are None."""
+    with ExitStack() as stack:
+        try:
+            host.check_host()
+            if not dry_run:
+                stack.enter_context(only_installer())
+            plan = make_plan(flags, bypass, parse)
+        except (StreamError, OSError, UnicodeError) as error:
+            raise StreamError(f"{describe(error)}. Nothing has been changed") from None
+        _describe(plan, say, dry_run=dry_run)
+        if not dry_run:
+            _carry_out(plan, say, timeout=timeout, force=force)
+            _label_node(plan, labels)
+
+
+def _describe(plan: InstallPlan, say: Say, *, dry_run: bool) -> None:
+    say(f"The kubelet runs as {plan.service.unit}, on {plan.record.runtime_endpoint}.")
+    if plan.before == "by hand":
+        say("streamsrv was installed by hand here, and is taken over.")
+    steps = list(plan.steps())
+    say(f"This {'would' if dry_run else 'will'}:" if steps else "Nothing needs to change.")
+    for step in steps:
+        say(f"  {step}")
+    if dry_run and plan.server_action == "restart":
+        for job in host.running_jobs(plan.old_state_dir):
+            say(f"  first wait for the job {job}")
+
+
+def _carry_out(plan: InstallPlan, say: Say, *, timeout: float, force: bool) -> None:
     if plan.server_action == "restart":
         host.wait_for_jobs(plan.old_state_dir, say, force=force)
     deadline, last_version = time.monotonic() + timeout, CURRENT.parent / _target_of_current()
@@ -46,7 +86,7 @@ def install(plan: InstallPlan, say: Say, *, timeout: float, force: bool) -> None
     _report(status, say)
 
 
-def label_node(plan: InstallPlan, labels: Mapping[str, str]) -> None:
+def _label_node(plan: InstallPlan, labels: Mapping[str, str]) -> None:
     try:
         trio.run(set_labels, plan.service.kubelet, {VERSION_LABEL: __version__, **labels})
     except StreamError as error:
@@ -69,7 +109,7 @@ def _switch_server(plan: InstallPlan, transaction: Transaction, deadline: float,
     if plan.server_action:
         say(f"{plan.server_action.capitalize()}ing {SERVICE}")
     if plan.server_action == "reload":
-        proof.reload_server(proof.INSTALLED_RELAY)
+        proof.reload_server(INSTALLED_RELAY)
     elif plan.server_action:
         _restart_server(plan)
     proof.wait_for_server(deadline)
@@ -103,12 +143,15 @@ def _switch_kubelet(plan: InstallPlan, transaction: Transaction, say: Say) -> da
 
 
 def _undoing_server(plan: InstallPlan) -> list[tuple[str, str]]:
-    if plan.before == "installed":
-        verbs = {"reload": ["reload-or-restart"], "restart": ["restart"]}
-        return [(verb, SERVICE) for verb in verbs.get(plan.server_action or "", [])]
+    # The bypass is stopped too, since the units that are put back may know of none.
     units = SERVICE, *BYPASS_UNITS
     stopping = [(verb, unit) for unit in units for verb in ("stop", "reset-failed")]
-    return stopping if plan.before == "nothing" else [*stopping, ("start", SERVICE)]
+    return {
+        "start": stopping,
+        "restart": [*stopping, ("start", SERVICE)],
+        "reload": [("reload-or-restart", SERVICE)],
+        None: [],
+    }[plan.server_action]
 
 
 def _report(status: ServerStatus, say: Say) -> None:

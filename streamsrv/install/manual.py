@@ -9,11 +9,9 @@ from streamsrv.common.errors import StreamError
 from streamsrv.common.values import socket_path
 from streamsrv.server.cluster.kubelet import EndpointSetting
 from . import systemd
-from .paths import HOME, SERVICE, UNITS
+from .paths import HOME, OWN_FLAGS, SERVICE, UNITS
 from .transaction import Files
 
-# `install` sets these itself.
-OWN_FLAGS = "--runtime", "--runtime-endpoint", "--cri-listen"
 _KUBELET_DROP_IN = "50-streamsrv.conf"
 _VENV = "bin", "include", "lib", "lib64", "share", ".gitignore", "pyvenv.cfg"
 

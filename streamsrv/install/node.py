@@ -5,7 +5,7 @@ from datetime import datetime
 from pathlib import Path
 
 from streamsrv.common.errors import StreamError
-from streamsrv.server.cluster.api import ApiClient
+from streamsrv.server.cluster.api import ApiClient, Json
 from streamsrv.server.cluster.kubelet import Kubelet
 
 VERSION_LABEL = "streamsrv/version"
@@ -21,15 +21,17 @@ async def why_not_ready(kubelet: Kubelet, since: datetime | None = None) -> str:
         return ""
     try:
         api, path = await _reach(kubelet, kubeconfig)
-        conditions = (await api.get(path))["status"].get("conditions", [])
+        ready = ready_condition(await api.get(path))
     except StreamError as error:
         return f"the API server cannot be asked about the node: {error}"
-    for ready in (each for each in conditions if each["type"] == "Ready"):
-        if ready["status"] != "True":
-            return f"the node is not Ready: {ready.get('message')}"
-        if not since or datetime.fromisoformat(ready["lastHeartbeatTime"]) >= since:
-            return ""
-    return "the kubelet has not reported the node's status"
+    if not ready or (since and datetime.fromisoformat(ready["lastHeartbeatTime"]) < since):
+        return "the kubelet has not reported the node's status"
+    return "" if ready["status"] == "True" else f"the node is not Ready: {ready.get('message')}"
+
+
+def ready_condition(node: Json) -> Json:
+    conditions = node["status"].get("conditions", [])
+    return next((each for each in conditions if each["type"] == "Ready"), {})
 
 
 async def set_labels(kubelet: Kubelet, labels: Mapping[str, str | None]) -> None:

@@ -19,13 +19,20 @@ RELAY = RUN / "relay.sock"
 BYPASS = RUN / "bypass.sock"
 BYPASSED = RUN / "bypassed"  # touched whenever the kubelet begins to use the bypass
 LOCK = Path("/run/streamsrv-install.lock")
-MANUAL_RELAY = Path("/run/streamsrv.sock")  # of an installation by hand
+INSTALLED_RELAY = f"unix://{RELAY}"
+_MANUAL_RELAY = "unix:///run/streamsrv.sock"  # of an installation by hand
+
+OWN_FLAGS = "--runtime", "--runtime-endpoint", "--cri-listen"  # `install` sets these itself
 
 SERVICE = "streamsrv.service"
 BYPASS_UNITS = "streamsrv-bypass.timer", "streamsrv-bypass.socket", "streamsrv-bypass.service"
 
 # The kubelet takes its container statistics from cAdvisor if its endpoint's path ends like this.
 _CRIO_SUFFIX = "run/crio/crio.sock"
+
+
+def default_relay() -> str:
+    return INSTALLED_RELAY if RECORD.exists() else _MANUAL_RELAY
 
 
 def kubelet_link(runtime_endpoint: str) -> Path:

@@ -20,13 +20,14 @@ from .paths import (
     BYPASS_UNITS,
     COMMAND,
     CURRENT,
+    INSTALLED_RELAY,
     PROGRAM,
     RECORD,
     SERVICE,
     UNITS,
     kubelet_link,
 )
-from .proof import INSTALLED_RELAY, server_status
+from .proof import server_status
 from .record import Record, read_record
 from .switch import KubeletService, find_kubelet_service
 from .transaction import Files, differences

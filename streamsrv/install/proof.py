@@ -12,12 +12,11 @@ from streamsrv.server.control import messages
 from streamsrv.server.control.admin import open_admin
 from streamsrv.server.control.messages import ServerStatus
 from .node import why_not_ready
-from .paths import RELAY
+from .paths import INSTALLED_RELAY
 from .switch import find_kubelet_service
 
 T = TypeVar("T")
 
-INSTALLED_RELAY = f"unix://{RELAY}"
 _RELOAD_TIMEOUT = 150  # longer than the supervisor gives workers to start, twice over
 _POLL_INTERVAL = 1
 _STEADY_TIME = 3  # so that a server which crashes just after its start does not pass

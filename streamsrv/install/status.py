@@ -5,12 +5,19 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import NamedTuple
 
-from streamsrv.common.errors import StreamError
+from streamsrv.common.errors import StreamError, Unavailable
 from streamsrv.server.cluster.kubelet import running_kubelets
 from streamsrv.server.control.messages import ServerStatus
 from . import systemd, transaction
-from .paths import BYPASS_UNITS, BYPASSED, MANUAL_RELAY, PROGRAM, RECORD, SERVICE, kubelet_link
-from .proof import INSTALLED_RELAY, server_status
+from .paths import (
+    BYPASS_UNITS,
+    BYPASSED,
+    INSTALLED_RELAY,
+    PROGRAM,
+    SERVICE,
+    kubelet_link,
+)
+from .proof import server_status
 from .record import Record, read_record
 from .switch import find_kubelet_service
 
@@ -22,15 +29,11 @@ class StatusReport(NamedTuple):
     problems: list[str]
 
 
-def default_relay() -> str:
-    return INSTALLED_RELAY if RECORD.exists() else f"unix://{MANUAL_RELAY}"
-
-
 def report(relay: str) -> StatusReport:
     record = read_record() if relay == INSTALLED_RELAY else None
     try:
         facts, problems = _of_server(server_status(relay))
-    except StreamError as error:
+    except Unavailable as error:
         facts, problems = ["The kubelet is NOT under streamsrv."], [str(error)]
     if record:
         problems += _problems_of_installation(record)

@@ -60,7 +60,8 @@ class KubeletService:
     def _command(self) -> str:
         command = ""
         for file in self.unit_files:
-            if file.name == _NAME or (found := systemd.exec_start(file.read_text())) is None:
+            found = systemd.exec_start(file.read_text(errors="surrogateescape"))
+            if file.name == _NAME or found is None:
                 continue
             if file.name > _NAME and file.suffix == ".conf":
                 raise StreamError(f"{file} would override the ExecStart in {_NAME}")

@@ -8,7 +8,17 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from streamsrv.common.values import socket_path
-from .paths import BYPASS, BYPASS_UNITS, BYPASSED, PROGRAM, RELAY, SERVICE, STATE, kubelet_link
+from .paths import (
+    BYPASS,
+    BYPASS_UNITS,
+    BYPASSED,
+    INSTALLED_RELAY,
+    PROGRAM,
+    RELAY,
+    SERVICE,
+    STATE,
+    kubelet_link,
+)
 from .systemd import command_line
 
 HEADER = "# Written by streamsrv install, which overwrites it.\n"
@@ -24,7 +34,7 @@ def service_units(
     own_flags = [
         "--runtime=cri",
         f"--runtime-endpoint={runtime_endpoint}",
-        f"--cri-listen=unix://{RELAY}",
+        f"--cri-listen={INSTALLED_RELAY}",
         f"--state-dir={STATE}",
     ]
     service = f"""{HEADER}\

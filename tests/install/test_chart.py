@@ -120,11 +120,12 @@ class Fleet:
         user = Section({"token": token}, LAB)
         return ApiClient(replace(load_kubeconfig(LAB / "admin.kubeconfig"), user=user).endpoint)
 
-    def agent(self, short):
+    def agent(self, short, is_ready=True):
         node, root = f"{self.name}-{short}", self.folder / short
         if node not in self.nodes:
             spec = {"taints": [{"key": "fake", "effect": "NoExecute"}]}
             made = {"apiVersion": "v1", "kind": "Node", "metadata": {"name": node}, "spec": spec}
+            made["status"] = {"conditions": [{"type": "Ready", "status": str(is_ready)}]}
             self.admin.output("create", "-f-", input=json.dumps(made).encode())
             self.nodes.append(node)
             (root / "etc/streamsrv").mkdir(parents=True)
@@ -186,6 +187,13 @@ async def test_the_first_failure_stops_the_rest_until_the_release_changes(fleet)
     fleet.apply("image:2")
     assert await fleet.steps(a, b, c) == []
     assert await fleet.steps(*map(fleet.agent, "cba")) == ["install c", "install b", "install a"]
+
+
+async def test_a_node_that_is_joining_takes_no_turn_until_it_is_ready(fleet):
+    fleet.apply("image:1")
+    with pytest.raises(StreamError, match="to be Ready"):
+        await fleet.steps(fleet.agent("a", is_ready=False))
+    assert await fleet.steps(fleet.agent("b")) == ["install b"]
 
 
 async def test_racing_nodes_get_only_as_many_turns_as_allowed(fleet):

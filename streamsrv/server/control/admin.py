@@ -1,5 +1,6 @@
 """The admin socket, for `streamsrv status` and `reload`. It needs no worker, port or disk."""
 
+import errno
 import os
 import socket
 from collections.abc import AsyncIterator
@@ -8,7 +9,7 @@ from pathlib import Path
 
 import trio
 
-from streamsrv.common.errors import Unavailable, Unsupported
+from streamsrv.common.errors import ConfigError, Unavailable, Unsupported
 from streamsrv.common.tasks import background
 from streamsrv.common.values import socket_path
 from streamsrv.server.unix.sockets import listen_unix
@@ -36,7 +37,10 @@ async def serve_admin(cri_listen: str, handle: Handler, task_status: trio.TaskSt
 async def open_admin(cri_listen: str) -> AsyncIterator[ControlSocket]:
     """A way to the server whose relay is at `cri_listen`. Raises `Unavailable` if none is."""
     with socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK) as sock:
-        if number := sock.connect_ex(str(_admin_path(cri_listen))):
+        number = sock.connect_ex(str(_admin_path(cri_listen)))
+        if number == errno.EACCES:
+            raise ConfigError("only the server's own user may ask it, which on a node is root")
+        if number:
             raise Unavailable(f"no server answers beside {cri_listen}: {os.strerror(number)}")
         control = ControlSocket(sock, "the server", _refuse)
         async with background() as nursery:
