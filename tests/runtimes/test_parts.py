@@ -70,8 +70,10 @@ class Relay:
         assert (done.returncode, cause in line) == (1, True), line
 
     def recovers(self):
-        self.server.wait_ready()
         wait_until(lambda: not self.parts_down())
+        if "the part 'port' is down" in self.server.log:  # it is up only once it is served
+            assert self.server.kubeconfig.exists()
+        self.server.wait_ready()
         assert self.server.request("/healthz").status == 200
         assert self.who_serves() == "streamsrv"
         assert "is up again" in self.server.log

@@ -63,7 +63,7 @@ class Parts:
         self._openers: dict[str, Callable[[], Awaitable[None]]] = {
             "audit": resources.open_audit,
             "state": self._open_state,
-            "port": resources.open_port,
+            "port": self._open_port,
         }
         for part in _PARTS:
             resources.ledger.metrics.part_up.labels(part).set(0)
@@ -123,6 +123,13 @@ class Parts:
 
     def _is_any_down(self) -> bool:
         return any(part in self.faults for part in self._openers)
+
+    async def _open_port(self) -> None:
+        await self._resources.open_port()
+        is_recovering = self.faults.get("port", _UNTRIED) != _UNTRIED
+        is_announced = self.server or (self._is_port_served and "state" in self.faults)
+        if is_recovering and not is_announced:
+            raise StreamError("it is open now, and waits for new workers")
 
     async def _open_state(self) -> None:
         resources, folder = self._resources, self._resources.settings.state_dir
