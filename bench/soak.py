@@ -86,14 +86,15 @@ class Echo:
 
 async def at_once(server, echoes):
     """No session gets its input until all are open. Returns the server's memory at that moment."""
-    opening, everyone, opened = trio.Semaphore(50), trio.Event(), []
+    opening, everyone, opened, memory = trio.Semaphore(50), trio.Event(), [], []
 
     async def run(echo):
         await opening.acquire()
         async with echo.open(server.endpoint) as process:
             opening.release()
-            opened.append(server.memory)
+            opened.append(echo)
             if len(opened) == len(echoes):
+                memory.append(server.memory)  # only once, since it reads about every command
                 everyone.set()
             await everyone.wait()
             await echo.finish(process)
@@ -102,7 +103,7 @@ async def at_once(server, echoes):
         async with trio.open_nursery() as nursery:
             for echo in echoes:
                 nursery.start_soon(run, echo)
-    return opened[-1]
+    return memory[0]
 
 
 @asynccontextmanager
