@@ -1,8 +1,9 @@
 BIN := .venv/bin
 TOOLS := $(or $(LAB_TOOLS),$(HOME)/.cache/streamsrv-lab)
 PYTHON ?= python3
+BUNDLED = pyproject.toml $(shell find streamsrv protocols certs deploy/bundle -type f ! -name '*.pyc')
 
-.PHONY: run quick test test-all vm-test bundle lock lint bench soak fuzz
+.PHONY: run quick test test-all vm-test bundle lock lint bench soak fuzz always
 
 run: .venv/installed
 	@command -v kubectl > /dev/null || { \
@@ -28,8 +29,11 @@ test-all: .venv/installed-dev
 vm-test: | $(BIN)/pip
 	tests/vm/run $(ARGS)
 
-bundle: | $(BIN)/pip
+bundle: build/bundle-is-current
+
+build/bundle-is-current: $(BUNDLED) $(if $(wildcard dist/*-linux-*.tar.gz),,always) | $(BIN)/pip
 	deploy/bundle/build
+	@mkdir -p build && touch $@
 
 lock: | $(BIN)/pip
 	$(BIN)/pip install --quiet uv

@@ -28,8 +28,9 @@ timeout 60 './any path/python/bin/python3' -I -c 'import streamsrv.server.servic
 @pytest.mark.lab  # for its root and its tools
 @pytest.mark.slow
 def test_the_image_runs_a_bundle_from_any_path_with_no_python(tmp_path):
-    subprocess.run(["make", "bundle"], cwd=ROOT, check=True)
-    [bundle] = ROOT.glob(f"dist/streamsrv-{__version__}-linux-*.tar.gz")
+    bundle = next(ROOT.glob(f"dist/streamsrv-{__version__}-linux-*.tar.gz"), None)
+    if not bundle:
+        pytest.skip("there is no bundle; run make bundle, outside the lab")
     assert bundle.stat().st_size < 50 * 10**6
     subprocess.run([ROOT / "tests/lab/image", tmp_path / "image.tar"], check=True)
     root = tmp_path / "root"
