@@ -46,7 +46,11 @@ class Kubelet:
         files = [*([main] if main else []), *sorted(drop_ins.rglob("*.conf") if drop_ins else [])]
         settings = [EndpointSetting(_DEFAULT_ENDPOINT)]
         for file in files:
-            match load_documents(file.read_bytes()):
+            try:
+                documents = load_documents(file.read_bytes())
+            except ConfigError as error:
+                raise ConfigError(f"{file}: {error}") from None
+            match documents:
                 case [{"containerRuntimeEndpoint": str(endpoint)}, *_] if endpoint:
                     settings.append(EndpointSetting(endpoint, file))
         return settings + [EndpointSetting(value) for value in self.flags.get(ENDPOINT_FLAG, [])]
