@@ -270,9 +270,18 @@ ONCE = ["websocket"]  # for tests in which kubectl's transport plays no part
 
 
 def _is_covered(kind, flavour, pairs):
-    """Whether both this kind and this kubectl are tried anyway, the latter on a real container."""
-    own = {"runc": "websocket", "crun": "spdy", "stream": "spdy", "node": "websocket"}.get(kind)
-    peer = "under-kubelet" if kind == "node" else "cri"
+    """Whether what this case would try is tried by others."""
+    kinds = {other for other, _ in pairs}
+    if kind == "runc" and kinds >= {"cri", "crun"}:  # runc's exec, and the runtime with no daemon
+        return True
+    # A kind keeps its own kubectl, and leaves the others to its peer.
+    own, peer = {
+        "runc": ("websocket", "cri"),
+        "crun": ("spdy", "cri"),
+        "stream": ("spdy", "cri"),
+        "node": ("websocket", "under-kubelet"),
+        "process": ("websocket", "cri"),
+    }.get(kind, (flavour, None))
     return flavour != own and (kind, own) in pairs and (peer, flavour) in pairs
 
 
