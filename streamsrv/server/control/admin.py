@@ -9,13 +9,12 @@ from pathlib import Path
 
 import trio
 
-from streamsrv.common.errors import ConfigError, Unavailable, Unsupported
+from streamsrv.common.errors import ConfigError, Unavailable
 from streamsrv.common.tasks import background
 from streamsrv.common.values import socket_path
 from streamsrv.server.unix.sockets import listen_unix
 from streamsrv.wire.transport.accept import accept_forever
 from streamsrv.wire.transport.sockets import SocketLink
-from .messages import Message
 from .socket import ControlSocket, Handler
 
 
@@ -42,11 +41,7 @@ async def open_admin(cri_listen: str) -> AsyncIterator[ControlSocket]:
             raise ConfigError("only the server's own user may ask it, which on a node is root")
         if number:
             raise Unavailable(f"no server answers beside {cri_listen}: {os.strerror(number)}")
-        control = ControlSocket(sock, "the server", _refuse)
+        control = ControlSocket(sock, "the server")
         async with background() as nursery:
             nursery.start_soon(control.run)
             yield control
-
-
-async def _refuse(message: Message) -> None:
-    raise Unsupported("an operator takes no calls")

@@ -8,7 +8,7 @@ from typing import Any
 
 import trio
 
-from streamsrv.common.errors import Unavailable, Unsupported
+from streamsrv.common.errors import Unavailable
 from streamsrv.server.jobs import calls
 from streamsrv.server.jobs.calls import R
 from streamsrv.server.jobs.table import JobTable
@@ -61,13 +61,9 @@ class RemoteJobs:
                         messages.ConnectToHolder(), timeout=_CONNECT_TIMEOUT
                     )
                     sock = socket.socket(fileno=descriptor)
-                    self._holder = ControlSocket(sock, "the job holder", _refuse)
+                    self._holder = ControlSocket(sock, "the job holder")
                     self._nursery.start_soon(self._holder.run)
         return self._holder
-
-
-async def _refuse(message: messages.Message) -> None:
-    raise Unsupported("a worker takes no calls from the job holder")
 
 
 def accept_worker(table: JobTable, nursery: trio.Nursery) -> WithDescriptors:

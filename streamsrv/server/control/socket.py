@@ -57,6 +57,10 @@ class _PendingCall:
     descriptors: list[int] = field(default_factory=list)
 
 
+async def _refuse(message: Message) -> None:
+    raise Unsupported("this end of the socket takes no calls")
+
+
 class ControlSocket:
     """Carries calls and notices both ways. It owns `sock`; its owner runs `run` in a task.
 
@@ -67,7 +71,7 @@ class ControlSocket:
     Once `closed` is set, notices are dropped and calls raise `Unavailable`.
     """
 
-    def __init__(self, sock: socket.socket, peer_name: str, on_message: Handler) -> None:
+    def __init__(self, sock: socket.socket, peer_name: str, on_message: Handler = _refuse) -> None:
         sock.setblocking(False)
         self.on_message = on_message
         self.closed = trio.Event()
