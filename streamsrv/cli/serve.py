@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from streamsrv.common.values import default_state_dir
+from streamsrv.common.values import DEFAULT_RUNTIME_ENDPOINT, default_state_dir
 from streamsrv.server.settings import Settings
 from .params import DURATION, FILE, FOLDER
 
@@ -86,7 +86,7 @@ Examples:
 @flag(
     "--runtime-endpoint",
     "cri: the socket of the container runtime.",
-    default="unix:///run/containerd/containerd.sock",
+    default=DEFAULT_RUNTIME_ENDPOINT,
 )
 @flag(
     "--exec-via",

@@ -7,6 +7,8 @@ import durationpy
 
 from .errors import ConfigError
 
+DEFAULT_RUNTIME_ENDPOINT = "unix:///run/containerd/containerd.sock"
+
 
 def default_state_dir() -> Path:
     return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state") / "streamsrv"

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from streamsrv.common.errors import StreamError
-from streamsrv.common.values import socket_path
+from streamsrv.common.values import DEFAULT_RUNTIME_ENDPOINT, socket_path
 from streamsrv.server.cluster.kubelet import EndpointSetting
 from . import systemd
 from .paths import HOME, OWN_FLAGS, SERVICE, UNITS
@@ -40,7 +40,7 @@ class ManualServer:
 
     @property
     def runtime_endpoint(self) -> str:
-        return self.own.get("--runtime-endpoint", "unix:///run/containerd/containerd.sock")
+        return self.own.get("--runtime-endpoint", DEFAULT_RUNTIME_ENDPOINT)
 
     def kubelet_changes(self, setting: EndpointSetting) -> Files:
         """Take the server out of the kubelet's own files, so that `uninstall` leaves them right."""

@@ -25,7 +25,10 @@ _MANUAL_RELAY = "unix:///run/streamsrv.sock"  # of an installation by hand
 OWN_FLAGS = "--runtime", "--runtime-endpoint", "--cri-listen"  # `install` sets these itself
 
 SERVICE = "streamsrv.service"
-BYPASS_UNITS = "streamsrv-bypass.timer", "streamsrv-bypass.socket", "streamsrv-bypass.service"
+BYPASS_TIMER = "streamsrv-bypass.timer"
+BYPASS_SOCKET = "streamsrv-bypass.socket"
+BYPASS_SERVICE = "streamsrv-bypass.service"
+BYPASS_UNITS = BYPASS_TIMER, BYPASS_SOCKET, BYPASS_SERVICE
 
 # The kubelet takes its container statistics from cAdvisor if its endpoint's path ends like this.
 _CRIO_SUFFIX = "run/crio/crio.sock"

@@ -17,6 +17,7 @@ from . import host, manual
 from .bundle import Bundle, own_bundle
 from .node import why_not_ready
 from .paths import (
+    BYPASS_SOCKET,
     BYPASS_UNITS,
     COMMAND,
     CURRENT,
@@ -38,7 +39,7 @@ ParseFlags = Callable[[Sequence[str]], Settings]
 
 ENABLING_LINKS = {
     SERVICE: UNITS / "multi-user.target.wants" / SERVICE,
-    BYPASS_UNITS[1]: UNITS / "multi-user.target.wants" / BYPASS_UNITS[1],
+    BYPASS_SOCKET: UNITS / "multi-user.target.wants" / BYPASS_SOCKET,
 }
 
 
@@ -83,7 +84,8 @@ def make_plan(
     if not old:
         _check_is_healthy(service, runtime_endpoint)
     kubelet_file, text = service.switch_file(kubelet_link(runtime_endpoint))
-    if old and old.kubelet_file != str(kubelet_file):
+    is_same_file = bool(old and old.kubelet_file == str(kubelet_file))
+    if old and not is_same_file:
         kubelet_files[Path(old.kubelet_file)] = None
     kubelet_files = differences({kubelet_file: text.encode(), **kubelet_files})
 
@@ -91,7 +93,6 @@ def make_plan(
     old_flags = earlier.flags if earlier else []
     flags = old_flags if flags is None else flags
     settings = parse(flags)
-    is_same_file = bool(old and old.kubelet_file == str(kubelet_file))
     record = Record(
         flags=list(flags),
         state_dir=str(settings.state_dir),

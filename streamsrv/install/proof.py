@@ -41,31 +41,31 @@ async def _call(relay: str, call: messages.Message, reply: Any, timeout: float) 
         return await admin.call(call, reply, timeout)
 
 
-def wait_for_server(deadline: float) -> ServerStatus:
+def wait_for_server(deadline: float) -> None:
+    keep_trying(_status_if_whole, deadline)
+
+
+def _status_if_whole() -> ServerStatus:
     """A taken port is no reason to fail, since the kubelet's sessions do not need it."""
-
-    def check() -> ServerStatus:
-        status = server_status(INSTALLED_RELAY)
-        for part, why in status.faults.items():
-            if part != "port":
-                raise StreamError(f"the part '{part}' is down: {why}")
-        return status
-
-    return keep_trying(check, deadline)
+    status = server_status(INSTALLED_RELAY)
+    for part, why in status.faults.items():
+        if part != "port":
+            raise StreamError(f"the part '{part}' is down: {why}")
+    return status
 
 
 def prove(deadline: float, kubelet_restarted: datetime | None) -> ServerStatus:
     """Return once the server is whole, the kubelet's calls go through it, and the node is Ready."""
 
     def check() -> ServerStatus:
-        before = wait_for_server(0)
+        before = _status_if_whole()
         kubelet = find_kubelet_service().kubelet
         if kubelet.pid not in before.kubelet_pids:
             raise StreamError("the kubelet does not use streamsrv's socket")
         if why := trio.run(why_not_ready, kubelet, kubelet_restarted):
             raise StreamError(why)
         time.sleep(_STEADY_TIME)
-        after = wait_for_server(0)
+        after = _status_if_whole()
         if after.pid != before.pid or kubelet.pid not in after.kubelet_pids:
             raise StreamError("streamsrv or the kubelet keeps restarting")
         return after

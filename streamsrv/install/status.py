@@ -10,7 +10,7 @@ from streamsrv.server.cluster.kubelet import running_kubelets
 from streamsrv.server.control.messages import ServerStatus
 from . import systemd, transaction
 from .paths import (
-    BYPASS_UNITS,
+    BYPASS_SERVICE,
     BYPASSED,
     INSTALLED_RELAY,
     PROGRAM,
@@ -62,7 +62,7 @@ def _of_server(status: ServerStatus) -> StatusReport:
 def _problems_of_installation(record: Record) -> Iterator[str]:
     if not systemd.is_active(SERVICE):
         yield f"{SERVICE} is not running; see journalctl --unit {SERVICE}"
-    if systemd.is_active(BYPASS_UNITS[-1]):
+    if systemd.is_active(BYPASS_SERVICE):
         yield "the kubelet is bypassing streamsrv, so sessions are NOT AUDITED OR RECORDED"
     if not PROGRAM.exists():
         yield f"{PROGRAM} is missing; install again"

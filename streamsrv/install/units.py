@@ -10,6 +10,9 @@ from pathlib import Path
 from streamsrv.common.values import socket_path
 from .paths import (
     BYPASS,
+    BYPASS_SERVICE,
+    BYPASS_SOCKET,
+    BYPASS_TIMER,
     BYPASS_UNITS,
     BYPASSED,
     INSTALLED_RELAY,
@@ -22,7 +25,6 @@ from .paths import (
 from .systemd import command_line
 
 HEADER = "# Written by streamsrv install, which overwrites it.\n"
-_TIMER, _SOCKET, _PROXY = BYPASS_UNITS
 _STOP_MARGIN = 20  # after --shutdown-grace, for hanging up what is left
 
 
@@ -76,8 +78,8 @@ WantedBy=multi-user.target
 # Stopping the proxy drops the kubelet's connection, and so it comes back to the relay.
 _BYPASS_HOOKS = f"""\
 ExecStopPost=-/bin/sh -c 'if [ "$$SERVICE_RESULT" = success ]; \\
-  then exec systemctl --no-block start {_TIMER}; \\
-  else exec systemctl --no-block start {_SOCKET}; fi'
+  then exec systemctl --no-block start {BYPASS_TIMER}; \\
+  else exec systemctl --no-block start {BYPASS_SOCKET}; fi'
 ExecStartPost=systemctl stop {" ".join(BYPASS_UNITS)}
 """
 
@@ -93,7 +95,7 @@ Description=Lead the kubelet around streamsrv, unless that is only restarting
 StartLimitIntervalSec=0
 
 [Timer]
-Unit={_SOCKET}
+Unit={BYPASS_SOCKET}
 OnActiveSec=5
 AccuracySec=100ms
 RemainAfterElapse=no
@@ -127,4 +129,4 @@ SyslogIdentifier=streamsrv-bypass
 SyslogLevel=crit
 OOMScoreAdjust=-999
 """
-    return {_TIMER: timer, _SOCKET: socket, _PROXY: service}
+    return {BYPASS_TIMER: timer, BYPASS_SOCKET: socket, BYPASS_SERVICE: service}
