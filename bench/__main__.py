@@ -16,7 +16,7 @@ import click
 from streamsrv.wire.kubeconfig.loading import load_kubeconfig
 from tests.support.kubectl import Kubectl
 from tests.support.server import PODS, ServerProcess
-from tests.support.tools import CONTAINERD, LAB, ROOT
+from tests.support.tools import RUNTIME_ENDPOINT, LAB, ROOT
 from . import cluster, distance, extras, jobs, machine, scale, workloads
 from .client import Target, Truncated
 from .report import BASELINE, KUBELET, OURS, SERVER, Row, chart, table
@@ -131,7 +131,7 @@ class Bench:
         ):
             for load in ["", ", beside a download"] * 3:
                 with workloads.downloading(self._target(server)) if load else ExitStack():
-                    for name, endpoint in ("direct", CONTAINERD), ("proxied", ours):
+                    for name, endpoint in ("direct", RUNTIME_ENDPOINT), ("proxied", ours):
                         for row, ms in zip(
                             (median, p99), extras.cri_latency(endpoint), strict=True
                         ):
@@ -167,7 +167,7 @@ class Bench:
             self._add(*scale.cost_by_workers(both, self._rounds))
 
     def kubectl(self):
-        endpoints = {KUBELET: CONTAINERD}
+        endpoints = {KUBELET: RUNTIME_ENDPOINT}
         with ExitStack() as stack:
             for index, (name, options) in enumerate(self._builds.items()):
                 endpoints[name] = socket = f"unix://{self._folder}/under{index}.sock"

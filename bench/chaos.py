@@ -25,7 +25,7 @@ from tests.support.kubectl import Kubectl
 from tests.support.lab import lab
 from tests.support.node import api, condition, unique
 from tests.support.server import ServerProcess
-from tests.support.tools import CONTAINERD, LAB
+from tests.support.tools import RUNTIME_ENDPOINT, LAB
 from tests.support.waiting import wait_until
 
 SOCKET = "unix:///run/streamsrv-chaos.sock"
@@ -177,7 +177,7 @@ def main(seconds, seed):
         audit = Path(folder, "audit.jsonl")
         flags = ["--runtime=cri", f"--cri-listen={SOCKET}", f"--audit-log={audit}"]
         server = stack.enter_context(ServerProcess(Path(folder), *flags, "--cri-fallback=allow"))
-        stack.callback(lab, "cri", CONTAINERD)
+        stack.callback(lab, "cri", RUNTIME_ENDPOINT)
         lab("cri", SOCKET)
         before, since, chaos = holdings(server), ready_since(), Chaos(server, stack)
         actions = [chaos.disturb, chaos.watch_node, chaos.churn_pod, chaos.churn_pod]

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 from tests.support.kubectl import Kubectl
 from tests.support.lab import lab
-from tests.support.tools import CONTAINERD, LAB
+from tests.support.tools import RUNTIME_ENDPOINT, LAB
 from tests.support.waiting import wait_until
 from .client import check
 from .pods import scratch_pod
@@ -89,11 +89,11 @@ def _without_log_rotation():
     original = config.read_text()
     try:
         config.write_text(f"{original}containerLogMaxSize: 1Gi\n")
-        lab("cri", CONTAINERD)
+        lab("cri", RUNTIME_ENDPOINT)
         yield
     finally:
         config.write_text(original)
-        lab("cri", CONTAINERD)
+        lab("cri", RUNTIME_ENDPOINT)
 
 
 def _read_log(kubeconfig, pod, query):

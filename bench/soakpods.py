@@ -18,7 +18,7 @@ from streamsrv.common.tasks import background
 from tests.streams.targets import LAB_PODS, manifest
 from tests.support.node import api
 from tests.support.server import ServerProcess
-from tests.support.tools import CONTAINERD
+from tests.support.tools import RUNTIME_ENDPOINT
 from tests.support.waiting import wait_until
 from .soak import Wrong
 from .soakjobs import disturb
@@ -96,7 +96,7 @@ async def run_all(server, volume, times, chance, counts):
 def main(times, seed):
     logging.getLogger("streamsrv").setLevel(logging.ERROR)
     chance, counts = random.Random(seed), Counter()
-    flags = "--runtime=cri", f"--runtime-endpoint={CONTAINERD}"
+    flags = "--runtime=cri", f"--runtime-endpoint={RUNTIME_ENDPOINT}"
     with (
         tempfile.TemporaryDirectory() as volume,
         ServerProcess(Path(volume, "s"), *flags) as server,

@@ -5,14 +5,14 @@ import threading
 from contextlib import contextmanager, suppress
 
 from tests.support.lab import lab
-from tests.support.tools import CONTAINERD
+from tests.support.tools import RUNTIME_ENDPOINT
 
 
 class Switch:
     """Passes each connection on to `endpoint`, in threads. `kubelet_on_switch` owns it."""
 
     def __init__(self):
-        self._endpoint = CONTAINERD
+        self._endpoint = RUNTIME_ENDPOINT
         self._open = []
         self._lock = threading.Lock()
 
@@ -54,6 +54,6 @@ def kubelet_on_switch(path):
             lab("cri", f"unix://{path}")
             yield switch
         finally:
-            lab("cri", CONTAINERD)
+            lab("cri", RUNTIME_ENDPOINT)
             listener.shutdown(socket.SHUT_RDWR)
-            switch.turn_to(CONTAINERD)
+            switch.turn_to(RUNTIME_ENDPOINT)

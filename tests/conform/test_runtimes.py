@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from tests.support.tools import CONTAINERD, ROOT, STREAMSRV
+from tests.support.tools import RUNTIME_ENDPOINT, ROOT, STREAMSRV
 from tests.support.waiting import wait_until
 from .runtime import IMAGE, bare_runtime
 from .support import by_outcome, names, only, run
@@ -98,5 +98,5 @@ def test_a_check_that_fails_because_its_pod_was_stopped_is_no_finding(runtime):
 
 @pytest.mark.disruptive  # other tests would see its pod
 def test_a_kubelet_that_stops_the_sandbox_is_named():
-    done = run("conform", *flags(CONTAINERD), "--only=cri.url-expired")
+    done = run("conform", *flags(RUNTIME_ENDPOINT), "--only=cri.url-expired")
     assert (done.returncode, "A kubelet does that" in done.stderr) == (2, True), done.stderr

@@ -11,7 +11,7 @@ from tests.support.kubectl import Kubectl
 from tests.support.lab import lab
 from tests.support.node import api, unique
 from tests.support.server import ServerProcess
-from tests.support.tools import CONTAINERD, LAB, STREAMSRV
+from tests.support.tools import RUNTIME_ENDPOINT, LAB, STREAMSRV
 from tests.support.waiting import wait_until
 from .comparing import UNINTENDED, describe, judge
 from .running import run
@@ -75,4 +75,4 @@ def on_streamsrv(programs, *flags, server=STREAMSRV):
             lab("cri", SOCKET)
             return _run_all(programs, host.TIMEOUT)
         finally:
-            lab("cri", CONTAINERD)
+            lab("cri", RUNTIME_ENDPOINT)

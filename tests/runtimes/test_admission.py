@@ -8,7 +8,7 @@ from tests.client.support import Cli
 from tests.support.lab import lab
 from tests.support.node import registered_node
 from tests.support.server import PODS
-from tests.support.tools import CONTAINERD, LAB
+from tests.support.tools import RUNTIME_ENDPOINT, LAB
 from tests.support.waiting import wait_until
 
 SOCKET = "unix:///run/streamsrv-admission.sock"
@@ -41,7 +41,7 @@ def test_under_a_kubelet_built_in_commands_are_off(serve, admin, connect, reques
     admin.output("create", "--validate=false", "-f-", input=manifest)
     request.addfinalizer(lambda: admin.output("delete", "-f-", input=manifest))
     server = serve("--runtime=cri", f"--cri-listen={SOCKET}")
-    request.addfinalizer(lambda: lab("cri", CONTAINERD))
+    request.addfinalizer(lambda: lab("cri", RUNTIME_ENDPOINT))
     lab("cri", SOCKET)
     wait_until(lambda: b"no id here" in admin.run("exec", "sleeper", "--", "id").stderr)
     for transport in "websocket", "spdy":

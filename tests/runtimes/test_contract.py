@@ -12,7 +12,7 @@ from streamsrv.server.runtime.oci.runtime import OciRuntime
 from streamsrv.testing.contract import check_runtime
 from tests.support.oci import bare_containers
 from tests.support.server import PODS
-from tests.support.tools import CONTAINERD
+from tests.support.tools import RUNTIME_ENDPOINT
 
 
 async def test_process(tmp_path):
@@ -22,12 +22,12 @@ async def test_process(tmp_path):
 @pytest.mark.lab
 @pytest.mark.parametrize("via, skip", [("direct", []), ("stream", ["signals"])])
 async def test_cri(via, skip):
-    await check_runtime(CriRuntime(CONTAINERD, via), "sleeper", skip=skip)
+    await check_runtime(CriRuntime(RUNTIME_ENDPOINT, via), "sleeper", skip=skip)
 
 
 @pytest.mark.lab
 async def test_cri_with_a_pod_under_crun(start_pod):
-    await check_runtime(CriRuntime(CONTAINERD, "direct"), start_pod(runtimeClassName="crun"))
+    await check_runtime(CriRuntime(RUNTIME_ENDPOINT, "direct"), start_pod(runtimeClassName="crun"))
 
 
 @pytest.mark.lab

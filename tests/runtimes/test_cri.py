@@ -16,10 +16,10 @@ from streamsrv.protocols.remotecommand import Stdio
 from streamsrv.server.runtime.cri.runtime import CriRuntime
 from streamsrv.server.unix.children import process_stat
 from tests.support.lab import lab
-from tests.support.tools import CONTAINERD
+from tests.support.tools import RUNTIME_ENDPOINT
 from tests.support.waiting import wait_until
 
-REAL_SOCKET = Path(CONTAINERD.removeprefix("unix://"))
+REAL_SOCKET = Path(RUNTIME_ENDPOINT.removeprefix("unix://"))
 
 
 def started(kubectl, pod, script):
@@ -116,7 +116,7 @@ async def test_a_lack_of_descriptors_at_the_first_exec_is_not_remembered(nursery
             return await process.wait()
 
     caplog.set_level("INFO")
-    await nursery.start((runtime := CriRuntime(CONTAINERD)).run)
+    await nursery.start((runtime := CriRuntime(RUNTIME_ENDPOINT)).run)
     [pod] = [pod for pod in await runtime.pods() if pod.name == "sleeper"]
     limits = resource.getrlimit(resource.RLIMIT_NOFILE)
     with pytest.raises((Unavailable, OSError), match="Too many open files"):
@@ -131,7 +131,7 @@ async def test_a_lack_of_descriptors_at_the_first_exec_is_not_remembered(nursery
 
 @pytest.mark.lab
 async def test_dialling_a_pod_needs_no_thread_and_leaves_us_where_we_were(monkeypatch):
-    runtime, home = CriRuntime(CONTAINERD), os.readlink("/proc/thread-self/ns/net")
+    runtime, home = CriRuntime(RUNTIME_ENDPOINT), os.readlink("/proc/thread-self/ns/net")
     [pod] = [pod for pod in await runtime.pods() if pod.name == "web"]
     monkeypatch.setattr(threading.Thread, "start", lambda _: pytest.fail("a thread was started"))
     async with runtime.dial(pod, 8080) as link:

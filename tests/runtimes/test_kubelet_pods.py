@@ -16,7 +16,7 @@ from streamsrv.server.runtime.cri.podspecs import outline_of_spec
 from streamsrv.server.runtime.cri.podstates import container_states
 from tests.streams.targets import LAB_PODS
 from tests.support.node import api
-from tests.support.tools import CONTAINERD, LAB
+from tests.support.tools import RUNTIME_ENDPOINT, LAB
 from tests.support.waiting import wait_until
 from .fake_cri import FakeCri
 
@@ -53,7 +53,7 @@ def start_kubelet(tmp_path):
 @pytest.fixture
 def unused_runtime(tmp_path):
     """The lab's containerd, at an endpoint that the lab's kubelet does not use."""
-    with FakeCri(tmp_path / "cri.sock", lambda *_: None, CONTAINERD) as cri:
+    with FakeCri(tmp_path / "cri.sock", lambda *_: None, RUNTIME_ENDPOINT) as cri:
         yield cri.endpoint
 
 
@@ -96,7 +96,7 @@ def test_a_process_of_another_user_or_in_a_container_is_no_kubelet(start_kubelet
 
 @pytest.mark.lab
 def test_kr8s_can_exec_with_and_without_a_kubelet(serve, unused_runtime):
-    for endpoint in CONTAINERD, unused_runtime:
+    for endpoint in RUNTIME_ENDPOINT, unused_runtime:
         server = serve("--runtime=cri", f"--runtime-endpoint={endpoint}")
         argv = [sys.executable, "-c", KR8S_EXEC, server.kubeconfig]
         assert subprocess.check_output(argv, timeout=30) == b"hi\n"
@@ -151,7 +151,7 @@ def test_an_api_server_that_never_answers(serve, connect, start_kubelet, unused_
 @pytest.mark.lab
 async def test_a_pod_that_claims_anothers_uid_does_not_get_its_containers(nursery):
     """The claim is not made in the lab's cluster, whose kubelet would soon delete such a pod."""
-    await nursery.start((runtime := ClusterCriRuntime(None, None, CONTAINERD)).run)
+    await nursery.start((runtime := ClusterCriRuntime(None, None, RUNTIME_ENDPOINT)).run)
     await runtime.pods()
     claimant = api("GET", f"{LAB_PODS}/sleeper")
     annotations = {"kubernetes.io/config.mirror": claimant["metadata"]["uid"]}

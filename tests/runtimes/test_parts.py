@@ -15,7 +15,7 @@ from streamsrv.install.proof import server_metrics
 from streamsrv.install.status import report
 from streamsrv.server.runtime.cri import api_pb2 as api
 from tests.support.lab import lab
-from tests.support.tools import CONTAINERD, STREAMSRV
+from tests.support.tools import RUNTIME_ENDPOINT, STREAMSRV
 from tests.support.waiting import wait_until
 from .test_fallback import is_ours
 from .test_tokens import session, sleeper  # noqa: F401
@@ -188,4 +188,4 @@ def test_a_kubelet_runs_pods_through_all_three_faults(relay, installed, tmp_path
             admin.output("delete", "pod", pod)
             assert relay.parts_down() == {"state", "port", "workers"}
         finally:
-            lab("cri", CONTAINERD)
+            lab("cri", RUNTIME_ENDPOINT)

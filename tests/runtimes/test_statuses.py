@@ -12,7 +12,7 @@ from streamsrv.server.runtime.cri import api_pb2 as api
 from streamsrv.server.runtime.cri import inventory as inventory_module
 from streamsrv.server.runtime.cri.inventory import Inventory
 from streamsrv.server.runtime.cri.rpc import RpcError
-from tests.support.tools import CONTAINERD
+from tests.support.tools import RUNTIME_ENDPOINT
 from tests.support.waiting import wait_until
 from .fake_cri import FakeCri, hang
 
@@ -32,7 +32,7 @@ def test_other_pods_are_served(serve, connect, admin, tmp_path, fault, flavour):
         elif asked and asked.id in broken and asked.verbose:
             context.abort(grpc.StatusCode[fault], "no spec")
 
-    with FakeCri(tmp_path / "cri.sock", answer, CONTAINERD) as cri:
+    with FakeCri(tmp_path / "cri.sock", answer, RUNTIME_ENDPOINT) as cri:
         server = serve("--runtime=cri", f"--runtime-endpoint={cri.endpoint}")
         kubectl = connect(server, flavour)
         assert kubectl.sh("echo hi") == "hi\n"

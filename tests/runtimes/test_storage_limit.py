@@ -11,7 +11,7 @@ from streamsrv.server.runtime.local.manifests import parse_manifest
 from streamsrv.server.runtime.local.runtime import ProcessRuntime
 from streamsrv.server.runtime.storage import ephemeral_storage_limit
 from tests.streams.targets import manifest
-from tests.support.tools import CONTAINERD
+from tests.support.tools import RUNTIME_ENDPOINT
 
 
 def limited(quantity, **fields):
@@ -61,7 +61,7 @@ async def test_a_local_pod_has_it(nursery, tmp_path):
 
 @pytest.mark.lab
 async def test_a_new_pod_has_it_by_either_way_in(nursery, admin, start_pod):
-    await nursery.start((runtime := ClusterCriRuntime(None, None, CONTAINERD)).run)
+    await nursery.start((runtime := ClusterCriRuntime(None, None, RUNTIME_ENDPOINT)).run)
     await runtime.pods()
     name = await trio.to_thread.run_sync(start_pod, limited("10Mi"))
     field = "-ojsonpath={.status.containerStatuses[0].containerID}"

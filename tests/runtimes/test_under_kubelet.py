@@ -12,7 +12,7 @@ import pytest
 
 from tests.streams import host
 from tests.support.lab import lab
-from tests.support.tools import CONTAINERD, ROOT
+from tests.support.tools import RUNTIME_ENDPOINT, ROOT
 from tests.support.waiting import wait_until
 
 SOCKET = "unix:///run/streamsrv-restarts.sock"
@@ -24,7 +24,7 @@ def test_pods_live_as_before(serve, admin, start_pod, tmp_path, request):
     audit = tmp_path / "audit"
     flags = ["--runtime=cri", f"--cri-listen={SOCKET}", f"--audit-log={audit}"]
     server = serve(*flags)
-    request.addfinalizer(lambda: lab("cri", CONTAINERD))
+    request.addfinalizer(lambda: lab("cri", RUNTIME_ENDPOINT))
     lab("cri", SOCKET)
     probe = {"exec": {"command": ["touch", "/tmp/probed"]}, "periodSeconds": 1, "timeoutSeconds": 9}
     pod = start_pod({"readinessProbe": probe, "command": ["sh", "-c", "echo up; exec sleep inf"]})
@@ -63,7 +63,7 @@ def test_pods_live_as_before(serve, admin, start_pod, tmp_path, request):
 def test_the_node_works_with_no_worker_at_all(serve, admin, start_pod, tmp_path, request):
     shutil.copytree(ROOT / "streamsrv", tmp_path / "streamsrv")
     server = serve("--runtime=cri", f"--cri-listen={SOCKET}", cwd=tmp_path)
-    request.addfinalizer(lambda: lab("cri", CONTAINERD))
+    request.addfinalizer(lambda: lab("cri", RUNTIME_ENDPOINT))
     lab("cri", SOCKET)
     (tmp_path / "streamsrv/cli/worker.py").write_text("raise SystemExit('half installed')")
     os.kill(server.worker, signal.SIGKILL)

@@ -17,7 +17,7 @@ from tests.support.kubectl import Kubectl
 from tests.support.node import api, registered_node
 from tests.support.oci import bare_containers
 from tests.support.server import PODS, ServerProcess, ServerView
-from tests.support.tools import CONTAINERD, LAB, UNDER_KUBELET
+from tests.support.tools import RUNTIME_ENDPOINT, LAB, UNDER_KUBELET
 from tests.support.waiting import wait_until
 from . import host
 
@@ -201,7 +201,7 @@ class Cri(InLab):
 
     def _deploy(self):
         via = ["--exec-via=stream"] if self.kind == "stream" else []
-        return self._serve("--runtime=cri", f"--runtime-endpoint={CONTAINERD}", *via)
+        return self._serve("--runtime=cri", f"--runtime-endpoint={RUNTIME_ENDPOINT}", *via)
 
 
 class UnderKubelet(InLab):

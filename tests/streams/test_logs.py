@@ -11,7 +11,7 @@ import grpc
 import pytest
 
 from tests.client.support import Cli
-from tests.support.tools import CONTAINERD
+from tests.support.tools import RUNTIME_ENDPOINT
 from tests.support.waiting import wait_until
 from . import host
 from .targets import MAIN, ONCE, WITH_PODS, on
@@ -91,7 +91,7 @@ def rotate_as_the_kubelet_does(target, pod, number):
     (log,) = Path("/var/log/pods").glob(f"default_{pod}_*/main/0.log")
     log.rename(f"{log}.20260101-0000{number:02}")
     container = target.status(pod)["containerStatuses"][0]["containerID"].split("/")[-1].encode()
-    with grpc.insecure_channel(CONTAINERD, [("grpc.default_authority", "localhost")]) as channel:
+    with grpc.insecure_channel(RUNTIME_ENDPOINT, [("grpc.default_authority", "localhost")]) as channel:
         reopen = channel.unary_unary("/runtime.v1.RuntimeService/ReopenContainerLog")
         reopen(bytes([0x0A, len(container)]) + container, timeout=30)
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from tests.support import signals
 from tests.support.lab import lab
 from tests.support.server import ServerProcess
-from tests.support.tools import CONTAINERD
+from tests.support.tools import RUNTIME_ENDPOINT
 from .targets import COMMON_FLAGS
 
 SOCKET = "unix:///run/streamsrv.sock"
@@ -24,7 +24,7 @@ def main(command):
             env = os.environ | {"UNDER_KUBELET": f"{server.pid}:{folder}"}
             return subprocess.run(command, env=env).returncode
         finally:
-            lab("cri", CONTAINERD)
+            lab("cri", RUNTIME_ENDPOINT)
 
 
 if __name__ == "__main__":

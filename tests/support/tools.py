@@ -12,7 +12,9 @@ TOOLS = Path(os.environ.get("LAB_TOOLS") or Path.home() / ".cache/streamsrv-lab"
 STREAMSRV = [sys.executable, "-m", "streamsrv"]
 LAB = Path(os.environ["LAB"]) if "LAB" in os.environ else None  # set inside the lab
 UNDER_KUBELET = os.environ.get("UNDER_KUBELET")  # set by tests.streams.under_kubelet
-CONTAINERD = "unix:///run/containerd/containerd.sock"
+RUNTIME = os.environ.get("LAB_RUNTIME", "containerd")
+RUNTIME_ENDPOINT = f"unix:///run/{RUNTIME}/{RUNTIME}.sock"
+RUNC_ROOT = "/run/oci" if RUNTIME == "crio" else "/run/containerd/runc/k8s.io"
 
 
 def need(name, installed_at=None):
