@@ -16,7 +16,7 @@ import click
 from streamsrv.wire.kubeconfig.loading import load_kubeconfig
 from tests.support.kubectl import Kubectl
 from tests.support.server import PODS, ServerProcess
-from tests.support.tools import RUNTIME_ENDPOINT, LAB, ROOT
+from tests.support.tools import LAB, ROOT, RUNTIME_ENDPOINT
 from . import cluster, distance, extras, jobs, machine, scale, workloads
 from .client import Target, Truncated
 from .report import BASELINE, KUBELET, OURS, SERVER, Row, chart, table

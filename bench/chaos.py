@@ -25,7 +25,7 @@ from tests.support.kubectl import Kubectl
 from tests.support.lab import lab
 from tests.support.node import api, condition, unique
 from tests.support.server import ServerProcess
-from tests.support.tools import RUNTIME_ENDPOINT, LAB
+from tests.support.tools import LAB, RUNTIME_ENDPOINT
 from tests.support.waiting import wait_until
 
 SOCKET = "unix:///run/streamsrv-chaos.sock"

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 from tests.support.kubectl import Kubectl
 from tests.support.lab import lab
-from tests.support.tools import RUNTIME_ENDPOINT, LAB
+from tests.support.tools import LAB, RUNTIME_ENDPOINT
 from tests.support.waiting import wait_until
 from .client import check
 from .pods import scratch_pod

@@ -22,10 +22,10 @@ import click
 import trio
 
 from streamsrv import Stdio, StreamError
-from streamsrv.client.conversation import converse
 from streamsrv.common.tasks import STREAM_GONE, background
 from streamsrv.protocols.remotecommand import V5
 from streamsrv.wire.remote.command import open_command
+from streamsrv.wire.remote.conversation import converse
 from streamsrv.wire.transport.sockets import take_over
 from tests.support.server import PODS, ServerProcess
 from tests.support.waiting import wait_until

@@ -9,8 +9,11 @@ from .remotecommand import Version
 
 OPENING = b'{"metadata":{},'  # how every JSON status that `encode` makes begins
 
-# The runtimes say why a program did not start only in words: runc's, crun's and our own.
-_PROGRAM = r'(?:exec: "|cannot start "|executable file|open executable|the path `)'
+# The runtimes say why a program did not start only in words: runc, crun, runsc and ours.
+_PROGRAM = (
+    r'(?:exec: "|cannot start "|executable file|open executable|the path `'
+    r"|error finding executable|failed to load )"
+)
 _NOT_FOUND = re.compile(_PROGRAM + ".*(?:not found|no such file)", re.IGNORECASE)
 _NOT_EXECUTABLE = re.compile(
     _PROGRAM + ".*(?:permission denied|not permitted|a directory|regular file|format error)",

@@ -9,12 +9,12 @@ from functools import partial
 import click
 import trio
 
-from streamsrv.client.conversation import converse
 from streamsrv.common.detachkeys import DetachKeys
 from streamsrv.common.process import Process
 from streamsrv.common.tasks import STREAM_GONE, background
 from streamsrv.protocols.remotecommand import Stdio
 from streamsrv.wire.remote.command import RemoteProcess
+from streamsrv.wire.remote.conversation import converse
 from . import console
 
 

@@ -101,7 +101,7 @@ Examples:
     **choice("auto", "allow", "refuse"),
 )
 @flag("--runtime-root", "oci, cri: the OCI runtime's state folder.", type=FOLDER)
-@flag("--oci-binary", "oci, cri: runc, crun or a path to one. Default: runc.", metavar="PROGRAM")
+@flag("--oci-binary", "oci, cri: runc, crun or a path. oci: also runsc.", metavar="PROGRAM")
 @flag("--tls-cert", "Serve this certificate instead of a generated one.", type=FILE)
 @flag("--tls-key", "The key of --tls-cert.", type=FILE)
 @flag("--tls-san", "An extra DNS name or IP address for the generated certificate.", **_NAMES)

@@ -16,7 +16,7 @@ from streamsrv.common.pods import Pod
 from streamsrv.protocols import status
 from streamsrv.protocols.remotecommand import Stdio
 from streamsrv.wire.remote.command import RemoteProcess
-from .conversation import OutputHead, converse
+from streamsrv.wire.remote.conversation import OutputHead, converse
 from .podclient import PodClient
 from .podlist import as_pod
 

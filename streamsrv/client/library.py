@@ -17,7 +17,7 @@ from streamsrv.common.process import Process
 from streamsrv.common.tasks import STREAM_GONE, background
 from streamsrv.protocols.remotecommand import Stdio
 from streamsrv.wire.kubeconfig.loading import load_kubeconfig
-from .conversation import converse
+from streamsrv.wire.remote.conversation import converse
 from .cp.copier import Copier
 from .cuts import Retries, despite_cuts
 from .forward.local import LocalForwarder, listen

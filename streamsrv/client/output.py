@@ -13,7 +13,7 @@ from streamsrv.common.errors import StreamError
 from streamsrv.common.process import Process
 from streamsrv.common.tasks import STREAM_GONE, Notifier, background
 from streamsrv.protocols.remotecommand import TerminalSize
-from .conversation import CheckedOutput
+from streamsrv.wire.remote.conversation import CheckedOutput
 from .lines import Unread, as_text
 
 T = TypeVar("T")

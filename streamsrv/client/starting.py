@@ -7,10 +7,11 @@ from streamsrv.common.errors import ConfigError
 from streamsrv.common.options import ExecOptions
 from streamsrv.common.process import Process
 from streamsrv.protocols.remotecommand import Stdio
+from streamsrv.wire.remote.wrapper import can_wrap
 from .cuts import Notice, despite_cuts
 from .jobs import ContainerJobs
 from .resume.reconnecting import open_resuming
-from .wrapper import can_wrap, open_wrapped
+from .wrapped import open_timed
 
 
 async def choose_start(
@@ -37,6 +38,6 @@ async def choose_start(
     elif not (options or jobs.pod_uid):
         return jobs.command(command, stdio)
     elif can_wrap(options) and not jobs.pod_uid and not await jobs.has_builtins():
-        return open_wrapped(jobs, command, stdio, options)
+        return open_timed(jobs.command, command, stdio, options)
     switches = ["--detach"] if detach else []
     return jobs.open("run", jobs.run_words(job, command, options, *switches), stdio)

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from tests.support.tools import RUNTIME_ENDPOINT, ROOT, STREAMSRV
+from tests.support.tools import ROOT, RUNTIME_ENDPOINT, STREAMSRV
 from tests.support.waiting import wait_until
 from .runtime import IMAGE, bare_runtime
 from .support import by_outcome, names, only, run

@@ -11,7 +11,7 @@ from tests.support.kubectl import Kubectl
 from tests.support.lab import lab
 from tests.support.node import api, unique
 from tests.support.server import ServerProcess
-from tests.support.tools import RUNTIME_ENDPOINT, LAB, STREAMSRV
+from tests.support.tools import LAB, RUNTIME_ENDPOINT, STREAMSRV
 from tests.support.waiting import wait_until
 from .comparing import UNINTENDED, describe, judge
 from .running import run

@@ -10,7 +10,6 @@ import pytest
 import trio
 
 from streamsrv import ExecOptions, Settings, Stdio
-from streamsrv.client.conversation import converse
 from streamsrv.client.jobs import ContainerJobs
 from streamsrv.client.resume.reconnecting import open_resuming
 from streamsrv.common.tasks import STREAM_GONE, background
@@ -19,6 +18,7 @@ from streamsrv.server.jobs import table
 from streamsrv.server.observe.serverledger import ServerLedger
 from streamsrv.server.unix.disk import DiskThreads
 from streamsrv.wire.remote.command import RemoteProcess
+from streamsrv.wire.remote.conversation import converse
 from streamsrv.wire.transport.budget import Budget
 from tests.session.harness import Node, Puppet, PuppetRuntime
 from tests.streams.targets import scaled

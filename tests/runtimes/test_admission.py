@@ -8,7 +8,7 @@ from tests.client.support import Cli
 from tests.support.lab import lab
 from tests.support.node import registered_node
 from tests.support.server import PODS
-from tests.support.tools import RUNTIME_ENDPOINT, LAB
+from tests.support.tools import LAB, RUNTIME_ENDPOINT
 from tests.support.waiting import wait_until
 
 SOCKET = "unix:///run/streamsrv-admission.sock"

@@ -16,7 +16,7 @@ from streamsrv.server.runtime.cri.podspecs import outline_of_spec
 from streamsrv.server.runtime.cri.podstates import container_states
 from tests.streams.targets import LAB_PODS
 from tests.support.node import api
-from tests.support.tools import RUNTIME_ENDPOINT, LAB
+from tests.support.tools import LAB, RUNTIME_ENDPOINT
 from tests.support.waiting import wait_until
 from .fake_cri import FakeCri
 

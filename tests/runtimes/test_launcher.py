@@ -12,7 +12,7 @@ from streamsrv.common.errors import Unavailable
 from streamsrv.common.pods import Container, Pod
 from streamsrv.common.tasks import background
 from streamsrv.protocols.remotecommand import Stdio
-from streamsrv.server.runtime.oci import launcher
+from streamsrv.server.runtime.oci import launcher, reaper, runc
 from streamsrv.server.runtime.oci.runtime import OciRuntime
 from streamsrv.server.unix.children import own_children, start_process, wait_for_exit
 from tests.support.oci import SLEEPER, bare_container
@@ -31,13 +31,13 @@ def start_runtime(tmp_path, nursery):
         (tmp_path / "config.json").write_text("{}")
         state = {"id": "c", "pid": pid or os.getpid(), "status": "running", "bundle": str(tmp_path)}
         state["created"] = "2024-01-02T03:04:05Z"
-        (runc := tmp_path / "runc").write_text(
+        (program := tmp_path / "runc").write_text(
             f'#!/bin/sh\n[ "$4" = stuck ] && touch {tmp_path}/asked && exec sleep 999\n'
             f"[ $2 = state ] && exec echo '{json.dumps(state)}'\n"
             f"pid_file=${{6#--pid-file=}}\n{on_exec}\n"
         )
-        runc.chmod(0o755)
-        await nursery.start((runtime := OciRuntime(tmp_path / "root", str(runc))).run)
+        program.chmod(0o755)
+        await nursery.start((runtime := OciRuntime(tmp_path / "root", str(program))).run)
         return runtime, await runtime.pods()
 
     return start
@@ -60,7 +60,7 @@ async def test_a_runc_that_hangs_is_killed_at_the_start_timeout(
         mock_clock.jump(30)
 
     if is_fork_slow:
-        monkeypatch.setattr(launcher, "start_process", start_slowly)
+        monkeypatch.setattr(runc, "start_process", start_slowly)
     nursery.start_soon(pass_time)
     with pytest.raises(Unavailable, match="runc did not answer within 30 s"):
         async with runtime.exec(POD, POD.containers[0], ["true"], Stdio()):
@@ -72,7 +72,7 @@ async def test_a_runc_that_hangs_is_killed_at_the_start_timeout(
 
 
 async def test_the_sweep_never_takes_the_exit_code_of_a_quick_command(start_runtime, monkeypatch):
-    monkeypatch.setattr(launcher, "_SWEEP_INTERVAL", 0)
+    monkeypatch.setattr(reaper, "SWEEP_INTERVAL", 0)
     # The command is our zombie before runc has said which pid it has.
     runtime, _ = await start_runtime("echo $(setsid -f sh -c 'echo $$; exit 7') > $pid_file")
     codes = []
@@ -110,7 +110,7 @@ async def test_a_container_whose_state_hangs_is_left_out(
 
 
 async def test_a_slow_start_does_not_keep_orphans_unreaped(start_runtime, monkeypatch):
-    monkeypatch.setattr(launcher, "_SWEEP_INTERVAL", 0.01)
+    monkeypatch.setattr(reaper, "SWEEP_INTERVAL", 0.01)
     runtime, _ = await start_runtime(
         "pid=$(setsid -f sh -c 'echo $$; exit 7')\n"
         "while [ -e /proc/$pid ]; do sleep 0.01; done; echo $pid > $pid_file"

@@ -13,7 +13,7 @@ import trio
 from streamsrv.common.errors import Unavailable
 from streamsrv.protocols.remotecommand import Stdio
 from streamsrv.server.runtime.oci import scratch as scratch_module
-from streamsrv.server.runtime.oci.launcher import START_TIMEOUT
+from streamsrv.server.runtime.oci.plan import START_TIMEOUT
 from streamsrv.server.runtime.oci.runtime import OciRuntime
 from streamsrv.server.runtime.oci.scratch import StartFolder, clean_up, make_scratch
 from streamsrv.server.unix.children import own_children, process_stat

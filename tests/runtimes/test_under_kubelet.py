@@ -12,7 +12,7 @@ import pytest
 
 from tests.streams import host
 from tests.support.lab import lab
-from tests.support.tools import RUNTIME_ENDPOINT, ROOT
+from tests.support.tools import ROOT, RUNTIME_ENDPOINT
 from tests.support.waiting import wait_until
 
 SOCKET = "unix:///run/streamsrv-restarts.sock"

@@ -17,7 +17,7 @@ from tests.support.kubectl import Kubectl
 from tests.support.node import api, registered_node
 from tests.support.oci import bare_containers
 from tests.support.server import PODS, ServerProcess, ServerView
-from tests.support.tools import RUNTIME_ENDPOINT, LAB, UNDER_KUBELET
+from tests.support.tools import LAB, RUNTIME_ENDPOINT, UNDER_KUBELET
 from tests.support.waiting import wait_until
 from . import host
 

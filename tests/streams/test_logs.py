@@ -91,7 +91,9 @@ def rotate_as_the_kubelet_does(target, pod, number):
     (log,) = Path("/var/log/pods").glob(f"default_{pod}_*/main/0.log")
     log.rename(f"{log}.20260101-0000{number:02}")
     container = target.status(pod)["containerStatuses"][0]["containerID"].split("/")[-1].encode()
-    with grpc.insecure_channel(RUNTIME_ENDPOINT, [("grpc.default_authority", "localhost")]) as channel:
+    with grpc.insecure_channel(
+        RUNTIME_ENDPOINT, [("grpc.default_authority", "localhost")]
+    ) as channel:
         reopen = channel.unary_unary("/runtime.v1.RuntimeService/ReopenContainerLog")
         reopen(bytes([0x0A, len(container)]) + container, timeout=30)
 

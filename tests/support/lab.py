@@ -4,7 +4,7 @@ from contextlib import contextmanager
 import grpc
 
 from streamsrv.server.runtime.cri import api_pb2 as api
-from .tools import RUNTIME_ENDPOINT, LAB, ROOT
+from .tools import LAB, ROOT, RUNTIME_ENDPOINT
 
 
 def lab(action, argument):
@@ -23,7 +23,9 @@ def stopped(part):
 
 def remove_sandboxes(pod):
     """Have containerd forget a pod that has been deleted."""
-    with grpc.insecure_channel(RUNTIME_ENDPOINT, [("grpc.default_authority", "localhost")]) as channel:
+    with grpc.insecure_channel(
+        RUNTIME_ENDPOINT, [("grpc.default_authority", "localhost")]
+    ) as channel:
 
         def call(method, request):
             rpc = channel.unary_unary(f"/runtime.v1.RuntimeService/{method}")

@@ -17,13 +17,13 @@ from pathlib import Path
 
 import trio
 
-from streamsrv.client.conversation import Feeder, OutputHead, Sink, converse
 from streamsrv.client.cuts import Retries
 from streamsrv.client.podclient import PodClient
 from streamsrv.common.errors import NoExitCode, StreamError
 from streamsrv.common.tasks import STREAM_GONE
 from streamsrv.common.threads import in_thread
 from streamsrv.protocols.remotecommand import Stdio
+from streamsrv.wire.remote.conversation import Feeder, OutputHead, Sink, converse
 from . import uploadscripts
 from .archive import BlockingFile, move_into_place
 from .download import Download

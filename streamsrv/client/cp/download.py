@@ -10,11 +10,11 @@ from pathlib import Path
 
 import trio
 
-from streamsrv.client.conversation import CheckedOutput, OutputHead, copy_output
 from streamsrv.common.errors import StreamError, Unsupported
 from streamsrv.common.tasks import background, first_error
 from streamsrv.common.threads import in_thread
 from streamsrv.protocols.remotecommand import Stdio
+from streamsrv.wire.remote.conversation import CheckedOutput, OutputHead, copy_output
 from .archive import BlockingFile, IncompleteArchive, Name, Unpacker
 from .findings import Findings
 from .podfiles import PodFiles, explaining_missing

@@ -11,13 +11,13 @@ from typing import NamedTuple
 
 import trio
 
-from streamsrv.client.conversation import CheckedOutput, OutputHead, copy_output
 from streamsrv.client.cuts import Retries
 from streamsrv.client.podclient import PodClient
 from streamsrv.common.errors import NoExitCode, StreamError, Unsupported
 from streamsrv.common.limits import MiB
 from streamsrv.common.tasks import background
 from streamsrv.protocols.remotecommand import Stdio
+from streamsrv.wire.remote.conversation import CheckedOutput, OutputHead, copy_output
 from .archive import Stated
 from .findings import CHANGED, MAX_UNSTATED, TOO_LONG
 

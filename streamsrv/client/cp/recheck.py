@@ -10,9 +10,9 @@ from functools import partial
 
 import trio
 
-from streamsrv.client.conversation import Sink
 from streamsrv.common.errors import StreamError
 from streamsrv.common.threads import in_loop, in_thread
+from streamsrv.wire.remote.conversation import Sink
 from .archive import BLOCK, Name, Stated, Unpacker
 from .findings import CHANGED, Findings
 from .podfiles import PodFiles, Reading

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import trio
 
-from streamsrv.client.conversation import OutputHead
 from streamsrv.common.errors import StreamError
+from streamsrv.wire.remote.conversation import OutputHead
 from .podfiles import PodFiles
 from .recheck import new_md5
 

@@ -143,7 +143,7 @@ async def unknown_container(probe: Probe) -> None:
         await _expect_no_url(probe, replace(probe.target, container=_ABSENT).command(argv, OUTPUT))
 
 
-@check(REQUIRED, "server.criService.PortForward", over=ONCE)
+@check(ROBUST, over=ONCE)
 async def unknown_sandbox(probe: Probe) -> None:
     """A PortForward for a sandbox that does not exist gets no URL."""
     await _expect_no_url(probe, replace(probe.target, pod=_ABSENT).forward())

@@ -120,7 +120,7 @@ async def since_time(probe: Probe) -> None:
         expect(f"since {since.time()} the lines", tagged.lines(log), expected)
 
 
-@check(REQUIRED, "logs.NewLogOptions")
+@check(REQUIRED, "logs.ReadLogs")
 async def since_seconds(probe: Probe) -> None:
     """`sinceSeconds` leaves out the lines older than that, and keeps the rest."""
     tagged = await write_log(probe, "line")

@@ -139,6 +139,8 @@ class NodeRegistration:
             # The API server would dial a Hostname address first, even one that does not resolve.
             "addresses": [{"type": "InternalIP", "address": self._ip}],
             "daemonEndpoints": {"kubeletEndpoint": {"Port": self._port}},
+            # From 1.36, an API server then passes WebSocket on untranslated. Older ones drop this.
+            "declaredFeatures": ["ExtendWebSocketsToKubelet"],
             "capacity": resources,
             "allocatable": resources,
             "nodeInfo": {

@@ -25,10 +25,12 @@ def start_process(
     command: Sequence[str],
     stdio: Stdio,
     options: ExecOptions,
+    *,
+    is_job: bool = False,
 ) -> AbstractAsyncContextManager[Process]:
     """`Runtime.exec`, or with any option `Runtime.exec_with`. The pump keeps the timeout."""
     if not options:
-        return runtime.exec(pod, container, command, stdio)
+        return (runtime.exec_for_job if is_job else runtime.exec)(pod, container, command, stdio)
     if options.user is not None:
         if settings.allow_exec_as == "none":
             raise Refused(403, "--user is off on this node; it needs serve --allow-exec-as")

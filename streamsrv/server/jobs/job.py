@@ -120,18 +120,22 @@ class Job:
 
     def send_signal(self, number: int) -> None:
         if process := self._process:
-            if not process.can_signal or type(process).send_signal is Process.send_signal:
+            if not _takes_signals(process):
                 raise Unsupported("this runtime cannot signal commands")
             process.send_signal(number)
 
     def kill(self, number: int | None) -> None:
         """With no signal named, send those that end an ordinary program."""
+        is_to_end = number in (None, signal.SIGTERM, signal.SIGKILL)
+        if is_to_end and self._process and not _takes_signals(self._process):
+            self.fail("it takes no signals here, so its streams were closed; it may still run")
+            return
         self.send_signal(number or signal.SIGTERM)
         if number is None:
             if self.record.tty:  # an interactive shell ignores SIGTERM
                 self.send_signal(signal.SIGHUP)
             self.send_signal(signal.SIGCONT)
-        if number in (None, signal.SIGTERM, signal.SIGKILL):
+        if is_to_end:
             self._killed.set()
 
     async def resize(self, size: TerminalSize, *, redraw: bool) -> None:
@@ -203,3 +207,7 @@ class Job:
         except OSError as error:  # the record says that it runs, so it will be restored as failed
             logger.error("cannot store the result of job %s: %s", result.id, error.strerror)
         return result
+
+
+def _takes_signals(process: Process) -> bool:
+    return process.can_signal and type(process).send_signal is not Process.send_signal

@@ -76,7 +76,8 @@ class JobRunner:
         async def start() -> AsyncIterator[Process]:
             target, began = (self.runtime, settings, call.pod, call.container), trio.current_time()
             has_asked_runtime.set()
-            async with start_process(*target, call.request.command, stdio, call.options) as process:
+            opening = start_process(*target, call.request.command, stdio, call.options, is_job=True)
+            async with opening as process:
                 seconds = trio.current_time() - began
                 self.ledger.record_start(request.id, seconds, process.uses_toolbox)
                 yield process

@@ -10,6 +10,8 @@ _METHODS = frozenset(
     UpdateContainerResources ReopenContainerLog CheckpointContainer
     ContainerStats ListContainerStats ListMetricDescriptors ListPodSandboxMetrics
     ExecSync Exec Attach PortForward
+    CheckpointPod RestorePod StreamPodSandboxes StreamContainers StreamContainerStats
+    StreamPodSandboxStats StreamPodSandboxMetrics StreamImages
     ListImages ImageStatus PullImage RemoveImage ImageFsInfo
     """.split()  # noqa: SIM905
 )

@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable
 
 import trio
 from google.protobuf.message import DecodeError
+from google.protobuf.unknown_fields import UnknownFieldSet
 
 from streamsrv.common.errors import NotFound, Refused, StreamError, Unavailable
 from streamsrv.common.options import is_builtin
@@ -13,14 +14,19 @@ from streamsrv.protocols.remotecommand import Stdio
 from streamsrv.server.observe.serverledger import ServerLedger
 from streamsrv.server.request import Request, StreamingCall, check_command
 from streamsrv.server.runtime.cri import api_pb2 as api
-from streamsrv.server.runtime.cri.rpc import M
 from streamsrv.server.settings import Settings
 from .tokens import Tokens
 
 logger = logging.getLogger(__name__)
 
 USER = "cri-socket"  # CRI carries no identity
-METHODS = ("Exec", "Attach", "PortForward")
+_CriRequest = api.ExecRequest | api.AttachRequest | api.PortForwardRequest
+_REQUESTS: dict[str, type[_CriRequest]] = {
+    "Exec": api.ExecRequest,
+    "Attach": api.AttachRequest,
+    "PortForward": api.PortForwardRequest,
+}
+METHODS = tuple(_REQUESTS)
 # How long a call waits for a worker. Both are longer than it takes to start one.
 FALLBACK_AFTER = 2
 REFUSAL_AFTER = 5
@@ -47,13 +53,15 @@ class StreamingUrls:
 
     async def answer(self, method: str, message: bytes) -> bytes | None:
         """The encoded response to one of `METHODS`, or None if the runtime is to give it."""
-        call = _parse_call(method, message)
+        parsed = _parse(_REQUESTS[method], message)
+        call = _as_call(parsed)
         needs_worker = self._has_builtins and is_builtin(call.request.command)
         may_fall_back = self._may_fall_back and not needs_worker
         timeout = FALLBACK_AFTER if may_fall_back else REFUSAL_AFTER
         why = f"no worker answered within {timeout} s"
         with trio.move_on_after(timeout):
             try:
+                _check_fields(parsed)
                 await self._check(call)
             except Unavailable as error:
                 why = str(error)
@@ -84,29 +92,32 @@ def status_of(error: StreamError) -> int:
     return Code.UNKNOWN
 
 
-def _parse_call(method: str, message: bytes) -> StreamingCall:
-    if method == "PortForward":
-        forward = _parse(api.PortForwardRequest, message)
-        if not all(0 < port <= 0xFFFF for port in forward.port):
+def _check_fields(parsed: _CriRequest) -> None:
+    """A newer kubelet may ask for more, such as variables. It must not go without unawares."""
+    if len(unknown := UnknownFieldSet(parsed)):
+        number = unknown[0].field_number
+        raise Unavailable(f"the call has field {number}, which this streamsrv does not know")
+
+
+def _as_call(call: _CriRequest) -> StreamingCall:
+    if isinstance(call, api.PortForwardRequest):
+        if not all(0 < port <= 0xFFFF for port in call.port):
             raise Refused(400, "a port must be from 1 to 65535")
-        if not forward.pod_sandbox_id:
+        if not call.pod_sandbox_id:
             raise Refused(400, "missing required pod_sandbox_id")
-        request = Request(user=USER, verb="portforward", ports=list(forward.port))
-        return StreamingCall(request, forward.pod_sandbox_id)
-    call = (
-        _parse(api.ExecRequest, message) if method == "Exec" else _parse(api.AttachRequest, message)
-    )
-    stdio, command = _stdio(call), []
+        request = Request(user=USER, verb="portforward", ports=list(call.port))
+        return StreamingCall(request, call.pod_sandbox_id)
+    verb, stdio, command = "attach", _stdio(call), []
     if isinstance(call, api.ExecRequest):
-        command = list(call.cmd)
+        verb, command = "exec", list(call.cmd)
         check_command(command)
     if not call.container_id:
         raise Refused(400, "missing required container_id")
-    request = Request(user=USER, verb=method.lower(), command=command, stdio=stdio)
+    request = Request(user=USER, verb=verb, command=command, stdio=stdio)
     return StreamingCall(request, call.container_id)
 
 
-def _parse(kind: type[M], message: bytes) -> M:
+def _parse(kind: type[_CriRequest], message: bytes) -> _CriRequest:
     try:
         return kind.FromString(message)
     except DecodeError as error:

@@ -47,6 +47,12 @@ class Runtime(ABC):
         """Like `exec`. Honour every option that is set, or raise `Unsupported` and run nothing."""
         raise Unsupported(f"this runtime cannot honour {flag_names(options)}")
 
+    def exec_for_job(
+        self, pod: Pod, container: Container, command: Sequence[str], stdio: Stdio
+    ) -> AbstractAsyncContextManager[Process]:
+        """`exec` for a job, which must take signals. Override it if that costs something extra."""
+        return self.exec(pod, container, command, stdio)
+
     def attach(
         self, pod: Pod, container: Container, stdio: Stdio
     ) -> AbstractAsyncContextManager[Process]:

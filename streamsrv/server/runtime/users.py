@@ -1,17 +1,24 @@
 """`--user`: finding a user in a container's /etc/passwd and /etc/group."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from streamsrv.common import limits
 from streamsrv.common.errors import StreamError, describe
 from streamsrv.common.options import ExecOptions, root_refusal
 from streamsrv.server.unix.children import UnixUser
-from streamsrv.server.unix.rootfs import RootFs
 
 _MAX_FILE = 1 * limits.MiB
 _MAX_ID = 2**31 - 1
 _MAX_GROUPS = 1024
+
+
+class ContainerFiles(Protocol):
+    """A container's files: a `RootFs`, or those in a sandbox. It blocks, and raises `OSError`."""
+
+    def read(self, path: str, most: int) -> bytes: ...
+
+    def check_folder(self, path: str) -> None: ...
 
 
 class Login(NamedTuple):
@@ -21,7 +28,7 @@ class Login(NamedTuple):
     home: str
 
 
-def find_user(files: RootFs, options: ExecOptions, pod_groups: Sequence[int] = ()) -> Login:
+def find_user(files: ContainerFiles, options: ExecOptions, pod_groups: Sequence[int] = ()) -> Login:
     """Raises `Refused` for a root that is not allowed, and `StreamError`. This blocks.
 
     A number that /etc/passwd lacks has the group of that number. A given group replaces those that
@@ -55,7 +62,7 @@ def find_user(files: RootFs, options: ExecOptions, pod_groups: Sequence[int] = (
     return Login(UnixUser(uid, gid, list(dict.fromkeys(gids))), home)
 
 
-def groups_from_pod(files: RootFs, user: UnixUser) -> list[int]:
+def groups_from_pod(files: ContainerFiles, user: UnixUser) -> list[int]:
     """Those groups of a container's own `user` that its image does not account for. This blocks.
 
     An OCI spec does not tell the two kinds apart, so a group that is of both is left out.
@@ -76,7 +83,7 @@ def _number(text: str) -> int | None:
     return int(text) if is_number and int(text) <= _MAX_ID else None
 
 
-def _rows(files: RootFs, path: str, width: int) -> list[list[str]]:
+def _rows(files: ContainerFiles, path: str, width: int) -> list[list[str]]:
     try:
         text = files.read(path, _MAX_FILE).decode(errors="replace").replace("\0", "\ufffd")
     except (FileNotFoundError, NotADirectoryError):

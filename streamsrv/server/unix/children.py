@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
 from signal import SIGTERM
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import trio
 
@@ -262,6 +262,14 @@ def process_stat(pid: int) -> ProcessStat | None:
     parent, group, session, flags, start_time = (int(fields[i]) for i in (1, 2, 3, 6, 19))
     exiting, forked = bool(flags & _PF_EXITING), bool(flags & _PF_FORKNOEXEC)
     return ProcessStat(pid, fields[0].decode(), parent, session, start_time, exiting, group, forked)
+
+
+def process_words(pid: int, file: Literal["cmdline", "environ"]) -> list[str]:
+    """Empty if there is no such process, or it is hidden from us."""
+    try:
+        return os.fsdecode(Path(f"/proc/{pid}/{file}").read_bytes()).removesuffix("\0").split("\0")
+    except (FileNotFoundError, ProcessLookupError, PermissionError):
+        return []
 
 
 def process_ids() -> list[int]:

@@ -7,9 +7,8 @@ import os
 import signal
 from collections.abc import Collection, Iterable
 from contextlib import suppress
-from pathlib import Path
 
-from .children import ProcessStat, process_ids, process_stat, signal_process
+from .children import ProcessStat, process_ids, process_stat, process_words, signal_process
 
 _GONE_OR_HIDDEN = (FileNotFoundError, ProcessLookupError, PermissionError)
 
@@ -31,7 +30,7 @@ def find_members(session_ids: Collection[int], variable: str) -> list[ProcessSta
         stat.pid: stat
         for stat in living
         if stat.session in session_ids
-        or (stat.parent in adopters and variable.encode() in _words(stat.pid, "environ"))
+        or (stat.parent in adopters and variable in process_words(stat.pid, "environ"))
     }
     return list(_with_descendants(found, living).values())
 
@@ -42,8 +41,7 @@ def find_processes(argument: str, since: int) -> dict[int, ProcessStat]:
     Only those count that began at or after the start time `since`, and have not exited.
     """
     recent = [stat for stat in _living() if stat.start_time >= since]
-    word = os.fsencode(argument)
-    found = {stat.pid: stat for stat in recent if word in _words(stat.pid, "cmdline")}
+    found = {stat.pid: stat for stat in recent if argument in process_words(stat.pid, "cmdline")}
     return _with_descendants(found, recent)
 
 
@@ -87,9 +85,3 @@ def _with_descendants(
     while children := {s.pid: s for s in among if s.parent in found and s.pid not in found}:
         found = found | children
     return found
-
-
-def _words(pid: int, file: str) -> list[bytes]:
-    with suppress(*_GONE_OR_HIDDEN):
-        return Path(f"/proc/{pid}/{file}").read_bytes().split(b"\0")
-    return []

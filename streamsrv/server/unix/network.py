@@ -18,8 +18,8 @@ from .listeners import address_family
 from .syscalls import libc
 
 _CLONE_NEWNET = 0x4000_0000
-_CONNECT_TIMEOUT = 10
-_LOOPBACK = ("127.0.0.1", "::1")
+CONNECT_TIMEOUT = 10
+LOOPBACK = ("127.0.0.1", "::1")
 _MOST_ADDRESSES = 8
 _OUR_NAMESPACE = "/proc/thread-self/ns/net"
 _LOCAL_ROUTE = re.compile(r"\|-- (\S+)\n\s+/32 host LOCAL")
@@ -34,7 +34,7 @@ async def dial_pod(
     `namespace` is the path of the pod's network namespace, or None if it uses ours. Give no
     `addresses` for a pod on the node's network: what listens on those may not be the pod's.
     """
-    async with await _connect_to_first([*_LOOPBACK, *addresses], port, namespace) as link:
+    async with await _connect_to_first([*LOOPBACK, *addresses], port, namespace) as link:
         yield link
 
 
@@ -58,7 +58,7 @@ async def _connect_to_first(
     addresses: Sequence[str], port: int, namespace: str | None
 ) -> sockets.SocketLink:
     tried, errors = [], []
-    with trio.move_on_after(_CONNECT_TIMEOUT) as connecting:
+    with trio.move_on_after(CONNECT_TIMEOUT) as connecting:
         for address in addresses:
             tried.append(address)
             try:
@@ -67,7 +67,7 @@ async def _connect_to_first(
             except OSError as error:
                 errors.append((type(error), describe(error)))
     # The first error counts, since a later one may only say that the pod has no IPv6.
-    timed_out = TimeoutError, f"no answer within {_CONNECT_TIMEOUT} s"
+    timed_out = TimeoutError, f"no answer within {CONNECT_TIMEOUT} s"
     kind, why = timed_out if connecting.cancelled_caught else errors[0]
     raise kind(f"{why} (tried {', '.join(tried)})")
 

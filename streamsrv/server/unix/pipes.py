@@ -5,6 +5,7 @@ import fcntl
 import os
 import select
 import signal
+import socket
 import termios
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
@@ -133,6 +134,7 @@ class PipeWriter(Pipe, NowaitStream):
 
     _busy_after = 2  # a command that reads nothing fills it once
     _tripwire: Tripwire | None = None
+    _copy: socket.socket | None = None  # a copy of this end waits in it, unread
 
     def guard(self, pid: int) -> None:
         """If we die with the pipe open, stop the process group of `pid` before it can read EOF.
@@ -141,6 +143,16 @@ class PipeWriter(Pipe, NowaitStream):
         """
         with suppress(OSError):  # the command has exited, or no descriptor is free
             self._tripwire = Tripwire(self.fileno(), os.getpgid(pid), signal.SIGSTOP)
+
+    def lend_copy(self) -> int:
+        """A descriptor for another process. If we die, the pipe stays open until that one does.
+
+        It is for a command that the kernel cannot stop for us. `close` takes the copy back.
+        """
+        sender, self._copy = socket.socketpair()
+        with sender:
+            socket.send_fds(sender, [b"\0"], [self.fileno()])
+        return self._copy.fileno()
 
     def kill_on_close(self) -> None:
         """From now on, the guarded group is killed if the pipe closes while it has a reader."""
@@ -156,6 +168,10 @@ class PipeWriter(Pipe, NowaitStream):
         if tripwire := self._tripwire:
             self._tripwire = None
             tripwire.close(trip=tripwire.signal == signal.SIGKILL and self.has_reader())
+        if copy := self._copy:
+            self._copy = None
+            with copy:
+                copy.recv(1)  # the kernel closes a descriptor that is not asked for
         super().close()
 
     def has_reader(self) -> bool:

@@ -29,6 +29,7 @@ class RemoteProcess(Process):
     """
 
     can_signal = False
+    stdin: Channel | None
 
     def __init__(
         self,
@@ -47,6 +48,11 @@ class RemoteProcess(Process):
         self._connection = connection
         self._version = version
         self._status = bytearray()
+
+    @property
+    def closed_without_status(self) -> bool:
+        """Whether the server has closed the connection in order, and has sent no status."""
+        return not self._status and self._connection.closed_cleanly
 
     async def resize(self, size: TerminalSize) -> None:
         if self._resize:

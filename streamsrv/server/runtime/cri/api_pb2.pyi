@@ -53,25 +53,6 @@ class StatusRequest(_message.Message):
     verbose: bool
     def __init__(self, id: _Optional[str] = ..., verbose: bool = ...) -> None: ...
 
-class RuntimeStatusRequest(_message.Message):
-    __slots__ = ("verbose",)
-    VERBOSE_FIELD_NUMBER: _ClassVar[int]
-    verbose: bool
-    def __init__(self, verbose: bool = ...) -> None: ...
-
-class RuntimeStatusResponse(_message.Message):
-    __slots__ = ("info",)
-    class InfoEntry(_message.Message):
-        __slots__ = ("key", "value")
-        KEY_FIELD_NUMBER: _ClassVar[int]
-        VALUE_FIELD_NUMBER: _ClassVar[int]
-        key: str
-        value: str
-        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
-    INFO_FIELD_NUMBER: _ClassVar[int]
-    info: _containers.ScalarMap[str, str]
-    def __init__(self, info: _Optional[_Mapping[str, str]] = ...) -> None: ...
-
 class SandboxMetadata(_message.Message):
     __slots__ = ("name", "uid", "namespace")
     NAME_FIELD_NUMBER: _ClassVar[int]
@@ -83,7 +64,7 @@ class SandboxMetadata(_message.Message):
     def __init__(self, name: _Optional[str] = ..., uid: _Optional[str] = ..., namespace: _Optional[str] = ...) -> None: ...
 
 class Sandbox(_message.Message):
-    __slots__ = ("id", "metadata", "state", "created_at", "labels", "annotations", "runtime_handler")
+    __slots__ = ("id", "metadata", "state", "created_at", "labels", "annotations")
     class LabelsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -104,15 +85,13 @@ class Sandbox(_message.Message):
     CREATED_AT_FIELD_NUMBER: _ClassVar[int]
     LABELS_FIELD_NUMBER: _ClassVar[int]
     ANNOTATIONS_FIELD_NUMBER: _ClassVar[int]
-    RUNTIME_HANDLER_FIELD_NUMBER: _ClassVar[int]
     id: str
     metadata: SandboxMetadata
     state: SandboxState
     created_at: int
     labels: _containers.ScalarMap[str, str]
     annotations: _containers.ScalarMap[str, str]
-    runtime_handler: str
-    def __init__(self, id: _Optional[str] = ..., metadata: _Optional[_Union[SandboxMetadata, _Mapping]] = ..., state: _Optional[_Union[SandboxState, str]] = ..., created_at: _Optional[int] = ..., labels: _Optional[_Mapping[str, str]] = ..., annotations: _Optional[_Mapping[str, str]] = ..., runtime_handler: _Optional[str] = ...) -> None: ...
+    def __init__(self, id: _Optional[str] = ..., metadata: _Optional[_Union[SandboxMetadata, _Mapping]] = ..., state: _Optional[_Union[SandboxState, str]] = ..., created_at: _Optional[int] = ..., labels: _Optional[_Mapping[str, str]] = ..., annotations: _Optional[_Mapping[str, str]] = ...) -> None: ...
 
 class ListPodSandboxResponse(_message.Message):
     __slots__ = ("items",)
@@ -153,16 +132,14 @@ class LinuxSandboxStatus(_message.Message):
     def __init__(self, namespaces: _Optional[_Union[Namespaces, _Mapping]] = ...) -> None: ...
 
 class SandboxStatus(_message.Message):
-    __slots__ = ("id", "network", "linux", "runtime_handler")
+    __slots__ = ("id", "network", "linux")
     ID_FIELD_NUMBER: _ClassVar[int]
     NETWORK_FIELD_NUMBER: _ClassVar[int]
     LINUX_FIELD_NUMBER: _ClassVar[int]
-    RUNTIME_HANDLER_FIELD_NUMBER: _ClassVar[int]
     id: str
     network: SandboxNetwork
     linux: LinuxSandboxStatus
-    runtime_handler: str
-    def __init__(self, id: _Optional[str] = ..., network: _Optional[_Union[SandboxNetwork, _Mapping]] = ..., linux: _Optional[_Union[LinuxSandboxStatus, _Mapping]] = ..., runtime_handler: _Optional[str] = ...) -> None: ...
+    def __init__(self, id: _Optional[str] = ..., network: _Optional[_Union[SandboxNetwork, _Mapping]] = ..., linux: _Optional[_Union[LinuxSandboxStatus, _Mapping]] = ...) -> None: ...
 
 class PodSandboxStatusResponse(_message.Message):
     __slots__ = ("status", "info")

@@ -1,121 +1,123 @@
-"""Finding the OCI runtime that holds a CRI container, so that an exec can go direct."""
+"""Finding the OCI runtime that made a CRI container, so that an exec can go direct.
+
+A guess would be dangerous. Runtimes can share a state folder, and `crun exec` into a container of
+krun would run outside its virtual machine.
+"""
 
 import os
 import shutil
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from pathlib import Path
-
-import msgspec
 
 from streamsrv.common.errors import Unavailable, Unsupported
 from streamsrv.server.runtime.oci.container import OciContainer, Spec
-from streamsrv.server.unix.children import ProcessStat, process_stat
-from . import api_pb2 as api
-from .inventory import ContainerRun, Sandbox
-from .rpc import RpcError, call
+from streamsrv.server.runtime.oci.gvisor import Sandbox, find_waiter
+from streamsrv.server.unix.children import ProcessStat, process_stat, process_words
+from .inventory import ContainerRun, PodSandbox
 
-_RUNC_SHIM = "io.containerd.runc.v2"
+_RUNC_SHIM, _RUNSC_SHIM = "io.containerd.runc.v2", "io.containerd.runsc.v1"
 _KNOWN_BINARIES = ("runc", "crun", "crio-runc", "crio-crun")
-_CRIO_DEFAULT_ROOTS = ("/run/crun", "/run/runc")  # which it is depends on CRI-O's version
-
-
-class _CrioHandler(msgspec.Struct, rename="pascal"):
-    """One `[crio.runtime.runtimes.NAME]` table of crio.conf."""
-
-    runtime_path: str = ""
-    runtime_type: str = ""
-    runtime_root: str = ""
-
-
-class CrioRuntimes(msgspec.Struct, rename="pascal"):
-    """CRI-O's OCI runtimes, by the name that a RuntimeClass gives as its handler."""
-
-    default_runtime: str
-    runtimes: dict[str, _CrioHandler]
-
-
-class _StatusConfig(msgspec.Struct):
-    """The JSON in a runtime's verbose `Status`."""
-
-    crio: CrioRuntimes | None = None
-
-
-async def ask_crio(path: str) -> CrioRuntimes | None:
-    """None if the runtime at `path` is not CRI-O, or is a version that does not tell."""
-    request = api.RuntimeStatusRequest(verbose=True)
-    try:
-        answer = await call(path, "Status", request, api.RuntimeStatusResponse)
-        return msgspec.json.decode(answer.info.get("config", "{}"), type=_StatusConfig).crio
-    except (RpcError, msgspec.DecodeError):
-        return None
+_SHIMS_LOG_FLAGS = ("--log", "--log-format", "--panic-log", "--alsologtostderr")
+_NOT_VISIBLE = "its process is not visible from this PID namespace"
 
 
 @dataclass(frozen=True)
 class Locator:
-    """Finds what a direct exec needs. `root` and `binary` override what the runtime says."""
+    """Finds what a direct exec needs.
+
+    `root` and `binary` say where runc or crun is, in place of containerd or of a runtime that does
+    not say. They never apply to a container that another program has made.
+    """
 
     root: Path | None
     binary: str | None
 
-    def locate(
-        self, run: ContainerRun, sandbox: Sandbox | None, crio: CrioRuntimes | None
-    ) -> OciContainer:
-        """Raises `Unsupported` if anything is in doubt. It reads /proc, which can block."""
+    def locate(self, run: ContainerRun, sandbox: PodSandbox | None) -> OciContainer:
+        """Raises `Unsupported` if anything is in doubt. It blocks."""
+        spec = run.info.runtime_spec
+        if not (spec and spec.process and run.info.pid):
+            raise Unsupported(run.error or "the runtime does not show its process")
         try:
-            return self._locate(run, sandbox, crio)
+            if run.info.runtime_type == _RUNSC_SHIM:
+                container = _locate_in_gvisor(run, spec)
+            else:
+                container = self._locate_on_host(run, spec, sandbox)
         except (FileNotFoundError, NotADirectoryError, PermissionError) as error:
             raise Unsupported(f"cannot read {error.filename}: {error.strerror}") from None
         except OSError as error:  # too many open files, say, which is no reason to go via stream
             raise Unavailable(f"cannot inspect the container: {error.strerror}") from None
-
-    def _locate(
-        self, run: ContainerRun, sandbox: Sandbox | None, crio: CrioRuntimes | None
-    ) -> OciContainer:
-        container_id, spec = run.status.id, run.info.runtime_spec
-        if not (spec and spec.process and run.info.pid):
-            raise Unsupported(run.error or "the runtime does not show its process")
-        name, root = _by_crio(run, spec, sandbox, crio) if crio else self._by_containerd(run)
-        if not (self.binary or Path(name).name in _KNOWN_BINARIES):
-            raise Unsupported(f"its OCI runtime is {name}")
-        root = self.root or root
-        (root / container_id).stat()
-        if not (init := _process_of(container_id, run.info.pid)):
-            raise Unsupported("its process is not visible from this PID namespace")
-        if not (binary := shutil.which(self.binary) if self.binary else _as_run_by(init, name)):
-            raise Unsupported(f"{self.binary or name} is not installed")
-        # containerd's shim raises its own soft limit on descriptors, as Go programs do, and gives
-        # its children the original. The sandbox's process is a child that never changes it.
-        pause = sandbox and _process_of(run.sandbox_id, sandbox.info.pid)
-        pause_pid = pause.pid if pause else None
-        nofile_from = init.parent if crio else pause_pid
-        where = (container_id, os.path.abspath(binary), root.absolute())
-        container = OciContainer.describe(*where, spec, init, init.parent, nofile_from)
         if config := run.info.config:  # only containerd shows it
             return replace(container, pod_groups=config.linux.security_context.supplemental_groups)
         return container
 
+    def _locate_on_host(
+        self, run: ContainerRun, spec: Spec, sandbox: PodSandbox | None
+    ) -> OciContainer:
+        container_id, kind = run.status.id, run.info.runtime_type
+        if kind not in ("", _RUNC_SHIM):
+            raise Unsupported(f"its OCI runtime is {kind}")
+        if not (init := _process_of(container_id, run.info.pid)):
+            raise Unsupported(_NOT_VISIBLE)
+        by_conmon = None if kind else _by_conmon(container_id, init)
+        name, root = by_conmon or self._by_containerd(run)
+        override = None if by_conmon else self.binary
+        if Path(name).name not in (*_KNOWN_BINARIES, Path(override or "runc").name):
+            raise Unsupported(f"its OCI runtime is {name}")
+        if by_conmon and spec.process.get("execCPUAffinity"):
+            raise Unsupported(
+                "it has execCPUAffinity, for which CRI-O gives an exec its own cgroup"
+            )
+        if any(word.startswith("SCHED_CORE=") for word in process_words(init.parent, "environ")):
+            raise Unsupported("it has sched_core, whose cookie only the shim can give an exec")
+        (root / container_id).stat()
+        if not (binary := shutil.which(override) if override else _as_run_by(init.parent, name)):
+            raise Unsupported(f"{override or name} is not installed")
+        # containerd's shim raises its own soft limit on descriptors, as Go programs do, and gives
+        # its children the original. The sandbox's process is a child that never changes it.
+        pause = sandbox and _process_of(run.sandbox_id, sandbox.info.pid)
+        nofile_from = init.parent if by_conmon else pause.pid if pause else None
+        where = (container_id, os.path.abspath(binary), root.absolute())
+        container = OciContainer.describe(*where, spec, init, init.parent, nofile_from)
+        return replace(container, keeps_term=bool(by_conmon))
+
     def _by_containerd(self, run: ContainerRun) -> tuple[str, Path]:
-        kind, options = run.info.runtime_type, run.info.runtime_options or {}
-        if kind != _RUNC_SHIM and (kind or not self.root):
-            raise Unsupported(f"its OCI runtime is {kind or 'not named'}")
+        if not (run.info.runtime_type or self.root):
+            raise Unsupported("its OCI runtime is not named")
+        options = run.info.runtime_options or {}
         root = Path(options.get("root") or "/run/containerd/runc", "k8s.io")
-        return options.get("binary_name") or "runc", root
+        return options.get("binary_name") or "runc", self.root or root
 
 
-def _by_crio(
-    run: ContainerRun, spec: Spec, sandbox: Sandbox | None, crio: CrioRuntimes
-) -> tuple[str, Path]:
-    if not sandbox or sandbox.handler is None:
-        raise Unsupported("the runtime does not show its sandbox")
-    name = sandbox.handler or crio.default_runtime
-    # The types `oci` and `pod` differ only in the monitor: conmon or conmon-rs.
-    if not (handler := crio.runtimes.get(name)) or handler.runtime_type not in ("", "oci", "pod"):
-        raise Unsupported(f"its OCI runtime is {name}")
-    root = handler.runtime_root or max(
-        _CRIO_DEFAULT_ROOTS, key=lambda root: Path(root, run.status.id).exists()
-    )
-    by_platform = spec.annotations.get("io.kubernetes.cri-o.PlatformRuntimePath")
-    return by_platform or handler.runtime_path or name, Path(root)
+def _by_conmon(container_id: str, init: ProcessStat) -> tuple[str, Path] | None:
+    """What CRI-O has told the container's monitor. Its answers over CRI do not name the runtime."""
+    argv = process_words(init.parent, "cmdline")
+    if not (argv and Path(argv[0]).name.endswith(("conmon", "conmonrs"))):
+        return None
+    after = dict(pairwise(argv))  # the word after each flag
+    if after.get("-c") == container_id and after.get("--runtime-arg", "").startswith("--root="):
+        return after.get("-r", ""), Path(after["--runtime-arg"].removeprefix("--root="))
+    if "--runtime" in after and "--runtime-root" in after:  # conmon-rs, which serves a whole pod
+        return after["--runtime"], Path(after["--runtime-root"])
+    raise Unsupported("its monitor does not name an OCI runtime and a state folder")
+
+
+def _locate_in_gvisor(run: ContainerRun, spec: Spec) -> OciContainer:
+    if not (sandbox_process := process_stat(run.info.pid)):
+        raise Unsupported(_NOT_VISIBLE)
+    if not (found := find_waiter(run.status.id, sandbox_process)):
+        raise Unsupported("its shim's runsc is not visible from this PID namespace")
+    waiter, (name, *words) = found
+    flags = [word for word in words if word.partition("=")[0] not in _SHIMS_LOG_FLAGS]
+    if not (binary := _as_run_by(waiter.parent, name)):
+        raise Unsupported(f"{name} is not installed")
+    sandbox = Sandbox([binary, *flags], run.sandbox_id, run.status.id)
+    try:
+        sandbox.check()
+    except OSError as error:
+        raise Unsupported(f"{binary} cannot run our helper: {error.strerror}") from None
+    root = dict(flag.partition("=")[::2] for flag in flags).get("--root", "")
+    return OciContainer.in_sandbox(sandbox, Path(root), spec, waiter)
 
 
 def _process_of(container_id: str, pid: int) -> ProcessStat | None:
@@ -127,16 +129,16 @@ def _process_of(container_id: str, pid: int) -> ProcessStat | None:
         return None
 
 
-def _as_run_by(init: ProcessStat, name: str) -> str | None:
-    """The program that `name` means to the container's shim, which is the parent of `init`."""
-    shim = Path(f"/proc/{init.parent}")
+def _as_run_by(shim: int, name: str) -> str | None:
+    """The program that `name` means to the process `shim`."""
     candidates = [name]
     if "/" not in name:
-        lines = os.fsdecode((shim / "environ").read_bytes()).split("\0")
-        path = next((line.removeprefix("PATH=") for line in lines if line.startswith("PATH=")), "")
-        candidates = [f"{folder}/{name}" for folder in path.split(":") if folder]
+        variables = dict(word.partition("=")[::2] for word in process_words(shim, "environ"))
+        candidates = [
+            f"{folder}/{name}" for folder in variables.get("PATH", "").split(":") if folder
+        ]
     for candidate in filter(os.path.isabs, candidates):
-        if theirs := shutil.which(f"{shim}/root{candidate}"):
+        if theirs := shutil.which(f"/proc/{shim}/root{candidate}"):
             if not (os.path.exists(candidate) and os.path.samefile(candidate, theirs)):
                 raise Unsupported(f"the shim's {candidate} is not in this mount namespace")
             return candidate

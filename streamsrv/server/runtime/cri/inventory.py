@@ -78,14 +78,13 @@ class ContainerRun:
 
 
 @dataclass(frozen=True)
-class Sandbox:
+class PodSandbox:
     """One CRI pod sandbox."""
 
     state: int
     ips: Sequence[str]  # the primary one first
     info: VerboseInfo
-    handler: str | None  # the RuntimeClass's handler, which is empty for the default
-    error: str = ""  # why `info`, and perhaps `ips` and `handler`, are missing
+    error: str = ""  # why `info`, and perhaps `ips`, are missing
     host_network: bool = False
 
 
@@ -100,7 +99,7 @@ class Inventory:
 
     def __init__(self, path: str) -> None:
         self.runs: dict[str, ContainerRun] = {}  # by container id
-        self.sandboxes: dict[str, Sandbox] = {}  # by sandbox id
+        self.sandboxes: dict[str, PodSandbox] = {}  # by sandbox id
         self.pods: dict[str, Pod] = {}  # by uid, oldest first
         self.outlines: dict[PodKey, Outline] = {}  # of the pods whose spec the owner has
         # By sandbox id and container name, oldest first. The kubelet removes old runs.
@@ -147,11 +146,11 @@ class Inventory:
                 return await self._fetch_run(run.status.id, run.sandbox_id, True)
         return run
 
-    async def complete_sandbox(self, sandbox_id: str) -> Sandbox:
+    async def complete_sandbox(self, sandbox_id: str) -> PodSandbox:
         """As `complete`, for a sandbox that is in `sandboxes`."""
         if (sandbox := self.sandboxes[sandbox_id]).error:
             with suppress(StreamError):
-                return await self._fetch_sandbox(sandbox_id, sandbox.state, sandbox.handler, True)
+                return await self._fetch_sandbox(sandbox_id, sandbox.state, True)
         return sandbox
 
     async def container_status(
@@ -175,12 +174,11 @@ class Inventory:
 
         async def update(item_id: str, verbose: bool) -> None:
             if old := sandboxes.get(item_id):
-                new = await self._fetch_sandbox(item_id, old.state, old.handler, verbose)
-                sandboxes[item_id] = new
+                sandboxes[item_id] = await self._fetch_sandbox(item_id, old.state, verbose)
             else:
                 runs[item_id] = await self._fetch_run(item_id, runs[item_id].sandbox_id, verbose)
 
-        items: dict[str, Sandbox | ContainerRun] = {**sandboxes, **runs}
+        items: dict[str, PodSandbox | ContainerRun] = {**sandboxes, **runs}
         calls: dict[str, StatusCall] = {
             item_id: partial(update, item_id) for item_id, item in items.items() if item.error
         }
@@ -206,10 +204,10 @@ class Inventory:
                 version = await call(self._path, "Version", api.Empty(), api.VersionResponse)
                 self._runtime_name = version.runtime_name
 
-    def _known_sandbox(self, item: api.Sandbox) -> Sandbox:
+    def _known_sandbox(self, item: api.Sandbox) -> PodSandbox:
         if (known := self.sandboxes.get(item.id)) and known.state == item.state:
             return known
-        return Sandbox(item.state, (), VerboseInfo(), item.runtime_handler or None, _NO_STATUS)
+        return PodSandbox(item.state, (), VerboseInfo(), _NO_STATUS)
 
     def _known_run(self, item: api.Container) -> ContainerRun:
         """The cached run if its state is the same, or else as much as the list tells."""
@@ -225,15 +223,12 @@ class Inventory:
             status.state, status.reason = api.CONTAINER_UNKNOWN, "ContainerStatusUnknown"
         return ContainerRun(status, VerboseInfo(), item.pod_sandbox_id, _NO_STATUS)
 
-    async def _fetch_sandbox(
-        self, sandbox_id: str, state: int, handler: str | None, verbose: bool
-    ) -> Sandbox:
+    async def _fetch_sandbox(self, sandbox_id: str, state: int, verbose: bool) -> PodSandbox:
         answer = await self.sandbox_status(sandbox_id, verbose)
-        handler = answer.status.runtime_handler or handler or ""
         info, network = _info(answer.info.get("info")), answer.status.network
         ips = [network.ip, *(other.ip for other in network.additional_ips)] if network.ip else []
         on_host = answer.status.linux.namespaces.options.network == api.NODE
-        return Sandbox(state, ips, info, handler, host_network=on_host)
+        return PodSandbox(state, ips, info, host_network=on_host)
 
     async def _fetch_run(self, container_id: str, sandbox_id: str, verbose: bool) -> ContainerRun:
         answer = await self.container_status(container_id, verbose)

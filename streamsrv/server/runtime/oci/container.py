@@ -9,6 +9,7 @@ import msgspec
 
 from streamsrv.common.errors import NotFound, StreamError
 from streamsrv.server.unix.children import ProcessStat, oom_score, process_stat
+from .gvisor import Sandbox
 
 # In the order of the rows of /proc/PID/limits
 _LIMITS = (
@@ -44,11 +45,19 @@ class _SpecLinux(msgspec.Struct, rename="camel"):
     gid_mappings: list[_IdRange] | None = None
 
 
+class _SpecMount(msgspec.Struct):
+    """An entry of `mounts` in `config.json`."""
+
+    destination: str
+    type: str = ""
+
+
 class Spec(msgspec.Struct):
     """The fields that the server uses of an OCI runtime spec, a container's `config.json`."""
 
     process: dict[str, Any] = {}
     annotations: dict[str, str] = {}
+    mounts: list[_SpecMount] = []
     linux: _SpecLinux = msgspec.field(default_factory=_SpecLinux)
 
     def network_namespace(self, pid: int) -> str | None:
@@ -68,11 +77,13 @@ class Spec(msgspec.Struct):
 
 @dataclass(frozen=True, eq=False)
 class OciContainer:
-    """All that `runc exec` needs to start a command in one running container.
+    """All that an OCI runtime needs to start a command in one running container.
 
     `binary` and `root` are the OCI runtime and its state folder, `process` is that section of the
     spec, and `init` is the container's main process. It holds no resources. `describe` and
     `is_running` read that process's files in /proc, so call them with `run_blocking`.
+
+    Under gVisor it has a `sandbox`, and `init` is a process of the host that lasts as long as it.
     """
 
     id: str
@@ -80,10 +91,20 @@ class OciContainer:
     root: Path
     process: dict[str, Any]
     init: ProcessStat
-    umask: int
-    id_maps: IdMaps | None
-    oom_score: int | None  # None if the OCI runtime sets it
+    umask: int = 0o022
+    id_maps: IdMaps | None = None
+    oom_score: int | None = None  # None if the OCI runtime sets it
     pod_groups: Sequence[int] | None = None  # `fsGroup` and `supplementalGroups`, if they are known
+    keeps_term: bool = False  # whether a command on a terminal has the container's TERM
+    sandbox: Sandbox | None = None
+    has_own_dev: bool = True  # false if /dev is a volume
+
+    @classmethod
+    def in_sandbox(cls, sandbox: Sandbox, root: Path, spec: Spec, init: ProcessStat) -> Self:
+        """gVisor sets a command's limits and umask itself, whoever asks it."""
+        kinds = {mount.type for mount in spec.mounts if mount.destination.rstrip("/") == "/dev"}
+        where = sandbox.container_id, sandbox.runsc[0], root
+        return cls(*where, spec.process, init, sandbox=sandbox, has_own_dev=kinds <= {"tmpfs"})
 
     @classmethod
     def describe(

@@ -1,13 +1,14 @@
-"""The runtime behind `--runtime oci`: the containers in a runc or crun folder, with no daemon."""
+"""The runtime behind `--runtime oci`: the containers in the folder of runc, crun or runsc."""
 
 import logging
 import os
+import re
 import shutil
 import subprocess
 from collections.abc import AsyncIterator, Sequence
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass, replace
-from datetime import datetime
+from datetime import UTC, datetime
 from functools import partial
 from itertools import groupby
 from pathlib import Path
@@ -21,16 +22,19 @@ from streamsrv.common.pods import Container, Pod
 from streamsrv.common.process import Process
 from streamsrv.protocols.remotecommand import Stdio
 from streamsrv.server.runtime.base import RuntimeWithOptions
+from streamsrv.server.runtime.porthelper import HelperHost, PortHelpers
 from streamsrv.server.runtime.toolbox import Toolbox, for_pod
 from streamsrv.server.unix.blocking import run_blocking
-from streamsrv.server.unix.children import process_stat
+from streamsrv.server.unix.children import process_stat, process_words
 from streamsrv.server.unix.network import dial_pod, own_addresses
 from .container import OciContainer, Spec
+from .gvisor import Sandbox, find_waiter
 from .launcher import Launcher
 
 logger = logging.getLogger(__name__)
 
 _TIMEOUT = 5
+_RUNSC_STATE_FILE = re.compile(r"(.+)_sandbox:(.+)\.state")  # runc and crun have a folder instead
 _RETRY_INTERVAL, _RETRY_TIMEOUT = 30, 1  # for a container whose `runc state` has hung
 # Annotation keys, each as a pair: containerd's and CRI-O's
 _NAMESPACE = ("io.kubernetes.cri.sandbox-namespace", "io.kubernetes.pod.namespace")
@@ -49,7 +53,7 @@ class _OciState(msgspec.Struct):
     pid: int
     status: str
     bundle: str
-    created: datetime
+    created: datetime | None = None  # runsc does not tell
 
 
 @dataclass(frozen=True)
@@ -66,6 +70,10 @@ class _Inspection:
     @property
     def pod_key(self) -> tuple[str, str]:
         return self.annotation(_NAMESPACE, "default"), self.annotation(_POD, self.state.id)
+
+    @property
+    def created(self) -> datetime:
+        return self.state.created or datetime.fromtimestamp(0, UTC)
 
     def is_running(self) -> bool:
         """This reads /proc, so call it with `run_blocking`."""
@@ -101,6 +109,8 @@ class OciRuntime(RuntimeWithOptions):
         self._launcher = Launcher(scratch)
         self._toolbox = toolbox
         self._inspections: dict[str, _Inspection] = {}
+        self._sandbox_ids: dict[str, str] = {}  # of the containers in gVisor
+        self._port_helpers = PortHelpers()
         self._hung: dict[str, float] = {}  # when to inspect each such container again
 
     async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
@@ -108,15 +118,18 @@ class OciRuntime(RuntimeWithOptions):
 
     async def pods(self) -> Sequence[Pod]:
         try:
-            ids = [entry.name for entry in self._root.iterdir() if entry.is_dir()]
+            entries = list(self._root.iterdir())
         except OSError as error:
             raise Unavailable(f"cannot read {self._root}: {error.strerror}") from None
+        matches = (_RUNSC_STATE_FILE.fullmatch(entry.name) for entry in entries)
+        self._sandbox_ids = {match[1]: match[2] for match in matches if match}
+        ids = [*self._sandbox_ids, *(entry.name for entry in entries if entry.is_dir())]
         known = self._inspections
         running = await run_blocking(lambda: {i: it for i, it in known.items() if it.is_running()})
         inspections = {i: running.get(i) or await self._inspect_in_time(i) for i in ids}
         self._hung = {i: retry_at for i, retry_at in self._hung.items() if i in inspections}
         self._inspections = {i: found for i, found in inspections.items() if found}
-        ordered = sorted(self._inspections.values(), key=lambda f: (f.pod_key, f.state.created))
+        ordered = sorted(self._inspections.values(), key=lambda f: (f.pod_key, f.created))
         return [_pod(list(group)) for _, group in groupby(ordered, lambda found: found.pod_key)]
 
     def exec_with(
@@ -129,7 +142,7 @@ class OciRuntime(RuntimeWithOptions):
     ) -> AbstractAsyncContextManager[Process]:
         if not ((found := self._inspections.get(container.id)) and found.target):
             raise NotFound(f"container {container.name} is not running")
-        toolbox = for_pod(self._toolbox, found.spec.annotations, asked=options.toolbox)
+        toolbox = self._toolbox_for(found, asked=options.toolbox)
         return self._launcher.exec(found.target, command, stdio, options, toolbox)
 
     def attach(
@@ -150,8 +163,25 @@ class OciRuntime(RuntimeWithOptions):
         pid, addresses = running[0].state.pid, []
         if all(found.spec.network_namespace(found.state.pid) for found in members):
             addresses = await run_blocking(partial(own_addresses, pid))
-        async with dial_pod(port, f"/proc/{pid}/ns/net", addresses) as link:
+        hosts = [
+            HelperHost.direct(self._launcher, found.target, self._toolbox_for(found))
+            for found in running
+            if found.target and found.target.sandbox and found.annotation(_TYPE) != "sandbox"
+        ]
+        async with AsyncExitStack() as stack:
+            link: trio.abc.HalfCloseableStream
+            try:
+                dialling = dial_pod(port, f"/proc/{pid}/ns/net", addresses)
+                link = await stack.enter_async_context(dialling)
+            except OSError:
+                if not hosts:
+                    raise
+                helping = self._port_helpers.dial(running[0].state.id, hosts, port, addresses)
+                link = await stack.enter_async_context(helping)
             yield link
+
+    def _toolbox_for(self, found: _Inspection, *, asked: bool = False) -> Toolbox | None:
+        return for_pod(self._toolbox, found.spec.annotations, asked=asked)
 
     async def _inspect_in_time(self, container_id: str) -> _Inspection | None:
         """Leave out a container for which the OCI runtime hangs, so that the others are served."""
@@ -169,13 +199,17 @@ class OciRuntime(RuntimeWithOptions):
         """None for a container that is being created or deleted at this moment."""
         if not (state := await self._state(container_id)):
             return None
+        config = Path(state.bundle, "config.json")
         try:
-            spec = msgspec.json.decode(Path(state.bundle, "config.json").read_bytes(), type=Spec)
+            spec = msgspec.json.decode(config.read_bytes(), type=Spec)
+            state.created = state.created or datetime.fromtimestamp(config.stat().st_mtime, UTC)
         except (OSError, msgspec.DecodeError):
             spec, state.status = Spec(), "BundleUnreadable"
         found = _Inspection(state, spec, None)
         if state.status != "running":
             return found
+        if state.id in self._sandbox_ids:
+            return replace(found, target=await run_blocking(partial(self._in_gvisor, found)))
         # A sandbox's process was started in the same way, and never changes its limits.
         sandbox_id = found.annotation(_SANDBOX_ID, state.id)
         sandbox = await self._state(sandbox_id) if sandbox_id != state.id else None
@@ -189,6 +223,19 @@ class OciRuntime(RuntimeWithOptions):
                 where = (found.state.id, self._binary, self._root)
                 return OciContainer.describe(*where, found.spec, init, init.pid, pause)
         return None
+
+    def _in_gvisor(self, found: _Inspection) -> OciContainer | None:
+        """Of the sandbox's flags only `--net-raw` affects an exec. It could have forged others."""
+        container_id = found.state.id
+        if not (host_process := process_stat(found.state.pid)):
+            return None
+        words = process_words(host_process.pid, "cmdline")
+        flags = [word for word in words if word.partition("=")[0] == "--net-raw"]
+        runsc = [self._binary, f"--root={self._root}", *flags]
+        sandbox = Sandbox(runsc, self._sandbox_ids.get(container_id, container_id), container_id)
+        waiter = find_waiter(container_id, host_process)
+        lasts_as_long = waiter[0] if waiter else host_process
+        return OciContainer.in_sandbox(sandbox, self._root, found.spec, lasts_as_long)
 
     async def _state(self, container_id: str) -> _OciState | None:
         argv = [self._binary, f"--root={self._root}", "state", "--", container_id]

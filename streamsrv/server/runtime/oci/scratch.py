@@ -1,10 +1,11 @@
-"""The scratch folder: the files of `runc exec`, and a record of the commands that it started.
+"""The scratch folder: the files of direct execs, and a record of the commands that it started.
 
 The process that started the commands may be killed. `clean_up` then lets another process hang them
 up, knowing nothing but the folder's path. The folder holds:
 
     start_TICKS_NANOSECONDS_DUE/   a start in progress, and its time on the boot and wall clocks
     command_PID_TICKS_TICKS_DUE    a running command, and two times between which its process began
+    sandboxed_TICKS_NANOSECONDS_DUE/   a command in gVisor, from its start to its exit
 
 DUE is the tick at which the command's timeout expires, or 0 if it has none.
 A process that reuses the pid begins after the second time, so it is never taken for the command.
@@ -16,17 +17,23 @@ import os
 import shutil
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from signal import SIGCONT, SIGKILL
+from typing import Self
 
+import msgspec
 import trio
 
+from streamsrv.common.errors import StreamError
+from streamsrv.common.signals import signalling
+from streamsrv.server.unix.blocking import run_blocking
 from streamsrv.server.unix.children import process_stat
-from streamsrv.server.unix.groups import ProcessGroup, terminate_after
+from streamsrv.server.unix.groups import ProcessGroup, terminate, terminate_after
 from streamsrv.server.unix.members import find_processes, kill_processes
+from .gvisor import Sandbox
 
 logger = logging.getLogger(__name__)
 
@@ -39,6 +46,10 @@ _START_WAIT = 5
 _PID_FILE_WAIT = 0.2
 _DESCRIPTOR_WAIT = 5
 _POLL_INTERVAL = 0.02
+_SANDBOX_POLL_INTERVAL = 5
+
+# The tick at which a timeout expires, and what keeps it, given the seconds that are left
+_Timer = tuple[int, Callable[[float], Awaitable[None]]]
 
 
 def make_scratch() -> Path:
@@ -55,20 +66,22 @@ async def clean_up(scratch: Path, signal: int | None, timers: trio.Nursery | Non
     Call it once the process that used the folder has ended. A start in progress gets a few seconds
     to finish, and is then killed. The folder may be missing. Errors are logged, not raised.
     """
-    timed: list[tuple[int, ProcessGroup]] = []
+    timed: list[_Timer] = []
     try:
         await trio.to_thread.run_sync(
             _clean_up, scratch, signal, timed if timers else None, abandon_on_cancel=True
         )
     except (OSError, RuntimeError, ValueError) as error:
         logger.warning("cannot clean up after the commands in %s: %s", scratch, error)
-    for due, group in timed:
+    for due, keep in timed:
         assert timers
-        timers.start_soon(terminate_after, (due - _ticks()) * _TICK_NS / 1e9, group)
+        timers.start_soon(keep, (due - _ticks()) * _TICK_NS / 1e9)
 
 
 class StartFolder:
     """The files of one `runc exec`. Whoever calls `create` must call `remove`."""
+
+    _KIND = "start"
 
     def __init__(self, path: str) -> None:
         self.path = path
@@ -78,10 +91,10 @@ class StartFolder:
         self._began, self._began_ns, self.due = _numbers(os.path.basename(path))[:3]
 
     @classmethod
-    def create(cls, scratch: Path, timeout: float | None = None) -> "StartFolder":
+    def create(cls, scratch: Path, timeout: float | None = None) -> Self:
         now = _ticks()
         due = now + math.ceil(timeout * 1e9 / _TICK_NS) if timeout else 0
-        path = f"{scratch}/start_{now}_{time.time_ns()}_{due}"
+        path = f"{scratch}/{cls._KIND}_{now}_{time.time_ns()}_{due}"
         os.mkdir(path)
         return cls(path)
 
@@ -136,9 +149,73 @@ class StartFolder:
         self.signal_command(SIGKILL)
 
 
-def _clean_up(
-    scratch: Path, signal: int | None, timed: list[tuple[int, ProcessGroup]] | None
-) -> None:
+class SandboxedFolder(StartFolder):
+    """The files of one `runsc exec`, which are kept for as long as its command runs."""
+
+    _KIND = "sandboxed"
+
+    def __init__(self, path: str) -> None:
+        super().__init__(path)
+        self.pid_flag = f"--internal-pid-file={self.pid_file}"
+        self._sandbox_file = Path(path, "sandbox")
+
+    def record_sandbox(self, sandbox: Sandbox) -> None:
+        self._sandbox_file.write_bytes(msgspec.json.encode(sandbox))
+
+    def remove(self) -> None:
+        self._sandbox_file.unlink(missing_ok=True)
+        super().remove()
+
+    def group(self) -> int:
+        """The command's process group, or 0 if it has not started."""
+        try:
+            return int(Path(self.pid_file).read_bytes())
+        except (FileNotFoundError, ValueError):
+            return 0
+
+    def hang_up(self, signal: int | None, timed: list[_Timer] | None, stuck: set[str]) -> None:
+        """Signal the command, and then end its runsc, which holds its stdin open. It blocks.
+
+        `stuck` collects the sandboxes that have not answered, so that each is waited for once.
+        """
+        deadline = time.monotonic() + _START_WAIT
+        try:
+            sandbox = msgspec.json.decode(self._sandbox_file.read_bytes(), type=Sandbox)
+            while not self.group() and self.is_in_progress() and time.monotonic() < deadline:
+                time.sleep(_POLL_INTERVAL)
+            if (group := self.group()) and sandbox.id not in stuck:
+                if self.due and timed is not None:
+                    timed.append((self.due, partial(_keep_timeout, sandbox, group)))
+                if number := SIGKILL if self.due and timed is None else signal:
+                    sandbox.signal_group(group, [number, SIGCONT])
+        except TimeoutError:
+            stuck.add(sandbox.id)
+        except (OSError, msgspec.DecodeError) as error:
+            logger.warning("cannot hang up a command in a sandbox: %s", error)
+        kill_processes(self.pid_flag, self._began)
+
+
+async def _keep_timeout(sandbox: Sandbox, group: int, seconds: float) -> None:
+    """As `terminate_after`. It polls the group, since the id of an empty one can be used again."""
+
+    async def deliver(signals: Sequence[int]) -> bool:
+        with suppress(OSError, StreamError):
+            return await run_blocking(partial(sandbox.signal_group, group, signals))
+        return False
+
+    async with signalling(deliver) as send_signal:
+        try:
+            with trio.move_on_after(max(0, seconds)):
+                while await deliver([0]):
+                    await trio.sleep(_SANDBOX_POLL_INTERVAL)
+                return
+            await terminate(send_signal)
+        except trio.Cancelled:
+            send_signal(SIGKILL)
+            raise
+
+
+def _clean_up(scratch: Path, signal: int | None, timed: list[_Timer] | None) -> None:
     try:
         status = scratch.lstat()
     except FileNotFoundError:
@@ -152,7 +229,13 @@ def _clean_up(
         for name in names:
             if name.startswith("command_"):
                 _with_free_descriptor(partial(_signal_command, name, signal or SIGCONT, timed))
+        folders = [SandboxedFolder(f"{scratch}/{n}") for n in names if n.startswith("sandboxed_")]
+        for folder in folders:
+            folder.forbid()
         _signal_starts(scratch, names, signal)
+        stuck: set[str] = set()
+        for folder in folders:
+            folder.hang_up(signal, timed, stuck)
     finally:
         for _ in range(3):  # a runtime that is still starting may add a file meanwhile
             shutil.rmtree(scratch, ignore_errors=True)
@@ -163,13 +246,13 @@ def _numbers(name: str) -> list[int]:
     return [*map(int, name.split("_")[1:]), 0]
 
 
-def _signal_command(name: str, signal: int, timed: list[tuple[int, ProcessGroup]] | None) -> None:
+def _signal_command(name: str, signal: int, timed: list[_Timer] | None) -> None:
     pid, earliest, latest, due = _numbers(name)[:4]
     if due and timed is None:
         signal = SIGKILL
     elif due and timed is not None and (group := _group_of(pid, earliest, latest)):
         with suppress(ProcessLookupError):
-            timed.append((due, ProcessGroup(group)))
+            timed.append((due, partial(terminate_after, group=ProcessGroup(group))))
     _signal_group(pid, earliest, latest, signal)
 
 

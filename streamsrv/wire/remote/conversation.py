@@ -14,6 +14,7 @@ Feeder = Callable[[trio.abc.SendStream], Awaitable[None]]
 Sink = Callable[[bytes | bytearray], Awaitable[None]]
 
 _MAX_MESSAGE = 2048
+_MAX_LINE = 8192
 
 
 class OutputHead(bytearray):
@@ -55,6 +56,16 @@ class CheckedOutput(trio.abc.ReceiveStream):
         await self._stream.aclose()
 
 
+async def read_line(process: Process) -> str:
+    """The first line of stdout, and not a byte more. Empty if the output ends with none."""
+    line = b""
+    while process.stdout and len(line) < _MAX_LINE and not line.endswith(b"\n"):
+        if not (byte := await _receive(process.stdout, 1)):
+            break
+        line += byte
+    return line.decode(errors="replace").strip()
+
+
 async def converse(process: Process, feed: Feeder | None, stdout: Sink, stderr: Sink) -> int:
     """Let `feed` write the input, pass the outputs to their sinks, and return the exit code.
 
@@ -81,8 +92,8 @@ async def copy_output(stream: trio.abc.ReceiveStream | None, sink: Sink, done: t
     done.set()
 
 
-async def _receive(stream: trio.abc.ReceiveStream) -> bytes | bytearray:
+async def _receive(stream: trio.abc.ReceiveStream, size: int | None = None) -> bytes | bytearray:
     try:
-        return await stream.receive_some()
+        return await stream.receive_some(size)
     except (trio.BrokenResourceError, StreamError):
         return b""  # `Process.wait` reports the failure

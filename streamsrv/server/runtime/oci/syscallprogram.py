@@ -1,0 +1,87 @@
+"""Executables that make a list of system calls, for a sandbox whose image has no program to do so.
+
+Each is the same short loop and a table. A row of the table is a call's number and four arguments.
+The loop makes one call after the other, and exits with the errno of the first that fails.
+"""
+
+import os
+import struct
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from streamsrv.common.errors import Unsupported
+
+# A call's name and its arguments. Bytes are passed by their address, and have a NUL after them.
+Call = tuple[str, *tuple[int | bytes, ...]]
+
+
+class _Machine(NamedTuple):
+    """What differs between the architectures that gVisor runs on."""
+
+    elf_number: int
+    loop: Sequence[str]  # machine code, which the table follows directly
+    numbers: dict[str, int]
+
+
+_CALLS = "exit_group kill openat write close sendfile faccessat mkdirat symlinkat renameat".split()  # noqa: SIM905
+_MACHINES = {
+    "x86_64": _Machine(
+        62,
+        [
+            "48 8d 25 18 00 00 00",  # lea rsp, [table]
+            "58 5f 5e 5a 41 5a",  # next: pop rax, rdi, rsi, rdx, r10
+            "0f 05",  # syscall
+            "48 85 c0 79 f3",  # test rax, rax; jns next
+            "f7 d8 89 c7",  # neg eax; mov edi, eax
+            "b8 e7 00 00 00 0f 05",  # mov eax, exit_group; syscall
+        ],
+        dict(zip(_CALLS, [231, 62, 257, 1, 3, 40, 269, 258, 266, 264], strict=True)),
+    ),
+    "aarch64": _Machine(
+        183,
+        [
+            "29 01 00 10",  # adr x9, table
+            "28 01 c1 a8",  # next: ldp x8, x0, [x9], 16
+            "21 09 c1 a8",  # ldp x1, x2, [x9], 16
+            "23 85 40 f8",  # ldr x3, [x9], 8
+            "01 00 00 d4",  # svc 0
+            "80 ff ff b6",  # tbz x0, 63, next
+            "e0 03 00 cb",  # neg x0, x0
+            "c8 0b 80 d2 01 00 00 d4",  # mov x8, exit_group; svc 0
+        ],
+        dict(zip(_CALLS, [94, 129, 56, 64, 57, 71, 48, 34, 36, 38], strict=True)),
+    ),
+}
+_ROW = struct.Struct("<5q")
+# See elf(5). The file is one segment, which is loaded at _ADDRESS.
+_FILE_HEADER, _SEGMENT_HEADER = struct.Struct("<16sHHIQQQIHHH6x"), struct.Struct("<II6Q")
+_MAGIC = b"\x7fELF\x02\x01\x01"  # of 64 bits, little-endian
+_ET_EXEC, _PT_LOAD, _READ_AND_EXECUTE = 2, 1, 5
+_ADDRESS, _ALIGNMENT = 0x40_0000, 0x1_0000
+
+
+def build_program(calls: Sequence[Call], architecture: str = os.uname().machine) -> bytes:
+    """It exits with 0 if every call succeeds."""
+    if not (machine := _MACHINES.get(architecture)):
+        raise Unsupported(f"a sandbox cannot be entered on {architecture}")
+    loop, calls = bytes.fromhex("".join(machine.loop)), [*calls, ("exit_group", 0)]
+    entry = _ADDRESS + _FILE_HEADER.size + _SEGMENT_HEADER.size
+    data_address = entry + len(loop) + len(calls) * _ROW.size
+    table, data = bytearray(), bytearray()
+    for name, *arguments in calls:
+        row = [machine.numbers[name], 0, 0, 0, 0]
+        for column, argument in enumerate(arguments, 1):
+            if isinstance(argument, bytes):
+                row[column] = data_address + len(data)
+                data += argument + b"\0"
+            else:
+                row[column] = argument
+        table += _ROW.pack(*row)
+    size, sizes = data_address + len(data) - _ADDRESS, (_FILE_HEADER.size, _SEGMENT_HEADER.size)
+    head = _FILE_HEADER.pack(
+        _MAGIC, _ET_EXEC, machine.elf_number, 1, entry, _FILE_HEADER.size, 0, 0, *sizes, 1
+    )
+    segment = _SEGMENT_HEADER.pack(
+        _PT_LOAD, _READ_AND_EXECUTE, 0, _ADDRESS, _ADDRESS, size, size, _ALIGNMENT
+    )
+    return b"".join([head, segment, loop, table, data])
