@@ -8,7 +8,7 @@ import pytest
 
 from tests.support import signals
 from tests.support.server import ServerProcess
-from tests.support.tools import LAB, ROOT, UNDER_KUBELET
+from tests.support.tools import LAB, ROOT, RUNTIME, UNDER_KUBELET
 
 hypothesis.settings.register_profile(
     "seeded",
@@ -26,8 +26,12 @@ def pytest_configure():
 
 
 @pytest.hookimpl(trylast=True)
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     """Spread the slow tests over the first half, so that others run while they wait."""
+    if RUNTIME != "containerd":
+        others = [item for item in items if item.get_closest_marker("containerd")]
+        config.hook.pytest_deselected(items=others)
+        items[:] = [item for item in items if item not in others]
     slow = [item for item in items if item.get_closest_marker("slow")]
     items[:] = [item for item in items if item not in slow]
     step = len(items) // (2 * len(slow) or 1) + 1

@@ -91,6 +91,7 @@ def test_pods_are_shown_as_the_api_server_shows_them(serve, connect, admin, star
 
 
 @pytest.mark.lab
+@pytest.mark.containerd
 def test_auto_goes_direct_only_when_certain(serve, connect, tmp_path):
     certain, doubtful = serve("--runtime=cri"), serve("--runtime=cri", f"--runtime-root={tmp_path}")
     for server, is_parent in (certain, True), (doubtful, False):
@@ -144,6 +145,7 @@ async def test_dialling_a_pod_needs_no_thread_and_leaves_us_where_we_were(monkey
 
 
 @pytest.mark.lab
+@pytest.mark.containerd  # CRI-O's conmon names the program, whatever --oci-binary says
 def test_direct_never_falls_back(serve, connect):
     server = serve("--runtime=cri", "--exec-via=direct", "--oci-binary=no-such-runc")
     done = connect(server).run("exec", "sleeper", "--", "true")
@@ -189,17 +191,17 @@ def test_it_starts_before_the_runtime_and_recovers(serve, connect, tmp_path):
 
 @pytest.mark.lab
 @pytest.mark.disruptive
-def test_a_restart_of_containerd(serve, connect):
+def test_a_restart_of_the_runtime(serve, connect):
     direct = connect(serve("--runtime=cri"))
     stream = connect(serve("--runtime=cri", "--exec-via=stream"))
     survivor, victim = started(direct, "sleeper", "cat"), started(stream, "sleeper", "head -1")
-    lab("stop", "containerd")
+    lab("stop", "runtime")
     try:
         assert victim.wait(30) == 1
         assert b"without a status" in victim.stderr.read()
         assert bytes(REAL_SOCKET) in direct.run("exec", "sleeper", "--", "true").stderr
     finally:
-        lab("start", "containerd")
+        lab("start", "runtime")
     wait_until(lambda: stream.run("exec", "sleeper", "--", "true").returncode == 0)
     assert direct.sh("echo back") == "back\n"
     assert survivor.communicate(b"still here", 30)[0] == b"still here"

@@ -1,74 +1,111 @@
-"""`--exec-via auto` beside a stand-in for CRI-O, whose container is a real one."""
+"""`--runtime cri` beside a stand-in for CRI-O. `LAB_RUNTIME=crio` tests a real one."""
 
-import json
+import re
 import shutil
+import socket
 import subprocess
+from contextlib import ExitStack
 
-import grpc
 import pytest
 
-from streamsrv.server.runtime.cri import api_pb2 as api
-from tests.support.oci import bare_container
-from .fake_cri import FakeCri
+from streamsrv.server.runtime.cri.direct import _by_conmon
+from streamsrv.server.unix.children import process_stat
+from tests.streams import host
+from .conmonrs import websocket_only_server
+from .crio import POD, fake_crio
+
+pytestmark = pytest.mark.lab
 
 
-def crio(bundle, pid, handler, config):
-    """Answers in the shape of CRI-O's: a container's verbose status does not name its runtime."""
-    spec = json.loads((bundle / "config.json").read_text())
-    container = {"id": bundle.name, "metadata": {"name": "main"}, "state": api.CONTAINER_RUNNING}
-    info = {"sandboxID": "s", "pid": pid, "runtimeSpec": spec, "privileged": False}
-    metadata = {"name": "sleeper", "namespace": "default", "uid": "u"}
-    answers = {
-        "Status": api.RuntimeStatusResponse(info={"config": json.dumps(config)}),
-        "ListPodSandbox": api.ListPodSandboxResponse(items=[{"id": "s", "metadata": metadata}]),
-        "PodSandboxStatus": api.PodSandboxStatusResponse(
-            status={"id": "s", "runtime_handler": handler}, info={"info": '{"pid": 0}'}
-        ),
-        "ListContainers": api.ListContainersResponse(
-            containers=[container | {"pod_sandbox_id": "s"}]
-        ),
-        "ContainerStatus": api.ContainerStatusResponse(
-            status=container | {"started_at": 1}, info={"info": json.dumps(info)}
-        ),
+@pytest.fixture
+def beside_crio(serve, connect, tmp_path):
+    """A server, and kubectl for it."""
+
+    def start(*flags, program=None, **options):
+        faking = fake_crio(tmp_path, program or shutil.which("crun"), **options)
+        server = serve("--runtime=cri", f"--runtime-endpoint={stack.enter_context(faking)}", *flags)
+        return server, connect(server)
+
+    with ExitStack() as stack:
+        yield start
+
+
+def spec_in(answers, method):
+    return answers[method]["info"]["info"]["runtimeSpec"]
+
+
+@pytest.mark.parametrize("binary", ["runc", "crun"])
+def test_the_program_that_made_the_container_enters_it(beside_crio, tmp_path, binary):
+    def name_another(answers):  # as a pod's own annotations can
+        for method in "PodSandboxStatus", "ContainerStatus":
+            spec_in(answers, method)["annotations"] |= {
+                "io.kubernetes.cri-o.RuntimeHandler": "other",
+                "io.kubernetes.cri-o.PlatformRuntimePath": "/bin/false",
+                "platform-runtime-path.crio.io": "/bin/false",
+            }
+
+    server, kubectl = beside_crio(program=shutil.which(binary), change=name_another)
+    assert kubectl.sh("cat /proc/1/comm", POD) == "sleep\n"
+    server.wait_for_log(f"goes direct: {shutil.which(binary)} --root {tmp_path}/root")
+    terminal = kubectl.on_terminal("exec", "-it", POD, "--", "sh", "-c", "echo $TERM")
+    assert (terminal.finish(), terminal.screen.strip()) == (0, b"dumb")
+
+
+@pytest.mark.parametrize("doubt", ["krun", "execCPUAffinity", "sched_core"])
+def test_a_container_in_doubt_is_never_entered_directly(beside_crio, tmp_path, doubt):
+    def pin(answers):
+        spec_in(answers, "ContainerStatus")["process"]["execCPUAffinity"] = {"initial": "0"}
+
+    (krun := tmp_path / "krun").write_text('#!/bin/sh\nexec crun "$@"\n')  # it shares crun's folder
+    krun.chmod(0o755)
+    options = {
+        "krun": {"program": krun},
+        "execCPUAffinity": {"change": pin},
+        "sched_core": {"env": {"SCHED_CORE": "1"}},
     }
-
-    def answer(method, request, context):
-        if method not in answers:
-            context.abort(grpc.StatusCode.INTERNAL, "the test has no streaming server")
-        return answers[method]
-
-    return answer
+    flags = "--oci-binary=crun", f"--runtime-root={tmp_path}/root"
+    server, kubectl = beside_crio(*flags, **options[doubt])
+    assert b"the test has no streaming server" in kubectl.run("exec", POD, "--", "true").stderr
+    server.wait_for_log("goes via stream")
+    assert re.search(f"goes via stream: .*{doubt}", server.log)
 
 
-@pytest.mark.lab
-@pytest.mark.parametrize(
-    ("binary", "handler", "choice"),
-    [
-        ("crun", "", "direct"),
-        ("runc", "runc", "direct"),
-        ("runc", "kata", "via stream: its OCI runtime is kata"),
-        ("runc", "gvisor", "via stream: its OCI runtime is /bin/runsc"),
-        ("crun", None, "via stream: its OCI runtime is not named"),
-    ],
-    ids=["default", "runtime-class", "vm", "unknown-program", "old-version"],
-)
-def test_auto_uses_the_runtime_that_crio_names(serve, connect, tmp_path, binary, handler, choice):
-    def runtime(path, kind="oci"):
-        return {"RuntimePath": path, "RuntimeType": kind, "RuntimeRoot": f"{tmp_path}/root"}
+def test_conmon_rs_names_the_runtime_too():
+    words = "--runtime", "/bin/crun", "--runtime-dir", "/x", "--runtime-root", "/run/crun"
+    argv = ["/usr/bin/conmonrs", "-c", "sleep inf & echo $!; read _; kill $!", *words]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen(argv, executable="/bin/sh", **pipes) as monitor:
+        program, root = _by_conmon("id", process_stat(int(monitor.stdout.readline())))
+    assert (program, str(root)) == ("/bin/crun", "/run/crun")
 
-    runtimes = {"crun": runtime(shutil.which("crun"), ""), "runc": runtime(shutil.which("runc"))}
-    runtimes |= {"kata": runtime(shutil.which("runc"), "vm"), "gvisor": runtime("/bin/runsc")}
-    config = {"sandboxImage": "pause"}
-    if handler is not None:
-        config["crio"] = {"DefaultRuntime": "crun", "Runtimes": runtimes}
-    with bare_container(binary, tmp_path, {}) as name:
-        state = subprocess.check_output([binary, f"--root={tmp_path}/root", "state", name])
-        answer = crio(tmp_path / name, json.loads(state)["pid"], handler, config)
-        with FakeCri(tmp_path / "crio.sock", answer) as cri:
-            server = serve("--runtime=cri", f"--runtime-endpoint={cri.endpoint}")
-            for flavour in "websocket", "spdy":
-                done = connect(server, flavour).run("exec", "sleeper", "--", "cat", "/proc/1/comm")
-                assert done.stdout == (b"sleep\n" if choice == "direct" else b""), done.stderr
-    assert server.log.count(f"default/sleeper/main goes {choice}") == 1
-    server.wait_for_log(" goes ")
-    assert (f"/{binary} --root {tmp_path}/root" in server.log) == (choice == "direct")
+
+def test_a_streaming_url_that_takes_only_websocket(beside_crio):
+    def with_stdin(answers):
+        spec_in(answers, "ContainerStatus")["annotations"]["io.kubernetes.cri-o.Stdin"] = "true"
+
+    with websocket_only_server() as url:
+        _, kubectl = beside_crio("--exec-via=stream", url=url, change=with_stdin)
+        for words, code in (["exec", "-i", POD, "--", "x"], 0), (["exec", "-i", POD, "--", "x"], 3):
+            client = kubectl.start(*words, bufsize=0)
+            client.stdin.write(b"%d" % code)
+            assert host.finish(client)[:2] == (code, b"%d" % code)
+        client = kubectl.start("attach", "-qi", POD, bufsize=0)
+        client.stdin.write(b"0")
+        assert host.finish(client)[:2] == (0, b"0")
+        done = kubectl.run("exec", "-i", POD, "--", "x")  # which would look like the exit code 0
+        assert (done.returncode, b"once a command's input has ended" in done.stderr) == (1, True)
+
+
+def test_a_pod_whose_spec_has_no_network_never_gets_the_nodes_loopback(beside_crio):
+    def remove_network(answers):
+        spec_in(answers, "PodSandboxStatus")["linux"]["namespaces"] = [{"type": "mount"}]
+
+    _, kubectl = beside_crio(change=remove_network)
+    with socket.create_server(("127.0.0.1", 0)) as secret:
+        secret.setblocking(False)
+        client = kubectl.start("port-forward", POD, f":{secret.getsockname()[1]}")
+        port = int(re.search(rb":(\d+) ->", host.read_line(client.stdout))[1])
+        with socket.create_connection(("127.0.0.1", port)):
+            assert b"names no network namespace" in host.finish(client)[2]
+        with pytest.raises(BlockingIOError):
+            secret.accept()

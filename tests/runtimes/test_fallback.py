@@ -24,11 +24,12 @@ def relay(serve, sleeper, tmp_path):  # noqa: F811
         server.exec_url = exec_url
         return server
 
-    def exec_url():
+    def exec_url(more=b""):
         request = api.ExecRequest(container_id=sleeper, cmd=["echo", "hi"], stdout=True)
         with grpc.insecure_channel(f"unix:{tmp_path}/s.sock", options) as channel:
             rpc = channel.unary_unary("/runtime.v1.RuntimeService/Exec")
-            return api.UrlResponse.FromString(rpc(request.SerializeToString(), timeout=60)).url
+            answer = rpc(request.SerializeToString() + more, timeout=60)
+            return api.UrlResponse.FromString(answer).url
 
     options = [("grpc.default_authority", "localhost")]
     return start
@@ -83,6 +84,18 @@ def test_no_session_escapes_an_operator_who_watches(relay, tmp_path, flag, disab
 
 
 @pytest.mark.lab
+@pytest.mark.parametrize("policy", ["allow", "refuse"])
+def test_a_field_that_we_do_not_know_is_never_dropped(relay, policy):
+    server, field_7 = relay(f"--cri-fallback={policy}"), b"\x3a\x03A=b"
+    if policy == "allow":
+        assert not is_ours(server.exec_url(field_7))
+    else:
+        with pytest.raises(grpc.RpcError, match="field 7, which this streamsrv does not know"):
+            server.exec_url(field_7)
+    assert is_ours(server.exec_url())
+
+
+@pytest.mark.lab
 def test_a_url_outlives_the_worker_that_checked_it(relay):
     server = relay("--cri-fallback=refuse")
     before_reload, before_crash = server.exec_url(), server.exec_url()
@@ -95,7 +108,8 @@ def test_a_url_outlives_the_worker_that_checked_it(relay):
 
 def test_other_calls_need_no_worker_and_are_counted(serve, tmp_path):
     class Runtime(Upstream):
-        Version, StopContainer = Upstream.echo, Upstream.fail
+        Version = StreamContainers = RestorePod = Upstream.echo
+        StopContainer = Upstream.fail
 
     def call(name):
         return list(channel.stream_stream(f"/future.v9.Service/{name}")(iter([b"a"]), timeout=60))
@@ -104,12 +118,15 @@ def test_other_calls_need_no_worker_and_are_counted(serve, tmp_path):
     stop(server.worker)
     with Runtime(tmp_path / "up.sock"), grpc.insecure_channel(f"unix:{tmp_path}/s.sock") as channel:
         assert call("Version") == call("Version") == call("echo") == [b"a"]
+        assert call("StreamContainers") == call("RestorePod") == [b"a"]
         with pytest.raises(grpc.RpcError):
             call("StopContainer")
     os.kill(server.worker, signal.SIGCONT)
     expected = {
         'calls_total{method="Version"}': 2,
         'calls_total{method="other"}': 1,
+        'calls_total{method="StreamContainers"}': 1,
+        'calls_total{method="RestorePod"}': 1,
         'call_seconds_count{method="StopContainer"}': 1,
         'errors_total{code="FailedPrecondition",method="StopContainer"}': 1,
         "errors_total": 1,

@@ -6,7 +6,7 @@ import urllib.request
 import pytest
 
 from tests.support.oci import SLEEPER, bare_container
-from tests.support.tools import STREAMSRV
+from tests.support.tools import RUNC_ROOT, STREAMSRV
 from tests.support.waiting import wait_until
 
 
@@ -46,6 +46,6 @@ def test_bare_containers(serve, connect, tmp_path, binary):
 
 @pytest.mark.lab
 def test_containerds_own_folder_is_shown_by_pod(serve, connect):
-    kubectl = connect(serve("--runtime=oci", "--runtime-root=/run/containerd/runc/k8s.io"))
+    kubectl = connect(serve("--runtime=oci", f"--runtime-root={RUNC_ROOT}"))
     assert kubectl.output("get", "pod", "web", "-ojsonpath={.spec.containers[*].name}") == "main"
     assert kubectl.sh("hostname", "web") == "web\n"

@@ -45,7 +45,7 @@ def test_pods_live_as_before(serve, admin, start_pod, tmp_path, request):
     server.process.wait()
     serve(*flags)
     first_run_answers("streamsrv")
-    for part in "containerd", "kubelet":
+    for part in "runtime", "kubelet":
         lab("stop", part)
         lab("start", part)
         first_run_answers(part)

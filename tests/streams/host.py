@@ -65,6 +65,26 @@ class Sleep:
                 os.kill(pid, signal.SIGKILL)
 
 
+class SandboxedSleep(Sleep):
+    """One in any of the gVisor containers that `sandboxes()` gives. Its pid is not the host's."""
+
+    def __init__(self, sandboxes):
+        super().__init__()
+        self._sandboxes = sandboxes
+
+    def _find(self):
+        pairs = ((box, process) for box in self._sandboxes() for process in box.processes())
+        return next(((box, p.pid) for box, p in pairs if p.argv == str(self).split()), None)
+
+    @property
+    def pid(self):
+        return (found := self._find()) and found[1]
+
+    def __exit__(self, *_):
+        if found := self._find():
+            found[0].kill(found[1])
+
+
 def signal_masks(status):
     """The blocked and ignored signals in /proc/PID/status, but for the C library's own two."""
     masks = re.findall(r"Sig(?:Blk|Ign):\s+(\w+)", status)

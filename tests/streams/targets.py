@@ -11,10 +11,12 @@ from functools import cached_property
 from pathlib import Path
 
 import pytest
+import yaml
 
 from streamsrv.wire.kubeconfig.loading import load_kubeconfig
+from tests.support.gvisor import Sandbox
 from tests.support.kubectl import Kubectl
-from tests.support.node import api, registered_node
+from tests.support.node import api, registered_node, unique
 from tests.support.oci import bare_containers
 from tests.support.server import PODS, ServerProcess, ServerView
 from tests.support.tools import LAB, RUNTIME_ENDPOINT, UNDER_KUBELET
@@ -44,6 +46,8 @@ def manifest(name, script, policy="Never", labels=None, **container):
 
 class Target(ExitStack):
     """Has a pod `sleeper`. Uses the deployment that all tests share, until it needs its own."""
+
+    _pods_path = LAB_PODS
 
     def __init__(self, kind, folder, flavour="websocket", shared=None):
         super().__init__()
@@ -105,6 +109,9 @@ class Target(ExitStack):
     def sleep(self):
         return self.enter_context(host.Sleep())
 
+    def shells_with(self, text):
+        return host.pids_with(text)
+
     def start_pod(self, script, **options):
         """Run a shell script as a new pod. Call it before using the server."""
         name = f"test-{secrets.token_hex(4)}"
@@ -117,7 +124,7 @@ class Target(ExitStack):
         return (self._get(pod) or {}).get("status", {})
 
     def _get(self, pod):
-        answer = self.server.request(f"{LAB_PODS}/{pod}", tls=self.tls())
+        answer = self.server.request(f"{self._pods_path}/{pod}", tls=self.tls())
         assert answer.status in (200, 404), answer.body
         return json.loads(answer.body) if answer.status == 200 else None
 
@@ -189,11 +196,11 @@ class InLab(Target):
 
     def _create(self, pod):
         pod["spec"]["nodeName"] = "real"
-        api("POST", LAB_PODS, pod)
+        api("POST", self._pods_path, pod)
         self.callback(self.delete_pod, pod["metadata"]["name"])
 
     def delete_pod(self, name):
-        api("DELETE", f"{LAB_PODS}/{name}", {"gracePeriodSeconds": 1})
+        api("DELETE", f"{self._pods_path}/{name}", {"gracePeriodSeconds": 1})
 
 
 class Cri(InLab):
@@ -202,6 +209,72 @@ class Cri(InLab):
     def _deploy(self):
         via = ["--exec-via=stream"] if self.kind == "stream" else []
         return self._serve("--runtime=cri", f"--runtime-endpoint={RUNTIME_ENDPOINT}", *via)
+
+
+class InGvisor(Target):
+    """What differs for pods whose processes only their sandbox knows. It needs `_sandboxes`."""
+
+    def sleep(self):
+        self.server  # noqa: B018  # so that the sandbox outlasts the result
+        return self.enter_context(host.SandboxedSleep(self._sandboxes))
+
+    def shells_with(self, text):
+        found = (process for box in self._sandboxes() for process in box.processes())
+        return [p.pid for p in found if p.argv[0] == "sh" and text in " ".join(p.argv)]
+
+
+class Runsc(InGvisor, Oci):
+    """`--runtime oci`, on one container under a bare runsc."""
+
+    def _sandboxes(self):
+        root = (self._shared or self)._folder / "root"
+        return [Sandbox(root, file.name.partition("_")[0]) for file in root.glob("*.state")]
+
+    def mortal_pod(self):
+        self.configure()
+        return "sleeper", lambda: self._sandboxes()[0].stop()
+
+
+class Gvisor(InGvisor, Cri):
+    """`--runtime cri`, with the pods of a namespace in which all have gVisor's RuntimeClass."""
+
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self._owner, self._own_pods = self._shared or self, []
+
+    @cached_property
+    def _namespace(self):
+        api("POST", "/api/v1/namespaces", {"metadata": {"name": (name := unique("gvisor"))}})
+        self.callback(api, "DELETE", f"/api/v1/namespaces/{name}")
+        pod = manifest("sleeper", "sleep inf & wait")  # which reaps orphans
+        pod["spec"] |= {"nodeName": "real", "runtimeClassName": "gvisor"}
+        api("POST", pods := f"/api/v1/namespaces/{name}/pods", pod)
+        wait_until(lambda: api("GET", f"{pods}/sleeper")["status"]["phase"] == "Running", 90)
+        return name
+
+    @property
+    def _pods_path(self):
+        return f"/api/v1/namespaces/{self._owner._namespace}/pods"
+
+    @cached_property
+    def kubeconfig(self):
+        config = yaml.safe_load(self.server.kubeconfig.read_text())
+        config["contexts"][0]["context"]["namespace"] = self._owner._namespace
+        (path := self._folder / "kubeconfig").write_text(yaml.safe_dump(config))
+        return path
+
+    def _create(self, pod):
+        pod["spec"]["runtimeClassName"] = "gvisor"
+        super()._create(pod)
+        self._own_pods.append(pod["metadata"]["name"])
+
+    def _sandboxes(self):
+        namespace = self._owner._namespace
+        return [Sandbox.of_pod(name, namespace) for name in ["sleeper", *self._own_pods]]
+
+    def mortal_pod(self):
+        pod = self.start_pod("exec sleep inf")
+        return pod, lambda: self._sandboxes()[-1].stop()
 
 
 class UnderKubelet(InLab):
@@ -255,13 +328,17 @@ KINDS = {
     "stream": Cri,
     "runc": Oci,
     "crun": Oci,
+    "gvisor": Gvisor,
+    "runsc": Runsc,
     "under-kubelet": UnderKubelet,
     "node": Node,
 }
 EVERY = set(KINDS)
 WITH_PODS = {"process", "cri", "under-kubelet", "node"}  # attach, logs and port-forward too
 OWN_PROCESSES = EVERY - {"stream"}  # the server holds the command's pipes, and can signal it
-DIRECT = EVERY - {"under-kubelet", "node"}  # clients reach the server itself, and flags can vary
+GVISOR = {"gvisor", "runsc"}
+# Clients reach the server itself, `sleeper` is in the default namespace, and flags can vary.
+DIRECT = EVERY - {"under-kubelet", "node", "gvisor"}
 MAIN = WITH_PODS & DIRECT
 
 TRANSPORTS = ["websocket", "spdy"]
@@ -285,21 +362,25 @@ def _is_covered(kind, flavour, pairs):
     return flavour != own and (kind, own) in pairs and (peer, flavour) in pairs
 
 
-def on(kinds, flavours=TRANSPORTS, without=(), alone=()):
+def on(kinds, flavours=TRANSPORTS, without=(), alone=(), always=()):
     """Run a test against these kinds of target, with each flavour of kubectl.
 
     `without` holds (kind, flavour) pairs to leave out, and `alone` the kinds on which no other
-    test may run at the same time.
+    test may run at the same time. Of gVisor's cases, only `always` runs at less than full size.
     """
 
     def case(kind, flavour):
         marks = [pytest.mark.lab] * (kind != "process" or flavour == "newest")
         marks += [pytest.mark.under_kubelet] * (kind == "under-kubelet")
+        marks += [pytest.mark.containerd] * (kind == "gvisor")
         marks += [pytest.mark.disruptive] * (kind in alone)
         name = kind if flavours is ONCE else f"{kind}-{flavour}"
         return pytest.param((kind, flavour), marks=marks, id=name)
 
     pairs = [(kind, flavour) for kind in KINDS if kind in kinds for flavour in flavours]
     pairs = [pair for pair in pairs if pair not in without]
-    cases = [case(*pair) for pair in pairs if FULL_SIZE or not _is_covered(*pair, pairs)]
+    if not FULL_SIZE and not os.environ.get("GV"):
+        pairs = [pair for pair in pairs if pair[0] not in GVISOR or pair == always]
+        pairs = [pair for pair in pairs if not _is_covered(*pair, pairs)]
+    cases = [case(*pair) for pair in pairs]
     return pytest.mark.parametrize("target", cases, indirect=True)

@@ -24,7 +24,7 @@ def attach(target, pod):
     return process
 
 
-@on(WITH_PODS, EVERY_KUBECTL)
+@on(WITH_PODS | {"gvisor"}, EVERY_KUBECTL)
 def test_clients_share_the_streams_and_leave_the_container_running(target):
     pod = target.start_pod(ECHO, stdin=True)
     first, second = attach(target, pod), attach(target, pod)

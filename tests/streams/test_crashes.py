@@ -20,7 +20,7 @@ def scratch_of(server):
     return [link.readlink() for link in server.state.glob("scratch")]
 
 
-@on(CASES)
+@on(CASES, always=("runsc", "websocket"))
 def test_a_killed_worker_is_cleaned_up_after(target, tmp_path):
     target.configure(f"--audit-log={tmp_path}/audit")
     server, command = target.server, target.sleep()
@@ -40,7 +40,7 @@ def test_a_killed_worker_is_cleaned_up_after(target, tmp_path):
     wait_until(lambda: all(len(list(root.rglob("*"))) == 1 for root in scratch_of(server)))
 
 
-@on({"process", "runc"}, ONCE)
+@on({"process", "runc", "runsc"}, ONCE)
 @pytest.mark.parametrize(("policy", "survives"), [("kill", False), ("keep", True)])
 def test_the_disconnect_policy_applies_after_a_crash(target, policy, survives):
     target.configure(f"--on-disconnect={policy}")
@@ -74,7 +74,7 @@ def test_a_node_and_its_pods_survive_a_reload(target):
     assert target.status(target.start_pod("sleep inf"))["phase"] == "Running"
 
 
-@on({"process", "cri"}, ONCE)
+@on({"process", "cri", "gvisor"}, ONCE)
 @pytest.mark.parametrize("worker_gets", [0, signal.SIGSTOP])
 def test_a_worker_ends_its_sessions_when_the_server_is_killed(target, tmp_path, worker_gets):
     target.configure(f"--audit-log={tmp_path}/audit")
@@ -93,7 +93,7 @@ def test_a_worker_ends_its_sessions_when_the_server_is_killed(target, tmp_path, 
     assert not any(root.exists() for root in scratch)
 
 
-@on({"cri"}, ONCE)
+@on({"cri", "gvisor"}, ONCE)
 def test_the_next_server_hangs_up_what_a_killed_one_and_its_worker_left(target):
     target.configure()
     first, command = target.server, target.sleep()

@@ -7,7 +7,7 @@ from contextlib import closing
 import pytest
 
 from tests.support.waiting import wait_until
-from . import host, spdy
+from . import spdy
 from .targets import DIRECT, ONCE, OWN_PROCESSES, on
 from .wire import V4, V5, WebSocket, command_path
 
@@ -28,7 +28,9 @@ class Upload:
 
     def result(self):
         """The files, once no process of the script is left."""
-        wait_until(lambda: not host.pids_with(f"cd {self._folder};"), what="the script to end")
+        wait_until(
+            lambda: not self._target.shells_with(f"cd {self._folder};"), what="the script to end"
+        )
         return self._target.kubectl.sh(f"ls {self._folder}").split()
 
     def start_half(self):
@@ -46,6 +48,7 @@ def test_a_killed_client_commits_nothing(target):
     assert upload.result() == ["new"]
 
 
+@pytest.mark.containerd
 @on({"stream"})
 def test_the_runtime_is_not_told_that_cut_input_has_ended(target):
     # containerd 2 closes stdin and then kills the script. A quick one can commit in between.
@@ -54,7 +57,7 @@ def test_the_runtime_is_not_told_that_cut_input_has_ended(target):
     assert upload.result() == {"current": ["new"], "old": ["committed"]}[os.environ["LAB_STACK"]]
 
 
-@on({"process", "cri"})
+@on({"process", "cri", "gvisor"}, always=("gvisor", "spdy"))
 @pytest.mark.parametrize("ending", ["kill policy", "idle", "crash", "ignored hangup"])
 def test_no_other_ending_commits_half(target, ending):
     flags = {"kill policy": ["--on-disconnect=kill"], "idle": ["--idle-timeout=5s"]}

@@ -7,7 +7,7 @@ import pytest
 
 from tests.support.waiting import wait_until
 from . import host
-from .targets import DIRECT, EVERY, OWN_PROCESSES, on
+from .targets import DIRECT, EVERY, GVISOR, OWN_PROCESSES, on
 
 POLICIES = OWN_PROCESSES & DIRECT - {"crun"}
 
@@ -16,16 +16,19 @@ def wait_reaped(pid):
     wait_until(lambda: not Path(f"/proc/{pid}").exists(), what=f"{pid} to be reaped")
 
 
-@on(OWN_PROCESSES)
+@on(OWN_PROCESSES, always=("gvisor", "websocket"))
 @pytest.mark.parametrize("tty", [False, True], ids=["pipes", "terminal"])
 def test_killing_kubectl_hangs_up_the_process_group(target, tty):
     job = target.sleep()
     start = target.kubectl.on_terminal if tty else target.kubectl.start
     kubectl = start("exec", *["-it"] * tty, "sleeper", "--", "sh", "-c", f"{job}; true")
-    shell = host.parent_of(job.wait_started())
+    pid = job.wait_started()
+    shell = None if target.kind in GVISOR else host.parent_of(pid)
     kubectl.kill()
     job.wait_ended()
-    wait_reaped(shell)
+    if shell:
+        wait_reaped(shell)
+    wait_until(lambda: not target.shells_with(str(job)))
 
 
 @on(POLICIES)
@@ -71,7 +74,7 @@ def test_on_disconnect_keep(target):
     assert target.server.metric("streamsrv_active_sessions") == 0
 
 
-@on(EVERY)
+@on(EVERY, always=("gvisor", "spdy"))
 def test_a_container_that_dies_ends_its_sessions_with_a_failure(target):
     pod, kill = target.mortal_pod()
     process = target.start(f"{target.sleep()}; true", pod)

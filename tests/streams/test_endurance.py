@@ -12,7 +12,7 @@ import pytest
 
 from tests.support.waiting import wait_until
 from . import host, spdy
-from .targets import EVERY, ONCE, TRANSPORTS, on, scaled
+from .targets import EVERY, GVISOR, ONCE, TRANSPORTS, on, scaled
 from .wire import V4, V5, WebSocket, command_path
 
 MiB = 2**20
@@ -95,7 +95,7 @@ def test_a_dead_peer_is_found_and_one_that_only_reads_nothing_is_kept(target):
     assert jobs[3].pid
 
 
-@on(EVERY - {"crun"})
+@on(EVERY - {"crun"} - GVISOR)
 def test_output_that_nobody_reads_costs_nothing_and_holds_up_nothing(target):
     pod, kill = target.mortal_pod()
     memory, job = target.server.memory, target.sleep()

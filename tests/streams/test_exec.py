@@ -5,7 +5,7 @@ import random
 import time
 
 from . import host
-from .targets import EVERY, EVERY_KUBECTL, ONCE, OWN_PROCESSES, on, scaled
+from .targets import EVERY, EVERY_KUBECTL, GVISOR, ONCE, OWN_PROCESSES, on, scaled
 
 MiB = 2**20
 
@@ -14,7 +14,7 @@ def noise(size):
     return random.Random(size).randbytes(size)
 
 
-@on(EVERY, EVERY_KUBECTL)
+@on(EVERY, EVERY_KUBECTL, always=("runsc", "spdy"))
 def test_streams_stay_apart_and_the_exit_code_is_true(target):
     done = target.run("sh", "-c", "cat; echo err >&2; exit 3", input=b"in\0\xff")
     assert (done.returncode, done.stdout) == (3, b"in\0\xff")
@@ -44,7 +44,7 @@ def test_stdin_that_was_not_asked_for_is_empty(target):
     assert target.kubectl.sh("cat; echo done") == "done\n"
 
 
-@on(OWN_PROCESSES)
+@on(OWN_PROCESSES, always=("gvisor", "websocket"))
 def test_bulk_data_flows_both_ways_at_once(target):
     data = noise(8 * MiB)
     done = target.run("cat", input=data)
@@ -99,6 +99,7 @@ def test_a_character_split_between_writes_is_unchanged(target):
 
 @on(OWN_PROCESSES, ONCE)
 def test_a_command_has_default_signals_and_three_descriptors(target):
-    status = target.run("grep", "-E", "Sig(Blk|Ign)", "/proc/self/status").stdout
-    assert host.signal_masks(status.decode()) == [0, 0]
+    if target.kind not in GVISOR:  # whose /proc does not show them
+        status = target.run("grep", "-E", "Sig(Blk|Ign)", "/proc/self/status").stdout
+        assert host.signal_masks(status.decode()) == [0, 0]
     assert target.kubectl.sh("ls /proc/$$/fd; true").split() == ["0", "1", "2"]

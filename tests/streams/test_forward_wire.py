@@ -35,7 +35,7 @@ def open_pair(client, **headers):
     return error, client.open("data", **headers)
 
 
-@on(DIRECT - {"stream"}, ONCE)
+@on(DIRECT - {"stream", "runsc"}, ONCE)
 @pytest.mark.parametrize("dialect", DIALECTS)
 @pytest.mark.parametrize("over", ["spdy", "http1", "http2"])
 def test_either_side_may_half_close_first(target, over, dialect):

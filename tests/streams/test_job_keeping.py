@@ -86,7 +86,7 @@ def test_a_full_disk_fails_only_the_job_that_filled_it(target, tmp_path):
     assert quiet.communicate(b"after", host.TIMEOUT)[0] == b"after" and quiet.returncode == 0
 
 
-@on(MAIN | {"crun"}, ONCE)
+@on(MAIN | {"crun", "runsc"}, ONCE)
 def test_a_job_survives_reloads_and_killed_workers(target):
     target.configure()
     job, folder, server = Job(target), target.scratch(), target.server

@@ -7,7 +7,7 @@ import secrets
 
 from tests.support.waiting import wait_until
 from . import host
-from .targets import EVERY, MAIN, ONCE, OWN_PROCESSES, WITH_PODS, on
+from .targets import EVERY, MAIN, ONCE, WITH_PODS, on
 
 
 class Job:
@@ -71,7 +71,7 @@ def test_clients_that_race_run_it_once(target):
     assert (code, len(output)) == (0, 37)
 
 
-@on(OWN_PROCESSES, ONCE)
+@on(EVERY, ONCE, always=("gvisor", "websocket"))
 def test_detach_wait_kill_and_remove(target):
     job, child = Job(target), target.sleep()
     assert job.run(f"echo out; {child}; true", "--detach").stdout == b""
@@ -90,10 +90,13 @@ def test_detach_wait_kill_and_remove(target):
     assert job.run("echo anew").stdout == b"anew\n"
 
 
-@on({"stream"}, ONCE)
-def test_a_runtime_that_cannot_signal_says_so(target):
-    (job := Job(target)).run(str(target.sleep()), "--detach")
-    assert b"cannot signal" in job.do("kill").stderr
+@on({"stream", "cri", "gvisor"}, ONCE)
+def test_a_missing_program_makes_no_job_and_is_told_once(target):
+    job = Job(target)
+    done = target.run("streamsrv:run", f"--job={job.name}", "no-such-program")
+    assert (done.returncode, b"no-such-program" in done.stderr, job.status) == (1, True, None)
+    for told in done.stderr, target.run("no-such-program").stderr:
+        assert told.count(b"Internal error occurred") <= 1 >= told.count(b"error executing command")
 
 
 @on({"process", "under-kubelet"})

@@ -75,7 +75,7 @@ def assert_no_leak(server, one_round, rounds):
     assert server.memory - memory < 4 * MiB  # what C libraries hold is not counted above
 
 
-@targets({"process", "cri", "stream", "runc"}, ONCE)
+@targets({"process", "cri", "stream", "runc", "runsc"}, ONCE)
 def test_execs(counted):
     def one_round():
         script = "cat; echo err >&2; exit 3"

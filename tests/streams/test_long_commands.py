@@ -17,7 +17,7 @@ def digest(words):
     return hashlib.md5(" ".join(words).encode() + b"\n").hexdigest() + "  -\n"
 
 
-@on({"process", "cri", "stream", "under-kubelet"})
+@on({"process", "cri", "stream", "gvisor", "under-kubelet"})
 def test_the_longest_commands_run(target):
     for words in LONG_WORDS, MANY_WORDS:
         assert target.kubectl.output("exec", "sleeper", "--", *DIGEST, *words) == digest(words)

@@ -9,7 +9,7 @@ from streamsrv.server.builtinflags import redacted
 from tests.client.support import Cli
 from tests.server.observing import json_lines
 from tests.support.tools import ROOT
-from .targets import MAIN, ONCE, OWN_PROCESSES, on
+from .targets import EVERY, MAIN, ONCE, on
 from .test_jobs import Job
 
 WAYS = pytest.mark.parametrize("way", ["plain", "job", "terminal", "terminal job"])
@@ -28,7 +28,7 @@ def run_with(target, way, flags, script):
     return done.returncode, done.stdout or done.stderr
 
 
-@on(OWN_PROCESSES, ONCE)
+@on(EVERY, ONCE, always=("runsc", "websocket"))
 def test_a_folder_and_variables(target):
     value = "two  words=$HOME $(HOME) `id`;'\"é"
     flags = ["--workdir", "/dev", "--env", f"A={value}", "--env=B=", "--env", "HOME=/elsewhere"]
@@ -39,7 +39,7 @@ def test_a_folder_and_variables(target):
     assert (code, b"/no/such" in error) == (1, True)
 
 
-@on({"process", "cri", "crun"}, ONCE)
+@on({"process", "cri", "crun", "stream", "gvisor"}, ONCE)
 @WAYS
 def test_a_timeout_ends_the_whole_group_and_keeps_the_output(target, way):
     deaf = target.sleep()
@@ -49,7 +49,7 @@ def test_a_timeout_ends_the_whole_group_and_keeps_the_output(target, way):
     deaf.wait_ended()
 
 
-@on({"under-kubelet", "node"})
+@on({"under-kubelet", "node", "gvisor"}, always=("gvisor", "spdy"))
 def test_a_command_that_ignores_the_timeouts_signal_is_killed(target):
     script = f"trap '' TERM; echo so far; {(deaf := target.sleep())}; true"
     assert run_with(target, "plain", ["--timeout=2s"], script) == (124, b"so far\n")
@@ -57,7 +57,7 @@ def test_a_command_that_ignores_the_timeouts_signal_is_killed(target):
     assert run_with(target, "plain", ["--timeout=1h"], "echo quick; exit 3") == (3, b"quick\n")
 
 
-@on(MAIN, ONCE)
+@on(MAIN | {"stream", "gvisor"}, ONCE)
 def test_a_timeout_holds_after_the_client_has_gone(target):
     deaf = target.sleep()
     run = "streamsrv:run", "--timeout=5s", "--", "sh", "-c", f"trap '' HUP; {deaf}; true"
@@ -67,7 +67,7 @@ def test_a_timeout_holds_after_the_client_has_gone(target):
     deaf.wait_ended()
 
 
-@on({"cri", "node"}, ONCE)
+@on({"cri", "node", "gvisor"}, ONCE)
 @pytest.mark.parametrize(
     ("policy", "allowed", "refused"),
     [
@@ -92,7 +92,7 @@ def test_a_user_needs_the_servers_permission(target, tmp_path, policy, allowed, 
 @on({"stream"}, ONCE)
 def test_an_option_that_cannot_be_honoured_runs_nothing(target):
     target.configure("--allow-exec-as=any", "--toolbox=/bin/busybox")
-    for flag in "--workdir=/", "--env=A=b", "--user=1", "--timeout=1h", "--toolbox":
+    for flag in "--user=1", "--toolbox":
         code, error = run_with(target, "plain", [flag], "echo ran")
         assert (code, flag.partition("=")[0].encode() + b" needs a direct exec" in error) == (
             1,

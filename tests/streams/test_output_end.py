@@ -33,7 +33,7 @@ def test_a_child_whose_output_is_redirected_lives_on_and_is_not_waited_for(targe
     assert child.wait_started()
 
 
-@on(MAIN, ONCE)
+@on(MAIN | {"gvisor"}, ONCE)
 def test_a_terminals_session_ends_with_its_command(target):
     child = target.sleep()
     script = f"trap '' HUP; {child} & exit 4"
@@ -75,7 +75,7 @@ def test_what_outlives_its_client_can_go_on_writing_and_holds_no_worker(target, 
     expect_logging(target, folder, 3)
 
 
-@on(MAIN, ONCE)
+@on(MAIN | {"gvisor"}, ONCE)
 def test_the_children_of_a_command_that_has_exited_are_not_hung_up(target):
     target.configure()
     child = target.sleep()
@@ -94,7 +94,7 @@ def test_a_drain_timeout_of_0_is_no_limit(target):
     assert target.kubectl.sh("(sleep 1; echo late) & echo early") == "early\nlate\n"
 
 
-@on(MAIN)
+@on(MAIN | {"gvisor"})
 def test_a_drain_timeout_that_cuts_output_is_a_failure_that_names_it(target):
     target.configure("--drain-timeout=200ms")
     script = f"{target.sleep()} & echo early"
@@ -115,7 +115,7 @@ def test_waiting_for_the_client_does_not_count_against_the_drain_timeout(target)
     assert (size, process.wait()) == (24 * MiB, 5)
 
 
-@on(MAIN, ONCE)
+@on(MAIN | {"gvisor"}, ONCE)
 def test_a_drain_timeout_holds_against_a_child_that_floods_the_streams(target):
     target.configure("--drain-timeout=200ms")
     child = target.sleep()
@@ -126,7 +126,7 @@ def test_a_drain_timeout_holds_against_a_child_that_floods_the_streams(target):
     assert b"--drain-timeout" in process.stderr.read()
 
 
-@on(MAIN | {"crun"}, ONCE)
+@on(MAIN | {"crun", "gvisor"}, ONCE)
 @pytest.mark.parametrize("launcher", ["", "setsid"])
 def test_a_timeout_holds_while_children_keep_the_output_open(target, launcher):
     child = target.sleep()
@@ -135,7 +135,7 @@ def test_a_timeout_holds_while_children_keep_the_output_open(target, launcher):
     assert bool(child.pid) == bool(launcher)  # it has left the group that is signalled
 
 
-@on(MAIN, ONCE)
+@on(MAIN | {"gvisor"}, ONCE)
 def test_a_timeout_holds_after_its_worker_is_killed(target):
     target.configure()
     child, note = target.sleep(), f"{target.scratch()}/note"

@@ -4,7 +4,7 @@ import termios
 
 from tests.support.waiting import wait_until
 from .rounds import EXECS
-from .targets import DIRECT, EVERY, EVERY_KUBECTL, ONCE, OWN_PROCESSES, on, scaled
+from .targets import DIRECT, EVERY, EVERY_KUBECTL, GVISOR, ONCE, OWN_PROCESSES, on, scaled
 
 SIZED_AT_START = OWN_PROCESSES - {"crun"}  # crun sets the size while the command is starting
 
@@ -23,7 +23,8 @@ def test_an_interactive_shell(target):
     terminal.expect(b"ready>")
     assert is_raw(terminal)
 
-    terminal.type(b"echo $((6 * 7)) > /dev/tty; echo $((6 * 8)) >&2\r")
+    own = b"stdout" if target.kind in GVISOR else b"tty"  # gVisor's exec has no /dev/tty
+    terminal.type(b"echo $((6 * 7)) > /dev/%s; echo $((6 * 8)) >&2\r" % own)
     terminal.expect(b"42\r\n48\r\nready>")
 
     terminal.type(f"{job}\r".encode())
@@ -37,7 +38,7 @@ def test_an_interactive_shell(target):
     assert not is_raw(terminal)
 
 
-@on(EVERY, EVERY_KUBECTL)
+@on(EVERY, EVERY_KUBECTL, always=("gvisor", "websocket"))
 def test_resizing_signals_the_command(target):
     script = "trap 'stty size' WINCH; echo ready; while :; do sleep 0.1; done"
     terminal = run(target, "sh", "-c", script)

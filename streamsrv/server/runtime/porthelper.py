@@ -5,10 +5,13 @@ containers makes each connection, and copies it to and from its own stdin and st
 """
 
 import signal
+import socket
+import struct
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Self
 
 import trio
@@ -21,6 +24,7 @@ from streamsrv.protocols.remotecommand import Stdio
 from streamsrv.server.runtime.oci.container import OciContainer
 from streamsrv.server.runtime.oci.gvisor import TOOLBOX_FOLDER
 from streamsrv.server.runtime.oci.launcher import Launcher
+from streamsrv.server.runtime.oci.syscallprogram import Call
 from streamsrv.server.runtime.toolbox import Toolbox
 from streamsrv.server.unix.network import CONNECT_TIMEOUT, LOOPBACK
 from streamsrv.wire.remote.conversation import OutputHead, converse, read_line
@@ -47,24 +51,29 @@ done
 exit 1
 """
 # It exits at the end of the download, with 0 unless that was a reset. The upload may go on.
-# A shell cannot half-close a socket. perl can, and so does busybox's httpd when it has no request.
 _COPY = r"""
-exec 2>/dev/null
-if command -v perl >/dev/null; then
-  half_close() { perl -e 'shutdown STDOUT, 1' 2>/dev/null; }
-else
-  half_close() { busybox httpd -i -h / </dev/null; }
-fi
 trap 'broken=yes' USR1
-if [ -z "$(half_close 2>&1)" ]; then
-  echo half-closes >&4
-else
-  half_close() { :; }
-  echo connected >&4
-fi
+if reset_on_close; then echo half-closes; else echo connected; fi >&4
 { exec 3<&- 4>&-; if dd bs=64k; then half_close; else kill -USR1 $$; fi; } <&3 &
 dd bs=64k >&4 && [ -z "$broken" ] || exit 100
 """
+# A shell cannot do these two things to the socket (here descriptor 7). perl can, if it is there.
+# In gVisor, the helper is given a program for each.
+_BY_PERL = r"""
+exec 2>/dev/null 7<&0
+reset_on_close() { perl -e 'setsockopt STDIN, 1, 13, pack "ii", 1, 0 or die' <&7; }
+half_close() { perl -e 'setsockopt STDIN, 1, 13, pack "ii", 0, 0; shutdown STDIN, 1' <&7; }
+"""
+_BY_PROGRAMS = r"""
+exec 2>/dev/null 7<&0
+reset_on_close() { /proc/self/fd/5; }
+half_close() { /proc/self/fd/6; }
+"""
+_LINGER = "setsockopt", 7, socket.SOL_SOCKET, socket.SO_LINGER
+_PROGRAMS: dict[int, list[Call]] = {
+    5: [(*_LINGER, struct.pack("ii", 1, 0), 8)],
+    6: [(*_LINGER, struct.pack("ii", 0, 0), 8), ("shutdown", 7, socket.SHUT_WR)],
+}
 _STDIO = Stdio(stdin=True)
 _LACKS_PROGRAMS = (126, 127)
 _MAX_PER_POD = 128  # each helper costs the node a process or a connection to the runtime
@@ -76,19 +85,17 @@ class HelperHost:
     """A container that might run the helper. `exec` must give a process that takes signals."""
 
     exec: Callable[[Sequence[str], Stdio], AbstractAsyncContextManager[Process]]
+    socket_functions: str = _BY_PERL
     takes_toolbox: bool = False  # whether one would help, if the server and the pod allowed it
 
     @classmethod
     def direct(cls, launcher: Launcher, container: OciContainer, toolbox: Toolbox | None) -> Self:
         """With a toolbox the helper uses nothing else, and so is the same in every image."""
-
-        def exec(command: Sequence[str], stdio: Stdio) -> AbstractAsyncContextManager[Process]:
-            if not (toolbox and container.has_own_dev):
-                return launcher.exec(container, command, stdio)
+        options = ExecOptions()
+        if toolbox and container.has_own_dev:
             options = ExecOptions(toolbox=True, env={"PATH": TOOLBOX_FOLDER})
-            return launcher.exec(container, command, stdio, options, toolbox)
-
-        return cls(exec, takes_toolbox=not toolbox)
+        exec = partial(launcher.exec, container, options=options, programs=_PROGRAMS)
+        return cls(partial(exec, toolbox=toolbox), _BY_PROGRAMS, takes_toolbox=not toolbox)
 
 
 class PortHelpers:
@@ -123,7 +130,7 @@ async def _connect(
     stack: AsyncExitStack, host: HelperHost, port: int, addresses: Sequence[str]
 ) -> "_HelperStream | None":
     """None if the container lacks the programs. `stack` owns the result."""
-    command = ["sh", "-c", _CONNECT, "sh", _COPY, str(port), *addresses]
+    command = ["sh", "-c", _CONNECT, "sh", host.socket_functions + _COPY, str(port), *addresses]
     try:
         process = await stack.enter_async_context(host.exec(command, _STDIO))
     except StreamError as error:

@@ -10,7 +10,7 @@ import os
 import secrets
 import subprocess
 from collections.abc import Iterable, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from pathlib import Path
 
 import msgspec
@@ -18,7 +18,7 @@ import msgspec
 from streamsrv.server.runtime.toolbox import Toolbox
 from streamsrv.server.unix.children import ProcessStat, process_ids, process_stat, process_words
 from streamsrv.server.unix.syscalls import AT_FDCWD, memory_file
-from .syscallprogram import Call, build_program
+from .syscallprogram import Call, open_program
 
 TOOLBOX_FOLDER = "/dev/.streamsrv-toolbox"
 RUNSC_ENV = {"GOMAXPROCS": "1"}  # runsc does one thing at a time, and starts sooner so
@@ -97,19 +97,15 @@ class Sandbox(msgspec.Struct, frozen=True):
         """Make the calls in that container, as its root with only these capabilities."""
         process = {"args": ["streamsrv"], "cwd": "/", "env": ["HOME=/"], "user": {"uid": 0}}
         granted = dict.fromkeys(("bounding", "effective", "permitted"), capabilities)
-        with ExitStack() as stack:
-            file = stack.enter_context(memory_file())
-            file.write(build_program(calls))
-            program = os.open(f"/proc/self/fd/{file.fileno()}", os.O_RDONLY)  # runsc insists
-            stack.callback(os.close, program)
-            flags = "--process=/dev/stdin", f"--exec-fd={program}"
+        with open_program(calls) as program:
+            flags = "--process=/dev/stdin", f"--exec-fd={program.fileno()}"
             try:
                 done = subprocess.run(
                     [*self.runsc, "exec", *flags, "--", container_id],
                     input=msgspec.json.encode(process | {"capabilities": granted}),
                     stdout=stdout,
                     stderr=subprocess.PIPE,
-                    pass_fds=[program],
+                    pass_fds=[program.fileno()],
                     env=RUNSC_ENV,
                     start_new_session=True,
                     timeout=_TIMEOUT,

@@ -1,7 +1,7 @@
 """Running commands in OCI containers, with the program that made each: runc, crun or runsc."""
 
 import shutil
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 from pathlib import Path
 from weakref import WeakValueDictionary
@@ -19,6 +19,7 @@ from .reaper import Reaper
 from .runc import RuncStarter
 from .runsc import RunscStarter
 from .scratch import make_scratch
+from .syscallprogram import Call
 
 # Starting a command spends the container's CPU quota, so a limit for the whole node would let one
 # slow container hold up all others. In a container with `cpu: 10m`, a start takes about a second.
@@ -59,10 +60,15 @@ class Launcher:
         stdio: Stdio,
         options: ExecOptions = ExecOptions(),  # noqa: B008  # it is frozen
         toolbox: Toolbox | None = None,
+        programs: Mapping[int, Sequence[Call]] | None = None,
     ) -> AsyncIterator[Process]:
-        """`toolbox` is used if the options ask for it, or if the container lacks the program."""
+        """`toolbox` is used if the options ask for it, or if the container lacks the program.
+
+        In a sandbox, the command also gets a descriptor of each of `programs`, by its number.
+        """
         check_text([*command, *as_flags(options)])
         plan = Plan(container, command, stdio)
+        plan.programs = programs or {}
         if toolbox and not (options.toolbox or plan.can_stand_in(toolbox)):
             toolbox = None
         starter = self._runsc if container.sandbox else self._runc

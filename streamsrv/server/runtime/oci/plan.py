@@ -1,7 +1,7 @@
 """What one direct exec is to do: the container's own settings, with the options applied."""
 
 import posixpath
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import trio
@@ -14,6 +14,7 @@ from streamsrv.server.runtime.users import ContainerFiles, find_user, groups_fro
 from streamsrv.server.unix.blocking import run_blocking
 from streamsrv.server.unix.children import UnixUser
 from .container import OciContainer
+from .syscallprogram import Call
 
 START_TIMEOUT = 30
 _PROGRAM_FOLDERS = ("/bin", "/sbin", "/usr/bin", "/usr/sbin")
@@ -31,6 +32,7 @@ class Plan:
         # Who must own its pipes to open /dev/stdout, if not root
         self.pipe_owner = container.on_host(container.process.get("user") or {})
         self.uses_toolbox = False
+        self.programs: Mapping[int, Sequence[Call]] = {}  # see `Launcher.exec`
         if stdio.tty and not (container.keeps_term and self._variable("TERM")):
             self._set_variable("TERM", "xterm")
         if stdio.tty and stdio.size:
@@ -44,6 +46,8 @@ class Plan:
             self.process["user"] = (self.process.get("user") or {}) | identity
             self.pipe_owner = self.container.on_host(identity)
             self._set_variable("HOME", home)
+            if uid and self.container.sandbox:
+                self._drop_capabilities()
         for name, value in options.env.items():
             self._set_variable(name, value)
         if options.workdir:
@@ -67,6 +71,12 @@ class Plan:
         if stands_in:
             self.process["args"][0] = f"{folder}/{posixpath.basename(self.process['args'][0])}"
         self.uses_toolbox = True
+
+    def _drop_capabilities(self) -> None:
+        """Linux does this when a user other than root starts a program. gVisor's exec does not."""
+        sets = self.process.get("capabilities") or {}
+        kept = sets.get("ambient") or []
+        self.process["capabilities"] = sets | {"effective": kept, "permitted": kept}
 
     def _search_path(self) -> Sequence[str]:
         return _PROGRAM_FOLDERS if (path := self._variable("PATH")) is None else path.split(":")

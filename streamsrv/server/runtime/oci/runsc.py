@@ -40,6 +40,7 @@ from .gvisor import RUNSC_ENV, TOOLBOX_FOLDER, Sandbox, runsc_error
 from .plan import START_TIMEOUT, Plan, in_time
 from .reaper import KILLED, STOPPED, ExecChild, Reaper
 from .scratch import SandboxedFolder
+from .syscallprogram import open_program
 
 logger = logging.getLogger(__name__)
 
@@ -180,11 +181,11 @@ class RunscStarter:
             folder.record_sandbox(sandbox)
             Path(folder.process_file).write_bytes(msgspec.json.encode(plan.process))
             async with signalling(child.deliver) as child.queue_signal:
-                with closing(await self._start_runsc(child, plan.stdio, sandbox)) as started:
+                with closing(await self._start_runsc(child, plan, sandbox)) as started:
                     await _wait_until_started(child, started)
                 yield child
 
-    async def _start_runsc(self, child: _RunscChild, stdio: Stdio, sandbox: Sandbox) -> PipeReader:
+    async def _start_runsc(self, child: _RunscChild, plan: Plan, sandbox: Sandbox) -> PipeReader:
         """Returns runsc's stdout, on which it writes its own pid once the command has started."""
         folder, argv = child.folder, [*sandbox.runsc, "exec", "--pid-file=/dev/stdout"]
         argv += [folder.pid_flag, f"--process={folder.process_file}"]
@@ -193,9 +194,12 @@ class RunscStarter:
             read, write = os.pipe()
             stack.callback(os.close, write)
             started = on_error.enter_context(closing(PipeReader(read)))
-            passed = stack.enter_context(_streams_for(child, stdio))
-            argv += [f"--pass-fd={fd}:{number}" for number, fd in enumerate(passed)]
-            if stdio.tty:
+            given = dict(enumerate(stack.enter_context(_streams_for(child, plan.stdio))))
+            for number, calls in plan.programs.items():
+                given[number] = stack.enter_context(open_program(calls)).fileno()
+            argv += [f"--pass-fd={fd}:{number}" for number, fd in given.items()]
+            passed = list(given.values())
+            if plan.stdio.tty:
                 argv = [*_ON_TERMINAL, os.ttyname(passed[0]), *argv]
             elif child.stdin:
                 passed.append(child.stdin.lend_copy())
