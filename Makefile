@@ -25,6 +25,7 @@ test: .venv/installed-dev
 test-all: .venv/installed-dev
 	FULL_SIZE=1 tests/run $(ARGS)
 	tests/lab/lab with $(BIN)/python -m tests.differential --programs 2000
+	tests/lab/lab with $(BIN)/python -m tests.differential --programs 500 --pod gvisor
 
 vm-test: | $(BIN)/pip
 	tests/vm/run $(ARGS)

@@ -19,6 +19,7 @@ from tests.support.server import PODS, ServerProcess
 from tests.support.tools import LAB, ROOT, RUNTIME_ENDPOINT
 from . import cluster, distance, extras, jobs, machine, scale, workloads
 from .client import Target, Truncated
+from .pods import scratch_pod
 from .report import BASELINE, KUBELET, OURS, SERVER, Row, chart, table
 from .shares import FairShares
 
@@ -107,6 +108,16 @@ class Bench:
             container = kubectl.output("get", "pod", POD, field).rpartition("://")[2]
         measure = partial(extras.bare_runc_exec, container)
         self._alternate("Limit: bare runc exec", "ms", None, {"runc": measure})
+
+    def gvisor(self):
+        with scratch_pod(runtime_class="gvisor") as pod:
+            targets = {name: replace(target, pod=pod) for name, target in self._targets.items()}
+            for title, unit, floor, workload in [
+                ("Exec true, in gVisor", "ms", 1.5, workloads.exec_true),
+                ("Download, from gVisor", "MiB/s", 1, workloads.download),
+            ]:
+                contenders = {name: partial(workload, target) for name, target in targets.items()}
+                self._alternate(title, unit, floor, contenders)
 
     def cp(self):
         servers = {KUBELET: LAB / "admin.kubeconfig", "websocket": self._server.kubeconfig}
@@ -264,7 +275,9 @@ class Bench:
 
 
 STEPS = ["memory", "download", "upload", "exec"]
-STEPS += ["runc", "forward", "cp", "proxy", "options", "kubectl", "longlogs"] if LAB else []
+STEPS += (
+    ["runc", "gvisor", "forward", "cp", "proxy", "options", "kubectl", "longlogs"] if LAB else []
+)
 STEPS += ["keystroke", "eight", "fairness", "startup", "growth", "workers", "distance", "jobs"]
 SHARES = ["idle", "stalled", "logs", "frames", "handshakes", "throttled"] if LAB else []
 STEPS += SHARES

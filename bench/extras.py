@@ -10,6 +10,7 @@ from dataclasses import replace
 import grpc
 
 from tests.support.kubectl import Kubectl
+from tests.support.tools import RUNC_ROOT
 from . import workloads
 from .client import check, skip
 from .workloads import BULK, MiB, Stopwatch
@@ -39,8 +40,7 @@ def bare_tls(target, context):
 def bare_runc_exec(container):
     def once():
         with Stopwatch() as watch:
-            root = "--root=/run/containerd/runc/k8s.io"
-            subprocess.run(["runc", root, "exec", container, "true"], check=True)
+            subprocess.run(["runc", f"--root={RUNC_ROOT}", "exec", container, "true"], check=True)
         return watch.seconds * 1e3
 
     return statistics.median(once() for _ in range(20))

@@ -13,7 +13,7 @@ def _kubectl(*args, **options):
 
 
 @contextmanager
-def scratch_pod(script="", cpu=None):
+def scratch_pod(script="", cpu=None, runtime_class=None):
     """Yield the name of a running pod, whose container runs `script` and then sleeps."""
     name = f"bench-{secrets.token_hex(4)}"
     container = {
@@ -24,6 +24,7 @@ def scratch_pod(script="", cpu=None):
         "resources": {"limits": {"cpu": cpu}} if cpu else {},
     }
     spec = {"nodeName": "real", "terminationGracePeriodSeconds": 1, "containers": [container]}
+    spec["runtimeClassName"] = runtime_class
     pod = {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": name}, "spec": spec}
     _kubectl("create", "-f", "-", input=json.dumps(pod).encode())
     try:

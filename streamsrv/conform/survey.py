@@ -67,7 +67,8 @@ async def _inspect_pod(probe: Probe) -> None:
     testbed.loopback = facts.get("bind")
     pid, started = facts.get("main", ""), facts.get("started", "")
     # If the main process writes to a file, the checks' lines would corrupt the application's data.
-    if pid.isdecimal() and facts.get("output", "").startswith(("pipe:", "/dev/pts/")):
+    # gVisor shows the runtime's pipes and terminals as `host:`.
+    if pid.isdecimal() and facts.get("output", "").startswith(("pipe:", "/dev/pts/", "host:")):
         if pid == "1" or (started.isdecimal() and _is_only_candidate(testbed, int(started))):
             is_shell = facts.get("command", "").removeprefix("/bin/") in ("sh", "ash", "bash")
             testbed.main = MainProcess(int(pid), is_shell)

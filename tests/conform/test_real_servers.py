@@ -77,6 +77,7 @@ def test_the_known_faults_of_kubernetes_are_found_and_our_extensions_skipped(tar
     assert set(found["skip"]) >= names("job", "option", "resumable")
 
 
+@pytest.mark.containerd
 @on({"cri"}, ONCE)
 def test_whether_a_terminal_command_outlives_its_client_depends_on_containerd(target):
     """On containerd 2.1 it does only over WebSocket. On 1.6 it does over SPDY too."""

@@ -9,6 +9,7 @@ from tests.support.tools import LAB, STREAMSRV
 from .comparing import UNINTENDED, compare
 from .generator import programs
 from .nodes import on_stock, on_streamsrv
+from .pods import KINDS
 
 BATCH = 500  # programs whose outcomes are held in memory at once
 
@@ -18,6 +19,7 @@ def main():
     parser.add_argument("--programs", type=int, default=100, help="how many (default: 100)")
     parser.add_argument("--seed", type=int, default=0, help="that of the first; the rest count up")
     parser.add_argument("--server", help="a `streamsrv` program to test instead of this checkout's")
+    parser.add_argument("--pod", choices=KINDS, default="runc", help="what runs the pod")
     args = parser.parse_args()
     if not LAB:
         parser.error("run it inside the lab: see docs/testing.md")
@@ -28,8 +30,9 @@ def main():
     server = [args.server] if args.server else STREAMSRV
     totals = Counter()
     for done in range(0, args.programs, BATCH):
-        batch = programs(min(BATCH, args.programs - done), args.seed + done)
-        counts, failures = compare(batch, on_stock(batch), on_streamsrv(batch, server=server))
+        batch = programs(min(BATCH, args.programs - done), args.seed + done, args.pod)
+        stock, ours = on_stock(batch, args.pod), on_streamsrv(batch, kind=args.pod, server=server)
+        counts, failures = compare(batch, stock, ours)
         totals.update(counts)
         for failure in failures:
             print(failure, end="\n\n", flush=True)

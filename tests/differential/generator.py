@@ -40,10 +40,10 @@ NEED_FRESH_STREAMS = {
 }
 
 
-def generate(seed):
-    turn, kind = divmod(seed, len(KINDS))
-    ending, terminal = KINDS[kind]
-    p = Program(seed, "websocket" if turn % 2 else "spdy")
+def generate(seed, kind="runc"):
+    turn, number = divmod(seed, len(KINDS))
+    ending, terminal = KINDS[number]
+    p = Program(seed, "websocket" if turn % 2 else "spdy", in_gvisor=kind == "gvisor")
     if terminal:
         p.use_terminal()
     habits = p.random.choices(HABITS, k=p.random.randint(1, 6))
@@ -58,5 +58,5 @@ def generate(seed):
     return p
 
 
-def programs(count, first_seed=0):
-    return [generate(first_seed + number) for number in range(count)]
+def programs(count, first_seed=0, kind="runc"):
+    return [generate(first_seed + number, kind) for number in range(count)]

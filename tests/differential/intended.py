@@ -29,7 +29,8 @@ def _orphaned_output(p, stock, part):
 
 
 def _cut_input(p, stock, part):
-    return p.leaves_on_cue and part == "file committed"
+    waits_for_ever = p.in_gvisor and part.startswith(("process cat", "process sh -c"))
+    return p.cuts_input and (part == "file committed" or waits_for_ever)
 
 
 def _input_after_closing(p, stock, part):

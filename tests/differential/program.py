@@ -10,7 +10,8 @@ MANY = 100_000  # lines of `seq`: more than all the pipes on the way hold
 
 
 class Program:
-    def __init__(self, seed, transport):
+    def __init__(self, seed, transport, in_gvisor):
+        self.in_gvisor = in_gvisor
         self.seed = seed
         self.transport = transport
         self.random = random.Random(seed)
@@ -62,8 +63,13 @@ class Program:
     def has_both_streams(self):
         return set(self.targets.values()) == {"stdout", "stderr"}
 
+    @property
+    def cuts_input(self):
+        return self.leaves_on_cue and not (self.input_ends or self.terminal)
+
     def exits_with(self, code):
-        if self.terminal:  # the kernel does that when a terminal's first process ends
+        # Linux does that when a terminal's first process ends, and the lab's gVisor does not.
+        if self.terminal and not self.in_gvisor:
             self.hang_up_group()
         self.truth["exit"] = code
         if code:

@@ -2,10 +2,9 @@
 
 import os
 import select
-import signal
 import subprocess
 import time
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from pathlib import Path
 from tempfile import TemporaryFile, mkdtemp
 
@@ -17,15 +16,15 @@ PRELUDE = "cd {folder}; exec 9>.busy; echo $$ >.pid; export PATIENCE={patience}"
 TOO_BUSY = b"no worker answered within"  # a refusal, before the program has started
 
 
-def run(program, kubectl, pod, root, patience):
-    """The program's outcome. `root` is the host's path to the root folder of the pod.
+def run(program, kubectl, pod, patience):
+    """The program's outcome.
 
     `patience` is how many seconds to wait for what a stock node may never do: to end a command
     whose client left, to take output that nobody reads, or to end a session with unread input.
     """
     for _ in range(3):
-        with Run(program, root, patience) as run:
-            run.start(kubectl, pod)
+        with Run(program, pod, patience) as run:
+            run.start(kubectl)
             outcome = run.play_client() | run.leftovers()
         if TOO_BUSY not in outcome["stderr"]:
             break
@@ -42,11 +41,11 @@ def _comes_true(condition, timeout=TIMEOUT):
 
 
 class Run(ExitStack):
-    def __init__(self, program, root, patience):
+    def __init__(self, program, pod, patience):
         super().__init__()
-        self.program, self.root, self.patience = program, root, patience
-        self.folder = Path(mkdtemp(dir=root / "tmp"))
-        self.inside = f"/tmp/{self.folder.name}"
+        self.program, self.pod, self.patience = program, pod, patience
+        self.folder = Path(mkdtemp(dir=pod.folder))
+        self.inside = f"/work/{self.folder.name}"
         self.gate = self._fifo(".gate", os.O_RDWR)
         self.busy = self._fifo(".busy", os.O_RDONLY | os.O_NONBLOCK)
         self.streams = {name: self._temporary_file() for name in ("stdout", "stderr")}
@@ -60,11 +59,11 @@ class Run(ExitStack):
         self.callback(os.close, fd)
         return fd
 
-    def start(self, kubectl, pod):
+    def start(self, kubectl):
         p = self.program
         flags = ["-i"] * (p.input is not None) + ["-t"] * p.terminal
         script = "\n".join([PRELUDE.format(folder=self.inside, patience=self.patience), *p.lines])
-        argv = [*kubectl.argv, "exec", *flags, pod, "--", "sh", "-c", script]
+        argv = [*kubectl.argv, "exec", *flags, self.pod.name, "--", "sh", "-c", script]
         self.client = subprocess.Popen(argv, env=kubectl.env, stdin=self._stdin(), **self.streams)
         self.callback(self._stop_client)
 
@@ -104,7 +103,7 @@ class Run(ExitStack):
     def _command_ended(self):
         file = self.folder / ".pid"
         pid = file.exists() and file.read_text().strip()
-        return pid and not os.path.exists(self.root / "proc" / pid / "cwd")
+        return pid and not self.pod.runs(int(pid))
 
     def play_client(self):
         code = self._leave() if self.program.leaves_on_cue else self._stay()
@@ -138,22 +137,17 @@ class Run(ExitStack):
         if (self.folder / ".pid").exists():
             poll = select.poll()
             poll.register(self.busy, select.POLLHUP)
-            if poll.poll(TIMEOUT * 1000):  # some may yet be on their way out, or into `sleep`
+            timeout = self.patience if self.program.cuts_input else TIMEOUT
+            if poll.poll(timeout * 1000):  # some may yet be on their way out, or into `sleep`
                 _comes_true(lambda: all(c.startswith("sleep ") for c in self._processes().values()))
         processes = self._processes()
         outcome = {f"file {file.name}": file.read_bytes() for file in self.folder.glob("[!.]*")}
         for pid, command in processes.items():
             outcome[f"process {command}"] = True
-            with suppress(ProcessLookupError):
-                os.kill(pid, signal.SIGKILL)
+            self.pod.kill(pid)
         return outcome
 
     def _processes(self):
         """The command of each process that works in the program's folder, by pid."""
-        found = {}
-        for pid in filter(str.isdigit, os.listdir("/proc")):
-            with suppress(OSError):
-                if os.readlink(f"/proc/{pid}/cwd") == self.inside:
-                    command = Path(f"/proc/{pid}/cmdline").read_text()
-                    found[int(pid)] = command.replace("\0", " ").strip()
-        return found
+        processes = self.pod.processes()
+        return {pid: " ".join(argv).strip() for pid, cwd, argv in processes if cwd == self.inside}

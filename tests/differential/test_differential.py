@@ -21,6 +21,16 @@ def test_only_the_intended_differences_show():
 
 
 @pytest.mark.lab
+@pytest.mark.containerd
+@pytest.mark.disruptive
+def test_only_the_intended_differences_show_in_gvisor():
+    each_ending = programs(len(KINDS), kind="gvisor")
+    outcomes = on_stock(each_ending, "gvisor"), on_streamsrv(each_ending, kind="gvisor")
+    _, failures = compare(each_ending, *outcomes)
+    assert not failures, "\n\n".join(failures)
+
+
+@pytest.mark.lab
 @pytest.mark.disruptive
 def test_a_server_that_cuts_late_output_is_caught():
     late = [p for p in programs(120) if late_child in p.habits and "sleep 4" in str(p)]

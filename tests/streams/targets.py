@@ -36,10 +36,11 @@ LOOPBACK = {socket.AF_INET: "127.0.0.1", socket.AF_INET6: "::1"}
 LAB_PODS = "/api/v1/namespaces/default/pods"
 
 
-def manifest(name, script, policy="Never", labels=None, **container):
+def manifest(name, script, policy="Never", labels=None, runtime_class=None, **container):
     image = {"image": "localhost/busybox:lab", "imagePullPolicy": "Never"}
     main = {"name": "main", **image, "command": ["sh", "-c", script], **container}
     spec = {"restartPolicy": policy, "terminationGracePeriodSeconds": 0, "containers": [main]}
+    spec |= {"runtimeClassName": runtime_class} if runtime_class else {}
     metadata = {"name": name, "labels": labels or {}}
     return {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec}
 

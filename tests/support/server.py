@@ -8,7 +8,7 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from streamsrv.wire.kubeconfig.loading import load_kubeconfig
-from .tools import ROOT, STREAMSRV
+from .tools import ROOT, RUNTIME, RUNTIME_ENDPOINT, STREAMSRV
 from .waiting import wait_until
 
 PODS = ROOT / "tests/pods.yaml"
@@ -130,6 +130,8 @@ class ServerProcess(ServerView):
         argv = [*program, "serve", "--listen=127.0.0.1:0", f"--state-dir={self.state}"]
         # The default number of workers depends on the machine.
         argv.append(f"--workers={os.environ.get('SERVER_WORKERS', 1)}")
+        if "--runtime=cri" in flags and RUNTIME != "containerd":
+            argv.append(f"--runtime-endpoint={RUNTIME_ENDPOINT}")  # a later one takes its place
         argv += flags
         with self._log.open("wb") as log:
             streams = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}

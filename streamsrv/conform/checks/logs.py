@@ -58,7 +58,7 @@ async def lines(probe: Probe) -> None:
 async def stderr(probe: Probe) -> None:
     """What the container writes to stderr is in the log too."""
     tagged = await open_log(probe)
-    is_logged = "readlink /proc/$1/fd/2 | grep -e ^pipe: -e ^/dev/pts/; :"
+    is_logged = "readlink /proc/$1/fd/2 | grep -e ^pipe: -e ^/dev/pts/ -e ^host:; :"
     if not await probe.run(is_logged, tagged.main.pid):
         raise Skip("the main process has sent its stderr elsewhere")
     await tagged.write_lines("complaint", descriptor=2)

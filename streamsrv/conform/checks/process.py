@@ -5,6 +5,7 @@ import re
 from streamsrv.conform.assertions import Skip, expect
 from streamsrv.conform.check import ONCE, ROBUST, Family
 from streamsrv.conform.probe import INPUT, Probe
+from streamsrv.protocols.status import Exited
 
 check = Family[Probe]("process", ONCE)
 
@@ -30,6 +31,8 @@ async def signals(probe: Probe) -> None:
     """A command starts with no signal blocked, and with SIGHUP, SIGINT and SIGPIPE not ignored."""
     argv = ["grep", "-e", "^SigBlk", "-e", "^SigIgn", "/proc/self/status"]
     command = await probe.auxiliary.exec_program(*argv)
+    if await command.result() == Exited(1):
+        raise Skip("needs a /proc that shows signal masks, as gVisor's does not")
     await command.exits()
     blocked, ignored = (int(mask, 16) for mask in command.stdout.split()[1::2])
     expect("the blocked and the ignored", (blocked, ignored & 0x1003), (0, 0))
@@ -51,7 +54,8 @@ async def cgroup(probe: Probe) -> None:
 @check(ROBUST)
 async def namespaces(probe: Probe) -> None:
     """A command is in all of the main process's namespaces."""
-    script = "for name in cgroup ipc mnt net pid user uts; do readlink ns/$name; done"
+    # gVisor gives a user namespace another number in each process.
+    script = "cat uid_map; for name in cgroup ipc mnt net pid uts; do readlink ns/$name; done"
     expect("the namespaces", *await _own_and_main(probe, script, rb".+"))
 
 

@@ -40,7 +40,6 @@ command -v dd >/dev/null || exit 127
 if command -v bash >/dev/null; then
   connect() { bash -c 'exec <>"/dev/tcp/$1/$2" >&0 || exit; eval "$3"' sh "$1" "$port" "$copy"; }
 else
-  case $(busybox nc --help 2>&1) in *'-e PROG'*) ;; *) exit 127;; esac
   connect() { busybox nc "$1" "$port" -e sh -c "$copy"; }
 fi
 for address; do
@@ -48,6 +47,7 @@ for address; do
   code=$?
   [ $code = 1 ] || exit $code
 done
+command -v bash >/dev/null || busybox nc --help 2>&1 | busybox grep -q -e '-e PROG' || exit 127
 exit 1
 """
 # It exits at the end of the download, with 0 unless that was a reset. The upload may go on.
