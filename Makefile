@@ -26,6 +26,8 @@ test-all: .venv/installed-dev
 	FULL_SIZE=1 tests/run $(ARGS)
 	tests/lab/lab with $(BIN)/python -m tests.differential --programs 2000
 	tests/lab/lab with $(BIN)/python -m tests.differential --programs 500 --pod gvisor
+	LAB_STACK=old FULL_SIZE=1 tests/run $(ARGS)
+	$(MAKE) --no-print-directory vm-test ARGS=--namespaces
 
 vm-test: | $(BIN)/pip
 	tests/vm/run $(ARGS)

@@ -19,6 +19,7 @@ from .node import (
     fails,
     files,
     is_running,
+    journal,
     main_pid,
     sh,
     show,
@@ -66,6 +67,7 @@ id; umask; env | sort; ls /proc/self/fd; cat /proc/self/limits
 grep -E '^(Uid|Gid|Groups|Cap|NoNewPrivs|Seccomp|SigIgn|SigBlk)' /proc/self/status
 for namespace in /proc/self/ns/*; do readlink $namespace; done
 """
+WEB_SERVER = ["sh", "-c", "echo hello > /tmp/index.html; exec httpd -f -p 8080 -h /tmp"]
 BY_HAND = steps("By hand")
 WAIT = "--wait --timeout 15m"
 FLAGS_FILE = Path("/var/lib/kubelet/kubeadm-flags.env")
@@ -104,9 +106,10 @@ def pods():
     wait_for_node()
     sh("for file in /srv/*.tar; do ctr --namespace k8s.io images import $file; done")
     sh("tar -C /root -xf /srv/streamsrv-*.tar.gz")
-    make_default("crun")
-    kubelet.add_pod("crun")
-    kubelet.wait_for_pods()
+    for runtime, container in ("crun", {}), ("gvisor", {"command": WEB_SERVER}):
+        make_default(runtime)
+        kubelet.add_pod(runtime, **container)
+        kubelet.wait_for_pods()
     make_default("runc")
     kubelet.add_pod("plain", livenessProbe=PROBE)
     kubelet.add_pod("restricted", **RESTRICTED)
@@ -247,6 +250,21 @@ def test_commands_are_confined_as_without_streamsrv(without_streamsrv, pod):
         own = kubelet.run(pod, "echo oom=$(cat /proc/1/oom_score_adj)").strip()
         expected = [own if fact.startswith("oom=") else fact for fact in expected]
     assert facts == expected
+
+
+def test_gvisor_is_entered_directly_and_has_signals_and_port_forward():
+    run = "kubectl exec gvisor-vm -- streamsrv:run"
+    assert "Starting gVisor" in sh(f"{run} -- dmesg")
+    assert "exit code 124" in fails(f"{run} --timeout 5s -- sh -c 'sleep 9999; true'")
+    assert "sleep 9999" not in kubelet.run("gvisor", "ps")
+    assert "default/gvisor-vm/main goes direct: /usr/local/bin/runsc" in journal()
+    argv = ["kubectl", "port-forward", "gvisor-vm", "18080:8080"]
+    with subprocess.Popen(argv, stdout=subprocess.PIPE) as forward:
+        try:
+            forward.stdout.readline()
+            assert sh("busybox wget -q -O - http://127.0.0.1:18080/") == "hello"
+        finally:
+            forward.kill()
 
 
 @pytest.mark.skipif(not IS_VM, reason="it needs cgroup v2, and the right to lower an OOM score")

@@ -89,6 +89,12 @@ class Locator:
         return options.get("binary_name") or "runc", self.root or root
 
 
+def is_under_runc_shim(run: ContainerRun) -> bool:
+    """Whether containerd says that runc or crun has made it. This needs no view of the host."""
+    name = (run.info.runtime_options or {}).get("binary_name") or "runc"
+    return run.info.runtime_type == _RUNC_SHIM and Path(name).name in _KNOWN_BINARIES
+
+
 def _by_conmon(container_id: str, init: ProcessStat) -> tuple[str, Path] | None:
     """What CRI-O has told the container's monitor. Its answers over CRI do not name the runtime."""
     argv = process_words(init.parent, "cmdline")

@@ -25,7 +25,7 @@ from streamsrv.server.unix.blocking import run_blocking
 from streamsrv.server.unix.network import dial_pod
 from streamsrv.wire.remote.wrapper import can_wrap
 from . import api_pb2 as api
-from .direct import Locator
+from .direct import Locator, is_under_runc_shim
 from .inventory import Inventory
 from .streamed import StreamedContainer
 
@@ -202,6 +202,8 @@ class CriRuntime(RuntimeWithOptions):
         """None for a pod that is known to use the network stack of the node's kernel."""
         hosts = []
         for container in (each for each in pod.containers if each.state == "running"):
+            if is_under_runc_shim(self.inventory.run(container)):
+                return []
             ways = await self._locate(container)
             if ways.direct and not ways.direct.sandbox:
                 return []
