@@ -380,7 +380,7 @@ def on(kinds, flavours=TRANSPORTS, without=(), alone=(), always=()):
 
     pairs = [(kind, flavour) for kind in KINDS if kind in kinds for flavour in flavours]
     pairs = [pair for pair in pairs if pair not in without]
-    if not FULL_SIZE and not os.environ.get("GV"):
+    if not FULL_SIZE:
         pairs = [pair for pair in pairs if pair[0] not in GVISOR or pair == always]
         pairs = [pair for pair in pairs if not _is_covered(*pair, pairs)]
     cases = [case(*pair) for pair in pairs]
