@@ -17,6 +17,7 @@ LAYERS = {
         "wire",
         "client server",
         "sync aio testing conform install",
+        "oversight",
         "cli",
         "__init__ __main__",
     ],
@@ -24,7 +25,7 @@ LAYERS = {
     "server.": [
         "__init__ settings statemachine request builtinflags",
         "unix",
-        "observe runtime",
+        "observe runtime identity",
         "session relay",
         "exec",
         "jobs",
@@ -32,7 +33,7 @@ LAYERS = {
         "api",
         "http",
         "service",
-        "cluster",
+        "cluster webhook",
     ],
 }
 PACKAGE = ROOT / "streamsrv"

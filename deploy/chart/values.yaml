@@ -11,9 +11,19 @@ nodesAtOnce: 1
 
 # A file on each node that gets a line for the start and the end of every session
 auditLog: ""
-# A folder on each node for recordings of terminals. recordInput includes passwords that are typed.
+# A folder on each node for recordings. recordInput includes passwords that are typed or piped in.
 recordDir: ""
 recordInput: false
+# A recording is deleted at this age, or to keep a node's within this size. 0 is no limit.
+recordRetention: 720h
+recordTotalMiB: 2048
+# Refuse a session whose user is not known. While both replicas of the webhook are down, that is all.
+requireIdentity: false
+# The webhook that tells nodes who has asked. It runs if any of the above is on.
+webhook:
+  tolerations: []
+  resources:
+    requests: {cpu: 100m, memory: 64Mi}
 # Lend busybox to images that lack a program, such as a shell
 toolbox: false
 # Jobs and exec options. auto is true, unless the cluster has an admission rule on pods/exec, which

@@ -16,6 +16,8 @@ _NAMES = (
     "status",
     "reload",
     "uninstall",
+    "webhook",
+    "sessions",
     "exec",
     "attach",
     "cp",

@@ -32,6 +32,7 @@ def command(context: click.Context, namespace: str, release: str) -> None:
 @click.option("--install-flags", type=json.loads, required=True)
 @click.option("--uninstall-flags", type=json.loads, required=True)
 @click.option("--ready-file", type=click.Path(path_type=Path), required=True)
+@click.option("--webhook-service", "webhook_services", multiple=True)
 @click.pass_obj
 def node(release: HelmRelease, /, **options: Any) -> None:
     """Keep one node as the release wants it."""

@@ -20,6 +20,7 @@ from streamsrv.common.errors import ConfigError, StreamError
 from streamsrv.common.tasks import background
 from streamsrv.common.values import join_address, split_address
 from streamsrv.server.control.messages import RuntimeChoice, WorkerOptions
+from streamsrv.server.observe.audit import STDOUT
 from streamsrv.server.observe.logqueue import LogQueue, configure_logging
 from streamsrv.server.runtime.local.logwriter import Rotation
 from streamsrv.server.runtime.local.podfile import load_manifests
@@ -156,7 +157,7 @@ async def _serve(
                 has_started.set()
                 reloading.start_soon(keep_reloading)
                 service_manager.ready(f"serving on {server.url}" if server else "relaying")
-                if server:
+                if server and settings.audit_log != STDOUT:
                     _print_welcome(server, options)
                 gc.freeze()  # spare later collections from walking the objects of start-up
                 await stop.wait()

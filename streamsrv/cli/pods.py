@@ -55,6 +55,5 @@ def _table(table: Json, *, is_wide: bool, with_namespace: bool) -> list[str]:
     rows = [first + [columns[at]["name"].upper() for at in shown]]
     for row in table["rows"]:
         first = [row["object"]["metadata"]["namespace"]] if with_namespace else []
-        rows.append([console.one_line(str(c)) for c in first + [row["cells"][at] for at in shown]])
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return ["   ".join(map(str.ljust, row, widths)).rstrip() for row in rows if table["rows"]]
+        rows.append(first + [row["cells"][at] for at in shown])
+    return console.table(rows) if table["rows"] else []

@@ -97,7 +97,7 @@ Examples:
 @flag(
     "--cri-fallback",
     "cri: whether the runtime serves the kubelet's sessions while no worker can. "
-    "auto refuses with --audit-log or --record-dir, and otherwise allows.",
+    "auto refuses with --audit-log, --record-dir or --require-identity, and otherwise allows.",
     **choice("auto", "allow", "refuse"),
 )
 @flag("--runtime-root", "oci, cri: the OCI runtime's state folder.", type=FOLDER)
@@ -183,9 +183,22 @@ Examples:
     "How long a finished job keeps its output, and a deleted pod its jobs' names.",
 )
 @duration_flag("--shutdown-grace", "How long sessions may continue after SIGTERM.")
-@flag("--audit-log", "Append a JSON line here for each session start, end and refusal.", type=FILE)
-@flag("--record-dir", "Record terminal sessions here as asciicast files.", type=FOLDER)
-@flag("--record-input", "Record what is typed too, passwords included.", is_flag=True)
+@flag(
+    "--audit-log",
+    "Append a JSON line here for each session start, end and refusal; - is stdout.",
+    type=FILE,
+)
+@flag("--record-dir", "Record sessions here as asciicast files.", type=FOLDER)
+@flag("--record-input", "Record what is typed or piped in too, passwords included.", is_flag=True)
+@count_flag("--record-stream-size", "Without a terminal, record this many bytes of a stream.", 0)
+@duration_flag("--record-retention", "Delete a recording this long after its end; 0 for never.")
+@count_flag(
+    "--record-total",
+    "The most bytes of all recordings; 0 for no limit. The largest namespace loses its oldest.",
+    0,
+)
+@flag("--identity-kubeconfig", "Learn who asked from this streamsrv webhook.", type=FILE)
+@flag("--require-identity", "Refuse a session whose user the webhook cannot tell.", is_flag=True)
 @flag("--log-format", "The format of the server's log on stderr.", **choice("text", "json"))
 @flag(
     "--log-level", "debug also logs every session.", **choice("info", "debug", "warning", "error")

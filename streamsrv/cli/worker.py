@@ -24,7 +24,7 @@ from streamsrv.server.session.memory import pace_collections
 from streamsrv.server.unix.parent import continue_when_parent_dies
 
 if TYPE_CHECKING:
-    from streamsrv.server.api.access import Reviewer
+    from streamsrv.server.api.grants import Reviewer
     from streamsrv.server.cluster.api import ApiClient
 
 _STDIN, _STDOUT, _STDERR = range(3)
@@ -73,7 +73,7 @@ async def _serve(sock: socket.socket, is_holder: bool) -> None:
             ledger = worker.ledger
             cluster = _make_cluster_client(config.options)
             runtime = _make_runtime(config, control, cluster, shows_pods=True)
-            await worker.run(runtime, _make_reviewer(cluster), descriptors, on_ready)
+            await worker.run(runtime, *_make_reviewers(cluster, runtime), descriptors, on_ready)
         with trio.move_on_after(1):
             await control.drain()
         if control.closed.is_set():
@@ -120,9 +120,13 @@ def _make_cluster_client(options: messages.WorkerOptions) -> "ApiClient | None":
     return ApiClient.from_kubeconfig(options.cluster_kubeconfig)
 
 
-def _make_reviewer(cluster: "ApiClient | None") -> "Reviewer | None":
-    if not cluster:
-        return None
+def _make_reviewers(
+    cluster: "ApiClient | None", runtime: Runtime
+) -> tuple["Reviewer | None", "Reviewer | None"]:
+    """The kubelet's credentials are not for letting anyone in, so they make only the second."""
+    if not (api := (lambda: cluster) if cluster else getattr(runtime, "cluster_api", None)):
+        return None, None
     from streamsrv.server.cluster.reviews import ClusterReviewer
 
-    return ClusterReviewer(cluster)
+    reviewer = ClusterReviewer(api)
+    return reviewer if cluster else None, reviewer

@@ -52,6 +52,7 @@ def as_pod(pod: Json) -> Pod:
             deleted=_time(metadata.get("deletionTimestamp")),
             phase=status.get("phase", "Pending"),
             restart_policy=spec.get("restartPolicy", ""),
+            node=spec.get("nodeName", ""),
             ip=status.get("podIP", ""),
             host_network=spec.get("hostNetwork", False),
             api_object=json.dumps(pod),

@@ -59,6 +59,7 @@ class Pod:
     created: datetime | None = None
     phase: Literal["Pending", "Running", "Succeeded", "Failed"] = "Running"
     restart_policy: str = "Always"  # empty if it is not known
+    node: str = ""  # the cluster's name for its node, if that is known
     ip: str = ""
     host_network: bool = False
     runtime_name: str = ""  # such as `containerd`, which clients then see in `containerd://ID`

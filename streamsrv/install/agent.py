@@ -4,6 +4,7 @@ The release's ConfigMap says what is wanted, and its Lease whose turn it is. An 
 `streamsrv install` or `uninstall` on its host, and nothing on the host depends on it afterwards.
 """
 
+import base64
 import json
 import logging
 import os
@@ -16,18 +17,22 @@ from pathlib import Path
 
 import trio
 
-from streamsrv.common.errors import StreamError
+from streamsrv.certs import kubeconfig
+from streamsrv.certs.files import write_atomically
+from streamsrv.common.errors import StreamError, describe
+from streamsrv.common.values import join_address
 from streamsrv.server.api.objects import timestamp
 from streamsrv.server.cluster.api import ApiClient, unless
 from .bundle import own_bundle
 from .node import RELEASE_LABEL, REVISION_LABEL, ready_condition
-from .paths import BYPASSED, RECORD
+from .paths import BYPASSED, IDENTITY_KUBECONFIG, RECORD
 from .turns import NodeTurns
 
 logger = logging.getLogger(__name__)
 
 UNINSTALL = "uninstall"  # in place of a revision
 _POLL_INTERVAL = 5
+_IDENTITY_INTERVAL = 60
 _HOST_ROOT = Path("/proc/1/root")
 _HOST_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _MAX_MESSAGE = 1024
@@ -64,6 +69,7 @@ class Agent:
     uninstall_flags: Sequence[str]
     ready_file: Path
     run_on_host: RunOnHost
+    webhook_services: Sequence[str] = ()
     host_root: Path = _HOST_ROOT
 
     def __post_init__(self) -> None:
@@ -72,6 +78,7 @@ class Agent:
         self._failed_task = ""
         self._reported_bypass = 0.0
         self._waiting_for: list[str] = []
+        self._identity_due = -float("inf")
 
     async def run(self) -> None:
         """If cancelled, it finishes its step: an uninstall has this pod deleted during its turn."""
@@ -105,7 +112,32 @@ class Agent:
             own_labels = f"{RELEASE_LABEL}={self.release.name}", f"{REVISION_LABEL}={self.revision}"
             command = ["install", *(f"--label={each}" for each in own_labels), *self.install_flags]
         if is_done or await self._change(task, command, int(wanted["nodesAtOnce"])):
+            if command[0] == "install":
+                await self._keep_identity_kubeconfig()
             await self._finish(task)
+
+    async def _keep_identity_kubeconfig(self) -> None:
+        """It has the Services' addresses, since a host cannot look up the cluster's names."""
+        if not self.webhook_services or trio.current_time() < self._identity_due:
+            return
+        namespace, urls = self.release.namespace, []
+        objects = f"/api/v1/namespaces/{namespace}"
+        for name in self.webhook_services:
+            spec = (await self.api.get(f"{objects}/services/{name}"))["spec"]
+            urls.append(f"https://{join_address(spec['clusterIP'], spec['ports'][0]['port'])}")
+        secret = (await self.api.get(f"{objects}/secrets/{self.release.name}-identity"))["data"]
+        ca, token = (base64.b64decode(secret[name]) for name in ("ca.crt", "node.token"))
+        server_name = (
+            f"{self.webhook_services[0]}.{namespace}.svc"  # the replicas share a certificate
+        )
+        content = kubeconfig.render_for_webhook(urls, ca, token.decode(), server_name)
+        path = self.host_root / IDENTITY_KUBECONFIG.relative_to("/")
+        try:
+            if not path.exists() or path.read_bytes() != content:
+                write_atomically(path, content)
+        except OSError as error:
+            raise StreamError(f"cannot write {IDENTITY_KUBECONFIG}: {describe(error)}") from None
+        self._identity_due = trio.current_time() + _IDENTITY_INTERVAL
 
     async def _change(self, task: str, command: list[str], at_once: int) -> bool:
         """A node that fails keeps its turn, which stops the others, and does not try again."""
@@ -117,7 +149,7 @@ class Agent:
         self._waiting_for = waiting_for
         if waiting_for:
             return False
-        self._has_turn = True
+        self._has_turn, self._identity_due = True, -float("inf")
         try:
             await self.run_on_host(command)
         except StreamError as error:

@@ -12,6 +12,7 @@ STATE = Path("/var/lib/streamsrv")
 # What the host needs to go on without streamsrv is outside `HOME`, which may be deleted.
 ETC = Path("/etc/streamsrv")
 RECORD = ETC / "install.json"
+IDENTITY_KUBECONFIG = ETC / "identity.kubeconfig"  # the chart's agent keeps it
 UNITS = Path("/etc/systemd/system")
 
 RUN = Path("/run/streamsrv")

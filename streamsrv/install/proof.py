@@ -9,7 +9,7 @@ import trio
 
 from streamsrv.common.errors import StreamError
 from streamsrv.server.control import messages
-from streamsrv.server.control.admin import open_admin
+from streamsrv.server.control.admin import beside_relay, open_admin
 from streamsrv.server.control.messages import ServerStatus
 from .node import why_not_ready
 from .paths import INSTALLED_RELAY
@@ -37,7 +37,7 @@ def reload_server(relay: str) -> None:
 
 
 async def _call(relay: str, call: messages.Message, reply: Any, timeout: float) -> Any:
-    async with open_admin(relay) as admin:
+    async with open_admin(beside_relay(relay)) as admin:
         return await admin.call(call, reply, timeout)
 
 

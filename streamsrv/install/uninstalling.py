@@ -12,7 +12,19 @@ from streamsrv.common.errors import StreamError
 from . import host, proof
 from .host import Say
 from .node import RELEASE_LABEL, REVISION_LABEL, VERSION_LABEL, set_labels, why_not_ready
-from .paths import BYPASS_UNITS, COMMAND, ETC, HOME, PROGRAM, RECORD, RUN, SERVICE, STATE, UNITS
+from .paths import (
+    BYPASS_UNITS,
+    COMMAND,
+    ETC,
+    HOME,
+    IDENTITY_KUBECONFIG,
+    PROGRAM,
+    RECORD,
+    RUN,
+    SERVICE,
+    STATE,
+    UNITS,
+)
 from .plan import ENABLING_LINKS
 from .record import Record, read_record
 from .switch import find_kubelet_service
@@ -76,6 +88,7 @@ def _remove_server(say: Say) -> None:
     for folder in UNITS / f"{SERVICE}.d", RUN, HOME:
         shutil.rmtree(folder, ignore_errors=True)
     systemctl("daemon-reload")
+    IDENTITY_KUBECONFIG.unlink(missing_ok=True)
     RECORD.unlink()
     with suppress(OSError):
         ETC.rmdir()

@@ -7,6 +7,7 @@ miss.
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from streamsrv.common import cpscripts
 from streamsrv.common.options import is_builtin
 
 # The flags that take no value
@@ -21,6 +22,7 @@ SWITCHES = (
     "--tty",
 )
 _NEVER_SECRET = "--workdir", "--user", "--job"
+_SCRIPT_NAMES = {script: f"[streamsrv cp: {what}]" for script, what in cpscripts.PURPOSES.items()}
 
 
 class Word(NamedTuple):
@@ -52,7 +54,15 @@ def scan(words: Sequence[str], *, stop_at_argument: bool) -> Iterator[Word]:
             yield Word("", word, position)
 
 
-def redacted(command: Sequence[str]) -> Sequence[str]:
+def as_shown(command: Sequence[str]) -> Sequence[str]:
+    """`command` as the audit log, recordings and the list of sessions give it.
+
+    Only a word that is exactly one of `cp`'s scripts is named, so no other script can hide as one.
+    """
+    return [_SCRIPT_NAMES.get(word, word) for word in _redacted(command)]
+
+
+def _redacted(command: Sequence[str]) -> Sequence[str]:
     """`command` without the values of `--env`, or of what looks like a misspelling of it."""
     if not is_builtin(command):
         return command

@@ -1,14 +1,28 @@
 """What a client asked of the server, whichever dialect and transport brought it."""
 
 import uuid
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Literal
 
 from streamsrv.common import limits
 from streamsrv.common.errors import Refused
 from streamsrv.protocols.remotecommand import Stdio
 
 _WORD_OVERHEAD = 64  # what Python needs for a string, besides its characters
+
+# How a request's user is known. The last two mean that `user` is not the one who asked.
+HowKnown = Literal["certificate", "token", "admission", "ambiguous", "unknown"]
+
+
+@dataclass(frozen=True)
+class User:
+    """An authenticated client, with the fields of Kubernetes' UserInfo."""
+
+    name: str
+    groups: tuple[str, ...] = ()
+    uid: str = ""
+    extra: Mapping[str, Sequence[str]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,6 +49,15 @@ class Request:
     is_from_go: bool = False  # whether the User-Agent is that of kubectl or another Go program
     is_translated: bool = False  # whether it is that of an API server's WebSocket-to-SPDY proxy
     job: str = ""  # the name of the job that a built-in command is about
+    identity: HowKnown = "unknown"
+    candidates: Sequence[str] = ()  # if it is ambiguous, the names of whom one has asked
+    node: str = ""
+    pod_uid: str = ""
+
+    @property
+    def askers(self) -> Sequence[str]:
+        """The names of whom one has asked. Empty if that is not known."""
+        return () if self.identity == "unknown" else self.candidates or [self.user]
 
     @property
     def command_size(self) -> int:

@@ -53,6 +53,11 @@ class Settings:
     audit_log: Path | None = None
     record_dir: Path | None = None
     record_input: bool = False
+    record_stream_size: int = 64 * 2**10
+    record_retention: float = 0
+    record_total: int = 0
+    identity_kubeconfig: Path | None = None
+    require_identity: bool = False
     cri_listen: str | None = None
     cri_fallback: Literal["auto", "allow", "refuse"] = "auto"
 
@@ -60,8 +65,13 @@ class Settings:
         split_address(self.listen)
         if (self.tls_cert is None) != (self.tls_key is None):
             raise ConfigError("--tls-cert and --tls-key go together")
-        if self.record_input and self.record_dir is None:
-            raise ConfigError("--record-input needs --record-dir")
+        for name in "record_input", "record_retention", "record_total":
+            if getattr(self, name) and self.record_dir is None:
+                raise ConfigError(f"--{name.replace('_', '-')} needs --record-dir")
+        if self.require_identity and self.identity_kubeconfig is None:
+            raise ConfigError("--require-identity needs --identity-kubeconfig")
+        if self.require_identity and self.cri_fallback == "allow":
+            raise ConfigError("--require-identity cannot go with --cri-fallback allow")
         if self.on_disconnect not in ("hangup", "kill", "keep"):
             raise ConfigError("--on-disconnect must be hangup, kill or keep")
         if self.cri_fallback not in ("auto", "allow", "refuse"):

@@ -5,11 +5,12 @@ import pytest
 import trio
 import websocket
 
+from streamsrv.common.cache import SIZE
 from streamsrv.common.errors import Refused, Unavailable
-from streamsrv.server.api.access import Action, User
+from streamsrv.server.api.actions import Action
 from streamsrv.server.cluster.api import ApiClient
-from streamsrv.server.cluster.cache import SIZE
 from streamsrv.server.cluster.reviews import ClusterReviewer
+from streamsrv.server.request import User
 from tests.support.kubectl import Kubectl
 from tests.support.node import lab_certificate, unique, write_kubeconfig
 from tests.support.server import PODS
@@ -116,6 +117,10 @@ class Answering:
         return {"status": self.status}
 
 
+def reviewer_of(api):
+    return ClusterReviewer(lambda: api)
+
+
 BOB, READ = User("bob", ("devs",), "7", {"scope": ["a"]}), Action("get", "pods")
 
 
@@ -128,7 +133,7 @@ BOB, READ = User("bob", ("devs",), "7", {"scope": ["a"]}), Action("get", "pods")
     ],
 )
 async def test_an_answer_is_kept_for_its_time(autojump_clock, status, ask, seconds):
-    reviewer = ClusterReviewer(api := Answering(status))
+    reviewer = reviewer_of(api := Answering(status))
     for pause, reviews in ((0, 1), (seconds - 1, 1), (2, 2)):
         await trio.sleep(pause)
         assert bool(await ask(reviewer)) == ("allowed" in status)
@@ -136,20 +141,20 @@ async def test_an_answer_is_kept_for_its_time(autojump_clock, status, ask, secon
 
 
 async def test_all_that_is_known_of_a_user_is_passed_on():
-    await ClusterReviewer(api := Answering({})).authorize(BOB, READ)
+    await reviewer_of(api := Answering({})).authorize(BOB, READ)
     who = {"user": "bob", "groups": ["devs", "system:authenticated"], "uid": "7"}
     assert api.asked[0].items() >= (who | {"extra": {"scope": ["a"]}}).items()
 
 
 async def test_the_cache_forgets_the_oldest_when_full(autojump_clock):
-    reviewer = ClusterReviewer(api := Answering({}))
+    reviewer = reviewer_of(api := Answering({}))
     for number in [*range(SIZE + 1), SIZE, 1, 0]:
         await reviewer.authenticate(str(number))
     assert api.asked[SIZE + 1 :] == [{"token": "0"}]
 
 
 async def test_silence_is_a_failure_that_is_not_kept(autojump_clock):
-    reviewer = ClusterReviewer(api := Answering("silence"))
+    reviewer = reviewer_of(api := Answering("silence"))
     with pytest.raises(Unavailable):
         await reviewer.authorize(BOB, READ)
     api.status = {"allowed": True}
@@ -173,8 +178,8 @@ ASKS = {
     ],
 )
 async def test_a_failure_is_retried_and_never_kept(autojump_clock, kind, failure):
-    assert await ASKS[kind](ClusterReviewer(Answering(YES, failure)))
-    reviewer = ClusterReviewer(api := Answering(YES, *[failure] * 3))
+    assert await ASKS[kind](reviewer_of(Answering(YES, failure)))
+    reviewer = reviewer_of(api := Answering(YES, *[failure] * 3))
     with suppress(Refused, Unavailable):
         assert not await ASKS[kind](reviewer)
     assert await ASKS[kind](reviewer)
@@ -183,14 +188,14 @@ async def test_a_failure_is_retried_and_never_kept(autojump_clock, kind, failure
 
 @pytest.mark.parametrize("answer", [{"error": "invalid bearer token"}, Refused(403, "")])
 async def test_what_a_retry_cannot_change_is_asked_once(autojump_clock, answer):
-    reviewer = ClusterReviewer(api := Answering(YES, answer))
+    reviewer = reviewer_of(api := Answering(YES, answer))
     with suppress(Refused):
         assert not await reviewer.authenticate("token")
     assert len(api.asked) == 1
 
 
 async def test_an_error_beside_a_yes_is_no_failure(autojump_clock):
-    reviewer = ClusterReviewer(api := Answering(YES | {"evaluationError": "a role is missing"}))
+    reviewer = reviewer_of(api := Answering(YES | {"evaluationError": "a role is missing"}))
     assert [await reviewer.authorize(BOB, READ) for _ in range(2)] == [True, True]
     assert len(api.asked) == 1
 
@@ -204,5 +209,5 @@ async def test_a_made_up_token_costs_the_cluster_one_review(monkeypatch):
     api, asked = ApiClient.from_kubeconfig(LAB / "admin.kubeconfig"), []
     real = api.create
     monkeypatch.setattr(api, "create", create)
-    assert await ClusterReviewer(api).authenticate("made-up") is None
+    assert await reviewer_of(api).authenticate("made-up") is None
     assert len(asked) == 1

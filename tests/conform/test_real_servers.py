@@ -70,6 +70,7 @@ def test_one_check_is_not_given_the_start_failure_of_another(target):
         assert (len(found["pass"]), found["fail"]) == (2, {})
 
 
+@pytest.mark.containerd
 @on({"cri"}, ONCE)
 def test_the_known_faults_of_kubernetes_are_found_and_our_extensions_skipped(target):
     found = run_on_kubernetes(target, "robust")

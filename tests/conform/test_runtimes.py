@@ -11,7 +11,7 @@ from tests.support.waiting import wait_until
 from .runtime import IMAGE, bare_runtime
 from .support import by_outcome, names, only, run
 
-pytestmark = pytest.mark.lab
+pytestmark = [pytest.mark.lab, pytest.mark.containerd]
 
 
 def flags(endpoint, image=IMAGE):

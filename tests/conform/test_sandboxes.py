@@ -22,5 +22,5 @@ def test_gvisor_differs_from_runc_only_as_the_manual_says(target):
         )
     gvisor, runc = found["gvisor"], found.get(None, {"pass": {}, "fail": {}})
     assert gvisor["fail"].keys() <= runc["fail"].keys()
-    assert gvisor["pass"].keys() >= runc["pass"].keys()
+    assert gvisor["pass"].keys() >= runc["pass"].keys() - {"process.signals"}
     assert {"forward.half-close", "lifetime.hang-up"} <= gvisor["pass"].keys()

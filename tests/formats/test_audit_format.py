@@ -1,4 +1,4 @@
-"""An audit log with lines of format 1 is appended to, and new lines have the same fields."""
+"""An audit log with lines of format 1 is appended to, and new lines have all their fields."""
 
 import shutil
 

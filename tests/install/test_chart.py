@@ -14,9 +14,11 @@ from streamsrv import __version__
 from streamsrv.cli.install import _parse_serve_flags
 from streamsrv.common.errors import Refused, StreamError
 from streamsrv.install.agent import Agent, HelmRelease, uninstall_release
+from streamsrv.install.paths import IDENTITY_KUBECONFIG
 from streamsrv.server.cluster.api import ApiClient
+from streamsrv.server.webhook.admission import configuration
 from streamsrv.wire.kubeconfig.context import Section
-from streamsrv.wire.kubeconfig.loading import load_kubeconfig
+from streamsrv.wire.kubeconfig.loading import load_contexts, load_kubeconfig
 from tests.support.kubectl import Kubectl
 from tests.support.tools import LAB, ROOT, TOOLS
 
@@ -51,7 +53,25 @@ def test_the_values_become_flags_that_the_server_takes(tmp_path):
     settings = _parse_serve_flags(flags[flags.index("--") + 1 :])
     assert (settings.audit_log, settings.record_dir) == (Path(log), Path("/casts"))
     assert (settings.builtins, settings.max_jobs) == (True, 7)
+    assert (settings.record_retention, settings.record_total) == (30 * 86400, 2**31)
+    assert settings.identity_kubeconfig == IDENTITY_KUBECONFIG
     assert "auditlog" in render(tmp_path, auditlog="/misspelt").stderr
+
+
+def test_each_replica_is_called_as_the_webhook_alone_would_be(tmp_path):
+    def of_kind(kind, **values):
+        objects = yaml.safe_load_all(render(tmp_path, builtins=False, **values).stdout)
+        return [each for each in objects if each["kind"] == kind]
+
+    def rules(found):
+        return sorted(
+            json.dumps(hook | {"name": "", "clientConfig": ""}, sort_keys=True) for hook in found
+        )
+
+    assert of_kind("StatefulSet") == []
+    assert [each["spec"]["replicas"] for each in of_kind("StatefulSet", recordDir="/casts")] == [2]
+    [chart] = of_kind("ValidatingWebhookConfiguration", auditLog="/log")
+    assert rules(chart["webhooks"]) == rules(configuration("", b"")["webhooks"] * 2)
 
 
 @pytest.mark.disruptive  # other tests make admission rules
@@ -79,11 +99,12 @@ def test_the_operator_must_choose_if_a_rule_can_see_execs(tmp_path):
 
     assert "cannot be seen from here" in render(tmp_path).stderr
     admin = Kubectl(LAB / "admin.kubeconfig")
-    for rule in policy("pods"), policy("pods/exec"), webhook("*/*"):
+    harmless = policy("pods"), configuration("https://127.0.0.1:1", b"")
+    for rule in *harmless, policy("pods/exec"), webhook("*/*"):
         admin.output("create", "-f-", input=(text := json.dumps(rule).encode()))
         try:
             done = render(tmp_path, "--dry-run=server")
-            if rule == policy("pods"):
+            if rule in harmless:
                 assert "--builtins" in install_flags(done)
             else:
                 assert f"{rule['kind']}/chart; set builtins" in done.stderr
@@ -105,12 +126,11 @@ class Fleet:
         self.changes, self.broken, self.nodes = [], set(), []
 
     def apply(self, image, selector=None, at_once=1):
-        values = f"image={image},builtins=false,nodesAtOnce={at_once}"
+        values = f"image={image},builtins=false,auditLog=/log,nodesAtOnce={at_once}"
         values += f",nodeSelector.pool={selector}" if selector else ""
         done = helm("template", self.name, CHART, "--namespace=default", f"--set={values}")
-        objects = [
-            o for o in yaml.safe_load_all(done.stdout) if o["kind"] not in ("DaemonSet", "Job")
-        ]
+        left_out = "DaemonSet", "Job", "StatefulSet", "ValidatingWebhookConfiguration"
+        objects = [o for o in yaml.safe_load_all(done.stdout) if o["kind"] not in left_out]
         self.objects = yaml.safe_dump_all(objects).encode()
         self.admin.output("apply", "-f-", input=self.objects)
         [self.revision] = [o["data"]["revision"] for o in objects if o["kind"] == "ConfigMap"]
@@ -147,6 +167,7 @@ class Fleet:
             uninstall_flags=[],
             ready_file=root / secrets.token_hex(4),
             run_on_host=run_on_host,
+            webhook_services=[f"{self.name}-webhook-{number}" for number in (0, 1)],
             host_root=root,
         )
 
@@ -231,6 +252,10 @@ async def test_a_bypass_is_one_event_and_an_agent_can_change_no_other_node(fleet
     (agent.host_root / "run/streamsrv/bypassed").touch()
     await fleet.steps(agent, fleet.agent("a"))
     assert [reason for reason, _ in fleet.events("a")] == ["StreamsrvBypassed"]
+    replicas = load_contexts(agent.host_root / IDENTITY_KUBECONFIG.relative_to("/"))
+    assert len({replica.endpoint().url for replica in replicas}) == 2
+    with pytest.raises(Refused, match="forbidden"):
+        await agent.api.get(f"/api/v1/namespaces/default/secrets/{fleet.name}-webhook")
     for path in "/api/v1/nodes/real", agent.release.config_map:
         with pytest.raises(Refused, match="forbidden"):
             await agent.api.patch(path, {"metadata": {"labels": {"a": "b"}}})

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.tools import RUNC_ROOT
+from tests.support.tools import RUNC_ROOT, RUNTIME
 from tests.support.waiting import wait_until
 from .bare import reconfigured
 
@@ -162,7 +162,9 @@ def test_a_descriptor_limit_that_the_container_set_for_itself(serve, connect, ad
     wait_until(lambda: " 99 " in admin.sh("grep files /proc/1/limits", pod))
     expected = admin.sh("ulimit -Sn", pod)
     assert expected != "99\n"
-    for flags in ["--runtime=cri"], ["--runtime=oci", f"--runtime-root={RUNC_ROOT}"]:
+    # Under CRI-O, `--runtime oci` finds no sandbox's process to take the limit from.
+    by_oci = [["--runtime=oci", f"--runtime-root={RUNC_ROOT}"]] * (RUNTIME == "containerd")
+    for flags in ["--runtime=cri"], *by_oci:
         server = serve(*flags, preexec_fn=unusual_circumstances)
         assert connect(server).sh("ulimit -Sn", pod) == expected
 

@@ -12,7 +12,7 @@ from streamsrv.server.runtime.oci.runtime import OciRuntime
 from streamsrv.testing.contract import check_runtime
 from tests.support.oci import bare_containers
 from tests.support.server import PODS
-from tests.support.tools import RUNTIME_ENDPOINT
+from tests.support.tools import RUNTIME, RUNTIME_ENDPOINT
 
 
 async def test_process(tmp_path):
@@ -22,6 +22,8 @@ async def test_process(tmp_path):
 @pytest.mark.lab
 @pytest.mark.parametrize("via, skip", [("direct", []), ("stream", ["signals"])])
 async def test_cri(via, skip):
+    if (via, RUNTIME) == ("stream", "crio"):  # it gives runc's own exit code for that
+        skip = [*skip, "missing-program"]
     await check_runtime(CriRuntime(RUNTIME_ENDPOINT, via), "sleeper", skip=skip)
 
 

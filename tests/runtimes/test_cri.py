@@ -163,6 +163,7 @@ def test_a_command_that_the_runtime_would_mangle_is_refused(serve, connect, via)
 
 
 @pytest.mark.lab
+@pytest.mark.containerd  # CRI-O must lower the OOM score of such a pod, which a lab may not
 def test_commands_end_with_a_container_that_shares_its_pid_namespace(serve, connect, start_pod):
     main = {"command": ["sh", "-c", "until [ -e /tmp/end ]; do sleep 0.1; done"]}
     pod = start_pod(main, shareProcessNamespace=True, restartPolicy="Never")

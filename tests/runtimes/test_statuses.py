@@ -23,7 +23,7 @@ from .fake_cri import FakeCri, hang
 )
 def test_other_pods_are_served(serve, connect, admin, tmp_path, fault, flavour):
     web = admin.output("get", "pod/web", "-ojsonpath={.status.containerStatuses[0].containerID}")
-    broken = {web.removeprefix("containerd://")}
+    broken = {web.partition("://")[2]}
 
     def answer(method, request, context):
         asked = api.StatusRequest.FromString(request) if method == "ContainerStatus" else None

@@ -25,10 +25,12 @@ def test_every_field_of_a_session(server, audit, flavour):
     Kubectl(server.kubeconfig, flavour).run("exec", "-i", "sleeper", "--", *command, input=b"12345")
     start, end = audit(2)
     assert began <= datetime.fromisoformat(start["time"]) <= datetime.fromisoformat(end["time"])
-    assert uuid.UUID(start["id"])
+    assert uuid.UUID(start["id"]) != uuid.UUID(start["pod_uid"])
     assert start["peer"].startswith("127.0.0.1:")
     assert start == {
-        **{field: start[field] for field in ("time", "id", "peer")},
+        **{field: start[field] for field in ("time", "id", "peer", "pod_uid")},
+        "identity": "certificate",
+        "node": os.uname().nodename.lower(),
         "user": "streamsrv-client",
         "groups": [],
         "verb": "exec",

@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 
 from streamsrv.common import limits
 from streamsrv.common.tasks import background
-from streamsrv.protocols.remotecommand import TerminalSize
+from streamsrv.protocols.remotecommand import Stream, TerminalSize
 from streamsrv.server.observe.recording import Recording
 from streamsrv.server.request import Request
 from tests.session.harness import TRANSPORTS, open_node
@@ -68,10 +68,29 @@ def test_a_terminal_session_is_recorded_without_its_input(server, audit, flavour
     assert play(cast).split()[-4:] == [b"ready", b"50", b"100", b"done"]
 
 
-def test_a_session_without_a_terminal_is_not_recorded(server, audit):
-    with Exec(server, "echo", "hi") as session:
-        session.status()
-    assert not (server.casts / f"{audit(2)[0]['id']}.cast").exists()
+@pytest.mark.parametrize("prefix", [[], ["streamsrv:run", "--job=a", "--"]], ids=["exec", "job"])
+@pytest.mark.parametrize("with_input", [False, True])
+def test_without_a_terminal_the_start_of_each_stream_is_recorded(
+    start, tmp_path, prefix, with_input
+):
+    flags = f"--record-dir={tmp_path}/casts", "--record-stream-size=300000"
+    server = start(*flags, *["--record-input"] * with_input)
+    data, script = b"0123456789" * 500_000, "cat; echo -n last >&2"
+    done = Kubectl(server.kubeconfig).run(
+        "exec", "-i", "sleeper", "--", *prefix, "sh", "-c", script, input=data
+    )
+    assert (done.returncode, done.stdout == data) == (0, True)
+    server.stop()
+    casts = list((tmp_path / "casts").iterdir())
+    assert len(casts) == 1 + bool(prefix)
+    for cast in casts:
+        start_of_it = data[:300_000].decode()
+        assert "".join(events(cast, "o")).replace("last", "") == start_of_it
+        assert "last" in events(cast, "o")
+        assert "".join(events(cast, "i")) == start_of_it * with_input
+        cut = ["stdin"] * with_input + ["stdout"]
+        assert sorted(events(cast, "m")) == [f"{name} was cut after 300000 bytes" for name in cut]
+    assert b"0123456789" in play(cast)
 
 
 def test_split_characters_are_whole_and_input_is_recorded_on_request(start, tmp_path):
@@ -98,7 +117,7 @@ def test_no_event_crosses_a_page(writes):
         recording = Recording(Path(folder), Request("peer", "id"), with_input=False)
         await recording.start(None)
         for text, times in writes:
-            await recording.output(text.encode() * times)
+            await recording.add(Stream.STDOUT, text.encode() * times)
             await recording.resize(TerminalSize(65535, 65535))
         await recording.aclose()
 
@@ -159,7 +178,7 @@ async def start_recorded(node, transport):
 
 
 @pytest.mark.parametrize("transport", TRANSPORTS)
-async def test_a_slow_disk_holds_up_only_recorded_sessions(tmp_path, disk, transport):
+async def test_a_slow_disk_holds_up_neither_the_loop_nor_other_threads(tmp_path, disk, transport):
     async def finish(command):
         await command.output.send_all(b"seen\xe2")
         command.exit(0)
@@ -171,9 +190,6 @@ async def test_a_slow_disk_holds_up_only_recorded_sessions(tmp_path, disk, trans
             nursery.start_soon(finish, command)
         await disk.until_blocked(limits.RECORDING_THREADS)
 
-        client, command = await node.start(transport)
-        await finish(command)
-        assert (await client.status())["status"] == "Success"
         await trio.to_thread.run_sync(int)
         assert disk.blocked == limits.RECORDING_THREADS
         assert not any(client.connection.buffered for client, _ in recorded)
@@ -232,7 +248,7 @@ async def test_a_large_output_is_encoded_over_many_turns(tmp_path, monkeypatch):
     monkeypatch.setattr(json, "dumps", counted)
     async with background() as nursery:
         nursery.start_soon(count_turns)
-        await recording.output(b"x" * limits.MiB)
+        await recording.add(Stream.STDOUT, b"x" * limits.MiB)
     await recording.aclose()
     assert 0 < most < 64 * limits.KiB
     assert "".join(events(tmp_path / "id.cast", "o")) == "x" * limits.MiB

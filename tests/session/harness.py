@@ -18,6 +18,7 @@ from streamsrv.server.api.access import Access
 from streamsrv.server.api.app import App
 from streamsrv.server.api.exchange import Peer, UpgradeExchange
 from streamsrv.server.api.index import PodIndex
+from streamsrv.server.api.people import People
 from streamsrv.server.api.streaming import Streaming
 from streamsrv.server.observe.serverledger import ServerLedger
 from streamsrv.server.session.sessions import Sessions
@@ -173,7 +174,16 @@ class Node:
         self.sessions = Sessions(ledger, Budget(settings.buffer_budget), settings.idle_timeout)
         self._nursery = nursery
         index, access = PodIndex(self.runtime), Access(settings, OWNER, None)
-        streaming = Streaming(settings, self.runtime, index, self.sessions, nursery, jobs, None)
+        streaming = Streaming(
+            settings,
+            self.runtime,
+            index,
+            self.sessions,
+            nursery,
+            jobs,
+            None,
+            People(settings, None, None),
+        )
         self._app = App(streaming, access, ledger)
         nursery.start_soon(self.sessions.keep_sweeping)
 

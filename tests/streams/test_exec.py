@@ -4,6 +4,7 @@ import hashlib
 import random
 import time
 
+from tests.support.tools import RUNTIME
 from . import host
 from .targets import EVERY, EVERY_KUBECTL, GVISOR, ONCE, OWN_PROCESSES, on, scaled
 
@@ -29,7 +30,8 @@ def test_death_by_signal(target):
 @on(EVERY)
 def test_a_missing_program_is_named(target):
     done = target.run("no-such-program")
-    assert (done.returncode, done.stdout) == (1, b"")
+    code = 255 if (target.kind, RUNTIME) == ("stream", "crio") else 1  # runc's, as on a stock node
+    assert (done.returncode, done.stdout) == (code, b"")
     assert b"no-such-program" in done.stderr
 
 

@@ -11,7 +11,7 @@ import grpc
 import pytest
 
 from tests.client.support import Cli
-from tests.support.tools import RUNTIME_ENDPOINT
+from tests.support.tools import RUNTIME, RUNTIME_ENDPOINT
 from tests.support.waiting import wait_until
 from . import host
 from .targets import MAIN, ONCE, WITH_PODS, on
@@ -68,7 +68,7 @@ def test_the_options_of_kubectl(target):
 def test_long_lines_odd_bytes_and_no_final_newline(target):
     pod = finished_pod(target, r"printf 'a\n%040000d\n\377\000\376\r\n\nend' 7")
     long, rest = b"%040000d\n" % 7, b"\xff\0\xfe\r\n\nend"
-    if target.kind == "cri":  # containerd itself drops it
+    if target.kind == "cri" and RUNTIME == "containerd":  # which itself drops it
         rest = rest.replace(b"\r", b"")
     assert target.kubectl.run("logs", pod).stdout == b"a\n" + long + rest
     assert target.kubectl.run("logs", pod, "--tail=4").stdout == long + rest

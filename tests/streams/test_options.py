@@ -5,7 +5,7 @@ import runpy
 import pytest
 
 from streamsrv import Client, ExecOptions, Settings, StreamError, open_server
-from streamsrv.server.builtinflags import redacted
+from streamsrv.server.builtinflags import as_shown
 from tests.client.support import Cli
 from tests.server.observing import json_lines
 from tests.support.tools import ROOT
@@ -133,7 +133,7 @@ def test_the_values_of_variables_are_written_nowhere(target, tmp_path):
     ],
 )
 def test_nothing_of_the_command_itself_is_hidden(command):
-    assert " ".join(redacted(command.split())) == command
+    assert " ".join(as_shown(command.split())) == command
 
 
 async def test_our_own_client(target):

@@ -8,6 +8,7 @@ import pytest
 from kubernetes import client, config, watch
 from kubernetes.stream import portforward, stream
 
+from tests.support.tools import RUNTIME
 from tests.support.waiting import wait_until
 from .targets import DIRECT, MAIN, ONCE, on
 from .tcp import accept, receive
@@ -50,7 +51,8 @@ def test_a_program_that_cannot_start_has_a_shells_exit_code(target, program, cod
     session = start(target, "", pod, command=[program])
     session.run_forever(30)
     status = session.peek_channel(3)
-    assert session.returncode == code, status
+    is_runcs_own = (target.kind, RUNTIME) == ("stream", "crio")  # as on a stock node
+    assert session.returncode == (255 if is_runcs_own else code), status
 
 
 def test_any_other_failure_has_the_exit_code_255(target):

@@ -10,7 +10,10 @@
     {{- if $.Capabilities.APIVersions.Has (print $version "/" $kind) -}}
       {{- range $object := (lookup $version $kind "" "").items -}}
         {{- $rules := dig "spec" "matchConstraints" "resourceRules" list $object -}}
-        {{- range $object.webhooks }}{{ $rules = concat $rules (.rules | default list) }}{{ end -}}
+        {{- range $object.webhooks -}}
+          {{- /* Ours denies nothing. */ -}}
+          {{- if not (hasSuffix ".identity.streamsrv" .name) }}{{ $rules = concat $rules (.rules | default list) }}{{ end -}}
+        {{- end -}}
         {{- range $rule := $rules -}}
           {{- $isCore := or (has "" $rule.apiGroups) (has "*" $rule.apiGroups) -}}
           {{- $isConnect := or (has "CONNECT" $rule.operations) (has "*" $rule.operations) -}}
@@ -38,11 +41,22 @@
 {{- end -}}
 {{- end }}
 
+{{/* "true" if the identity webhook is to run, and otherwise empty */}}
+{{- define "streamsrv.identity" -}}
+{{- if or .Values.auditLog .Values.recordDir .Values.requireIdentity }}true{{ end -}}
+{{- end }}
+
 {{/* What a node is to have, as a JSON list of arguments for `streamsrv install` */}}
 {{- define "streamsrv.wantedFlags" -}}
 {{- $flags := list (ternary "--bypass" "--no-bypass" .Values.bypass) "--" -}}
 {{- with .Values.auditLog }}{{ $flags = append $flags (print "--audit-log=" .) }}{{ end -}}
-{{- with .Values.recordDir }}{{ $flags = append $flags (print "--record-dir=" .) }}{{ end -}}
+{{- with .Values.recordDir -}}
+  {{- $flags = append $flags (print "--record-dir=" .) -}}
+  {{- $flags = append $flags (print "--record-retention=" $.Values.recordRetention) -}}
+  {{- $flags = append $flags (printf "--record-total=%d" (mul $.Values.recordTotalMiB 1048576)) -}}
+{{- end -}}
+{{- if include "streamsrv.identity" . }}{{ $flags = append $flags "--identity-kubeconfig=/etc/streamsrv/identity.kubeconfig" }}{{ end -}}
+{{- if .Values.requireIdentity }}{{ $flags = append $flags "--require-identity" }}{{ end -}}
 {{- if .Values.recordInput }}{{ $flags = append $flags "--record-input" }}{{ end -}}
 {{- if .Values.toolbox }}{{ $flags = append $flags "--toolbox=/opt/streamsrv/current/bin/busybox" }}{{ end -}}
 {{- if include "streamsrv.builtins" . }}{{ $flags = append $flags "--builtins" }}{{ end -}}

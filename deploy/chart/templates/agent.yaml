@@ -18,6 +18,11 @@ spec:
     metadata:
       labels: {{- include "streamsrv.labels" . | nindent 8 }}
         app.kubernetes.io/component: agent
+      annotations:
+        # What `streamsrv sessions` runs in this pod, to reach the server on its host
+        streamsrv/sessions-command: >-
+          ["busybox", "nsenter", "-t", "1", "-m", "--", "/opt/streamsrv/current/bin/streamsrv",
+          "sessions", "answer", "--cri-listen=/run/streamsrv/relay.sock"]
     spec:
       serviceAccountName: {{ .Release.Name }}-agent
       imagePullSecrets: {{ toJson .Values.imagePullSecrets }}
@@ -49,6 +54,10 @@ spec:
             - {{ print "--install-flags=" (toJson $install) | replace "$" "$$" | quote }}
             - {{ print "--uninstall-flags=" (toJson $waiting) | quote }}
             - --ready-file=/run/agent/ready
+            {{- if include "streamsrv.identity" . }}
+            - --webhook-service={{ .Release.Name }}-webhook-0
+            - --webhook-service={{ .Release.Name }}-webhook-1
+            {{- end }}
           env:
             - {name: NODE, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
           # It passes once the node is converted.

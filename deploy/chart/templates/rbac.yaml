@@ -12,6 +12,10 @@ metadata: {name: {{ $agent }}}
 rules:
   - {apiGroups: [""], resources: [configmaps], resourceNames: [{{ quote .Release.Name }}], verbs: [get]}
   - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [{{ quote .Release.Name }}], verbs: [get, patch]}
+  {{- if include "streamsrv.identity" . }}
+  - {apiGroups: [""], resources: [secrets], resourceNames: [{{ .Release.Name }}-identity], verbs: [get]}
+  - {apiGroups: [""], resources: [services], resourceNames: [{{ .Release.Name }}-webhook-0, {{ .Release.Name }}-webhook-1], verbs: [get]}
+  {{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding

@@ -19,12 +19,12 @@ import trio
 
 from streamsrv.client.cuts import Retries
 from streamsrv.client.podclient import PodClient
+from streamsrv.common import cpscripts
 from streamsrv.common.errors import NoExitCode, StreamError
 from streamsrv.common.tasks import STREAM_GONE
 from streamsrv.common.threads import in_thread
 from streamsrv.protocols.remotecommand import Stdio
 from streamsrv.wire.remote.conversation import Feeder, OutputHead, Sink, converse
-from . import uploadscripts
 from .archive import BlockingFile, move_into_place
 from .download import Download
 from .findings import Findings
@@ -74,7 +74,7 @@ class Copier:
             await in_thread(Packer(BlockingFile(stdin, self.on_progress), findings).pack, source)
 
         flags = [] if preserve else ["--no-same-permissions", "--no-same-owner"]
-        await self._send(uploadscripts.FROM_ARCHIVE, target, name, flags, pack)
+        await self._send(cpscripts.FROM_ARCHIVE, target, name, flags, pack)
         findings.check_complete()
 
     async def _may_appear(self, target: str) -> bool:
@@ -103,7 +103,7 @@ class Copier:
             await write(stdin)
             await stdin.send_all(marker.encode())
 
-        await self._send(uploadscripts.FROM_STREAM, target, "", [marker], feed)
+        await self._send(cpscripts.FROM_STREAM, target, "", [marker], feed)
 
     async def _send(
         self, script: str, target: str, name: str, arguments: list[str], write: Feeder

@@ -13,6 +13,7 @@ import trio
 
 from streamsrv.client.cuts import Retries
 from streamsrv.client.podclient import PodClient
+from streamsrv.common import cpscripts
 from streamsrv.common.errors import NoExitCode, StreamError, Unsupported
 from streamsrv.common.limits import MiB
 from streamsrv.common.tasks import background
@@ -23,58 +24,6 @@ from .findings import CHANGED, MAX_UNSTATED, TOO_LONG
 
 _MAX_TEXT = 64 * 1024
 
-# A script's output is a series of sections, each followed by a marker, so that a cut shows even
-# if the session's status does not. The marker is a random word twice: /proc has it once.
-_PRELUDE = r"""
-marker=$1$1
-end() { printf %s "$marker"; }
-for tool in head stat; do
-    command -v $tool >/dev/null || { echo "the container has no $tool" >&2; exit 127; }
-done
-cd -P "$2" || exit
-shift 2
-end
-"""
-_SURVEY = r"""
-date +%s; end
-find "$1" -type f -exec stat -c '%s %Y %n//' {} + 2>/dev/null; end
-find "$1" -type f -size 0c -exec cat {} + 2>&1 | head -c 1; end
-"""
-_DIGEST = r"""
-while [ $# != 0 ]; do
-    [ -f "$2" ] && head -c "$1" "$2" | md5sum && stat -L -c %s "$2"; end
-    shift 2
-done
-"""
-_READ = r"""
-unstated=$1 offset=$2; shift 2
-state() { stat -L -c '%s %Y %y' /proc/self/fd/0; }
-send() {
-    before=$(state) && { [ $offset = 0 ] || dd bs=1 skip=$offset count=0 2>/dev/null; } &&
-        head -c $((${before%% *} + unstated)) >&3 && after=$(state) &&
-        printf '%s\n' read "$before" "$after"
-}
-for file do
-    if [ -d "$file" ]; then report="it is a folder, not a file"
-    elif [ -e "$file" ] && [ ! -f "$file" ]; then report="it is not a file"
-    else { report=$({ send <"$file"; } 2>&1); } 3>&1
-    fi
-    end; printf %s "$report"; end
-done
-"""
-# dd skips whole MiB, because busybox's tail cannot count to 4 GiB.
-_TAR_FROM = r"""
-mebibytes=$1 bytes=$2; shift 2
-skip() {
-    [ $mebibytes = 0 ] || dd bs=1048576 count=$mebibytes iflag=fullblock of=/dev/null 2>/dev/null &&
-        if [ $bytes = 0 ]; then cat; else tail -c +$((bytes + 1)); fi
-}
-{ report=$({ { tar "$@" 2>&4; printf '\n%s' $? >&4; } | skip >&3; } 4>&1) || exit; } 3>&1
-end; printf %s "$report"; end
-"""
-_TAR_DIGEST = r"""
-tar "$@" 2>/dev/null | md5sum || exit; end
-"""
 _TAIL_REACH = 1024 * MiB
 _LISTED = re.compile(rb"(\d{1,20}) (-?\d{1,20}) (.*)", re.DOTALL)
 _DIGESTED = re.compile(r"([0-9a-f]{32}) .*\n(\d{1,20})\n")
@@ -181,7 +130,7 @@ class PodFiles:
             for found in filter(None, map(_LISTED.fullmatch, lines)):
                 on_file(fsdecode(found[3]), Stated(int(found[1]), int(found[2])))
 
-        async with self._run(_SURVEY, [root]) as sections:
+        async with self._run(cpscripts.SURVEY, [root]) as sections:
             clock = re.match(r"[0-9]{1,20}", await sections.next_text())
             await sections.copy_next(parse)
             return Survey(int(clock[0]) if clock else 0, not await sections.next_text())
@@ -189,12 +138,14 @@ class PodFiles:
     async def digests(self, starts: Sequence[tuple[str, int]]) -> list[Digest | None]:
         """For each path and length, the digest of that much of the file, if it can be read."""
         arguments = [word for path, length in starts for word in (str(length), path)]
-        results = map(_DIGESTED.fullmatch, await self._texts(_DIGEST, arguments, len(starts)))
+        results = map(
+            _DIGESTED.fullmatch, await self._texts(cpscripts.DIGEST, arguments, len(starts))
+        )
         return [Digest(found[1], int(found[2])) if found else None for found in results]
 
     @asynccontextmanager
     async def read(self, paths: Sequence[str], offset: int = 0) -> AsyncIterator[FileReader]:
-        async with self._run(_READ, [str(MAX_UNSTATED), str(offset), *paths]) as sections:
+        async with self._run(cpscripts.READ, [str(MAX_UNSTATED), str(offset), *paths]) as sections:
             yield FileReader(sections, offset)
 
     async def tar_from(
@@ -206,7 +157,7 @@ class PodFiles:
     ) -> int:
         """Run tar, pass its output from `offset` on to `sink`, and return its exit code."""
         skipped = divmod(offset, MiB) if offset > _TAIL_REACH else (0, offset)
-        async with self._run(_TAR_FROM, [*map(str, skipped), *arguments]) as sections:
+        async with self._run(cpscripts.TAR_FROM, [*map(str, skipped), *arguments]) as sections:
             await sections.copy_next(sink)
             report = OutputHead(complaints.limit + 8)
             await sections.copy_next(report.add)
@@ -216,7 +167,7 @@ class PodFiles:
 
     async def tar_digest(self, arguments: Sequence[str]) -> str:
         """The MD5 of the whole of tar's output."""
-        return (await self._texts(_TAR_DIGEST, arguments, 1))[0][:32]
+        return (await self._texts(cpscripts.TAR_DIGEST, arguments, 1))[0][:32]
 
     async def _texts(self, script: str, arguments: Sequence[str], count: int) -> list[str]:
         async def attempt() -> list[str]:
@@ -228,7 +179,7 @@ class PodFiles:
     @asynccontextmanager
     async def _run(self, script: str, arguments: Sequence[str]) -> AsyncIterator[_Sections]:
         word = secrets.token_hex(12)
-        argv = ["sh", "-c", _PRELUDE + script, "sh", word, self.folder, *arguments]
+        argv = ["sh", "-c", script, "sh", word, self.folder, *arguments]
         marker = 2 * word.encode()
         stderr, stderr_ended = OutputHead(), trio.Event()
         began = False

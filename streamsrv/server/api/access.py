@@ -2,42 +2,21 @@
 
 import base64
 import logging
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
 from functools import partial
-from typing import Protocol
 from urllib.parse import urlsplit
 
 from streamsrv.certs.contexts import Identity
 from streamsrv.common.errors import Refused, StreamError
 from streamsrv.protocols.websocket import TOKEN_PREFIX
+from streamsrv.server.request import User
 from streamsrv.server.settings import Settings
 from .actions import Action
 from .exchange import Exchange
+from .grants import Grant, Reviewer
 from .refusals import DetailedRefusal
 
 logger = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class User:
-    """An authenticated client, with the fields of Kubernetes' UserInfo."""
-
-    name: str
-    groups: tuple[str, ...] = ()
-    uid: str = ""
-    extra: Mapping[str, Sequence[str]] = field(default_factory=dict)
-
-
-class Reviewer(Protocol):
-    """A cluster that answers TokenReviews and SubjectAccessReviews.
-
-    Both methods raise `StreamError` if the cluster gives no answer.
-    """
-
-    async def authenticate(self, token: str) -> User | None: ...
-
-    async def authorize(self, user: User, action: Action) -> bool: ...
 
 
 class Access:
@@ -57,10 +36,15 @@ class Access:
     async def check(self, exchange: Exchange, action: Action) -> None:
         """Raises `Refused` unless the request may go ahead."""
         user = await self._authenticate(exchange)
-        exchange.describe(user=user.name, groups=user.groups)
-        exchange.may = partial(self._allows, exchange.peer.identity, user)
+        identity = exchange.peer.identity
+        how = "certificate" if identity else "token"
+        exchange.describe(user=user.name, groups=user.groups, identity=how)
+        exchange.may = partial(self._allows, identity, user)
         if not await exchange.may(action):
             raise _forbidden(user, action)
+        needs: list[Sequence[Action]] = [] if self._is_allowed_here(identity) else [[action]]
+        is_owner = identity is not None and identity == self._owner
+        exchange.grant = Grant([user], self._reviewer, needs, is_owner)
         exchange.peer.on_authorized()
         self._check_origin(exchange)
 

@@ -49,6 +49,8 @@ class App:
         async with self._answering_errors(exchange, kubelet=kubelet):
             route = (self._kubelet if kubelet else self._apiserver).route(exchange)
             await self._access.check(exchange, route.action)
+            if kubelet and exchange.peer.identity and _has_passed_proxies(exchange, 1):
+                exchange.relayed_by = "apiserver"
             if not kubelet and exchange.header("impersonate-user"):
                 raise Refused(403, "this server cannot act as another user; leave out --as")
             if exchange.method not in route.methods:
@@ -64,6 +66,7 @@ class App:
             exchange.peer.on_authorized()
             exchange.request = replace(pending.request, peer=seen.peer, transport=seen.transport)
             _describe_agent(exchange)
+            exchange.relayed_by = "apiserver" if _has_passed_proxies(exchange, 2) else "kubelet"
             if pending.container:
                 await self._streaming.exec_or_attach(
                     exchange, pending.pod, pending.container, under_kubelet=True
@@ -96,6 +99,11 @@ class App:
             await self._ledger.flush()
         with trio.move_on_after(limits.RESPONSE_TIMEOUT), suppress(*STREAM_GONE):
             await refuse(exchange, refusal, kubelet=kubelet)
+
+
+def _has_passed_proxies(exchange: Exchange, count: int) -> bool:
+    """An API server and a kubelet each add an address, but one that translates starts afresh."""
+    return len(exchange.header_list("x-forwarded-for")) >= count or exchange.request.is_translated
 
 
 def _describe_agent(exchange: Exchange) -> None:

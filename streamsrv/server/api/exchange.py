@@ -14,6 +14,7 @@ from streamsrv.common.errors import Refused
 from streamsrv.server.request import Request
 from streamsrv.wire.transport.link import Link
 from .actions import Action
+from .grants import Grant
 
 Headers = Sequence[tuple[str, str]]
 TEXT = "text/plain; charset=utf-8"
@@ -38,6 +39,8 @@ class Exchange(ABC):
     """
 
     may: Callable[[Action], Awaitable[bool]]  # asks about its user; the access check sets it
+    # Whom its user has asked, if not this server. It rests on headers, so it grants nothing.
+    relayed_by: Literal["kubelet", "apiserver"] | None = None
 
     def __init__(
         self,
@@ -51,6 +54,7 @@ class Exchange(ABC):
         self.method = method
         self.upgrade = upgrade
         self.request = Request(peer.address, transport=upgrade or "http")
+        self.grant = Grant()
         self.answered = False
         path, _, self._query = _ORIGIN.sub(b"", target).partition(b"?")
         self.segments = [unquote(part) for part in path.strip(b"/").split(b"/")]

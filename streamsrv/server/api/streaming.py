@@ -1,7 +1,7 @@
 """What both dialects do once they have found the pod: negotiate, admit, upgrade and serve."""
 
-from collections.abc import Awaitable, Callable, Sequence
-from contextlib import AbstractAsyncContextManager, ExitStack, aclosing
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import AbstractAsyncContextManager, ExitStack, aclosing, asynccontextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
@@ -9,7 +9,7 @@ import trio
 
 from streamsrv.common.errors import Refused, StreamError
 from streamsrv.common.options import ExecOptions, is_builtin
-from streamsrv.common.pods import Container, Pod
+from streamsrv.common.pods import Container, Pod, uid_of
 from streamsrv.protocols import portforward, remotecommand, websocket
 from streamsrv.protocols.channels import Framing
 from streamsrv.protocols.errors import ProtocolError
@@ -34,8 +34,10 @@ from streamsrv.server.unix.sink import OutputSink
 from streamsrv.wire.transport.spdy import SpdyConnection, TunnelledSpdyConnection
 from streamsrv.wire.transport.websocket import LogConnection, WebSocketConnection
 from .exchange import JSON, Exchange, PlainExchange
+from .grants import Grant
 from .index import PodIndex
 from .negotiation import as_upgrade, negotiate_spdy, negotiate_websocket
+from .people import People
 
 # The runtime's own error follows this, so a client sees what it would on a stock node.
 _BUILTINS_ARE_OFF = "built-in commands are off on this node, unless streamsrv serve has --builtins"
@@ -75,6 +77,7 @@ class Streaming:
     commands: trio.Nursery
     jobs: Jobs
     sink: OutputSink
+    people: People
 
     @cached_property
     def _log_readers(self) -> LogReaders:
@@ -83,6 +86,7 @@ class Streaming:
     async def exec_or_attach(
         self, exchange: Exchange, pod: Pod, container: Container, *, under_kubelet: bool = False
     ) -> None:
+        await self._describe(exchange, pod)
         verb = None
         if exchange.request.verb == "exec":
             verb = self._check_command(exchange, under_kubelet=under_kubelet)
@@ -93,7 +97,7 @@ class Streaming:
         else:
             name = negotiate_websocket(exchange, remotecommand.WEBSOCKET_VERSIONS)
             version = remotecommand.WEBSOCKET_VERSIONS[name]
-        async with self.sessions.open(exchange.request) as session:
+        async with self._open(exchange) as session:
             link = await exchange.switch(name)
             accepting: AbstractAsyncContextManager[ClientStreams | None]
             if exchange.upgrade == "spdy":
@@ -103,7 +107,18 @@ class Streaming:
                 accepting = channels.accept_websocket(session, link, version)
             async with accepting as streams:
                 if streams:
-                    self.commands.start_soon(self._attach, session, streams, pod, container, verb)
+                    target = pod, container, verb, exchange.grant
+                    self.commands.start_soon(self._attach, session, streams, *target)
+
+    async def _describe(self, exchange: Exchange, pod: Pod) -> None:
+        exchange.describe(node=pod.node or self.settings.node_name, pod_uid=uid_of(pod))
+        await self.people.identify(exchange)
+
+    @asynccontextmanager
+    async def _open(self, exchange: Exchange) -> AsyncIterator[Session]:
+        async with self.sessions.open(exchange.request) as session:
+            with self.people.reviewing(session, exchange.grant):
+                yield session
 
     def _check_command(self, exchange: Exchange, *, under_kubelet: bool) -> verbs.Verb | None:
         """Returns the built-in command that it is, if any."""
@@ -122,6 +137,7 @@ class Streaming:
         pod: Pod,
         container: Container,
         verb: verbs.Verb | None,
+        grant: Grant,
     ) -> None:
         """Run the session's attachment, which outlives its connection."""
         request = session.request
@@ -138,7 +154,8 @@ class Streaming:
                 context = _BUILTINS_ARE_OFF
             find = partial(self._prepare_exec, framing, pod, container, verb)
         else:
-            builtin = BuiltinCommand(verb, session, pod, container, self.jobs, self.settings)
+            check = partial(grant.check_job, request)
+            builtin = BuiltinCommand(verb, session, pod, container, self.jobs, self.settings, check)
             context, framing = request.command[0], builtin.framing(streams)
             find = partial(builtin.carry_out, framing)
         with ExitStack() as busy:
@@ -168,10 +185,12 @@ class Streaming:
         )
 
     async def run(self, exchange: Exchange, pod: Pod, container: Container) -> None:
+        await self._describe(exchange, pod)
         verb, argv = self._check_command(exchange, under_kubelet=False), exchange.request.command
-        async with self.sessions.open(exchange.request) as session:
+        async with self._open(exchange) as session:
             gathered = channels.GatheredOutput(session)
-            self.commands.start_soon(self._attach, session, gathered.streams, pod, container, verb)
+            target = pod, container, verb, exchange.grant
+            self.commands.start_soon(self._attach, session, gathered.streams, *target)
             outcome = await session.wait()
             await session.wait_audited()
             match outcome, gathered.take():
@@ -184,6 +203,7 @@ class Streaming:
                     await exchange.respond(500, why.encode(errors="replace"))
 
     async def port_forward(self, exchange: Exchange, pod: Pod, ports: Sequence[int]) -> None:
+        await self._describe(exchange, pod)
         exchange = as_upgrade(exchange)
         if exchange.upgrade == "spdy":
             name = negotiate_spdy(exchange, [portforward.SPDY_VERSION], portforward.SPDY_VERSION)
@@ -191,7 +211,7 @@ class Streaming:
             channel_versions = portforward.CHANNEL_VERSIONS if ports else {}
             name = negotiate_websocket(exchange, [portforward.TUNNEL, *channel_versions])
         exchange.describe(ports=ports)
-        async with self.sessions.open(exchange.request) as session:
+        async with self._open(exchange) as session:
             link = await exchange.switch(name)
             forwarder = Forwarder(session, self.runtime, pod, self.settings)
             if exchange.upgrade == "spdy" or name == portforward.TUNNEL:
@@ -215,9 +235,10 @@ class Streaming:
         async def send_log(session: Session, send: Callable[[bytes], Awaitable[None]]) -> None:
             await LogSender(session, self._log_readers, files, options, is_running, send).run()
 
+        await self._describe(exchange, pod)
         async with aclosing(await self._open_log(pod, container, options)) as files:
             if isinstance(exchange, PlainExchange):
-                async with self.sessions.open(exchange.request) as session:
+                async with self._open(exchange) as session:
                     await exchange.start_body("text/plain")
                     await send_log(session, exchange.send)
                     if isinstance(session.outcome, Completed):
@@ -228,7 +249,7 @@ class Streaming:
             if exchange.upgrade == "spdy":
                 raise Refused(400, "logs are served over plain HTTP or WebSocket, not SPDY")
             name = negotiate_websocket(exchange, _LOG_FRAMINGS)
-            async with self.sessions.open(exchange.request) as session:
+            async with self._open(exchange) as session:
                 link = await exchange.switch(name)
                 connection = LogConnection(link, _LOG_FRAMINGS[name], client=False)
                 session.end_with(connection)

@@ -8,10 +8,10 @@ from datetime import UTC, datetime
 
 import trio
 
+from streamsrv.common.cache import LruCache
 from streamsrv.common.errors import Refused, Unavailable
 from streamsrv.server.api.objects import timestamp
 from .api import ApiClient, Json, unless
-from .cache import LruCache
 
 logger = logging.getLogger(__name__)
 

@@ -56,7 +56,7 @@ class ClusterCriRuntime(CriRuntime):
     """A CRI runtime that also watches this node's pods at the API server, if there is one.
 
     It borrows the credentials of the kubelet that uses this runtime, directly or through `relay`,
-    and uses them for nothing else. Without such a kubelet it uses `fallback`.
+    and lends them out through `cluster_api`. Without such a kubelet it uses `fallback`.
 
     The cluster decides how a pod is shown, and the runtime what a session can enter. While the
     cluster is out of reach, the specs that it gave are kept, and statuses come from the runtime.
@@ -69,6 +69,7 @@ class ClusterCriRuntime(CriRuntime):
         self._endpoints = [self.path, relay] if relay else [self.path]
         self._fallback = fallback
         self._kubelet: Kubelet | None = None  # the last one found, since it may be restarting
+        self._source: PodSource | None = None
         self._known: dict[PodKey, _ClusterPod] = {}
         self._is_current = False
         self._knows_node = False  # the cluster has had a pod on it, so its name is right
@@ -84,6 +85,11 @@ class ClusterCriRuntime(CriRuntime):
             nursery.start_soon(self._follow)
             nursery.start_soon(stop_waiting)
             await super().run(task_status)
+
+    def cluster_api(self) -> ApiClient:
+        if not self._source:
+            raise Unavailable("found no kubelet, and so no cluster to ask")
+        return self._source.api
 
     async def wait_for_change(self) -> None:
         await self._changed.wait()
@@ -101,13 +107,15 @@ class ClusterCriRuntime(CriRuntime):
         if self._is_current:
             for known in self._known.values():
                 shown.setdefault((known.pod.namespace, known.pod.name), known.pod)
-        return list(shown.values())
+        node = self._source.node if self._source else ""
+        return [pod if pod.node else replace(pod, node=node) for pod in shown.values()]
 
     async def _follow(self) -> None:
         backoff, was_forbidden = Backoff("follow the cluster's pods", longest=10), False
         while True:
             try:
                 if source := await self._find_source():
+                    self._source = source
                     await self._list_and_watch(*source)
                 else:
                     self._first_list.set()
@@ -191,6 +199,7 @@ class ClusterCriRuntime(CriRuntime):
             created=datetime.fromisoformat(metadata["creationTimestamp"]),
             phase=status.get("phase", "Pending"),
             restart_policy=outline.restart_policy,
+            node=spec.get("nodeName", ""),
             ip=status.get("podIP", ""),
             host_network=spec.get("hostNetwork", False),
             api_object=json.dumps(pod),

@@ -2,14 +2,16 @@
 
 import hashlib
 import json
+import math
+from collections.abc import Callable
 
 import trio
 
+from streamsrv.common.cache import LruCache
 from streamsrv.common.errors import Refused, Unavailable
-from streamsrv.server.api.access import User
 from streamsrv.server.api.actions import Action
+from streamsrv.server.request import User
 from .api import TIMEOUT, ApiClient, Json
-from .cache import LruCache
 
 _TOKEN_LIFETIME = 120
 _ALLOWED_LIFETIME = 300
@@ -26,23 +28,24 @@ class _ReviewCache:
     tokens from unauthenticated clients cannot delay the authorization of authenticated users.
     """
 
-    def __init__(self, api: ApiClient, group: str, kind: str) -> None:
+    def __init__(self, api: Callable[[], ApiClient], group: str, kind: str) -> None:
         self._api = api
         self._path = f"/apis/{group}/v1/{kind.lower()}s"
         self._type_meta = {"apiVersion": f"{group}/v1", "kind": kind}
-        self._answers: LruCache[Json] = LruCache()
+        self._answers: LruCache[tuple[Json, float]] = LruCache()  # each with its time
         self._slots = trio.Semaphore(_MAX_CONCURRENT)
 
-    async def status(self, spec: Json) -> Json:
+    async def status(self, spec: Json, max_age: float = math.inf) -> Json:
         """The `status` of the review with this `spec`. A failure is retried, and never cached."""
         # The key is a digest, so the cache holds no token and a client cannot choose its size.
         key = hashlib.sha256(json.dumps(spec).encode()).digest()
-        if (status := self._answers.get(key)) is not None:
+        oldest = trio.current_time() - max_age
+        if (status := self._cached(key, oldest)) is not None:
             return status
         with trio.move_on_after(TIMEOUT):
             for delay in _RETRY_DELAYS:
                 try:
-                    status = await self._review(key, spec)
+                    status = await self._review(key, spec, oldest)
                     if _failure(status) in ("", _UNKNOWN_TOKEN):
                         return status
                 except Unavailable:
@@ -52,16 +55,20 @@ class _ReviewCache:
                     if error.status < 500 and error.status not in (401, 429):
                         raise
                 await trio.sleep(delay)
-            return await self._review(key, spec)
+            return await self._review(key, spec, oldest)
         raise Unavailable(f"the cluster did not answer within {TIMEOUT} s")
 
-    async def _review(self, key: bytes, spec: Json) -> Json:
+    def _cached(self, key: bytes, oldest: float) -> Json | None:
+        answer = self._answers.get(key)
+        return answer[0] if answer and answer[1] > oldest else None
+
+    async def _review(self, key: bytes, spec: Json, oldest: float) -> Json:
         async with self._slots:
-            if (status := self._answers.get(key)) is None:
-                review = await self._api.create(self._path, {**self._type_meta, "spec": spec})
+            if (status := self._cached(key, oldest)) is None:
+                review = await self._api().create(self._path, {**self._type_meta, "spec": spec})
                 status = review.get("status") or {}
                 if not _failure(status):
-                    self._answers.put(key, status, self._lifetime(status))
+                    self._answers.put(key, (status, trio.current_time()), self._lifetime(status))
             return status
 
     def _lifetime(self, status: Json) -> float:
@@ -77,7 +84,7 @@ class ClusterReviewer:
     not an HTTP error: it is a 201 whose status may simply omit `authenticated` or `allowed`.
     """
 
-    def __init__(self, api: ApiClient) -> None:
+    def __init__(self, api: Callable[[], ApiClient]) -> None:
         self._tokens = _ReviewCache(api, "authentication.k8s.io", "TokenReview")
         self._access = _ReviewCache(api, "authorization.k8s.io", "SubjectAccessReview")
 
@@ -89,13 +96,25 @@ class ClusterReviewer:
         return None
 
     async def authorize(self, user: User, action: Action) -> bool:
+        return (await self._access_status(user, action, math.inf)).get("allowed") is True
+
+    async def reconsider(self, user: User, action: Action, max_age: float) -> bool:
+        status = await self._access_status(user, action, max_age)
+        if why := _failure(status):
+            raise Unavailable(f"the cluster's authorizer has failed: {why}")
+        return status.get("allowed") is True
+
+    async def _access_status(self, user: User, action: Action, max_age: float) -> Json:
+        """That of the first subresource which is allowed. Failing that, a failure is preferred."""
         groups = list(dict.fromkeys([*user.groups, "system:authenticated"]))
         who = {"user": user.name, "groups": groups, "uid": user.uid, "extra": user.extra}
+        denials = []
         for subresource in action.subresources:
-            status = await self._access.status(who | _attributes(action, subresource))
+            status = await self._access.status(who | _attributes(action, subresource), max_age)
             if status.get("allowed") is True:
-                return True
-        return False
+                return status
+            denials.append(status)
+        return max(denials, key=_failure)
 
 
 def _failure(status: Json) -> str:

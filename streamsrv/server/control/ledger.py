@@ -1,7 +1,6 @@
 """The supervisor's ledger, as a worker reaches it. `WorkerHost` is the other end."""
 
 from contextlib import closing, suppress
-from dataclasses import replace
 from pathlib import Path
 
 from streamsrv.common.errors import StreamError
@@ -31,7 +30,7 @@ class RemoteLedger(Ledger):
             await self._control.call(messages.Admit(request))
             self._audited[request.id] = request
             return
-        message = messages.Admit(replace(request, command=()))  # which may be long
+        message = messages.Admit(cut(request))
         if request.verb == JOB_VERB:  # only the audit log could refuse a job
             self._control.notify(message)
         else:

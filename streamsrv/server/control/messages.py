@@ -17,6 +17,7 @@ from streamsrv.certs.contexts import Identity
 from streamsrv.common.options import ExecOptions
 from streamsrv.common.pods import Container, Pod
 from streamsrv.protocols.remotecommand import Stdio, Stream, TerminalSize
+from streamsrv.server.identity.sighting import Sighting
 from streamsrv.server.jobs.calls import AnyCall
 from streamsrv.server.observe.ledger import Ending, Usage
 from streamsrv.server.request import Request, StreamingCall
@@ -177,6 +178,28 @@ class RedeemToken(Message, frozen=True):
     segments: list[str]
 
 
+# Who has asked, and what an operator does to a session or a job
+
+
+class IdentifySession(Message, frozen=True):
+    """A worker's call. Reply: a list of `User`."""
+
+    sighting: Sighting
+
+
+class Dismiss(Message, frozen=True):
+    """A call to the worker or holder that has this session or job. Reply: None."""
+
+    session_id: str
+    why: str
+
+
+class Follow(Message, frozen=True):
+    """Such a call too. Reply: None, with a socket that gets the output from now on."""
+
+    session_id: str
+
+
 # An operator's calls, on the admin socket
 
 
@@ -203,6 +226,54 @@ class GetMetrics(Message, frozen=True):
 
 class Reload(Message, frozen=True):
     """A call, which fails if the reload does. Reply: None."""
+
+
+class ListedSession(msgspec.Struct, frozen=True):
+    """An open session, or a running job."""
+
+    request: Request
+    age: float
+    bytes_in: int
+    bytes_out: int
+
+
+class ObservedFiles(msgspec.Struct, frozen=True):
+    """Where a server keeps its past sessions."""
+
+    node: str
+    audit_log: Path | None
+    record_dir: Path | None
+
+
+class GetFiles(Message, frozen=True):
+    """A call. Reply: `ObservedFiles`."""
+
+
+class OversightCall(Message, frozen=True, kw_only=True):
+    """A call of `streamsrv sessions`.
+
+    If that runs in an exec on this node, `mark` is a random word in the exec's command. It tells
+    which session is the operator's own, and so who the operator is.
+    """
+
+    mark: str = ""
+
+
+class ListSessions(OversightCall, frozen=True):
+    """Reply: a list of `ListedSession`."""
+
+
+class KillSessions(OversightCall, frozen=True):
+    """End the one with this id, or all of this user. Reply: a list of `ListedSession`."""
+
+    session_id: str = ""
+    user: str = ""
+
+
+class WatchSession(OversightCall, frozen=True):
+    """Reply: that of `Follow`."""
+
+    session_id: str
 
 
 # Jobs. To the supervisor, the job holder is one more worker, which has no listening sockets.

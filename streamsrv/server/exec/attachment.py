@@ -14,7 +14,13 @@ from streamsrv.common.tasks import STREAM_GONE, background, first_error
 from streamsrv.protocols.remotecommand import Stream, TerminalSize
 from streamsrv.protocols.status import Exited, Failed
 from streamsrv.server.observe.recording import Recording, open_recording
-from streamsrv.server.session.outcomes import Completed, Disconnected, Outcome, failure_of
+from streamsrv.server.session.outcomes import (
+    Completed,
+    Disconnected,
+    Dismissed,
+    Outcome,
+    failure_of,
+)
 from streamsrv.server.settings import Settings
 from streamsrv.server.unix.pipes import PipeWriter
 from streamsrv.server.unix.sink import OutputSink
@@ -85,12 +91,12 @@ class Attachment:
     async def _serve(self, find: Callable[[], Awaitable[Attachable]]) -> None:
         session = self._session
         self._target = target = await find()
-        is_recorded = target.has_terminal or session.request.stdio.tty
+        has_terminal = target.has_terminal or session.request.stdio.tty
         with trio.CancelScope() as starting, CommandBuffers(session.budget) as buffers:
             async with AsyncExitStack() as stack:
                 self._recording = await stack.enter_async_context(
                     open_recording(
-                        self._settings, session.request, target.size, has_terminal=is_recorded
+                        self._settings, session.request, target.size, has_terminal=has_terminal
                     )
                 )
                 if isinstance(session.outcome, Failed):
@@ -147,6 +153,9 @@ class Attachment:
 
     async def _leave(self, command: Command) -> None:
         target = self._target
+        if target.kind == "exec" and isinstance(self._session.outcome, Dismissed):
+            await self._framing.flush_input(command, may_finish=False)
+            return await command.kill()
         if target.kind != "built-in":
             may_finish = target.kind == "exec" and not target.has_terminal
             await self._framing.flush_input(command, may_finish=may_finish)
@@ -158,7 +167,8 @@ class Attachment:
     async def send_output(self, stream: Stream, data: bytes | bytearray) -> int | None:
         framing, target = self._framing, self._target
         if self._recording and not self._session.outcome:
-            await self._recording.output(data)
+            await self._recording.add(stream, data)
+        self._session.followers.send(data)
         if target.kind == "container":
             with trio.move_on_after(limits.ATTACH_STALL_TIMEOUT):
                 return await framing.send_output(stream, data)
@@ -170,12 +180,14 @@ class Attachment:
         return await framing.send_output(stream, data)
 
     async def receive_input(self, write_nowait: WriteNowait | None) -> bytes | bytearray | None:
-        recording = self._recording if self._settings.record_input else None
+        recording = (
+            self._recording if self._recording and self._recording.takes(Stream.STDIN) else None
+        )
         data = await self._framing.receive_input(None if recording else write_nowait)
         if data:
             if recording:
                 with Account(self._session.budget, len(data)):
-                    await recording.input(data)
+                    await recording.add(Stream.STDIN, data)
             return data
         stdin = self._process.stdin
         if self._session.outcome and isinstance(stdin, PipeWriter):

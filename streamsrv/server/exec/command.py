@@ -115,6 +115,16 @@ class Command:
         if self._rules.timeout and not self._awaits_cut_input():
             await self._finished.wait()  # one that ignores SIGHUP has the rest of its time
 
+    async def kill(self) -> None:
+        """End it and its process group, whatever it ignores. SIGHUP lets a shell tell its jobs."""
+        if not self._finished.is_set():
+            self._is_hung_up = True
+            self._signal(signal.SIGHUP)
+            self._signal(signal.SIGCONT)
+            with trio.move_on_after(HANGUP_TIMEOUT):
+                await self._finished.wait()
+            self._signal(signal.SIGKILL)
+
     def _signal_hangup(self) -> None:
         if self._is_hung_up:
             return

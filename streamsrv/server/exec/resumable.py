@@ -40,7 +40,7 @@ class ResumableFraming(ClientFraming):
         has_input: bool,
         has_terminal: bool,
         hello_timeout: float,
-        on_goodbye: Callable[[], Awaitable[None]],
+        on_goodbye: Callable[[str], Awaitable[None]],  # it gets the client's id
     ) -> None:
         super().__init__(session, has_input=has_input, has_terminal=has_terminal)
         self.changed = Notifier()  # for all of the state below
@@ -87,6 +87,7 @@ class ResumableFraming(ClientFraming):
                 interval = resumable.heartbeat_interval(self._hello.reconnect)
                 nursery.start_soon(self._send_heartbeats, interval)
                 nursery.start_soon(self._end_after_silence, interval)
+                self.session.tell_dismissal = self.finish  # or the client would connect again
                 yield
         finally:
             stdin.discard_input()
@@ -179,7 +180,7 @@ class ResumableFraming(ClientFraming):
         except STREAM_GONE:
             pass
         if self._has_said_goodbye:
-            await self._on_goodbye()
+            await self._on_goodbye(self.hello.writer)
             self.session.end(self._outcome or Disconnected())
         self.session.end(Disconnected())
 

@@ -52,7 +52,7 @@ class AsgiExchange(PlainExchange):
         with trio.move_on_after(limits.REQUEST_TIMEOUT):
             await self._body_complete.wait()
         if len(self._body) > limits.REQUEST_BODY:
-            raise body_too_large()
+            raise body_too_large(limits.REQUEST_BODY)
         if not self._body_complete.is_set():
             raise Refused(408, f"the request body did not arrive in {limits.REQUEST_TIMEOUT} s")
         return bytes(self._body)
@@ -85,8 +85,8 @@ class AsgiExchange(PlainExchange):
             await self._send({"type": "http.response.start", "status": status, "headers": encoded})
 
 
-def body_too_large() -> Refused:
-    return Refused(413, f"the request body is over the limit of {limits.REQUEST_BODY} bytes")
+def body_too_large(limit: int) -> Refused:
+    return Refused(413, f"the request body is over the limit of {limit} bytes")
 
 
 @contextmanager

@@ -18,16 +18,14 @@ LINGER_TIMEOUT = 2
 
 
 @dataclass(frozen=True, slots=True)
-class HttpConnection:
-    """An accepted connection, after its TLS handshake. `HttpServer.serve` owns it and its link.
+class PacedConnection:
+    """An accepted connection, after its TLS handshake. `Doorway.serve` owns it and its link.
 
     Await `pace` with the cost of any work that the peer causes, before doing that work.
     """
 
     link: SocketLink
     peer: Peer
-    handler: Handler
-    drain: Drain
     pace: Pace
 
     async def receive(self, most: int = 64 * limits.KiB) -> bytes:
@@ -54,3 +52,11 @@ class HttpConnection:
                     return
                 if not self.link.has_undelivered():
                     return
+
+
+@dataclass(frozen=True, slots=True)
+class HttpConnection(PacedConnection):
+    """A connection of a worker, and what its requests are for."""
+
+    handler: Handler
+    drain: Drain

@@ -8,7 +8,7 @@ DRAIN_IDLE_TIMEOUT = 2  # a client in mid-conversation sends its next request wi
 
 
 class Drain:
-    """Tells connections that their server wants them to end. An `HttpServer` owns it."""
+    """Tells connections that their server wants them to end. A `Doorway` owns it."""
 
     def __init__(self) -> None:
         self.started = False

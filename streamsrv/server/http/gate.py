@@ -17,8 +17,10 @@ from streamsrv.common.errors import Refused
 from streamsrv.protocols import spdy
 from streamsrv.server.api.exchange import TEXT, Headers, UpgradeExchange
 from streamsrv.wire.transport.link import Link
+from streamsrv.wire.transport.sockets import SocketLink
 from .asgi import response_deadline
-from .connection import HttpConnection
+from .connection import HttpConnection, PacedConnection
+from .drain import Drain
 from .hypercorn import serve_http1_request
 from .requests import read_request
 
@@ -42,7 +44,7 @@ class _Http1Upgrade(UpgradeExchange):
     ) -> None:
         self.answered = True
         fields = [("Content-Type", content_type), *headers]
-        await _respond_and_close(self._connection, status, body, fields)
+        await respond_and_close(self._connection, status, body, fields)
 
     async def switch(self, protocol: str) -> Link:
         self.answered = True
@@ -70,7 +72,7 @@ async def serve_http1(connection: HttpConnection, on_refusal: Callable[[Refused]
         except Refused as refusal:
             on_refusal(refusal)
             body, headers = str(refusal).encode(), [("Content-Type", TEXT)]
-            await _respond_and_close(connection, refusal.status, body, headers)
+            await respond_and_close(connection, refusal.status, body, headers)
             return
         if to := _wanted_upgrade(request.head):
             exchange = _Http1Upgrade(connection, request.head, to)
@@ -81,20 +83,20 @@ async def serve_http1(connection: HttpConnection, on_refusal: Callable[[Refused]
             await connection.linger()
             return
         del request
-        if not await _wait_for_request(connection):
+        if not await wait_for_request(connection.link, connection.drain):
             return
 
 
-async def _wait_for_request(connection: HttpConnection) -> bool:
+async def wait_for_request(link: SocketLink, drain: Drain) -> bool:
     """Wait on a connection that is kept alive. False if the client disconnects or stays idle."""
     with trio.CancelScope() as waiting:
-        connection.drain.set_idle(waiting)
+        drain.set_idle(waiting)
         try:
-            data = await connection.link.receive_some(64 * limits.KiB)
-            connection.link.unread(data)
+            data = await link.receive_some(64 * limits.KiB)
+            link.unread(data)
             return bool(data)
         finally:
-            connection.drain.set_busy(waiting)
+            drain.set_busy(waiting)
     return False
 
 
@@ -115,8 +117,8 @@ def _head(status: int, headers: Headers) -> bytes:
     return "\r\n".join([*lines, "", ""]).encode()
 
 
-async def _respond_and_close(
-    connection: HttpConnection, status: int, body: bytes, headers: Headers
+async def respond_and_close(
+    connection: PacedConnection, status: int, body: bytes, headers: Headers
 ) -> None:
     headers = [*headers, ("Content-Length", str(len(body))), ("Connection", "close")]
     with trio.move_on_after(limits.RESPONSE_TIMEOUT):

@@ -6,6 +6,8 @@ bodies in small pieces.
 """
 
 import re
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple
 
 import h11
@@ -16,7 +18,7 @@ from streamsrv.common.errors import Refused
 from streamsrv.wire.transport.budget import Account
 from . import costs, heads
 from .asgi import body_too_large
-from .connection import HttpConnection
+from .connection import PacedConnection
 
 _END_OF_HEAD = re.compile(rb"\n\r?\n")
 _NEVER_IN_A_FIELD = re.compile(rb"[\0\v\f]|\r(?!\n)")
@@ -31,8 +33,16 @@ class ParsedRequest(NamedTuple):
     body: bytes
 
 
-async def read_request(connection: HttpConnection) -> ParsedRequest | None:
-    """None if the client disconnects or sends nothing. Raises `Refused`."""
+async def read_request(
+    connection: PacedConnection,
+    receiving: Callable[[h11.Request], AbstractContextManager[int]] = (
+        lambda head: nullcontext(limits.REQUEST_BODY)
+    ),
+) -> ParsedRequest | None:
+    """None if the client disconnects or sends nothing. Raises `Refused`.
+
+    The body is read within `receiving(head)`, which gives its limit.
+    """
     with trio.move_on_after(limits.REQUEST_TIMEOUT) as waiting:
         data = await connection.receive()
     if waiting.cancelled_caught or not data:
@@ -45,7 +55,9 @@ async def read_request(connection: HttpConnection) -> ParsedRequest | None:
             if parser.they_are_waiting_for_100_continue:
                 await connection.link.send_all(b"HTTP/1.1 100 Continue\r\n\r\n")
             is_chunked = any(name == b"transfer-encoding" for name, _ in head.headers)
-            return ParsedRequest(parser, head, await _read_body(connection, parser, is_chunked))
+            with receiving(head) as limit:
+                body = await _read_body(connection, parser, is_chunked, limit)
+            return ParsedRequest(parser, head, body)
         except EOFError:
             return None
         except h11.RemoteProtocolError as error:  # its message quotes the line, maybe with a token
@@ -53,7 +65,7 @@ async def read_request(connection: HttpConnection) -> ParsedRequest | None:
     raise Refused(408, f"the request did not arrive within {limits.REQUEST_TIMEOUT} s")
 
 
-async def _read_head(connection: HttpConnection, start: bytes, account: Account) -> bytes:
+async def _read_head(connection: PacedConnection, start: bytes, account: Account) -> bytes:
     if start[0] <= ord(" "):  # not HTTP, so no blank line may ever come
         raise _malformed()
     head, searched = bytearray(start), 0
@@ -71,7 +83,7 @@ async def _read_head(connection: HttpConnection, start: bytes, account: Account)
 
 
 async def _parse_head(
-    connection: HttpConnection, parser: h11.Connection, raw: bytes
+    connection: PacedConnection, parser: h11.Connection, raw: bytes
 ) -> h11.Request:
     line, _, fields = raw.partition(b"\n")
     if len(fields) > heads.MAX_FIELD_BYTES:
@@ -92,12 +104,14 @@ async def _parse_head(
     return head
 
 
-async def _read_body(connection: HttpConnection, parser: h11.Connection, is_chunked: bool) -> bytes:
+async def _read_body(
+    connection: PacedConnection, parser: h11.Connection, is_chunked: bool, limit: int
+) -> bytes:
     body, received = bytearray(), 0
     while not isinstance(event := parser.next_event(), h11.EndOfMessage):
         unparsed = len(parser.trailing_data[0])
-        if received - unparsed > limits.REQUEST_BODY:
-            raise body_too_large()
+        if received - unparsed > limit:
+            raise body_too_large(limit)
         if isinstance(event, h11.Data):
             body += event.data
             continue

@@ -14,7 +14,7 @@ import msgspec
 from streamsrv.common.options import ExecOptions
 from streamsrv.common.pods import Container, Pod, uid_of
 from streamsrv.protocols.remotecommand import Stream, TerminalSize
-from streamsrv.server.request import Request
+from streamsrv.server.request import HowKnown, Request
 from streamsrv.server.unix.pipes import PipeWriter
 
 R = TypeVar("R")
@@ -97,6 +97,10 @@ class JobStatus(msgspec.Struct, frozen=True, kw_only=True):
     stderr_start: int = 0
     input: InputState | None = None
     pod_gone: datetime | None = None  # when its pod was found to be deleted
+    identity: HowKnown = "unknown"
+    groups: Sequence[str] = ()
+    starters: Sequence[str] = ()  # the users of whom one has started it; with none, it is anyone's
+    starting_client: str = ""  # see `StartJob`
 
     @property
     def input_state(self) -> InputState:
@@ -129,7 +133,8 @@ class StartJob(TableCall[JobStatus], frozen=True):
     """Start the job that `request` names, unless it exists. Returns once it has started.
 
     A job with a `lease` is temporary: after that many seconds with no `Renew`, it is hung up and
-    removed. With `must_exist`, nothing is ever started.
+    removed. With `must_exist`, nothing is ever started. `client` is the secret id of a resumable
+    client.
     """
 
     reply = JobStatus
@@ -140,6 +145,7 @@ class StartJob(TableCall[JobStatus], frozen=True):
     lease: float = 0
     must_exist: bool = False
     options: ExecOptions = msgspec.field(default_factory=ExecOptions)
+    client: str = ""
 
 
 class FindJob(TableCall[JobStatus], frozen=True):

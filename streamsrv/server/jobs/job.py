@@ -14,6 +14,7 @@ from streamsrv.common.tasks import STREAM_GONE, background
 from streamsrv.protocols.remotecommand import Stream, TerminalSize
 from streamsrv.server.exec.buffers import CommandBuffers
 from streamsrv.server.exec.command import HANGUP_TIMEOUT, Command, Rules, WriteNowait, pumping
+from streamsrv.server.observe.followers import Followers
 from streamsrv.server.observe.recording import Recording
 from streamsrv.server.unix.disk import on_job_disk
 from streamsrv.server.unix.pipes import DEFAULT_CAPACITY, GROWN_CAPACITY, PipeReader
@@ -51,6 +52,7 @@ class Job:
         self.start_is_over = trio.Event()
         self.has_result = trio.Event()
         self.uses_toolbox = False
+        self.followers = Followers()
         self._code: int | None = None
         self._failure = ""
         self._running = trio.CancelScope()
@@ -106,6 +108,7 @@ class Job:
         """Store the result, unless it is stored already, and only then make it known."""
         self._process = self._recording = None
         self.input.close()
+        self.followers.close()
         self._buffers.close()
         if self.record.state == "running":
             self.record = await self._store_result()
@@ -147,10 +150,11 @@ class Job:
     async def send_output(self, stream: Stream, data: bytes | bytearray) -> int:
         assert self._process
         if self._recording:
-            await self._recording.output(data)
+            await self._recording.add(stream, data)
+        self.followers.send(data)
         source = self._process.stdout if stream is Stream.STDOUT else self._process.stderr
         pipe = None
-        if isinstance(source, PipeReader) and not self.record.tty:
+        if isinstance(source, PipeReader) and not (self.record.tty or self._is_observed(stream)):
             pipe = source.fileno()
         await self.output.append(stream, data, pipe)
         return DEFAULT_CAPACITY  # `append` takes the rest straight from the pipe
@@ -160,11 +164,15 @@ class Job:
         if not self._command.reads_input:
             self.input.close()
             return None
-        stdin = None if self._recording else self._process.stdin
+        stdin = None if self._is_observed(Stream.STDIN) else self._process.stdin
         data = await self.input.receive(stdin, self._tasks)
         if self._recording:
-            await self._recording.input(data)
+            await self._recording.add(Stream.STDIN, data)
         return data
+
+    def _is_observed(self, stream: Stream) -> bool:
+        is_followed = stream is not Stream.STDIN and bool(self.followers)
+        return is_followed or bool(self._recording and self._recording.takes(stream))
 
     async def _wait_for_result(self, command: Command) -> None:
         with self._running:

@@ -1,7 +1,7 @@
 """Carrying out a built-in command: each becomes something that an attachment can be joined to."""
 
 import io
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -10,7 +10,7 @@ from typing import Literal
 import trio
 
 from streamsrv.common import limits
-from streamsrv.common.errors import NotFound, StreamError
+from streamsrv.common.errors import NotFound, Refused, StreamError
 from streamsrv.common.pods import Container, Pod
 from streamsrv.common.process import Process
 from streamsrv.common.tasks import background
@@ -32,7 +32,10 @@ _RECENT = 256 * limits.KiB  # how much a terminal is shown of what came before i
 
 @dataclass(frozen=True)
 class BuiltinCommand:
-    """One session's built-in command. It can reach the jobs of no other container."""
+    """One session's built-in command. It can reach the jobs of no other container.
+
+    `check_access` raises `StreamError` unless the session's user may do more than list that job.
+    """
 
     verb: verbs.Verb
     session: Session
@@ -40,6 +43,7 @@ class BuiltinCommand:
     container: Container
     jobs: Jobs
     settings: Settings
+    check_access: Callable[[JobStatus], Awaitable[None]]
 
     def framing(self, streams: ClientStreams) -> ClientFraming:
         verb = self.verb
@@ -111,7 +115,11 @@ class BuiltinCommand:
         lease = hello.reconnect + 2 * resumable.heartbeat_interval(hello.reconnect)
         stdio = Stdio(stdin=verb.stdin, tty=verb.tty, size=hello.size)
         status = await self._start(
-            verb, stdio, lease=lease if verb.temporary else 0, must_exist=hello.resuming
+            verb,
+            stdio,
+            hello.writer,
+            lease=lease if verb.temporary else 0,
+            must_exist=hello.resuming,
         )
         offsets = {Stream.STDOUT: hello.stdout, Stream.STDERR: hello.stderr}
         if not (hello.resuming or verb.temporary or hello.stdout):
@@ -130,7 +138,13 @@ class BuiltinCommand:
         return replace(_joining(visit), open=partial(_resuming, visit, framing, lease))
 
     async def _start(
-        self, verb: verbs.RunVerb, stdio: Stdio, *, lease: float = 0, must_exist: bool = False
+        self,
+        verb: verbs.RunVerb,
+        stdio: Stdio,
+        client: str = "",
+        *,
+        lease: float = 0,
+        must_exist: bool = False,
     ) -> JobStatus:
         """Start the job unless it exists. Both outputs are spooled, whichever this client reads."""
         stdio = replace(stdio, stdout=True, stderr=not stdio.tty)
@@ -138,17 +152,25 @@ class BuiltinCommand:
         # A temporary job has one reader, who is promised every byte.
         overflow = verb.overflow or ("drop" if stdio.tty and not verb.temporary else "block")
         call = calls.StartJob(
-            request, self.pod, self.container, overflow, lease, must_exist, verb.options
+            request, self.pod, self.container, overflow, lease, must_exist, verb.options, client
         )
-        return await self.jobs.call(call)
+        return await self._checked(await self.jobs.call(call), client)
 
-    async def _find(self) -> JobStatus:
-        return await self.jobs.call(calls.FindJob(self._scope, self.verb.job))
+    async def _find(self, client: str = "") -> JobStatus:
+        status = await self.jobs.call(calls.FindJob(self._scope, self.verb.job))
+        return await self._checked(status, client)
 
-    async def _remove_if_temporary(self, verb: verbs.RunVerb) -> None:
+    async def _checked(self, status: JobStatus, client: str) -> JobStatus:
+        """The client that started a job can come back even while nobody can tell its user."""
+        is_starting_client = client and client == status.starting_client
+        if not (is_starting_client or status.started_by == self.session.request.id):
+            await self.check_access(status)
+        return status
+
+    async def _remove_if_temporary(self, verb: verbs.RunVerb, client: str) -> None:
         if verb.temporary:
-            with suppress(NotFound):
-                await self.jobs.call(calls.RemoveJob((await self._find()).id, hang_up=True))
+            with suppress(NotFound, Refused):
+                await self.jobs.call(calls.RemoveJob((await self._find(client)).id, hang_up=True))
 
     def _visit(
         self,

@@ -61,6 +61,7 @@ class _Entry:
     lease_ends: float = math.inf
     start_error: StreamError | None = None
     is_logged_as_stuck: bool = False
+    counted: tuple[int, int] = (0, 0)  # the bytes in and out, as the ledger has them
     deleted: trio.Event = field(default_factory=trio.Event)
 
     def is_seen_from(self, scope: Scope) -> bool:
@@ -85,6 +86,7 @@ class JobTable:
         nursery: trio.Nursery,
     ) -> None:
         self._settings = settings
+        self._ledger = ledger
         self._budget = budget
         self._nursery = nursery
         self._containers = ContainerWatch(runtime)
@@ -112,6 +114,15 @@ class JobTable:
         job = self._entry(call.id).job
         pipe = job.input.take_over(call.claim)
         return job.ownership.input, pipe
+
+    async def dismiss(self, job_id: str, why: str) -> None:
+        job = self._running_job(job_id)
+        job.fail(why)
+        await job.has_result.wait()
+
+    def follow(self, job_id: str) -> int:
+        """See `Followers.add`."""
+        return self._running_job(job_id).followers.add()
 
     async def wait_until_idle(self) -> None:
         while self._running:
@@ -178,6 +189,11 @@ class JobTable:
             raise NotFound("the job has been removed")
         return entry
 
+    def _running_job(self, job_id: str) -> Job:
+        if (job := self._entry(job_id).job).has_result.is_set():
+            raise NotFound(f"the job {job_id} has ended")
+        return job
+
     def _find(self, scope: Scope, name: str) -> _Entry:
         entry = self._by_name.get(_full_name(scope, name))
         if entry and entry.is_seen_from(scope):
@@ -215,6 +231,10 @@ class JobTable:
             lease=call.lease,
             started=datetime.now(UTC),
             input=InputState(phase="open" if request.stdio.stdin else "ended"),
+            identity=request.identity,
+            groups=request.groups,
+            starters=request.askers,
+            starting_client=call.client,
         )
         entry = self._add(status, call.pod.ephemeral_storage_limit)
         entry.run = run_of(call.container)
@@ -306,6 +326,11 @@ class JobTable:
         job, scope = entry.job, entry.job.record.scope
         if self._containers.has_stopped(scope, entry.run):
             job.fail("the container stopped while the command was running")
+        status = job.status
+        totals = status.stdin_bytes, status.stdout_bytes + status.stderr_bytes
+        if totals != entry.counted:
+            entry.counted = totals
+            self._ledger.count_bytes(status.id, *totals)
         is_stuck = job.output.is_stuck
         if is_stuck and not entry.is_logged_as_stuck:
             logger.warning(

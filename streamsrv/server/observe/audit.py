@@ -9,19 +9,20 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import NamedTuple
 
-from streamsrv.server.builtinflags import redacted
+from streamsrv.server.builtinflags import as_shown
 from streamsrv.server.request import Request
 from .ledger import Ending
 
 logger = logging.getLogger(__name__)
 
 MAX_MESSAGE = 1024  # characters
+STDOUT = Path("-")
 
-# Every line has all of these fields and those of `_NO_DETAILS`, in this order. `toolbox` and `job`
-# follow only where they are set.
+# Every line has all of these fields and those of `_NO_DETAILS`, in this order. `toolbox`,
+# `session`, `job` and `candidates` follow only where they are set.
 _REQUEST_FIELDS = (
-    *("peer", "id", "user", "groups", "verb", "namespace", "pod", "container"),
-    *("command", "ports", "transport", "protocol"),
+    *("peer", "id", "user", "groups", "identity", "verb", "node", "namespace", "pod", "pod_uid"),
+    *("container", "command", "ports", "transport", "protocol"),
 )
 _NO_DETAILS = {
     "exit_code": None,
@@ -42,13 +43,19 @@ class AuditLine(NamedTuple):
 
 def audit_line(request: Request, outcome: str, message: str = "", **details: object) -> AuditLine:
     fields = {name: getattr(request, name) for name in _REQUEST_FIELDS}
-    fields["command"] = redacted(request.command)
-    time = datetime.now(UTC).isoformat(timespec="microseconds").replace("+00:00", "Z")
+    fields["command"] = as_shown(request.command)
+    time = audit_time(datetime.now(UTC))
     line = {"time": time, **fields, "outcome": outcome, **_NO_DETAILS, **details}
     line["message"] = message[:MAX_MESSAGE]
-    optional = {"toolbox": line.pop("toolbox", False), "job": request.job}
+    optional = {name: line.pop(name, None) for name in ("toolbox", "session")}
+    optional |= {"job": request.job, "candidates": request.candidates}
     line |= {name: value for name, value in optional.items() if value}
     return AuditLine(json.dumps(line).encode() + b"\n", f"the {outcome} line of {request.id}")
+
+
+def audit_time(time: datetime) -> str:
+    """Two of these compare as their times do."""
+    return time.isoformat(timespec="microseconds").replace("+00:00", "Z")
 
 
 def ending_line(request: Request, ending: Ending) -> AuditLine:
@@ -66,7 +73,8 @@ class AuditLog:
         self.path = path
         self._fd: int | None = None
         self._torn = False  # whether the file ends in an unfinished line
-        self._open_current()
+        if path != STDOUT:
+            self._open_current()
 
     def append(self, line: AuditLine) -> None:
         try:
@@ -81,6 +89,10 @@ class AuditLog:
             os.close(fd)
 
     def _append(self, line: bytes) -> None:
+        if self.path == STDOUT:  # it is shared with other processes, so it is only written to
+            with open(1, "wb", closefd=False) as stdout:
+                stdout.write(line)
+            return
         fd = self._open_current()
         size, was_torn = os.fstat(fd).st_size, self._torn
         line = b"\n" + line if was_torn else line

@@ -1,7 +1,8 @@
-"""Terminal sessions as asciicast v2 files."""
+"""Sessions as asciicast v2 files."""
 
 import codecs
 import json
+import math
 import os
 import shlex
 import threading
@@ -16,11 +17,12 @@ import trio
 
 from streamsrv.common import limits
 from streamsrv.common.errors import StreamError
-from streamsrv.protocols.remotecommand import TerminalSize
-from streamsrv.server.builtinflags import redacted
+from streamsrv.protocols.remotecommand import Stream, TerminalSize
+from streamsrv.server.builtinflags import as_shown
 from streamsrv.server.request import Request
 from streamsrv.server.settings import Settings
 from streamsrv.server.unix.disk import on_recording_disk
+from .casts import recording_path
 
 _DEFAULT_SIZE = TerminalSize(80, 24)
 _PAGE = 4096
@@ -28,6 +30,7 @@ _MIN_EVENT_SIZE = 64  # enough for any resize, or any one character
 _PIECE = 16 * limits.KiB  # the most that is encoded in one turn of the event loop
 _CANCELLED_CLOSE_TIMEOUT = 1
 _Utf8Decoder = codecs.getincrementaldecoder("utf-8")
+_KINDS = {Stream.STDIN: "i", Stream.STDOUT: "o", Stream.STDERR: "o"}
 
 
 class _CastFile:
@@ -69,7 +72,9 @@ class _CastFile:
 
 
 class Recording:
-    """The recording of one terminal session. `open_recording` owns it.
+    """The recording of one session or job. `open_recording` owns it.
+
+    With a `limit` there is no terminal, and only so many bytes of each stream are recorded.
 
     Each method returns once its event is in the file. So whatever is passed on afterwards has been
     recorded, and a slow disk slows this session and nothing else. Several tasks may call at once.
@@ -80,15 +85,24 @@ class Recording:
     boundary, so the file keeps whole lines and still plays.
     """
 
-    def __init__(self, folder: Path, request: Request, *, with_input: bool) -> None:
+    def __init__(
+        self, folder: Path, request: Request, *, with_input: bool, limit: int | None = None
+    ) -> None:
         self._request = request
-        self._file = _CastFile(folder / f"{request.id}.cast")
+        self._limit = limit
+        self._file = _CastFile(recording_path(folder, request.id))
         self._began = time.monotonic()
         self._length = 0
         self._failure = ""
         self._writing = trio.Lock()
+        streams = [Stream.STDOUT, Stream.STDERR, *[Stream.STDIN] * with_input]
+        self._room = dict.fromkeys(streams, math.inf if limit is None else limit)
         # A character may be split between two reads.
-        self._decoders = {kind: _Utf8Decoder("replace") for kind in ("oi" if with_input else "o")}
+        self._decoders = {stream: _Utf8Decoder("replace") for stream in streams}
+
+    def takes(self, stream: Stream) -> bool:
+        """While it does, the stream's bytes must take no shortcut past `add`."""
+        return stream in self._room
 
     async def start(self, size: TerminalSize | None) -> None:
         request = self._request
@@ -96,24 +110,33 @@ class Recording:
         header = {"version": 2, "width": width, "height": height, "timestamp": int(time.time())}
         target = f"{request.namespace}/{request.pod}/{request.container}"
         title = f"{request.user}: {request.verb} {target}"
-        command = shlex.join(redacted(request.command))
-        line = json.dumps({**header, "title": title, "command": command})
+        command = shlex.join(as_shown(request.command))
+        kind = {} if self._limit is None else {"terminal": False}
+        line = json.dumps({**header, "title": title, "command": command, **kind})
         await self._write(_padded(line, 0))
 
-    async def output(self, data: bytes | bytearray) -> None:
-        await self._record("o", data)
-
-    async def input(self, data: bytes | bytearray) -> None:
-        if "i" in self._decoders:
-            await self._record("i", data)
+    async def add(self, stream: Stream, data: bytes | bytearray) -> None:
+        if not self.takes(stream):
+            return
+        kept, decoder = (
+            memoryview(data)[: int(min(self._room[stream], len(data)))],
+            self._decoders[stream],
+        )
+        self._room[stream] -= len(kept)
+        for start in range(0, len(kept), _PIECE):
+            await self._event(_KINDS[stream], decoder.decode(kept[start : start + _PIECE]))
+        if len(kept) < len(data):
+            del self._room[stream]
+            await self._event(_KINDS[stream], decoder.decode(b"", final=True))
+            await self._event("m", f"{stream.name.lower()} was cut after {self._limit} bytes")
 
     async def resize(self, size: TerminalSize) -> None:
         await self._event("r", f"{size.width}x{size.height}")
 
     async def flush(self) -> None:
         """Record the start of any character whose end never came."""
-        for kind, decoder in self._decoders.items():
-            await self._event(kind, decoder.decode(b"", final=True))
+        for stream, decoder in self._decoders.items():
+            await self._event(_KINDS[stream], decoder.decode(b"", final=True))
 
     async def aclose(self) -> None:
         try:
@@ -125,10 +148,6 @@ class Recording:
             with trio.move_on_after(_CANCELLED_CLOSE_TIMEOUT, shield=True):
                 await on_recording_disk(self._file.close)
             raise
-
-    async def _record(self, kind: str, data: bytes | bytearray) -> None:
-        for start in range(0, len(data), _PIECE):
-            await self._event(kind, self._decoders[kind].decode(data[start : start + _PIECE]))
 
     async def _event(self, kind: str, text: str) -> None:
         if text:
@@ -157,11 +176,12 @@ class Recording:
 async def open_recording(
     settings: Settings, request: Request, size: TerminalSize | None, *, has_terminal: bool
 ) -> AsyncIterator[Recording | None]:
-    """Record a terminal within the block. None without one, or if this server records nothing."""
-    if not (has_terminal and settings.record_dir):
+    """Record within the block. None if this server records nothing."""
+    if not (folder := settings.record_dir):
         yield None
         return
-    recording = Recording(settings.record_dir, request, with_input=settings.record_input)
+    limit = None if has_terminal else settings.record_stream_size
+    recording = Recording(folder, request, with_input=settings.record_input, limit=limit)
     async with aclosing(recording):
         await recording.start(size)
         yield recording

@@ -1,11 +1,12 @@
 """Auditing refusals, so that neither a long request nor a flood of them can fill the disk."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import trio
 
+from streamsrv.server.builtinflags import as_shown
 from streamsrv.server.request import Request
 from .audit import audit_line
 from .auditqueue import AuditQueue
@@ -22,8 +23,9 @@ class RefusalAudit:
     The ledger owns it, and runs `keep_summarising`.
     """
 
-    def __init__(self, audit: AuditQueue) -> None:
+    def __init__(self, audit: AuditQueue, on_this_node: Callable[[Request], Request]) -> None:
         self._audit = audit
+        self._on_this_node = on_this_node
         self._seen: Counter[tuple[str, str]] = Counter()
         self._omitted: Counter[tuple[str, str]] = Counter()
 
@@ -35,7 +37,7 @@ class RefusalAudit:
         if self._seen[kind] > LINES_PER_WINDOW or self._audit.is_full:
             self._omitted[kind] += 1
         else:
-            self._audit.add(audit_line(cut(request), "refused", reason=reason, message=message))
+            self._write(cut(request), reason, message)
 
     async def keep_summarising(self) -> None:
         try:
@@ -46,18 +48,20 @@ class RefusalAudit:
         finally:
             self._summarise()
 
+    def _write(self, request: Request, reason: str, message: str) -> None:
+        self._audit.add(audit_line(self._on_this_node(request), "refused", message, reason=reason))
+
     def _summarise(self) -> None:
         for (user, reason), count in self._omitted.items():
-            summary = f"[summary: {count} more refusals]"
-            self._audit.add(
-                audit_line(Request(user=user), "refused", reason=reason, message=summary)
-            )
+            self._write(Request(user=user), reason, f"[summary: {count} more refusals]")
         self._seen.clear()
         self._omitted.clear()
 
 
 def cut(request: Request, most: int = _MAX_COMMAND) -> Request:
     """Shorten a long command, and add a word that says so. Cutting again changes nothing."""
+    if _size(request.command) > most:
+        request = replace(request, command=as_shown(request.command))
     if (size := _size(request.command)) <= most:
         return request
     mark = f"[cut: the command had {size} characters]"

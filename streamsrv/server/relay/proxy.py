@@ -13,7 +13,7 @@ from streamsrv.protocols import grpc
 from streamsrv.protocols.errors import ProtocolError
 from streamsrv.server.observe.metrics import Metrics
 from streamsrv.server.runtime.cri.rpc import connect, send_call
-from streamsrv.server.unix.sockets import listen_unix, peer_pid
+from streamsrv.server.unix.sockets import listen_unix, peer_process
 from streamsrv.wire.transport.accept import accept_forever
 from streamsrv.wire.transport.http2 import Http2Connection, Http2Stream
 from streamsrv.wire.transport.sockets import SocketLink
@@ -61,7 +61,7 @@ class Relay:
             if status == _OK and call.method == "Status":
                 self._kubelets[link] = pid
 
-        pid = peer_pid(link.socket)
+        pid, _ = peer_process(link.socket)
         try:
             runtime = await connect(self._upstream)
         except Unavailable as error:

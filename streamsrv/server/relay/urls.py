@@ -41,7 +41,7 @@ class StreamingUrls:
     def __init__(
         self, settings: Settings, base: str, tokens: Tokens, ledger: ServerLedger, check: CheckCall
     ) -> None:
-        is_observed = settings.audit_log or settings.record_dir
+        is_observed = settings.audit_log or settings.record_dir or settings.require_identity
         self._may_fall_back = settings.cri_fallback == "allow" or (
             settings.cri_fallback == "auto" and not is_observed
         )

@@ -1,16 +1,21 @@
 """`open_server`: a whole server in the caller's process, with one worker and no helpers."""
 
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 
 import trio
 
+from streamsrv.common.errors import NotFound
 from streamsrv.common.tasks import background
+from streamsrv.server.api.people import People
+from streamsrv.server.control import messages
+from streamsrv.server.control.admin import in_state_dir, serve_admin
 from streamsrv.server.jobs.table import open_job_table
 from streamsrv.server.request import StreamingCall
 from streamsrv.server.runtime.base import Runtime
 from streamsrv.server.settings import Settings
 from streamsrv.wire.transport.budget import Budget
+from .oversight import Oversight, oversee
 from .resources import Resources, Server, open_resources
 from .state import lock_state
 from .worker import Worker, open_worker
@@ -50,7 +55,7 @@ async def _open_server(runtime: Runtime, settings: Settings) -> AsyncIterator[Se
         async with open_resources(settings) as resources, background() as nursery:
             await resources.open_all()
             await nursery.start(runtime.run)
-            async with open_own_worker(resources, runtime) as worker:
+            async with open_own_worker(resources, runtime, has_admin_socket=True) as worker:
                 worker.accept([listener.dup() for listener in resources.listeners])
                 async with background() as relay:
                     if settings.cri_listen:
@@ -66,7 +71,9 @@ async def _open_server(runtime: Runtime, settings: Settings) -> AsyncIterator[Se
 
 
 @asynccontextmanager
-async def open_own_worker(resources: Resources, runtime: Runtime) -> AsyncIterator[Worker]:
+async def open_own_worker(
+    resources: Resources, runtime: Runtime, *, has_admin_socket: bool = False
+) -> AsyncIterator[Worker]:
     """A worker that uses `resources` and a job table directly, with no control socket between."""
 
     async def redeem(segments: list[str]) -> StreamingCall:
@@ -77,6 +84,18 @@ async def open_own_worker(resources: Resources, runtime: Runtime) -> AsyncIterat
     budget = Budget(settings.buffer_budget)
     async with open_job_table(settings, runtime, ledger, budget) as table:
         ledger.metrics.spool_bytes.set_function(lambda: table.spool_bytes)
-        async with open_worker(settings, runtime, ledger, owner, redeem, budget, table) as worker:
+        people = People(settings, resources.identify, None)
+        opening = open_worker(settings, runtime, ledger, owner, redeem, budget, table, people)
+        async with opening as worker, background() as nursery:
+
+            async def pass_on(call: messages.Dismiss | messages.Follow) -> object:
+                with suppress(NotFound):
+                    return await oversee(worker.sessions, call)
+                return await oversee(table, call)
+
+            oversight = Oversight(resources, pass_on)
+            nursery.start_soon(oversight.keep_pruning)
+            if has_admin_socket:
+                await nursery.start(serve_admin, in_state_dir(settings.state_dir), oversight.answer)
             yield worker
         await table.fail_all("the server has shut down")

@@ -13,6 +13,7 @@ from streamsrv.server.jobs.table import open_job_table
 from streamsrv.server.observe.ledger import Usage
 from streamsrv.server.runtime.base import Runtime
 from .child import SupervisedChild
+from .oversight import oversee
 
 logger = logging.getLogger(__name__)
 
@@ -43,6 +44,8 @@ class JobHolder(SupervisedChild):
                 if self._orders.cancel_scope.cancel_called:
                     raise Unavailable("the job holder is exiting")
                 return accept_worker(self._table, self._orders)
+            case messages.Dismiss() | messages.Follow():
+                return await oversee(self._table, message)
             case messages.Retire():
                 self._end_with(self._table.wait_until_idle)
             case messages.StopAdmitting():

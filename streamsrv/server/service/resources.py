@@ -3,7 +3,7 @@
 import logging
 import socket
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
-from contextlib import ExitStack, asynccontextmanager, contextmanager
+from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Protocol, TypeVar
@@ -14,9 +14,11 @@ from streamsrv.certs.contexts import CertificateError
 from streamsrv.common.errors import ConfigError
 from streamsrv.common.tasks import background
 from streamsrv.common.values import split_address
+from streamsrv.server.identity.sighting import Identify, Sighting
 from streamsrv.server.observe.audit import AuditLog
 from streamsrv.server.observe.serverledger import ServerLedger
 from streamsrv.server.relay.tokens import Tokens
+from streamsrv.server.request import User
 from streamsrv.server.settings import Settings
 from streamsrv.wire.transport.accept import listen_tcp
 from .trust import Trust
@@ -43,7 +45,10 @@ class Resources:
         self, settings: Settings, on_disk: OnDisk, stack: ExitStack, nursery: trio.Nursery
     ) -> None:
         self.settings = settings
-        self.ledger = ServerLedger(settings.max_sessions, must_audit=bool(settings.audit_log))
+        self.ledger = ServerLedger(
+            settings.max_sessions, settings.node_name, must_audit=bool(settings.audit_log)
+        )
+        self.identify: Identify = _nobody
         self.ledger.metrics.buffer_budget.set(settings.buffer_budget)
         self.tokens = Tokens()
         self.trust: Trust | None = None
@@ -121,6 +126,11 @@ class Server:
         self._grace.cancel()
 
 
+async def _nobody(sighting: Sighting) -> list[User]:
+    await trio.lowlevel.checkpoint()
+    return []
+
+
 async def _in_this_thread(function: Callable[[], T], /) -> T:
     """For a server that serves nobody yet, and must leave no thread in its host program."""
     await trio.lowlevel.checkpoint()
@@ -133,8 +143,14 @@ async def open_resources(
 ) -> AsyncIterator[Resources]:
     """Only what cannot fail by the disk or a taken port is open at first."""
     with ExitStack() as stack:
-        async with background() as nursery:
-            yield Resources(settings, on_disk, stack, nursery)
+        async with background() as nursery, AsyncExitStack() as asking:
+            resources = Resources(settings, on_disk, stack, nursery)
+            if kubeconfig := settings.identity_kubeconfig:
+                from streamsrv.server.identity.asking import open_identities  # late, for memory
+
+                opening = open_identities(kubeconfig, may_come_later=bool(settings.cri_listen))
+                resources.identify = (await asking.enter_async_context(opening)).identify
+            yield resources
 
 
 @contextmanager

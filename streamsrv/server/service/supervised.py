@@ -7,15 +7,19 @@ from collections.abc import Callable
 
 import trio
 
+from streamsrv.common.errors import StreamError
 from streamsrv.common.tasks import background
-from streamsrv.server.api.access import Reviewer
+from streamsrv.server.api.grants import Reviewer
+from streamsrv.server.api.people import People
 from streamsrv.server.control import messages
 from streamsrv.server.control.jobs import RemoteJobs
 from streamsrv.server.control.runtime import RemoteRuntime
+from streamsrv.server.identity.sighting import Sighting
 from streamsrv.server.observe.ledger import Usage
-from streamsrv.server.request import StreamingCall
+from streamsrv.server.request import StreamingCall, User
 from streamsrv.server.runtime.base import Runtime
 from .child import SupervisedChild
+from .oversight import oversee
 from .worker import open_worker
 
 logger = logging.getLogger(__name__)
@@ -28,10 +32,14 @@ class SupervisedWorker(SupervisedChild):
         self,
         runtime: Runtime,
         reviewer: Reviewer | None,
+        cluster: Reviewer | None,
         descriptors: list[int],
         on_ready: Callable[[], None],
     ) -> None:
-        """Takes ownership of `descriptors`, which came with the config."""
+        """Takes ownership of `descriptors`, which came with the config.
+
+        `reviewer` decides who may connect. `cluster` is asked about those whom the webhook names.
+        """
         settings, owner = self._config.settings, self._config.owner
         self._runtime = runtime
         self._grace = trio.CancelScope()
@@ -39,9 +47,9 @@ class SupervisedWorker(SupervisedChild):
         async with background() as services:
             await services.start(runtime.run)
             jobs = RemoteJobs(self._control, services)
-            opening = open_worker(
-                settings, runtime, self.ledger, owner, self._redeem, self._budget, jobs, reviewer
-            )
+            shared = self.ledger, owner, self._redeem, self._budget, jobs
+            people = People(settings, self._identify, cluster)
+            opening = open_worker(settings, runtime, *shared, people, reviewer)
             async with opening as self._worker, background() as self._orders:
                 self._worker.accept([socket.socket(fileno=fd) for fd in descriptors])
                 await self._take_orders(on_ready)
@@ -53,8 +61,10 @@ class SupervisedWorker(SupervisedChild):
     def _usage(self) -> Usage:
         return self._worker.sessions.usage
 
-    async def _handle(self, message: messages.Message) -> None:
+    async def _handle(self, message: messages.Message) -> object:
         match message:
+            case messages.Dismiss() | messages.Follow():
+                return await oversee(self._worker.sessions, message)
             case messages.CheckCall(call):
                 await self._worker.check_call(call)
             case messages.PodsChanged() if isinstance(self._runtime, RemoteRuntime):
@@ -68,6 +78,7 @@ class SupervisedWorker(SupervisedChild):
                 self._end_with(self._stop_listening, lambda: self._worker.shut_down(self._grace))
             case messages.FailSessions():
                 self._grace.cancel()
+        return None
 
     async def _stop_listening(self) -> None:
         """Free the port, and then the state folder, for the next server."""
@@ -80,3 +91,12 @@ class SupervisedWorker(SupervisedChild):
         redeem = messages.RedeemToken(segments)
         call: StreamingCall = await self._control.call(redeem, StreamingCall)
         return call
+
+    async def _identify(self, sighting: Sighting) -> list[User]:
+        try:
+            users: list[User] = await self._control.call(
+                messages.IdentifySession(sighting), list[User]
+            )
+        except StreamError:
+            return []
+        return users

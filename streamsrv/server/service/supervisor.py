@@ -10,16 +10,17 @@ from functools import partial
 import trio
 
 from streamsrv import __version__
-from streamsrv.common.errors import ConfigError, StreamError, Unsupported
+from streamsrv.common.errors import ConfigError, StreamError
 from streamsrv.common.tasks import background
 from streamsrv.server.control import messages
-from streamsrv.server.control.admin import serve_admin
+from streamsrv.server.control.admin import AdminPeer, beside_relay, in_state_dir, serve_admin
 from streamsrv.server.observe.ledger import JOB_VERB
 from streamsrv.server.observe.logqueue import LogQueue
 from streamsrv.server.runtime.base import Runtime
 from streamsrv.server.settings import Settings
 from streamsrv.server.unix.blocking import run_blocking
 from streamsrv.server.unix.children import as_subreaper, own_children
+from .oversight import Oversight
 from .parts import Parts
 from .pool import WorkerPool
 from .resources import Server, open_resources
@@ -71,6 +72,9 @@ class Supervisor:
             self._host = WorkerHost(
                 self._resources, parts, options, self._log, runtime, scratch, services
             )
+            self._oversight = Oversight(self._resources, self._host.pass_on)
+            services.start_soon(self._oversight.keep_pruning)
+            services.start_soon(self._serve_state_socket)
             children = await stack.enter_async_context(background())
             self._pool = WorkerPool(self._count, self._host, parts, metrics, children)
             metrics.worker_pids = self._pool.child_pids
@@ -131,7 +135,7 @@ class Supervisor:
         endpoint = options.runtime.endpoint
         relay = await start_relay(relay_tasks, self._resources, endpoint, pool.check_call)
         self._kubelet_pids = lambda: relay.kubelet_pids
-        await relay_tasks.start(serve_admin, cri_listen, self._answer_operator)
+        await relay_tasks.start(serve_admin, beside_relay(cri_listen), self._answer_operator)
         upkeep.start_soon(parts.keep_open)
         upkeep.start_soon(self._keep_workers)
         with trio.move_on_after(_PARTS_TIMEOUT):
@@ -149,7 +153,17 @@ class Supervisor:
             await self._parts.changed.wait()
         await self._pool.holder.run(self._host, self._resources.settings.state_dir)
 
-    async def _answer_operator(self, message: messages.Message) -> object:
+    async def _serve_state_socket(self) -> None:
+        while not self._parts.for_workers.state_lock:
+            await self._parts.changed.wait()
+        try:
+            await serve_admin(
+                in_state_dir(self._resources.settings.state_dir), self._answer_operator
+            )
+        except ConfigError as error:
+            logger.error("streamsrv sessions will not work: %s", error)
+
+    async def _answer_operator(self, message: messages.Message, peer: AdminPeer) -> object:
         match message:
             case messages.GetStatus():
                 return self._status()
@@ -158,11 +172,11 @@ class Supervisor:
             case messages.Reload():
                 await self.reload()
                 return None
-        raise Unsupported(f"{type(message).__name__} is no operator's call")
+        return await self._oversight.answer(message, peer)
 
     def _status(self) -> messages.ServerStatus:
-        requests = self._resources.ledger.open_requests
-        jobs = sum(request.verb == JOB_VERB for request in requests)
+        entries = self._resources.ledger.open_entries
+        jobs = sum(entry.request.verb == JOB_VERB for entry in entries)
         return messages.ServerStatus(
             pid=os.getpid(),
             control_version=messages.VERSION,
@@ -170,7 +184,7 @@ class Supervisor:
             worker_release=self._pool.release,
             faults=self._parts.faults,
             kubelet_pids=self._kubelet_pids(),
-            sessions=len(requests) - jobs,
+            sessions=len(entries) - jobs,
             running_jobs=jobs,
         )
 

@@ -10,9 +10,11 @@ import trio
 from streamsrv.certs.contexts import Identity
 from streamsrv.common.errors import Refused, Unavailable, describe
 from streamsrv.common.tasks import background
-from streamsrv.server.api.access import Access, Reviewer
+from streamsrv.server.api.access import Access
 from streamsrv.server.api.app import App
+from streamsrv.server.api.grants import Reviewer
 from streamsrv.server.api.index import PodIndex
+from streamsrv.server.api.people import People
 from streamsrv.server.api.streaming import Streaming
 from streamsrv.server.http.server import HttpServer
 from streamsrv.server.jobs.calls import Jobs
@@ -126,6 +128,7 @@ async def open_worker(
     redeem: RedeemToken,
     budget: Budget,
     jobs: Jobs,
+    people: People,
     reviewer: Reviewer | None = None,
 ) -> AsyncIterator[Worker]:
     """Leaving the block cuts the connections that are left, and then hangs up their commands.
@@ -136,10 +139,11 @@ async def open_worker(
         async with background() as commands, background() as connections:
             index, access = PodIndex(runtime), Access(settings, owner, reviewer)
             sessions = Sessions(ledger, budget, settings.idle_timeout)
-            streaming = Streaming(settings, runtime, index, sessions, commands, jobs, sink)
+            streaming = Streaming(settings, runtime, index, sessions, commands, jobs, sink, people)
             worker = Worker(
                 streaming, access, ledger, redeem, connections, has_tls_port=bool(owner)
             )
             connections.start_soon(index.keep_current)
             connections.start_soon(sessions.keep_sweeping)
+            connections.start_soon(people.keep_reviewing)
             yield worker

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import trio
 
-from streamsrv.common.errors import Unsupported
+from streamsrv.common.errors import NotFound, Unsupported
 from streamsrv.server.control import messages
 from streamsrv.server.control.runtimehost import RuntimeHost
 from streamsrv.server.control.socket import WithDescriptors
@@ -70,6 +70,8 @@ class WorkerHost:
                 return await loan.runtime.handle(message)
             case messages.RedeemToken(segments):
                 return self._resources.tokens.redeem(segments)
+            case messages.IdentifySession(sighting):
+                return await self._resources.identify(sighting)
             case messages.Heartbeat(usage, dropped):
                 self._ledger.metrics.dropped_log_lines.inc(dropped - loan.dropped_log_lines)
                 loan.usage, loan.dropped_log_lines = usage, dropped
@@ -102,6 +104,12 @@ class WorkerHost:
         self._ledger.metrics.dropped_log_lines.inc(dropped - self._own_dropped_log_lines)
         self._own_dropped_log_lines = dropped
         return await self._ledger.render_metrics(self._total_usage())
+
+    async def pass_on(self, call: messages.Dismiss | messages.Follow) -> object:
+        for worker, loan in self._loans.items():
+            if call.session_id in loan.session_ids:
+                return await worker.control.call_for_descriptors(call)
+        raise NotFound(f"the session {call.session_id} has ended")
 
     def count_sessions(self, worker: WorkerProcess) -> int:
         return len(self._loans[worker].session_ids)

@@ -20,6 +20,10 @@ class Forbidden(Failed):
     """A failure that the audit log also gives as a refusal: the command is not allowed."""
 
 
+class Dismissed(Failed):
+    """An operator has ended the session, or its user has lost the right to it. It is final."""
+
+
 class Interrupted(Failed):
     """A failure of the way to the command, after which a resumable client connects again."""
 

@@ -2,27 +2,29 @@
 
 import logging
 import math
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager
 
 import trio
 
 from streamsrv.common import limits
-from streamsrv.common.errors import Refused, StreamError
+from streamsrv.common.errors import NotFound, Refused, StreamError
 from streamsrv.common.tasks import Notifier
 from streamsrv.protocols.status import Exited, Failed
+from streamsrv.server.observe.followers import Followers
 from streamsrv.server.observe.ledger import Ending, Ledger, Usage
 from streamsrv.server.request import Request
 from streamsrv.server.unix.descriptors import check_spare_descriptors
 from streamsrv.wire.transport.budget import Account, Budget
 from streamsrv.wire.transport.connection import Connection
 from .memory import Reclaimer
-from .outcomes import Disconnected, Forbidden, Outcome, failure_of
+from .outcomes import Disconnected, Dismissed, Forbidden, Outcome, failure_of
 
 logger = logging.getLogger(__name__)
 
 _SHUTTING_DOWN = "the server is shutting down"
 _FINAL_STATUS_TIMEOUT = 2  # at shutdown, for clients to receive their failure status
+_DISMISSAL_TIMEOUT = 1  # for a resumable client to confirm that it will not come back
 # A session is refused unless this many descriptors are free, so that it does not run out of them
 # halfway, and so that open sessions, metrics and calls to the runtime still find some.
 _SPARE_DESCRIPTORS = 16
@@ -48,6 +50,8 @@ class Session:
         self.ports = list(request.ports)  # over SPDY, a port-forward names its ports as it goes
         # A client that has paused gets as long to read the last bytes as to read any others.
         self.close_timeout = max(idle_timeout or math.inf, limits.CLOSE_TIMEOUT)
+        self.followers = Followers()
+        self.tell_dismissal: Callable[[Outcome], Awaitable[None]] | None = None
         self._ledger = ledger
         self._ended = trio.Event()
         self._uses_toolbox = False
@@ -60,6 +64,7 @@ class Session:
             return
         self.outcome, self.ended_at = outcome, trio.current_time()
         self._ended.set()
+        self.followers.close()
         for scope in self._scopes:
             scope.cancel()
         self.report_bytes()
@@ -79,6 +84,15 @@ class Session:
 
     def fail(self, message: str) -> None:
         self.end(Failed(message))
+
+    async def dismiss(self, why: str) -> None:
+        outcome = Dismissed(why)
+        try:
+            if self.tell_dismissal:
+                with trio.move_on_after(_DISMISSAL_TIMEOUT):
+                    await self.tell_dismissal(outcome)
+        finally:
+            self.end(outcome)
 
     def end_with(self, connection: Connection) -> None:
         """Have the session end when `connection` does."""
@@ -150,7 +164,7 @@ class Sessions:
         self._ledger = ledger
         self.budget = budget
         self._idle_timeout = idle_timeout
-        self._open: set[Session] = set()
+        self._open: dict[str, Session] = {}
         self._busy = 0  # how many handlers and attachments shutdown must wait for
         self._less_busy = Notifier()
         self._shutting_down = False
@@ -173,16 +187,28 @@ class Sessions:
         """Raises `Refused` if the session is not admitted. Leaving the block ends the session."""
         self.check_available()
         session = Session(request, self._ledger, self.budget, self._idle_timeout)
-        self._open.add(session)
+        self._open[request.id] = session
         try:
             with self.delaying_shutdown():
                 await self._ledger.admit(request)
                 yield session
         finally:
-            self._open.remove(session)
+            del self._open[request.id]
             session.end(Disconnected())
             session.held.close()
             self._ledger.release(request.id)
+
+    async def dismiss(self, session_id: str, why: str) -> None:
+        await self._find(session_id).dismiss(why)
+
+    def follow(self, session_id: str) -> int:
+        """See `Followers.add`."""
+        return self._find(session_id).followers.add()
+
+    def _find(self, session_id: str) -> Session:
+        if not (session := self._open.get(session_id)) or session.outcome:
+            raise NotFound(f"the session {session_id} has ended")
+        return session
 
     @contextmanager
     def delaying_shutdown(self) -> Iterator[None]:
@@ -197,7 +223,7 @@ class Sessions:
     def sweep(self) -> None:
         """Bring the byte metrics up to date, and fail the sessions that have been idle too long."""
         timeout = self._idle_timeout
-        for session in self._open:
+        for session in self._open.values():
             if session.outcome:
                 continue
             idle_time = session.report_bytes()
@@ -225,7 +251,7 @@ class Sessions:
     async def fail_all(self, why: str) -> None:
         """Admit no more sessions, fail the open ones, and give their clients time to hear of it."""
         self.stop_admitting()
-        for session in self._open:
+        for session in self._open.values():
             session.fail(why)
         with trio.move_on_after(_FINAL_STATUS_TIMEOUT):
             await self.wait_until_idle()

@@ -62,6 +62,12 @@ def load_kubeconfig(
     raise ConfigError("found no kubeconfig; pass --kubeconfig, or start `streamsrv serve`")
 
 
+def load_contexts(path: Path) -> list[Kubeconfig]:
+    """Every context of one kubeconfig. There is at least one."""
+    names = [item.get("name") for item in filter(None, _read(path).get("contexts") or [])]
+    return [_merge([path], name) for name in names or [None]]
+
+
 def _has_current_context(paths: Sequence[Path], must_exist: bool) -> bool:
     return any(_read(p).get("current-context") for p in paths if must_exist or os.path.exists(p))
 

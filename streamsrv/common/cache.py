@@ -1,4 +1,4 @@
-"""A bounded cache, for access reviews and for the bookkeeping of events."""
+"""A bounded cache whose values expire."""
 
 from collections import OrderedDict
 from collections.abc import Hashable
@@ -25,7 +25,8 @@ class LruCache(Generic[Value]):
         return value if trio.current_time() < expiry else None
 
     def put(self, key: Hashable, value: Value, seconds: float = float("inf")) -> None:
-        self._entries[key] = value, trio.current_time() + seconds
-        self._entries.move_to_end(key)
-        if len(self._entries) > SIZE:
-            self._entries.popitem(last=False)
+        entries, now = self._entries, trio.current_time()
+        entries[key] = value, now + seconds
+        entries.move_to_end(key)
+        while len(entries) > SIZE or next(iter(entries.values()))[1] < now:
+            entries.popitem(last=False)

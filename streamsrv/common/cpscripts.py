@@ -1,11 +1,13 @@
-"""The shell scripts that receive an upload in the container.
+"""The shell scripts that our client's `cp` runs in a container.
 
-Each takes the target, the source's name and a name for the staging folder as its first arguments.
-That name ends in `-N`, for the number of the attempt. A script builds `copy` in the staging folder,
-checks that all of it has arrived, renames it into place, and prints `placed`. Through a kubelet, a
-lost connection looks like the end of stdin, so the input itself must prove that it is whole.
+The server knows them too, so that its audit log can name one instead of spelling it out.
 """
 
+# An upload's script takes the target, the source's name and a name for the staging folder as its
+# first arguments. That name ends in `-N`, for the number of the attempt. A script builds `copy` in
+# the staging folder, checks that all of it has arrived, renames it into place, and prints `placed`.
+# Through a kubelet, a lost connection looks like the end of stdin, so the input itself must prove
+# that it is whole.
 _STAGE = r"""
 target=$1 name=$2 stage=$3; shift 3
 fail() { printf '%s\n' "$1" >&2; exit 1; }
@@ -113,3 +115,66 @@ fi
 # When containerd loses its client, it kills the command's first process. A subshell can clean up.
 FROM_ARCHIVE = f"({_STAGE}{_EXTRACT}{_PLACE}); exit"
 FROM_STREAM = f"({_STAGE}{_RECEIVE}{_PLACE}); exit"
+
+# The other scripts' output is a series of sections, each followed by a marker, so that a cut shows
+# even if the session's status does not. The marker is a random word twice: /proc has it once.
+_PRELUDE = r"""
+marker=$1$1
+end() { printf %s "$marker"; }
+for tool in head stat; do
+    command -v $tool >/dev/null || { echo "the container has no $tool" >&2; exit 127; }
+done
+cd -P "$2" || exit
+shift 2
+end
+"""
+SURVEY = _PRELUDE + r"""
+date +%s; end
+find "$1" -type f -exec stat -c '%s %Y %n//' {} + 2>/dev/null; end
+find "$1" -type f -size 0c -exec cat {} + 2>&1 | head -c 1; end
+"""  # fmt: skip
+DIGEST = _PRELUDE + r"""
+while [ $# != 0 ]; do
+    [ -f "$2" ] && head -c "$1" "$2" | md5sum && stat -L -c %s "$2"; end
+    shift 2
+done
+"""  # fmt: skip
+READ = _PRELUDE + r"""
+unstated=$1 offset=$2; shift 2
+state() { stat -L -c '%s %Y %y' /proc/self/fd/0; }
+send() {
+    before=$(state) && { [ $offset = 0 ] || dd bs=1 skip=$offset count=0 2>/dev/null; } &&
+        head -c $((${before%% *} + unstated)) >&3 && after=$(state) &&
+        printf '%s\n' read "$before" "$after"
+}
+for file do
+    if [ -d "$file" ]; then report="it is a folder, not a file"
+    elif [ -e "$file" ] && [ ! -f "$file" ]; then report="it is not a file"
+    else { report=$({ send <"$file"; } 2>&1); } 3>&1
+    fi
+    end; printf %s "$report"; end
+done
+"""  # fmt: skip
+# dd skips whole MiB, because busybox's tail cannot count to 4 GiB.
+TAR_FROM = _PRELUDE + r"""
+mebibytes=$1 bytes=$2; shift 2
+skip() {
+    [ $mebibytes = 0 ] || dd bs=1048576 count=$mebibytes iflag=fullblock of=/dev/null 2>/dev/null &&
+        if [ $bytes = 0 ]; then cat; else tail -c +$((bytes + 1)); fi
+}
+{ report=$({ { tar "$@" 2>&4; printf '\n%s' $? >&4; } | skip >&3; } 4>&1) || exit; } 3>&1
+end; printf %s "$report"; end
+"""  # fmt: skip
+TAR_DIGEST = _PRELUDE + r"""
+tar "$@" 2>/dev/null | md5sum || exit; end
+"""  # fmt: skip
+
+PURPOSES = {
+    FROM_ARCHIVE: "upload",
+    FROM_STREAM: "upload",
+    SURVEY: "list files",
+    DIGEST: "checksum",
+    READ: "download",
+    TAR_FROM: "download",
+    TAR_DIGEST: "checksum",
+}

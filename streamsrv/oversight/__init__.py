@@ -1,0 +1,1 @@
+"""The operator's side of `streamsrv sessions`. See docs/audit.md."""
