@@ -17,7 +17,7 @@ from streamsrv.wire.kubeconfig.loading import load_kubeconfig
 from tests.support.kubectl import Kubectl
 from tests.support.server import PODS, ServerProcess
 from tests.support.tools import LAB, ROOT, RUNTIME_ENDPOINT
-from . import cluster, distance, extras, jobs, machine, scale, workloads
+from . import cluster, distance, extras, identity, jobs, machine, scale, workloads
 from .client import Target, Truncated
 from .pods import scratch_pod
 from .report import BASELINE, KUBELET, OURS, SERVER, Row, chart, table
@@ -186,6 +186,12 @@ class Bench:
                 stack.enter_context(self._serve(f"under{index}", flag, **options))
             self._add(*cluster.through_the_cluster(endpoints, self._folder, POD, self._rounds))
 
+    def identity(self):
+        self._add(*identity.added_time(self._serve, self._folder, POD, self._rounds))
+
+    def search(self):
+        self._add(*identity.search(self._serve, self._folder))
+
     def longlogs(self):
         self._add(*cluster.long_logs(self._server.kubeconfig, self._folder, min(self._rounds, 2)))
 
@@ -276,9 +282,21 @@ class Bench:
 
 STEPS = ["memory", "download", "upload", "exec"]
 STEPS += (
-    ["runc", "gvisor", "forward", "cp", "proxy", "options", "kubectl", "longlogs"] if LAB else []
+    ["runc", "gvisor", "forward", "cp", "proxy", "options", "kubectl", "identity", "longlogs"]
+    if LAB
+    else []
 )
-STEPS += ["keystroke", "eight", "fairness", "startup", "growth", "workers", "distance", "jobs"]
+STEPS += [
+    "keystroke",
+    "eight",
+    "fairness",
+    "startup",
+    "growth",
+    "workers",
+    "distance",
+    "jobs",
+    "search",
+]
 SHARES = ["idle", "stalled", "logs", "frames", "handshakes", "throttled"] if LAB else []
 STEPS += SHARES
 STEPS += ["clients"] if LAB else []  # last, because kr8s leaves threads in this process

@@ -4,6 +4,7 @@ No two processes write to one stream at the same time, so the order of output is
 A process that reads a line from the FIFO `.gate` waits there until the client has gone.
 """
 
+from tests.support.tools import RUNTIME
 from .program import MANY, numbers
 
 LAUNCHERS = ["", "nohup ", "setsid "]
@@ -58,7 +59,8 @@ def trapped_signal(p):
 
 
 def terminal_test(p):
-    p.add("[ -t 0 ]; echo $? $TERM", "0 xterm\n" if p.terminal else "1\n")
+    without = "1 xterm\n" if RUNTIME == "crio" else "1\n"  # CRI-O sets it in every container
+    p.add("[ -t 0 ]; echo $? $TERM", "0 xterm\n" if p.terminal else without)
 
 
 def redirection(p):
@@ -114,7 +116,9 @@ def read_input(p):
 
 
 def read_absent_input(p):
-    if not p.terminal:
+    if not p.terminal and RUNTIME == "crio":  # whose absent input is an empty pipe
+        p.add("wc -c", "0\n")
+    elif not p.terminal:
         p.add("wc -c; [ -p /dev/stdin ] || echo no pipe", "0\nno pipe\n")
 
 

@@ -7,6 +7,8 @@ stock node may depart from that in one part, given the program and the stock nod
 from collections.abc import Callable
 from typing import NamedTuple
 
+from tests.support.tools import RUNTIME
+
 KILLED_BY_SIGPIPE, TIMED_OUT = b"141\n", b"143\n"
 
 
@@ -38,9 +40,15 @@ def _input_after_closing(p, stock, part):
 
 
 def _unread_input(p, stock, part):
+    if p.leaves_input_unread and b"broken pipe" in stock.get("stderr", b""):  # CRI-O's
+        return part in ("exit", "stderr")
     if not (p.leaves_input_unread and stock["exit"] == "never"):
         return False
     return part == "exit" or (part in ("stdout", "stderr") and _is_cut_short(p, stock, part))
+
+
+def _end_of_terminal(p, stock, part):
+    return RUNTIME == "crio" and p.terminal and part == "stdout" and _is_cut_short(p, stock, part)
 
 
 INTENDED = [
@@ -72,7 +80,12 @@ INTENDED = [
     Difference(
         "Unread input",
         "A command that exits with much of its input unread ends its session, where under "
-        "containerd kubectl can hang.",
+        "containerd kubectl can hang, and CRI-O fails with a broken pipe.",
         _unread_input,
+    ),
+    Difference(
+        "Last output on a terminal",
+        "All of it arrives, where CRI-O can drop what a command writes just before it exits.",
+        _end_of_terminal,
     ),
 ]

@@ -1,15 +1,13 @@
 """Stock kubectl, the real API server and kubelet, and the webhook's file as it was written."""
 
 import json
-import re
 import secrets
 import socket
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
-from urllib.parse import urlencode
+from contextlib import ExitStack, closing, contextmanager
+from http.client import HTTPSConnection
 
 import pytest
-import websocket
 import yaml
 
 from streamsrv.wire.kubeconfig.loading import load_kubeconfig
@@ -113,7 +111,7 @@ def test_exec_attach_and_port_forward_have_the_person(cluster, name):
     assert replayed == "stdin> echo piped $((6*7))\npiped 42\n"
 
     known = len(json_lines(cluster.log))
-    attach = kubectl.start("attach", "shell")  # the kubelet gives it a terminal, unasked
+    attach = kubectl.on_terminal("attach", "-it", "shell")
     forward = kubectl.start("port-forward", "web", ":8080")
     assert b"Forwarding" in forward.stdout.readline()
     new = wait_until(lambda: (lines := json_lines(cluster.log)[known:])[1:] and lines)
@@ -170,39 +168,42 @@ def denying(cluster, user):
             cluster.admin.output("delete", "-f-", input=text)
 
 
-def around_admission(base, mark):
-    """An exec by the kubelet's own route, as whoever has `nodes/proxy` can make."""
-    query = urlencode({"command": ["echo", mark], "output": 1, "error": 1}, doseq=True)
-    tls = load_kubeconfig(LAB / "admin.kubeconfig").endpoint().tls
-    url = f"wss://{base}/exec/default/sleeper/main?{query}"
-    options = {"subprotocols": ["v4.channel.k8s.io"], "sslopt": {"context": tls}, "timeout": 30}
-    connection = websocket.create_connection(url, **options)
-    try:
-        while mark.encode() not in connection.recv():
-            pass
-    finally:
-        connection.shutdown()
+def upgrade(cluster, port, path):
+    """The line of a session by the kubelet's own route, as `nodes/proxy` allows one."""
+    tls, known = (
+        load_kubeconfig(LAB / "admin.kubeconfig").endpoint().tls,
+        len(json_lines(cluster.log)),
+    )
+    version = "portforward.k8s.io" if "portForward" in path else "v4.channel.k8s.io"
+    headers = {"Connection": "Upgrade", "Upgrade": "SPDY/3.1", "X-Stream-Protocol-Version": version}
+    with closing(HTTPSConnection("127.0.0.1", port, context=tls, timeout=30)) as connection:
+        connection.request("POST", path, headers=headers)
+        assert connection.getresponse().status == 101
+    [line] = [each for each in json_lines(cluster.log)[known:] if each["outcome"] == "started"]
+    return line
 
 
 def test_a_denied_requests_note_goes_to_nobody_else(cluster):
-    carol = cluster.person("carol")
+    carol, unknown = cluster.person("carol"), ("unknown", "cri-socket")
+
+    def is_denied(*words):
+        return b"failed calling webhook" in carol.run(*words).stderr
+
     with denying(cluster, "carol"):
-        wait_until(lambda: carol.run("exec", "sleeper", "--", "true").returncode)
-        marks = word(), word(), word()
-        for mark in marks:
-            assert (
-                b"failed calling webhook" in carol.run("exec", "sleeper", "--", "echo", mark).stderr
-            )
-        assert who(cluster.line_of(cluster.bob, mark=marks[0])) == ("ambiguous", ["bob", "carol"])
-        around_admission("127.0.0.1:10250", marks[1])
-        assert [*map(who, cluster.started(marks[1]))] == [("unknown", "cri-socket")]
-        proxy = "127.0.0.1:6443/api/v1/nodes/real/proxy"
-        around_admission(proxy, alone := word())
-        assert [*map(who, cluster.started(alone))] == [("unknown", "cri-socket")]
+        wait_until(lambda: is_denied("exec", "sleeper", "--", "true"))
+        assert is_denied("exec", "sleeper", "--", "echo", "same")
+        assert who(cluster.line_of(cluster.bob, mark="same")) == ("ambiguous", ["bob", "carol"])
+        assert is_denied("exec", "sleeper", "--", "id")
+        assert (
+            who(upgrade(cluster, 10250, "/exec/default/sleeper/main?command=id&output=1"))
+            == unknown
+        )
+
+        proxy = "/api/v1/nodes/real/proxy/portForward/default"
+        assert who(upgrade(cluster, 6443, f"{proxy}/sleeper")) == unknown
         assert who(cluster.line_of(cluster.bob)) == ("admission", "bob")
-        around_admission(proxy, marks[2])
-        assert [*map(who, cluster.started(marks[2]))] == [("unknown", "cri-socket")]
-    cluster.wait_for_names()
+        assert is_denied("port-forward", "web", ":80")
+        assert who(upgrade(cluster, 6443, f"{proxy}/web")) == unknown
 
 
 def test_a_job_is_its_starters(cluster):
@@ -242,8 +243,9 @@ def test_a_user_who_loses_the_right_loses_the_sessions_and_not_the_job(cluster):
             erin.start("exec", "sleeper", *script),
             cli.start("exec", "--reconnect=5m", f"--job={name}", "sleeper", *script),
         ]
-        other = cluster.bob.start("exec", "sleeper", *script)
+        other = cluster.bob.start("exec", "sleeper", *script, "his")
         assert [client.stdout.readline() for client in (*clients, other)] == [b"ready\n"] * 3
+        assert {line["user"] for line in cluster.started(script[-1])} == {"erin", "bob"}
         erin.revoke()
         for client in clients:
             assert client.wait(120)
@@ -282,5 +284,5 @@ def test_a_node_of_its_own_names_people_too_and_can_require_that(cluster, tmp_pa
         for kubectl in cluster.alice, cluster.bob:
             done = kubectl.run(flag, "exec", "sleeper", "--", "echo", "ran")
             assert (done.returncode, done.stdout) == (1, b"")
-            assert re.search(b"cannot tell who you are", done.stderr)
+            assert b"cannot tell who you are" in done.stderr
         assert json_lines(cluster.log)[-1]["reason"] == "forbidden"

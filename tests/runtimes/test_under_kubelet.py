@@ -20,6 +20,7 @@ SOCKET = "unix:///run/streamsrv-restarts.sock"
 
 @pytest.mark.lab
 @pytest.mark.disruptive
+@pytest.mark.containerd
 def test_pods_live_as_before(serve, admin, start_pod, tmp_path, request):
     audit = tmp_path / "audit"
     flags = ["--runtime=cri", f"--cri-listen={SOCKET}", f"--audit-log={audit}"]

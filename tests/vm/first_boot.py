@@ -1,5 +1,6 @@
 """A node with running pods gets streamsrv, in every way. Each check builds on the one before."""
 
+import json
 import os
 import signal
 import socket
@@ -326,6 +327,44 @@ def test_helm_install():
     sh(f"{HELM} install streamsrv deploy/chart --create-namespace --set {values} {WAIT}")
     assert (who_serves(), labels()["release"]) == ("streamsrv.service", "streamsrv")
     assert "streamsrv:run" in sh("kubectl exec plain-vm -- streamsrv:help")
+
+
+def lead_service_to_its_pod(name):
+    """The node has no kube-proxy."""
+    get = f"kubectl --namespace streamsrv get {{}}/{name} --output jsonpath={{}}"
+    service, pod = (
+        sh(get.format("service", "{.spec.clusterIP}")),
+        sh(get.format("pod", "{.status.podIP}")),
+    )
+    sh(f"ip address add {service}/32 dev lo")
+    listening = f"--socket-property ListenStream={service}:10351"
+    sh(f"systemd-run --unit {name} {listening} /lib/systemd/systemd-socket-proxyd {pod}:10351")
+
+
+def test_sessions_have_names_with_either_replica_and_an_operator_ends_them():
+    def last_identity():
+        sh("kubectl exec plain-vm -- true")
+        return json.loads(AUDIT_LOG.read_text().splitlines()[-1])["identity"]
+
+    for number in 0, 1:
+        lead_service_to_its_pod(f"streamsrv-webhook-{number}")
+    wait_until(lambda: last_identity() == "admission")
+    sh("systemctl stop streamsrv-webhook-0.socket streamsrv-webhook-0.service")
+    wait_until(lambda: last_identity() == "admission")
+
+    script = "while sleep 1; do echo tick; done"
+    argv = ["kubectl", "exec", "plain-vm", "--", "sh", "-c", script]
+    with subprocess.Popen(argv, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as client:
+        client.stdout.readline()
+        [session] = json.loads(sh("streamsrv sessions list --json"))
+        assert (session["user"], session["node"]) == ("kubernetes-admin", "vm")
+        assert sh(f"streamsrv sessions watch {session['id']} | head -n 1 || true") == "tick"
+        sh(f"streamsrv sessions kill {session['id']}")
+        assert b"an operator has killed it" in client.communicate()[1]
+    assert session["id"] in sh("streamsrv sessions search --user kubernetes-admin --text tick")
+    [kill] = [line for line in AUDIT_LOG.read_text().splitlines() if '"kill-session"' in line]
+    assert json.loads(kill)["user"] == "kubernetes-admin"
+    sh("systemctl stop streamsrv-webhook-1.socket streamsrv-webhook-1.service")
 
 
 def test_deleting_the_agent_changes_nothing(no_service_restarts):  # noqa: F811

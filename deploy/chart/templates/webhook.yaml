@@ -95,7 +95,7 @@ metadata:
 spec:
   selector: {statefulset.kubernetes.io/pod-name: {{ $name }}-{{ . }}}
   publishNotReadyAddresses: true
-  ports: [{name: https, port: 443, targetPort: https}]
+  ports: [{name: https, port: 10351, targetPort: https}]
 {{- end }}
 ---
 # Each replica is a webhook of its own, and so sees every request. A node needs only one of them.
@@ -117,6 +117,7 @@ webhooks:
       service:
         namespace: {{ quote $.Release.Namespace }}
         name: {{ $name }}-{{ $replica }}
+        port: 10351
         path: /admit/{{ get $files "admission.token" | b64dec }}
     rules: [{apiGroups: [""], apiVersions: [v1], operations: [CONNECT], resources: {{ toJson $resources }}}]
     {{- if eq $kind "nodes" }}

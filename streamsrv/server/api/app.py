@@ -10,6 +10,7 @@ import trio
 from streamsrv.common import limits
 from streamsrv.common.errors import Refused, StreamError, describe
 from streamsrv.common.tasks import STREAM_GONE
+from streamsrv.protocols import spdy
 from streamsrv.server.observe.ledger import SESSION_VERBS, Ledger
 from streamsrv.server.relay.tokens import PendingRequest
 from . import apiserver
@@ -20,6 +21,8 @@ from .refusals import as_refusal, metric_reason, refuse
 from .streaming import Streaming
 
 logger = logging.getLogger(__name__)
+
+_CLIENT_GO_VERSIONS = 4  # of the exec protocol, at least
 
 # Spends the token in the segments of a URL's path, and returns what it stands for
 Redeem = Callable[[list[str]], Awaitable[PendingRequest]]
@@ -102,8 +105,13 @@ class App:
 
 
 def _has_passed_proxies(exchange: Exchange, count: int) -> bool:
-    """An API server and a kubelet each add an address, but one that translates starts afresh."""
-    return len(exchange.header_list("x-forwarded-for")) >= count or exchange.request.is_translated
+    """An API server and a kubelet each add an address.
+
+    An API server that translates makes a request of its own, with all of client-go's versions.
+    """
+    offers = exchange.header_list(spdy.VERSION_HEADER)
+    is_translated = exchange.request.is_translated and len(offers) >= _CLIENT_GO_VERSIONS
+    return is_translated or len(exchange.header_list("x-forwarded-for")) >= count
 
 
 def _describe_agent(exchange: Exchange) -> None:

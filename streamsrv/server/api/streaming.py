@@ -111,7 +111,8 @@ class Streaming:
                     self.commands.start_soon(self._attach, session, streams, *target)
 
     async def _describe(self, exchange: Exchange, pod: Pod) -> None:
-        exchange.describe(node=pod.node or self.settings.node_name, pod_uid=uid_of(pod))
+        node = self.runtime.node_name or self.settings.node_name
+        exchange.describe(node=node, pod_uid=uid_of(pod))
         await self.people.identify(exchange)
 
     @asynccontextmanager

@@ -69,7 +69,7 @@ class ClusterCriRuntime(CriRuntime):
         self._endpoints = [self.path, relay] if relay else [self.path]
         self._fallback = fallback
         self._kubelet: Kubelet | None = None  # the last one found, since it may be restarting
-        self._source: PodSource | None = None
+        self._api: ApiClient | None = None
         self._known: dict[PodKey, _ClusterPod] = {}
         self._is_current = False
         self._knows_node = False  # the cluster has had a pod on it, so its name is right
@@ -87,9 +87,9 @@ class ClusterCriRuntime(CriRuntime):
             await super().run(task_status)
 
     def cluster_api(self) -> ApiClient:
-        if not self._source:
+        if not self._api:
             raise Unavailable("found no kubelet, and so no cluster to ask")
-        return self._source.api
+        return self._api
 
     async def wait_for_change(self) -> None:
         await self._changed.wait()
@@ -107,15 +107,14 @@ class ClusterCriRuntime(CriRuntime):
         if self._is_current:
             for known in self._known.values():
                 shown.setdefault((known.pod.namespace, known.pod.name), known.pod)
-        node = self._source.node if self._source else ""
-        return [pod if pod.node else replace(pod, node=node) for pod in shown.values()]
+        return list(shown.values())
 
     async def _follow(self) -> None:
         backoff, was_forbidden = Backoff("follow the cluster's pods", longest=10), False
         while True:
             try:
                 if source := await self._find_source():
-                    self._source = source
+                    self._api, self.node_name = source
                     await self._list_and_watch(*source)
                 else:
                     self._first_list.set()

@@ -23,6 +23,8 @@ class Runtime(ABC):
     other exception is logged as a bug.
     """
 
+    node_name = ""  # the cluster's name for this node, for the audit log, if the runtime knows it
+
     @abstractmethod
     async def pods(self) -> Sequence[Pod]:
         """The pods as they are now. Called for each get and list, and about once a second."""
