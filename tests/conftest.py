@@ -8,7 +8,7 @@ import pytest
 
 from tests.support import signals
 from tests.support.server import ServerProcess
-from tests.support.tools import LAB, ROOT, RUNTIME, UNDER_KUBELET
+from tests.support.tools import FULL_SIZE, LAB, ROOT, RUNTIME, UNDER_KUBELET
 
 hypothesis.settings.register_profile(
     "seeded",
@@ -25,13 +25,30 @@ def pytest_configure():
     signals.restore_for_children()
 
 
+_LATER_CASES = pytest.StashKey()  # how many cases of the same test come after this one
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_pycollect_makeitem():
+    made = yield
+    for later, case in enumerate(reversed(made) if isinstance(made, list) else ()):
+        case.stash[_LATER_CASES] = later
+    return made
+
+
+def _is_left_out(item):
+    if item.get_closest_marker("containerd") and RUNTIME != "containerd":
+        return True
+    is_unsampled = item.get_closest_marker("sampled") and item.stash[_LATER_CASES] % 3
+    return not FULL_SIZE and bool(is_unsampled or item.get_closest_marker("full_size"))
+
+
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config, items):
     """Spread the slow tests over the first half, so that others run while they wait."""
-    if RUNTIME != "containerd":
-        others = [item for item in items if item.get_closest_marker("containerd")]
-        config.hook.pytest_deselected(items=others)
-        items[:] = [item for item in items if item not in others]
+    left_out = set(filter(_is_left_out, items))
+    config.hook.pytest_deselected(items=list(left_out))
+    items[:] = [item for item in items if item not in left_out]
     slow = [item for item in items if item.get_closest_marker("slow")]
     items[:] = [item for item in items if item not in slow]
     step = len(items) // (2 * len(slow) or 1) + 1

@@ -116,6 +116,7 @@ def test_a_field_that_is_not_honoured_is_named(load, caplog, manifest, field):
 @pytest.mark.lab  # for its root
 @pytest.mark.parametrize("tty", [False, True])
 @pytest.mark.parametrize(("user", "capabilities"), [(4321, 0), (0, 1 << 10)])
+@pytest.mark.sampled
 def test_a_security_context_binds_the_pod_and_its_execs(serve, tmp_path, tty, user, capabilities):
     show = "grep -E '^(Uid|Gid|Groups|CapEff|NoNewPrivs)' /proc/self/status > /dev/stdout"
     own = {"runAsUser": user, "allowPrivilegeEscalation": False}

@@ -70,6 +70,7 @@ def either_way(copy, request):
     return getattr(copy, request.param)
 
 
+@pytest.mark.sampled
 def test_a_tree_goes_there_and_back(each_cli, tmp_path):
     (source := tmp_path / "source").joinpath("sub/empty").mkdir(parents=True)
     (source / "big").write_bytes(random.Random(2).randbytes(3_000_000))

@@ -148,6 +148,7 @@ def test_an_upload_of_a_file_that_grows(remote, tmp_path):
 
 
 @pytest.mark.parametrize("path", ["/proc/version", "/sys/devices/system/cpu/possible"])
+@pytest.mark.sampled
 def test_a_file_whose_stated_size_is_not_its_length(remote, tmp_path, path):
     contents = Path(path).read_text()
     assert os.stat(path).st_size != len(contents)
@@ -158,6 +159,7 @@ def test_a_file_whose_stated_size_is_not_its_length(remote, tmp_path, path):
 
 
 @pytest.mark.parametrize(("stdin", "stdout"), [("-", "-"), ("/dev/stdin", "/dev/stdout")])
+@pytest.mark.sampled
 def test_stdin_and_stdout(remote, tmp_path, stdin, stdout):
     data = random.Random(3).randbytes(1_000_000)
     remote.sh("echo old > file; chmod 640 file")

@@ -42,6 +42,7 @@ def test_every_family_has_a_broken_server():
 
 @pytest.mark.lab  # for busybox
 @pytest.mark.parametrize(("fault", "failing", "passing"), CASES, ids=[case[0] for case in CASES])
+@pytest.mark.sampled
 def test_a_fault_is_found(serve, tmp_path, fault, failing, passing):
     program = [sys.executable, "-m", "tests.conform.broken", fault]
     pods = tmp_path / "pods.json"

@@ -57,6 +57,7 @@ def test_kubectl_fails_only_after_a_cut(websockets, faults):
 
 
 @pytest.mark.parametrize("adapter", ["official.py", "with_kr8s.py", "official.cjs"])
+@pytest.mark.sampled
 def test_the_adapters(adapter):
     is_node = adapter.endswith("js")
     program = need("Node.js", TOOLS / "node/bin/node") if is_node else sys.executable
@@ -76,6 +77,7 @@ def test_every_family_has_a_broken_client():
 
 
 @pytest.mark.parametrize(("fault", "failing", "passing"), BROKEN, ids=[case[1] for case in BROKEN])
+@pytest.mark.sampled
 def test_a_fault_is_found(fault, failing, passing):
     client = [sys.executable, "-m", "tests.conform.broken_client", fault, *EXEC]
     found = outcomes(client, f"--only={failing}", f"--only={passing}", timeout="30s")

@@ -25,6 +25,7 @@ each_proxy = pytest.mark.parametrize("name", ["nginx", "haproxy"])
 
 @each_proxy
 @pytest.mark.slow
+@pytest.mark.sampled
 def test_a_right_set_up_fails_no_required_check(target, tmp_path, name):
     pod = target.start_pod("exec sleep inf")
     with proxy(name, target.kubeconfig, tmp_path / name) as kubeconfig:

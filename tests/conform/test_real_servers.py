@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from tests.streams.targets import FULL_SIZE, ONCE, on
+from tests.streams.targets import ONCE, on
 from tests.support.tools import LAB
 from .support import SCRATCH, names, only, outcomes
 
@@ -31,12 +31,11 @@ def test_streamsrv_passes_as_an_api_server(target):
 
 
 @on({"cri"}, ONCE)
+@pytest.mark.full_size
 def test_streamsrv_passes_as_a_kubelet(target):
     pod = target.start_pod("exec sh", labels=SCRATCH, stdin=True, tty=True)
-    routed = ["version", "handshake", "request", "attach", "channels", "logs"]
-    chosen = [] if FULL_SIZE else [f"--only={family}" for family in routed]
     flags = f"--pod={pod}", "--dialect=kubelet", "--timeout=60s"
-    found = outcomes(target.kubeconfig, *flags, *chosen)
+    found = outcomes(target.kubeconfig, *flags)
     assert found["fail"] == {}
     api_server_only = {"request.status-body", "request.default-container"}
     api_server_only |= {"logs.websocket", "logs.websocket-base64"}
@@ -72,6 +71,7 @@ def test_one_check_is_not_given_the_start_failure_of_another(target):
 
 @pytest.mark.containerd
 @on({"cri"}, ONCE)
+@pytest.mark.full_size
 def test_the_known_faults_of_kubernetes_are_found_and_our_extensions_skipped(target):
     found = run_on_kubernetes(target, "robust")
     assert set(found["fail"]) >= KNOWN_FAULTS

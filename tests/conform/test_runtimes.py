@@ -37,6 +37,7 @@ def relay(serve, runtime, **options):
 
 
 @pytest.mark.slow
+@pytest.mark.full_size
 def test_containerd_fails_no_required_check(runtime):
     found = outcomes(runtime.endpoint, *only("required"), "--only=cri", "--timeout=60s")
     assert found["fail"] == {}

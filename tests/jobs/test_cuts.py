@@ -137,6 +137,7 @@ MANNERS = ["reset", "silence", "false end"]
 
 @pytest.mark.parametrize("manner", MANNERS)
 @pytest.mark.parametrize("direction", ["up", "down"])
+@pytest.mark.sampled
 async def test_one_cut_at_each_byte(autojump_clock, tmp_path, direction, manner):
     """That includes before the start is confirmed, at the input's end, and before the result."""
     run = partial(check_run, tmp_path, b"hello")

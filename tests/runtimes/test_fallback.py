@@ -50,6 +50,7 @@ def take_descriptors(worker):
 @pytest.mark.lab
 @pytest.mark.parametrize("disable", [stop, take_descriptors])
 @pytest.mark.parametrize("flags", [[], ["--record-dir={}/casts", "--cri-fallback=allow"]])
+@pytest.mark.sampled
 def test_the_runtime_serves_what_no_worker_can(relay, tmp_path, disable, flags):
     server = relay(*(flag.format(tmp_path) for flag in flags))
     disable(worker := server.worker)

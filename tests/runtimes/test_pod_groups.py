@@ -25,6 +25,7 @@ def check_groups(serve, connect, pod, *flags):
     assert groups(kubectl, pod, "nobody") == [0, 2000, 3000, 65534]
 
 
+@pytest.mark.containerd
 def test_under_containerd(serve, connect, start_pod):
     check_groups(serve, connect, start_pod(securityContext=CONTEXT), "--runtime=cri")
 

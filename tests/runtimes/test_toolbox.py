@@ -37,13 +37,14 @@ def mounts_held_by(server):
     [{}, {"runtimeClassName": "crun"}, {"hostUsers": False}],
     ids=["runc", "crun", "user namespace"],
 )
+@pytest.mark.sampled
 def test_a_shell_and_cp_in_a_locked_down_image(server, connect, admin, start_pod, tmp_path, spec):
     rights = RESTRICTED["securityContext"] | {"readOnlyRootFilesystem": True}
     rights["capabilities"] = {"drop": ["ALL"]}
     data = {"volumeMounts": [{"name": "data", "mountPath": "/data"}]}
     volumes = [{"name": "data", "emptyDir": {"medium": "Memory"}}]
     pod = start_pod(BARE | data | {"securityContext": rights}, volumes=volumes, **spec)
-    assert admin.run("exec", pod, "--", "sh", "-c", "true").returncode == 1
+    assert b"not found" in admin.run("exec", pod, "--", "sh", "-c", "true").stderr
     for flavour, shell in ("websocket", "sh"), ("spdy", "/bin/sh"):
         kubectl = connect(server, flavour)
         terminal = kubectl.on_terminal("exec", "-it", pod, "--", shell)
@@ -88,6 +89,7 @@ def test_the_images_own_programs_win(server, connect, tmp_path):
     assert [line.get("toolbox") for line in ends] == [None, True]
 
 
+@pytest.mark.containerd  # CRI-O gives it every capability, which a lab may not have
 def test_a_privileged_container_can_spoil_only_its_own(serve, connect, start_pod, tmp_path):
     original = Path(shutil.copy(BUSYBOX, tmp_path))
     kubectl = connect(serve("--runtime=cri", f"--toolbox={original}"))

@@ -73,6 +73,7 @@ def left_with_http2_streams_open(server):
         left_with_http2_streams_open,
     ],
 )
+@pytest.mark.sampled
 def test_no_task_descriptor_or_allocation_is_left(clocked, caplog, tmp_path, connection):
     def sessions_are_audited():
         log = (tmp_path / "audit").read_bytes()

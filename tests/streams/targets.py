@@ -19,11 +19,9 @@ from tests.support.kubectl import Kubectl
 from tests.support.node import api, registered_node, unique
 from tests.support.oci import bare_containers
 from tests.support.server import PODS, ServerProcess, ServerView
-from tests.support.tools import LAB, RUNTIME_ENDPOINT, UNDER_KUBELET
+from tests.support.tools import FULL_SIZE, LAB, RUNTIME_ENDPOINT, UNDER_KUBELET
 from tests.support.waiting import wait_until
 from . import host
-
-FULL_SIZE = bool(os.environ.get("FULL_SIZE"))
 
 
 def scaled(quick, full):

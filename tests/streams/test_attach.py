@@ -6,6 +6,8 @@ import os
 import re
 import signal
 
+import pytest
+
 from tests.support.waiting import wait_until
 from . import host
 from .targets import EVERY_KUBECTL, MAIN, ONCE, WITH_PODS, on
@@ -25,6 +27,7 @@ def attach(target, pod):
 
 
 @on(WITH_PODS | {"gvisor"}, EVERY_KUBECTL)
+@pytest.mark.sampled
 def test_clients_share_the_streams_and_leave_the_container_running(target):
     pod = target.start_pod(ECHO, stdin=True)
     first, second = attach(target, pod), attach(target, pod)
@@ -57,6 +60,7 @@ def test_stdin_once_ends_with_a_client_that_vanishes(target):
 
 
 @on(WITH_PODS)
+@pytest.mark.sampled
 def test_a_terminal(target):
     pod, job = target.start_pod("PS1='ready>' exec sh", stdin=True, tty=True), target.sleep()
     terminal = target.kubectl.on_terminal("attach", "-it", pod, rows=40, columns=132)
@@ -80,6 +84,7 @@ def test_a_terminal(target):
 
 
 @on(WITH_PODS - {"node"}, without=[("cri", "spdy")])
+@pytest.mark.sampled
 def test_a_client_that_stops_reading_is_dropped_and_the_rest_go_on(target):
     burst = (b"0" * 1023 + b"\n") * 2048
     flood = f"yes $(printf %01023d 0) | head -c {len(burst)}"

@@ -21,6 +21,7 @@ def scratch_of(server):
 
 
 @on(CASES, always=("runsc", "websocket"))
+@pytest.mark.sampled
 def test_a_killed_worker_is_cleaned_up_after(target, tmp_path):
     target.configure(f"--audit-log={tmp_path}/audit")
     server, command = target.server, target.sleep()
@@ -42,6 +43,7 @@ def test_a_killed_worker_is_cleaned_up_after(target, tmp_path):
 
 @on({"process", "runc", "runsc"}, ONCE)
 @pytest.mark.parametrize(("policy", "survives"), [("kill", False), ("keep", True)])
+@pytest.mark.sampled
 def test_the_disconnect_policy_applies_after_a_crash(target, policy, survives):
     target.configure(f"--on-disconnect={policy}")
     command = target.sleep()
@@ -76,6 +78,7 @@ def test_a_node_and_its_pods_survive_a_reload(target):
 
 @on({"process", "cri", "gvisor"}, ONCE)
 @pytest.mark.parametrize("worker_gets", [0, signal.SIGSTOP])
+@pytest.mark.sampled
 def test_a_worker_ends_its_sessions_when_the_server_is_killed(target, tmp_path, worker_gets):
     target.configure(f"--audit-log={tmp_path}/audit")
     first, command = target.server, target.sleep()

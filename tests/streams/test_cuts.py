@@ -59,6 +59,7 @@ def test_the_runtime_is_not_told_that_cut_input_has_ended(target):
 
 @on({"process", "cri", "gvisor"}, always=("gvisor", "spdy"))
 @pytest.mark.parametrize("ending", ["kill policy", "idle", "crash", "ignored hangup"])
+@pytest.mark.sampled
 def test_no_other_ending_commits_half(target, ending):
     flags = {"kill policy": ["--on-disconnect=kill"], "idle": ["--idle-timeout=5s"]}
     target.configure(*flags.get(ending, []))
@@ -85,6 +86,7 @@ def test_a_server_that_stops_commits_nothing(target, shared_target):
 @on(CASES, ONCE)
 @pytest.mark.parametrize("protocol", [V4, V5])
 @pytest.mark.parametrize(("code", "files"), [(1000, ["committed"]), (1001, ["new"])])
+@pytest.mark.sampled
 def test_only_a_normal_close_frame_ends_the_input(target, protocol, code, files):
     upload = Upload(target)
     with closing(WebSocket(target, upload.path, protocol)) as client:

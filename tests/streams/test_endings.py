@@ -75,6 +75,7 @@ def test_on_disconnect_keep(target):
 
 
 @on(EVERY, always=("gvisor", "spdy"))
+@pytest.mark.sampled
 def test_a_container_that_dies_ends_its_sessions_with_a_failure(target):
     pod, kill = target.mortal_pod()
     process = target.start(f"{target.sleep()}; true", pod)
@@ -85,6 +86,7 @@ def test_a_container_that_dies_ends_its_sessions_with_a_failure(target):
 
 
 @on(DIRECT)
+@pytest.mark.sampled
 def test_a_server_that_stops_says_so(target):
     target.configure("--shutdown-grace=0")
     process = target.start(f"{target.sleep()}; true")

@@ -59,6 +59,7 @@ def test_pings_keep_a_quiet_link_up(target):
 
 @pytest.mark.slow
 @on({"process", "under-kubelet"}, ONCE)
+@pytest.mark.sampled
 def test_a_command_may_leave_its_input_waiting_for_over_a_minute(target):
     def run(kubectl):
         command = ["exec", "-i", "sleeper", "--", "sh", "-c", "sleep 70; wc -c"]
@@ -96,6 +97,7 @@ def test_a_dead_peer_is_found_and_one_that_only_reads_nothing_is_kept(target):
 
 
 @on(EVERY - {"crun"} - GVISOR)
+@pytest.mark.sampled
 def test_output_that_nobody_reads_costs_nothing_and_holds_up_nothing(target):
     pod, kill = target.mortal_pod()
     memory, job = target.server.memory, target.sleep()

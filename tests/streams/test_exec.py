@@ -4,6 +4,8 @@ import hashlib
 import random
 import time
 
+import pytest
+
 from tests.support.tools import RUNTIME
 from . import host
 from .targets import EVERY, EVERY_KUBECTL, GVISOR, ONCE, OWN_PROCESSES, on, scaled
@@ -76,6 +78,7 @@ def test_cp_there_and_back(target, tmp_path):
 # An API server's WebSocket route closes once it has written all, and kubectl's next ping then
 # resets the connection, with the end of the output unread.
 @on(OWN_PROCESSES, without=[("under-kubelet", "websocket"), ("node", "websocket")])
+@pytest.mark.sampled
 def test_a_slow_reader_gets_every_byte(target):
     process = target.start(f"head -c {8 * MiB} /dev/zero")
     size = 0

@@ -79,6 +79,7 @@ def test_a_reset_over_websocket_channels(target):
 
 @on({"process", "node"})
 @pytest.mark.parametrize("victim", ["client", "worker"])
+@pytest.mark.sampled
 def test_a_killed_process_resets_both_ends(target, victim):
     if victim == "worker":
         target.configure()

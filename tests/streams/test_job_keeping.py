@@ -87,6 +87,7 @@ def test_a_full_disk_fails_only_the_job_that_filled_it(target, tmp_path):
 
 
 @on(MAIN | {"crun", "runsc"}, ONCE)
+@pytest.mark.sampled
 def test_a_job_survives_reloads_and_killed_workers(target):
     target.configure()
     job, folder, server = Job(target), target.scratch(), target.server
@@ -110,6 +111,7 @@ def test_a_job_survives_reloads_and_killed_workers(target):
 
 @on(MAIN, ONCE)
 @pytest.mark.parametrize("loss", ["holder killed", "server killed", "server stopped"])
+@pytest.mark.sampled
 def test_a_job_that_is_lost_has_failed_and_never_runs_again(target, loss):
     target.configure("--shutdown-grace=0")
     server, child = target.server, target.sleep()

@@ -5,6 +5,8 @@ import os
 import random
 import secrets
 
+import pytest
+
 from tests.support.waiting import wait_until
 from . import host
 from .targets import EVERY, MAIN, ONCE, WITH_PODS, on
@@ -43,6 +45,7 @@ class Job:
 
 
 @on(EVERY)
+@pytest.mark.sampled
 def test_a_job_outlives_its_client_and_a_retry_gets_all_of_it(target):
     job, folder = Job(target), target.scratch()
     script = f"cd {folder}; echo ran >> runs; echo one; echo err >&2"

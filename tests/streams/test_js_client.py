@@ -3,6 +3,8 @@
 import random
 import subprocess
 
+import pytest
+
 from tests.support.terminal import Terminal
 from tests.support.tools import ROOT, TOOLS, need
 from . import host
@@ -24,6 +26,7 @@ def start(target, *arguments):
 
 
 @on(DIRECT, ONCE)
+@pytest.mark.sampled
 def test_exec(target):
     data = random.Random(0).randbytes(200_000)
     process = start(target, "exec", "sleeper", "sh", "-c", "cat; echo err >&2; exit 3")

@@ -76,6 +76,7 @@ def assert_no_leak(server, one_round, rounds):
 
 
 @targets({"process", "cri", "stream", "runc", "runsc"}, ONCE)
+@pytest.mark.sampled
 def test_execs(counted):
     def one_round():
         script = "cat; echo err >&2; exit 3"
@@ -114,6 +115,7 @@ def test_attach_logs_run_and_failed_starts(counted):
 
 
 @targets({"process", "cri"}, TRANSPORTS)
+@pytest.mark.sampled
 def test_forwarded_connections(counted):
     forward = Forward(counted)
     assert_no_leak(counted.server, forward.fetch_page, scaled(300, 20_000))

@@ -47,6 +47,7 @@ def numbers(first, last):
 
 
 @on(WITH_PODS, ONCE)
+@pytest.mark.sampled
 def test_the_options_of_kubectl(target):
     pod = pod_that_logged_in_order(target, pause=1)  # kubectl rounds --since-time to a second
 

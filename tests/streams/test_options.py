@@ -41,6 +41,7 @@ def test_a_folder_and_variables(target):
 
 @on({"process", "cri", "crun", "stream", "gvisor"}, ONCE)
 @WAYS
+@pytest.mark.sampled
 def test_a_timeout_ends_the_whole_group_and_keeps_the_output(target, way):
     deaf = target.sleep()
     script = f"(trap '' TERM HUP; exec {deaf}) > /dev/null 2>&1 &"
@@ -76,6 +77,7 @@ def test_a_timeout_holds_after_the_client_has_gone(target):
         ("any", ["0", "5:0"], []),
     ],
 )
+@pytest.mark.sampled
 def test_a_user_needs_the_servers_permission(target, tmp_path, policy, allowed, refused):
     target.configure(f"--allow-exec-as={policy}", f"--audit-log={tmp_path}/audit")
     ids = {"nobody": b"65534 65534", "1234:5": b"1234 5", "0": b"0 0", "5:0": b"5 0"}

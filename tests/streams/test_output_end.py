@@ -16,6 +16,7 @@ MiB = 2**20
 
 
 @on(EVERY)
+@pytest.mark.sampled
 def test_a_childs_output_comes_however_late(target):
     script = "(sleep 3; echo late; echo error >&2) & echo early; exit 3"
     clients = [
@@ -59,6 +60,7 @@ def expect_logging(target, folder, number):
 
 @on(OWN_PROCESSES & DIRECT)
 @pytest.mark.parametrize("ending", ["exit", "exec {}"], ids=["exited", "ignores SIGHUP"])
+@pytest.mark.sampled
 def test_what_outlives_its_client_can_go_on_writing_and_holds_no_worker(target, ending):
     target.configure()
     server, folder = target.server, target.scratch()
@@ -95,6 +97,7 @@ def test_a_drain_timeout_of_0_is_no_limit(target):
 
 
 @on(MAIN | {"gvisor"})
+@pytest.mark.sampled
 def test_a_drain_timeout_that_cuts_output_is_a_failure_that_names_it(target):
     target.configure("--drain-timeout=200ms")
     script = f"{target.sleep()} & echo early"

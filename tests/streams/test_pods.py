@@ -75,6 +75,7 @@ def test_a_table(target):
 
 
 @on(MAIN, EVERY_KUBECTL[1:])
+@pytest.mark.sampled
 def test_kubectl_watches_a_pod_end(target):
     pod, kill = target.mortal_pod()
     # Given a name instead, kubectl would miss a change between its get and its watch.

@@ -31,6 +31,7 @@ def start(target, script, pod="sleeper", **options):
 
 
 @on(DIRECT, ONCE)
+@pytest.mark.sampled
 def test_exec(target):
     session = start(target, "cat; echo err >&2; exit 3", stdin=True, stderr=True)
     session.write_stdin("héllo\n")
@@ -45,6 +46,7 @@ def test_exec(target):
     ("program", "code"),
     [("no-such-program", 127), ("/no/such", 127), ("/etc/passwd", 126), ("/etc", 126)],
 )
+@pytest.mark.sampled
 def test_a_program_that_cannot_start_has_a_shells_exit_code(target, program, code):
     # containerd mixes up the errors of starts that fail at once in a container, so share none.
     pod = target.start_pod("exec sleep inf") if target.kind == "stream" else "sleeper"

@@ -43,6 +43,7 @@ def check_echo(cli, cutter, size):
 
 @pytest.mark.slow
 @on({"process", "under-kubelet"})
+@pytest.mark.sampled
 def test_every_byte_comes_back_once_through_cuts(target, tmp_path):
     with Cutter.before(target.kubeconfig, tmp_path, allowance=every_few_mib()) as cutter:
         check_echo(cli_for(target, cutter.kubeconfig), cutter, 100_000_000)
@@ -71,6 +72,7 @@ def start_cat(cli, reconnect, script="cat"):
 
 
 @on({"process", "under-kubelet"})
+@pytest.mark.sampled
 def test_a_silent_link_is_noticed(target, tmp_path):
     cutter = target.enter_context(Cutter.before(target.kubeconfig, tmp_path))
     client = start_cat(cli_for(target, cutter.kubeconfig), "24s")

@@ -2,6 +2,8 @@
 
 import termios
 
+import pytest
+
 from tests.support.waiting import wait_until
 from .rounds import EXECS
 from .targets import DIRECT, EVERY, EVERY_KUBECTL, GVISOR, ONCE, OWN_PROCESSES, on, scaled
@@ -65,6 +67,7 @@ def test_the_output_of_a_brief_command_is_never_lost(target):
 
 
 @on(DIRECT, ONCE)
+@pytest.mark.sampled
 def test_neither_the_first_size_nor_brief_output_loses_its_race(target):
     """The two tests above, hundreds of times. `stty size` is as brief a command as `echo`."""
     sized = target.kind in SIZED_AT_START

@@ -12,6 +12,7 @@ TOOLS = Path(os.environ.get("LAB_TOOLS") or Path.home() / ".cache/streamsrv-lab"
 STREAMSRV = [sys.executable, "-m", "streamsrv"]
 LAB = Path(os.environ["LAB"]) if "LAB" in os.environ else None  # set inside the lab
 UNDER_KUBELET = os.environ.get("UNDER_KUBELET")  # set by tests.streams.under_kubelet
+FULL_SIZE = bool(os.environ.get("FULL_SIZE"))
 RUNTIME = os.environ.get("LAB_RUNTIME", "containerd")
 RUNTIME_ENDPOINT = f"unix:///run/{RUNTIME}/{RUNTIME}.sock"
 RUNC_ROOT = "/run/oci" if RUNTIME == "crio" else "/run/containerd/runc/k8s.io"
