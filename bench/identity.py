@@ -20,7 +20,7 @@ from .report import SERVER, Row
 from .switch import kubelet_on_switch
 from .workloads import Stopwatch
 
-EXECS = 30
+EXECS = 12
 LINES = 1_000_000
 
 
@@ -57,11 +57,11 @@ def added_time(serve, folder, pod, rounds):
             flags += [f"--identity-kubeconfig={webhook.kubeconfig}"] * (name == "admission")
             stack.enter_context(serve(name, *flags))
         switch = stack.enter_context(kubelet_on_switch(folder / "identity-switch.sock"))
-        for name in [*logs] * 2 * rounds:
+        for name in [*logs] * 5 * rounds:
             with webhook.applied() if name == "admission" else ExitStack():
                 switch.turn_to(f"unix://{folder}/{name}.sock")
                 wait_until(lambda name=name: is_ready(name))
-                _exec_true(pod, 5)
+                _exec_true(pod, 3)
                 row.samples[name].append(_exec_true(pod, EXECS))
                 check(identities(name, EXECS), {name})
     pairs = zip(row.samples["admission"], row.samples["unknown"], strict=True)

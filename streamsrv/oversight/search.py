@@ -3,6 +3,7 @@
 import glob
 import gzip
 import json
+import os
 import shlex
 import zlib
 from collections import OrderedDict
@@ -93,9 +94,9 @@ def _last_lines(lines: Iterator[bytes], query: SessionQuery) -> Iterator[_Found 
 
 def _parse(line: bytes) -> _Searched | None:
     """None for a line that a crash has cut short."""
-    if line.endswith(b"\n"):
-        with suppress(msgspec.MsgspecError, UnicodeError):
-            return _decode(line)
+    try:
+        return _decode(line) if line.endswith(b"\n") else None
+    except (msgspec.MsgspecError, UnicodeError):
         with suppress(msgspec.MsgspecError):  # a command may hold bytes that are not UTF-8
             return msgspec.convert(casts.parse_line(line), _Searched)
     return None
@@ -114,7 +115,8 @@ def _is_wanted(fields: _Searched, query: SessionQuery) -> bool:
 def _has_text(fields: _Searched, text: str, files: ObservedFiles) -> bool:
     if not text or text in " ".join(fields.command):
         return True
-    if not (files.record_dir and casts.is_session_id(fields.id)):
+    path = f"{files.record_dir}/{fields.id}.cast"
+    if not (files.record_dir and os.access(path, os.F_OK) and casts.is_session_id(fields.id)):
         return False
     transcripts = {"i": Transcript(), "o": Transcript()}
     tails = dict.fromkeys(transcripts, "")  # the text may begin in one event and end in a later one
@@ -124,7 +126,7 @@ def _has_text(fields: _Searched, text: str, files: ObservedFiles) -> bool:
         tails[kind] = seen[-len(text) :]
         return text in seen
 
-    with suppress(FileNotFoundError), open(f"{files.record_dir}/{fields.id}.cast", "rb") as file:
+    with suppress(FileNotFoundError), open(path, "rb") as file:
         for event in map(casts.parse_line, file):
             match event:
                 case [_, "i" | "o" as kind, str(data)]:

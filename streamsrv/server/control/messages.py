@@ -167,7 +167,7 @@ class RenderMetrics(Message, frozen=True):
 
 
 class CheckCall(Message, frozen=True):
-    """A call to a worker, before the kubelet gets a URL. Reply: None, if it can serve that."""
+    """A call to a worker, before the kubelet gets a URL. Reply: `Sighting`, if it can serve it."""
 
     call: StreamingCall
 

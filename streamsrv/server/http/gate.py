@@ -59,7 +59,7 @@ class _Http1Upgrade(UpgradeExchange):
             headers.append((protocol_header, protocol))
         link = self._connection.link
         with response_deadline():
-            await link.send_all(_head(101, [("Connection", "Upgrade"), *headers]))
+            await link.send_all(response_head(101, [("Connection", "Upgrade"), *headers]))
         return link
 
 
@@ -111,7 +111,7 @@ def _wanted_upgrade(request: h11.Request) -> Literal["spdy", "websocket"] | None
     return "spdy" if spdy.UPGRADE.lower().encode() in header(b"upgrade") else None
 
 
-def _head(status: int, headers: Headers) -> bytes:
+def response_head(status: int, headers: Headers) -> bytes:
     """Format a response head. Nothing is escaped, so never pass text that came from a client."""
     lines = [f"HTTP/1.1 {status} {HTTPStatus(status).phrase}", *map(": ".join, headers)]
     return "\r\n".join([*lines, "", ""]).encode()
@@ -122,5 +122,5 @@ async def respond_and_close(
 ) -> None:
     headers = [*headers, ("Content-Length", str(len(body))), ("Connection", "close")]
     with trio.move_on_after(limits.RESPONSE_TIMEOUT):
-        await connection.link.send_all(_head(status, headers) + body)
+        await connection.link.send_all(response_head(status, headers) + body)
         await connection.linger()

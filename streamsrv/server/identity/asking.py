@@ -3,10 +3,11 @@
 import logging
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, closing
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
+import h11
 import msgspec
 import trio
 
@@ -20,7 +21,7 @@ from streamsrv.wire.kubeconfig.loading import load_contexts
 from streamsrv.wire.remote.http import Endpoint, send_request
 from streamsrv.wire.transport.sockets import SocketLink
 from .matching import NotePool, match
-from .notes import LIFETIME, QUESTION_PATH, Answer, Question, proxy_key
+from .notes import FRESH, LIFETIME, QUESTION_PATH, Answer, Question, proxy_key
 from .sighting import Sighting
 
 logger = logging.getLogger(__name__)
@@ -50,9 +51,8 @@ class _Replica:
                     continue
                 try:
                     return await self._ask_on(link, question)
-                except Unavailable as error:
-                    if not error.__cause__:  # or else the link had broken while it was idle
-                        raise
+                except (trio.BrokenResourceError, h11.RemoteProtocolError):
+                    pass  # the link had broken while it was idle
             return await self._ask_on(await self._endpoint.connect(), question)
 
     def close(self) -> None:
@@ -63,11 +63,10 @@ class _Replica:
     async def _ask_on(self, link: SocketLink, question: Question) -> Answer:
         endpoint, body = self._endpoint, msgspec.json.encode(question)
         try:
-            with endpoint.waiting():
-                response = await send_request(link, endpoint, "POST", QUESTION_PATH, (), body)
-                if response.status != 200:
-                    raise await response.refusal()
-                answer = msgspec.json.decode(await response.read(_MAX_ANSWER), type=Answer)
+            response = await send_request(link, endpoint, "POST", QUESTION_PATH, (), body)
+            if response.status != 200:
+                raise await response.refusal()
+            answer = msgspec.json.decode(await response.read(_MAX_ANSWER), type=Answer)
         except BaseException as error:
             link.close()
             if isinstance(error, msgspec.DecodeError):
@@ -82,34 +81,65 @@ class _Replica:
         return answer
 
 
+@dataclass
+class _Lookup:
+    """One session's pools. Once it is `done` and `is_complete`, they have that session's note."""
+
+    own: NotePool
+    proxied: NotePool
+    done: trio.Event = field(default_factory=trio.Event)
+    is_complete: bool = False
+
+
 class Identities:
     """Tells who has asked for each session. `open_identities` owns it, and a server has one.
 
     The API server calls every replica for every request, so any one of them can answer.
     """
 
-    def __init__(self, kubeconfig: Path) -> None:
+    def __init__(self, kubeconfig: Path, nursery: trio.Nursery) -> None:
         self._kubeconfig = kubeconfig
+        self._nursery = nursery
+        self._expected: LruCache[_Lookup] = LruCache()
         self._content: bytes | None = None
         self._replicas: list[_Replica] = []  # the one that last answered comes first
         self._pools: LruCache[NotePool] = LruCache()
         self._began = trio.current_time()
         self._fault = ""
 
+    def expect(self, sighting: Sighting) -> None:
+        """Ask now, while the kubelet is still on its way to the session's URL."""
+        self._expected.put(sighting.id, self._look_up(sighting), FRESH)
+
     async def identify(self, sighting: Sighting) -> list[User]:
         """The users of whom one has asked for this session. Empty if that cannot be known."""
+        lookup = self._expected.get(sighting.id) or self._look_up(sighting)
+        await lookup.done.wait()
+        now = trio.current_time()
+        if lookup.is_complete:
+            return match(now, lookup.own, lookup.proxied, sighting.container)
+        lookup.own.miss(now)
+        lookup.proxied.miss(now)
+        return []
+
+    def _look_up(self, sighting: Sighting) -> _Lookup:
+        async def fill() -> None:
+            cursors = {key: pool.cursor for key, pool in pools.items()}
+            answer, now = (
+                await self._ask(Question(sighting.namespace, cursors)),
+                trio.current_time(),
+            )
+            lookup.is_complete = answer is not None and all(
+                pool.add(now, cursors[key], answer.replica, answer.notes.get(key, []))
+                for key, pool in pools.items()
+            )
+            lookup.done.set()
+
         keys = sighting.key, proxy_key(sighting.namespace, sighting.pod)
         pools = {key: self._pool(key) for key in keys}
-        question = Question(sighting.namespace, {key: pool.cursor for key, pool in pools.items()})
-        answer, now = await self._ask(question), trio.current_time()
-        if answer and all(
-            pool.add(now, question.cursors[key], answer.replica, answer.notes.get(key, []))
-            for key, pool in pools.items()
-        ):
-            return match(now, pools[keys[0]], pools[keys[1]], sighting.container)
-        for pool in pools.values():
-            pool.miss(now)
-        return []
+        lookup = _Lookup(pools[keys[0]], pools[keys[1]])
+        self._nursery.start_soon(fill)
+        return lookup
 
     def close(self) -> None:
         while self._replicas:
@@ -172,14 +202,14 @@ def _read_if_changed(path: Path, known: bytes | None) -> tuple[bytes, list[Endpo
 @asynccontextmanager
 async def open_identities(kubeconfig: Path, *, may_come_later: bool) -> AsyncIterator[Identities]:
     """Unless it `may_come_later`, a kubeconfig that cannot be loaded raises `StreamError`."""
-    with closing(Identities(kubeconfig)) as identities:
-        try:
-            with trio.move_on_after(TIMEOUT):
-                await identities._load()
-        except StreamError as error:
-            if not may_come_later:
-                raise
-            identities._report(str(error))
-        async with background() as nursery:
+    async with background() as nursery:
+        with closing(Identities(kubeconfig, nursery)) as identities:
+            try:
+                with trio.move_on_after(TIMEOUT):
+                    await identities._load()
+            except StreamError as error:
+                if not may_come_later:
+                    raise
+                identities._report(str(error))
             nursery.start_soon(identities._keep_loaded)
             yield identities

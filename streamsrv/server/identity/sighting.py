@@ -12,6 +12,7 @@ from .notes import request_key
 class Sighting:
     """A request that has reached this node by way of an API server."""
 
+    id: str  # the request's
     key: str
     namespace: str
     pod: str
@@ -21,7 +22,7 @@ class Sighting:
     def of(cls, request: Request) -> Self:
         target = request.namespace, request.pod
         key = request_key(request.verb, *target, request.command, request.stdio.stdin)
-        return cls(key, *target, request.container)
+        return cls(request.id, key, *target, request.container)
 
 
 # The users of whom one has asked for the session. Empty if that cannot be known. It never raises.

@@ -7,6 +7,7 @@ import trio
 from streamsrv.common.errors import StreamError, Unavailable
 from streamsrv.common.pauses import Pauses
 from streamsrv.server.control import messages
+from streamsrv.server.identity.sighting import Sighting
 from streamsrv.server.observe.metrics import Metrics
 from streamsrv.server.request import StreamingCall
 from .holderkeeper import HolderKeeper
@@ -93,7 +94,7 @@ class WorkerPool:
             self._host.command = command
             self.holder.reload()
 
-    async def check_call(self, call: StreamingCall) -> None:
+    async def check_call(self, call: StreamingCall) -> Sighting:
         """While the last worker is being replaced this waits, so the caller must set a deadline."""
         while not self._is_stopping:
             if not (serving := [w for w in self._current if not w.control.closed.is_set()]):
@@ -101,8 +102,8 @@ class WorkerPool:
                 continue
             worker = min(serving, key=lambda worker: worker.silence)  # so not one that has frozen
             try:
-                await worker.control.call(messages.CheckCall(call))
-                return
+                sighting: Sighting = await worker.control.call(messages.CheckCall(call), Sighting)
+                return sighting
             except Unavailable:
                 if not worker.control.closed.is_set():
                     raise

@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Protocol, TypeVar
+from typing import TYPE_CHECKING, Protocol, TypeVar
 
 import trio
 
@@ -14,7 +14,7 @@ from streamsrv.certs.contexts import CertificateError
 from streamsrv.common.errors import ConfigError
 from streamsrv.common.tasks import background
 from streamsrv.common.values import split_address
-from streamsrv.server.identity.sighting import Identify, Sighting
+from streamsrv.server.identity.sighting import Sighting
 from streamsrv.server.observe.audit import AuditLog
 from streamsrv.server.observe.serverledger import ServerLedger
 from streamsrv.server.relay.tokens import Tokens
@@ -22,6 +22,9 @@ from streamsrv.server.request import User
 from streamsrv.server.settings import Settings
 from streamsrv.wire.transport.accept import listen_tcp
 from .trust import Trust
+
+if TYPE_CHECKING:
+    from streamsrv.server.identity.asking import Identities
 
 logger = logging.getLogger(__name__)
 
@@ -48,7 +51,7 @@ class Resources:
         self.ledger = ServerLedger(
             settings.max_sessions, settings.node_name, must_audit=bool(settings.audit_log)
         )
-        self.identify: Identify = _nobody
+        self.identities: Identities | None = None
         self.ledger.metrics.buffer_budget.set(settings.buffer_budget)
         self.tokens = Tokens()
         self.trust: Trust | None = None
@@ -64,6 +67,9 @@ class Resources:
     @property
     def listeners(self) -> list[socket.socket]:
         return [listener for listener in (self.tls_listener, self.url_listener) if listener]
+
+    async def identify(self, sighting: Sighting) -> list[User]:
+        return await self.identities.identify(sighting) if self.identities else []
 
     async def open_certificates(self) -> None:
         """The caller must hold the state folder's lock."""
@@ -126,11 +132,6 @@ class Server:
         self._grace.cancel()
 
 
-async def _nobody(sighting: Sighting) -> list[User]:
-    await trio.lowlevel.checkpoint()
-    return []
-
-
 async def _in_this_thread(function: Callable[[], T], /) -> T:
     """For a server that serves nobody yet, and must leave no thread in its host program."""
     await trio.lowlevel.checkpoint()
@@ -146,10 +147,12 @@ async def open_resources(
         async with background() as nursery, AsyncExitStack() as asking:
             resources = Resources(settings, on_disk, stack, nursery)
             if kubeconfig := settings.identity_kubeconfig:
-                from streamsrv.server.identity.asking import open_identities  # late, for memory
+                from streamsrv.server.identity.asking import (
+                    open_identities,  # late: it takes memory
+                )
 
                 opening = open_identities(kubeconfig, may_come_later=bool(settings.cri_listen))
-                resources.identify = (await asking.enter_async_context(opening)).identify
+                resources.identities = await asking.enter_async_context(opening)
             yield resources
 
 

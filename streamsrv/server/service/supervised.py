@@ -66,7 +66,7 @@ class SupervisedWorker(SupervisedChild):
             case messages.Dismiss() | messages.Follow():
                 return await oversee(self._worker.sessions, message)
             case messages.CheckCall(call):
-                await self._worker.check_call(call)
+                return await self._worker.check_call(call)
             case messages.PodsChanged() if isinstance(self._runtime, RemoteRuntime):
                 self._runtime.note_change()
             case messages.GiveWay(is_on):

@@ -17,6 +17,7 @@ from streamsrv.server.api.index import PodIndex
 from streamsrv.server.api.people import People
 from streamsrv.server.api.streaming import Streaming
 from streamsrv.server.http.server import HttpServer
+from streamsrv.server.identity.sighting import Sighting
 from streamsrv.server.jobs.calls import Jobs
 from streamsrv.server.observe.ledger import Ledger
 from streamsrv.server.relay.tokens import PendingRequest
@@ -92,10 +93,10 @@ class Worker:
         self._accepting.cancel()
         await self._listeners_closed.wait()
 
-    async def check_call(self, call: StreamingCall) -> None:
+    async def check_call(self, call: StreamingCall) -> Sighting:
         try:
             self.sessions.check_available(_DESCRIPTORS_FOR_A_URL)
-            await self._targets.find(call)
+            return Sighting.of((await self._targets.find(call)).request)
         except (Refused, OSError) as error:
             raise Unavailable(describe(error)) from None
 

@@ -18,7 +18,7 @@ from streamsrv.server.api.exchange import JSON, TEXT, Peer
 from streamsrv.server.http.asgi import response_deadline
 from streamsrv.server.http.connection import PacedConnection
 from streamsrv.server.http.doorway import Doorway
-from streamsrv.server.http.gate import respond_and_close, wait_for_request
+from streamsrv.server.http.gate import respond_and_close, response_head, wait_for_request
 from streamsrv.server.http.requests import ParsedRequest, read_request
 from streamsrv.server.identity.notes import QUESTION_PATH, NoteStore, Question
 from streamsrv.wire.transport.pacing import Pace
@@ -83,7 +83,7 @@ class Webhook(Doorway):
         try:
             while request := await read_request(connection, partial(self._receiving, peer)):
                 await self._respond(link, request)
-                if request.parser.our_state is h11.MUST_CLOSE:
+                if request.parser.their_state is h11.MUST_CLOSE:
                     return
                 del request
                 if not await wait_for_request(link, self._drain):
@@ -119,9 +119,8 @@ class Webhook(Doorway):
         is_question = request.head.target.startswith(QUESTION_PATH.encode())
         body = msgspec.json.encode((self._answer if is_question else self._admit)(request.body))
         headers = [("Content-Type", JSON), ("Content-Length", str(len(body)))]
-        events = h11.Response(status_code=200, headers=headers), h11.Data(body), h11.EndOfMessage()
         with response_deadline():
-            await link.send_all(b"".join(request.parser.send(event) or b"" for event in events))
+            await link.send_all(response_head(200, headers) + body)
 
     def _answer(self, body: bytes) -> object:
         try:
