@@ -44,6 +44,9 @@ class JobInfo:
     stdout_bytes: int
     stderr_bytes: int
     blocked: bool = False  # whether it waits for room in its spool
+    user: str = ""  # who has started it
+    groups: Sequence[str] = ()
+    identity: str = "unknown"  # how that is known
 
 
 def check_job_name(name: str) -> str:

@@ -157,6 +157,11 @@ def _as_audited(files: ObservedFiles) -> Iterator[bytes]:
             header = casts.parse_line(file.readline()) or {}
             time = audit_time(datetime.fromtimestamp(entry.stat().st_mtime, UTC))
             fields = {"time": time, "id": session_id, "node": files.node, "outcome": ""}
+            fields |= {
+                name: header[name]
+                for name in ("groups", "identity", "candidates")
+                if name in header
+            }
             command = {"command": shlex.split(header.get("command", ""))}
             yield (
                 json.dumps(fields | casts.read_title(entry.path)._asdict() | command).encode()

@@ -1,6 +1,8 @@
-"""A recording of format 1 plays, and the same session is recorded in the same way now."""
+"""A recording of format 1 plays, and the same session is recorded in the same way now.
 
-import json
+The header may gain fields.
+"""
+
 from itertools import groupby
 
 from tests.server.observing import json_lines, play
@@ -18,7 +20,7 @@ def contents(cast):
     assert all(isinstance(time, float) for time, _, _ in events)
     runs = groupby(events, lambda event: event[1])  # where a read ends is a matter of chance
     merged = [(kind, "".join(text for *_, text in run)) for kind, run in runs]
-    return json.dumps(header | {"timestamp": 0}), merged
+    return {**header, "timestamp": 0}.items(), merged
 
 
 def test_a_stored_recording_plays_and_a_new_one_is_the_same(serve, tmp_path):
@@ -32,4 +34,5 @@ def test_a_stored_recording_plays_and_a_new_one_is_the_same(serve, tmp_path):
         assert session.status()["status"] == "Success"
     stored, (new,) = FIXTURES / "recording-1.cast", casts.glob("*.cast")
     assert play(stored) == play(new) == "ready é resized typed".encode()
-    assert contents(new) == contents(stored)
+    (header, events), (stored_header, stored_events) = contents(new), contents(stored)
+    assert (all(field in header for field in stored_header), events) == (True, stored_events)

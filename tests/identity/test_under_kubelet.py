@@ -103,7 +103,8 @@ def test_exec_attach_and_port_forward_have_the_person(cluster, name):
     uid = api("GET", "/api/v1/namespaces/default/pods/sleeper")["metadata"]["uid"]
     assert (*who(line), line["node"], line["pod_uid"]) == ("admission", name, "real", uid)
     assert line["groups"] == ["devs", "system:authenticated"]
-    assert json_lines(cluster.folder / f"casts/{line['id']}.cast")[0]["title"].startswith(name)
+    header = json_lines(cluster.folder / f"casts/{line['id']}.cast")[0]
+    assert (who(header), header["groups"]) == (who(line), line["groups"])
     with Cli("none") as cli:
         replayed = cli.output(
             "sessions", "replay", line["id"], f"--state-dir={cluster.server.state}"

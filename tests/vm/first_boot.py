@@ -357,13 +357,15 @@ def test_sessions_have_names_with_either_replica_and_an_operator_ends_them():
     with subprocess.Popen(argv, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as client:
         client.stdout.readline()
         [session] = json.loads(sh("streamsrv sessions list --json"))
-        assert (session["user"], session["node"]) == ("kubernetes-admin", "vm")
+        assert (session["user"], session["node"]) == ("kubernetes-super-admin", "vm")
         assert sh(f"streamsrv sessions watch {session['id']} | head -n 1 || true") == "tick"
         sh(f"streamsrv sessions kill {session['id']}")
         assert b"an operator has killed it" in client.communicate()[1]
-    assert session["id"] in sh("streamsrv sessions search --user kubernetes-admin --text tick")
+    assert session["id"] in sh(
+        "streamsrv sessions search --user kubernetes-super-admin --text tick"
+    )
     [kill] = [line for line in AUDIT_LOG.read_text().splitlines() if '"kill-session"' in line]
-    assert json.loads(kill)["user"] == "kubernetes-admin"
+    assert json.loads(kill)["user"] == "kubernetes-super-admin"
     sh("systemctl stop streamsrv-webhook-1.socket streamsrv-webhook-1.service")
 
 

@@ -112,7 +112,10 @@ class Recording:
         title = f"{request.user}: {request.verb} {target}"
         command = shlex.join(as_shown(request.command))
         kind = {} if self._limit is None else {"terminal": False}
-        line = json.dumps({**header, "title": title, "command": command, **kind})
+        who = {
+            name: getattr(request, name) for name in ("user", "groups", "identity", "candidates")
+        }
+        line = json.dumps({**header, "title": title, "command": command, **kind, **who})
         await self._write(_padded(line, 0))
 
     async def add(self, stream: Stream, data: bytes | bytearray) -> None:
