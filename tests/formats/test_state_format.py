@@ -33,7 +33,7 @@ def files(tmp_path):
 
 def contents(folder, *patterns):
     paths = [path for pattern in patterns for path in folder.glob(pattern)]
-    return {path: (path.stat().st_mode, path.read_bytes()) for path in paths}
+    return {path: (path.stat().st_mode, path.read_bytes()) for path in paths if path.is_file()}
 
 
 def certificate_in(path):
