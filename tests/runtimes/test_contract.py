@@ -20,11 +20,11 @@ async def test_process(tmp_path):
 
 
 @pytest.mark.lab
-@pytest.mark.parametrize("via, skip", [("direct", []), ("stream", ["signals"])])
+@pytest.mark.parametrize("via, skip", [("direct", []), ("stream", ["signals", "timeout"])])
 async def test_cri(via, skip):
-    if (via, RUNTIME) == ("stream", "crio"):
-        # It gives runc's own exit code for the first, and no exit code until the output has ended.
-        skip = [*skip, "missing-program", "timeout"]
+    """The check `timeout` needs an exit code while a child has the output; `stream` gives none."""
+    if (via, RUNTIME) == ("stream", "crio"):  # it gives runc's own exit code for that
+        skip = [*skip, "missing-program"]
     await check_runtime(CriRuntime(RUNTIME_ENDPOINT, via), "sleeper", skip=skip)
 
 

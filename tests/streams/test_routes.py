@@ -118,7 +118,8 @@ def test_pods_and_a_uid_in_the_path(target):
     for path in ("/pods", "/runningpods/"):
         listing = json.loads(target.server.request(path).body)
         assert listing["kind"] == "PodList"
-        uids = {pod["metadata"]["name"]: pod["metadata"]["uid"] for pod in listing["items"]}
+        listed = [pod["metadata"] for pod in listing["items"]]
+        uids = {each["name"]: each["uid"] for each in listed if each["namespace"] == "default"}
         socket = WebSocket(target, f"/exec/default/sleeper/{uids['sleeper']}/main{RUN}", V4)
         assert exit_code(socket.read_to_end()[3]) == 0
 

@@ -193,7 +193,7 @@ class Sessions:
                 await self._ledger.admit(request)
                 yield session
         finally:
-            del self._open[request.id]
+            self._open.pop(request.id, None)
             session.end(Disconnected())
             session.held.close()
             self._ledger.release(request.id)
