@@ -46,6 +46,7 @@ def test_an_upgrade_that_is_not_passed_on(target, tmp_path, name):
 
 
 @each_proxy
+@pytest.mark.sampled
 def test_a_short_idle_timeout(serve, tmp_path, name):
     program = [sys.executable, "-m", "tests.conform.broken", "never_pings"]  # like a kubelet
     server = serve(f"--pods={PODS}", program=program, cwd=ROOT)

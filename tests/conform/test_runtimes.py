@@ -55,6 +55,7 @@ def test_faults_of_containerd_are_found_even_without_a_cni_plugin():
 
 
 @pytest.mark.slow
+@pytest.mark.full_size
 def test_streamsrv_passes_as_a_runtime(runtime, serve):
     found = outcomes(relay(serve, runtime), "--timeout=60s")
     assert found["fail"] == {}

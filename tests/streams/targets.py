@@ -350,6 +350,8 @@ def _is_covered(kind, flavour, pairs):
     kinds = {other for other, _ in pairs}
     if kind == "runc" and kinds >= {"cri", "crun"}:  # runc's exec, and the runtime with no daemon
         return True
+    if kind == "crun" and "cri" in kinds and (kind, "spdy") not in pairs:
+        return True  # the tests that take both transports try crun's own way to start a command
     # A kind keeps its own kubectl, and leaves the others to its peer.
     own, peer = {
         "runc": ("websocket", "cri"),
