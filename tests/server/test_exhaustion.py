@@ -177,7 +177,7 @@ def test_disk_under_a_recording(on_small_disk):
             session.send(b"\n")
             assert session.status()["message"].endswith(cause)
             assert attempt(server, tty=1).endswith(cause)
-            assert attempt(server) == "Success"
+            assert attempt(server).endswith(cause)
     assert cast.read_bytes().endswith(b"]\n")
     assert "".join(text for *_, text in json_lines(cast)[1:]).encode() == session.output
     assert list(disk.iterdir()) == [cast]
