@@ -31,7 +31,7 @@ def _orphaned_output(p, stock, part):
 
 
 def _cut_input(p, stock, part):
-    waits_for_ever = p.in_gvisor and part.startswith(("process cat", "process sh -c"))
+    waits_for_ever = part.startswith(("process cat", "process sh -c"))
     return p.cuts_input and (part == "file committed" or waits_for_ever)
 
 
@@ -68,7 +68,7 @@ INTENDED = [
     Difference(
         "Cut input",
         "An upload that is cut does not end in EOF, so `cat > f.new && mv f.new f` does not "
-        "commit a part of it.",
+        "commit a part of it, nor wait for ever for the rest.",
         _cut_input,
     ),
     Difference(
