@@ -10,9 +10,8 @@ import trio
 
 from streamsrv.common import limits
 from streamsrv.common.errors import StreamError
-from streamsrv.common.process import Process
+from streamsrv.common.process import Process, ProxyProcess
 from streamsrv.common.tasks import STREAM_GONE, Notifier, background
-from streamsrv.protocols.remotecommand import TerminalSize
 from streamsrv.wire.remote.conversation import CheckedOutput
 from .lines import Unread, as_text
 
@@ -145,28 +144,17 @@ class _ReadAhead(trio.abc.ReceiveStream):
         await self._stream.aclose()
 
 
-class PodProcess(Process):
+class PodProcess(ProxyProcess):
     """A command that runs in a pod. It is usable inside the block that yields it."""
 
     stdout: Output | None
     stderr: Output | None
 
     def __init__(self, process: Process, stderr: trio.abc.ReceiveStream | None) -> None:
-        self.stdin = process.stdin
+        super().__init__(process)
         self.stdout = Output(CheckedOutput(process.stdout, process)) if process.stdout else None
         self.stderr = Output(CheckedOutput(stderr, process)) if stderr else None
         self.can_signal = process.can_signal
-        self._process = process
-
-    async def wait(self) -> int:
-        """The exit code, 128+N for signal N. Raises `StreamError` if there is none to give."""
-        return await self._process.wait()
-
-    async def resize(self, size: TerminalSize) -> None:
-        await self._process.resize(size)
-
-    def send_signal(self, signal: int) -> None:
-        self._process.send_signal(signal)
 
 
 @asynccontextmanager

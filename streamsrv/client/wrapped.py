@@ -7,9 +7,9 @@ import trio
 
 from streamsrv.common.errors import StreamError
 from streamsrv.common.options import TIMED_OUT, ExecOptions
-from streamsrv.common.process import Process
+from streamsrv.common.process import Process, ProxyProcess
 from streamsrv.common.tasks import background
-from streamsrv.protocols.remotecommand import Stdio, TerminalSize
+from streamsrv.protocols.remotecommand import Stdio
 from streamsrv.wire.remote.wrapper import OpenCommand, WrappedProcess, open_wrapped
 
 _SIGTERM, _SIGKILL = 15, 9  # the pod's numbers; Windows has no SIGKILL
@@ -29,14 +29,14 @@ async def open_timed(
         yield process
 
 
-class _TimedProcess(Process):
+class _TimedProcess(ProxyProcess):
     """A wrapped command, whose exit code says whether its time ran out. `open_timed` owns it."""
 
     can_signal = False
+    _process: WrappedProcess
 
     def __init__(self, process: WrappedProcess) -> None:
-        self.stdin, self.stdout, self.stderr = process.stdin, process.stdout, process.stderr
-        self._process = process
+        super().__init__(process)
         self._timer = trio.CancelScope()
         self._ending = trio.Lock()
         self._is_overdue = False
@@ -60,9 +60,3 @@ class _TimedProcess(Process):
         self._timer.cancel()
         async with self._ending:
             return TIMED_OUT if self._is_overdue else code
-
-    async def resize(self, size: TerminalSize) -> None:
-        await self._process.resize(size)
-
-    def send_signal(self, signal: int) -> None:
-        self._process.send_signal(signal)

@@ -29,3 +29,21 @@ class Process(ABC):
 
     def send_signal(self, signal: int) -> None:  # noqa: B027
         """Signal the command's process group, if it still runs."""
+
+
+class ProxyProcess(Process):
+    """Passes everything on to another process, whose owner owns this one too."""
+
+    def __init__(self, process: Process) -> None:
+        self.stdin, self.stdout, self.stderr = process.stdin, process.stdout, process.stderr
+        self._process = process
+
+    async def wait(self) -> int:
+        """The exit code, 128+N for signal N. Raises `StreamError` if there is none to give."""
+        return await self._process.wait()
+
+    async def resize(self, size: TerminalSize) -> None:
+        await self._process.resize(size)
+
+    def send_signal(self, signal: int) -> None:
+        self._process.send_signal(signal)

@@ -12,9 +12,9 @@ from dataclasses import replace
 
 from streamsrv.common.errors import ConfigError, NoExitCode, StreamError, Unavailable, Unsupported
 from streamsrv.common.options import ExecOptions, flag_names
-from streamsrv.common.process import Process
+from streamsrv.common.process import Process, ProxyProcess
 from streamsrv.protocols import status
-from streamsrv.protocols.remotecommand import Stdio, TerminalSize
+from streamsrv.protocols.remotecommand import Stdio
 from .conversation import OutputHead, converse, read_line
 
 OpenCommand = Callable[[Sequence[str], Stdio], AbstractAsyncContextManager[Process]]
@@ -50,14 +50,13 @@ def can_wrap(options: ExecOptions) -> bool:
     return options.user is None and not options.toolbox
 
 
-class WrappedProcess(Process):
+class WrappedProcess(ProxyProcess):
     """A command that the shell has started. `open_wrapped` owns it."""
 
     can_signal = False  # at least not without waiting
 
     def __init__(self, process: Process, pid: str, open_command: OpenCommand) -> None:
-        self.stdin, self.stdout, self.stderr = process.stdin, process.stdout, process.stderr
-        self._process = process
+        super().__init__(process)
         self._pid = pid
         self._open_command = open_command
 
@@ -70,15 +69,6 @@ class WrappedProcess(Process):
         if code not in (0, _NO_SUCH_PROCESS):
             raise output.failure("sh", code)
         return code == 0
-
-    async def wait(self) -> int:
-        return await self._process.wait()
-
-    async def resize(self, size: TerminalSize) -> None:
-        await self._process.resize(size)
-
-    def send_signal(self, signal: int) -> None:
-        self._process.send_signal(signal)
 
 
 @asynccontextmanager
