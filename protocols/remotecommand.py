@@ -18,6 +18,7 @@ V1_BASE64 = "base64.channel.k8s.io"
 V4_BASE64 = "v4.base64.channel.k8s.io"
 
 MAX_RESIZE_MESSAGE = 1024
+MAX_RECONNECT = 7 * 24 * 3600  # seconds for which a resumable command waits for its client
 _JSON = json.JSONDecoder()
 
 

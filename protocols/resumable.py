@@ -21,12 +21,11 @@ from typing import Annotated
 import msgspec
 
 from .errors import ProtocolError
-from .remotecommand import Stream, TerminalSize
+from .remotecommand import MAX_RECONNECT, Stream, TerminalSize
 
 GREETING = b"streamsrv:resumable 1\n"
 OUTPUT_WINDOW = 8 * 1024 * 1024  # for each stream; the server names the input's in `Credit`
 SILENT_BEATS = 4  # a side that hears nothing for this many heartbeats takes the link for cut
-MAX_RECONNECT = 7 * 24 * 3600
 
 _HEAD = struct.Struct(">BI")
 HEAD_SIZE = _HEAD.size

@@ -12,9 +12,21 @@ if TYPE_CHECKING:
     from . import aio as aio
     from . import sync as sync
     from .client.jobs import JobInfo
-    from .client.library import Client, Result
-    from .client.output import Output, PodProcess
-    from .common.errors import ConfigError, NotFound, Refused, StreamError, Unavailable, Unsupported
+    from .client.library import Client
+    from .client.output import Output, PodProcess, Result
+    from .common.errors import (
+        ConfigError,
+        FileError,
+        NoExitCode,
+        NoSuchFile,
+        NoSuchFolder,
+        NoSuchProgram,
+        NotFound,
+        Refused,
+        StreamError,
+        Unavailable,
+        Unsupported,
+    )
     from .common.options import ExecOptions
     from .common.pods import Container, Pod
     from .common.process import Process
@@ -29,7 +41,12 @@ __all__ = [
     "ConfigError",
     "Container",
     "ExecOptions",
+    "FileError",
     "JobInfo",
+    "NoExitCode",
+    "NoSuchFile",
+    "NoSuchFolder",
+    "NoSuchProgram",
     "NotFound",
     "Output",
     "Pod",
@@ -51,10 +68,15 @@ __all__ = [
 # Each name is imported on first use, so that a client does not load the server's modules.
 _MODULES = {
     "client.jobs": ("JobInfo",),
-    "client.library": ("Client", "Result"),
-    "client.output": ("Output", "PodProcess"),
+    "client.library": ("Client",),
+    "client.output": ("Output", "PodProcess", "Result"),
     "common.errors": (
         "ConfigError",
+        "FileError",
+        "NoExitCode",
+        "NoSuchFile",
+        "NoSuchFolder",
+        "NoSuchProgram",
         "NotFound",
         "Refused",
         "StreamError",

@@ -20,7 +20,8 @@ from streamsrv.protocols import channels, spdy
 from streamsrv.protocols.remotecommand import Stream, TerminalSize, encode_resize
 from streamsrv.wire.transport.budget import MIN_READ, Budget
 from streamsrv.wire.transport.sockets import SocketLink
-from streamsrv.wire.transport.spdy import SpdyConnection, TunnelledSpdyConnection
+from streamsrv.wire.transport.spdy import SpdyConnection
+from streamsrv.wire.transport.tunnelled import TunnelledSpdyConnection
 from streamsrv.wire.transport.websocket import WebSocketConnection
 from .session.harness import TRANSPORTS, open_node
 

@@ -21,7 +21,7 @@ LAYERS = {
         "cli",
         "__init__ __main__",
     ],
-    "wire.": ["__init__", "transport", "remote", "kubeconfig"],
+    "wire.": ["__init__", "transport", "remote", "kubeconfig", "apiclient"],
     "server.": [
         "__init__ settings statemachine request builtinflags",
         "unix",

@@ -11,9 +11,8 @@ import trio
 
 from streamsrv.common.tasks import background
 from streamsrv.install.agent import Agent, HelmRelease, run_on_host, uninstall_release
-from streamsrv.server.cluster.api import ApiClient
 from streamsrv.server.observe.logqueue import configure_logging
-from streamsrv.wire.kubeconfig.loading import load_kubeconfig
+from streamsrv.wire.apiclient import ApiClient
 
 
 @click.group("agent", hidden=True)
@@ -59,4 +58,4 @@ def uninstall(release: HelmRelease) -> None:
 
 
 def _in_cluster() -> ApiClient:
-    return ApiClient(lambda: load_kubeconfig(None).endpoint())
+    return ApiClient.for_node(None)

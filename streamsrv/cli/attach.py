@@ -5,12 +5,13 @@ from dataclasses import replace
 
 import click
 
-from streamsrv.client.podclient import PodClient
+from streamsrv.client.podclient import PodClient, containers
 from streamsrv.common.detachkeys import DEFAULT_DETACH_KEYS
 from streamsrv.protocols.remotecommand import TerminalSize
 from . import console
+from .clusterflags import client_options
 from .interactive import choose_stdio, interact, stream_options
-from .target import choose_container, client_command, client_options, container_option, pod_argument
+from .target import choose_container, client_command, container_option, pod_argument
 
 
 def _parse_keys(ctx: click.Context, param: click.Parameter, text: str | None) -> bytes | None:
@@ -56,8 +57,12 @@ def command(
     note = (lambda text: None) if quiet else console.note
 
     async def work() -> int | None:
-        pod, spec = await choose_container(client, target, container, quiet=quiet)
-        name, has_tty = spec["name"], spec.get("tty", tty)
+        place = await choose_container(client, target, container, quiet=quiet)
+        name, spec = place.name, {"stdin": True, "tty": tty}  # if the user may not get the pod
+        for found in containers(await client.pod(place.pod)):
+            if found["name"] == name:
+                spec = {"stdin": False, "tty": False} | found
+        has_tty = spec["tty"]
         if stdin and not spec["stdin"]:
             note(f"Ignoring -i: the container {name} does not have stdin: true")
         if tty and not has_tty:
@@ -67,12 +72,12 @@ def command(
             # Send a wrong size first: the change to the real one makes the program redraw.
             stdio = replace(stdio, size=TerminalSize(size.width + 1, size.height))
         keys = DEFAULT_DETACH_KEYS if detach_keys is None and stdio.tty else detach_keys or b""
-        async with client.command(pod, name, None, stdio) as process:
+        async with place.command(None, stdio) as process:
             if stdio.tty:
                 note("If you don't see a command prompt, try pressing enter.")
             code = await interact(process, stdio, keys)
         if code is None:
-            note(f"Detached from {pod}.")
+            note(f"Detached from {place.pod}.")
         return code
 
     console.run(work)

@@ -14,8 +14,9 @@ from streamsrv.conform.survey import survey_pod, survey_sandbox, sweep
 from streamsrv.conform.target import Dialect, Target
 from streamsrv.wire.kubeconfig.loading import load_kubeconfig
 from . import console
+from .clusterflags import kubeconfig_option
 from .suite import SuiteFlags, suite_options
-from .target import ClientCommand, kubeconfig_option
+from .target import ClientCommand
 
 
 @click.command(cls=ClientCommand)

@@ -12,6 +12,7 @@ import stat
 import sys
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import NoReturn
 
 import trio
@@ -114,6 +115,16 @@ def close_stdout() -> None:
             sock.shutdown(socket.SHUT_WR)
     with open(os.devnull, "wb") as nowhere:
         os.dup2(nowhere.fileno(), 1)
+
+
+async def replace_stdin(path: str) -> None:
+    """Opening a pipe waits for its writer."""
+    try:
+        opening = partial(open, path, "rb")
+        with await trio.to_thread.run_sync(opening, abandon_on_cancel=True) as file:
+            os.dup2(file.fileno(), 0)
+    except OSError as error:
+        raise StreamError(describe(error)) from None
 
 
 async def read_stdin() -> bytes:

@@ -4,6 +4,7 @@ import os
 import time
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
 from typing import NamedTuple
 
 import click
@@ -14,7 +15,8 @@ from streamsrv.client.cp.packing import size_of
 from streamsrv.client.cuts import Retries
 from streamsrv.client.podclient import PodClient
 from . import console
-from .target import choose_container, client_command, client_options, container_option
+from .clusterflags import client_options
+from .target import choose_container, client_command, container_option
 
 _REDRAW_INTERVAL = 0.1
 _CLEAR_LINE = "\r\x1b[K"
@@ -87,12 +89,16 @@ class _Progress:
 @client_command(
     "cp",
     "streamsrv cp notes.txt demo:/tmp/",
+    "streamsrv cp a.conf b.conf demo:/etc/app/",
+    "streamsrv cp 'demo:/reports/*.xml' .",
     "streamsrv cp ./site shop/web:/srv -c nginx",
     "streamsrv cp --keep-going demo:/var/log ./logs",
     "streamsrv cp --retries 5 db:/backup/shop.dump .",
     "streamsrv cp demo:/proc/meminfo - | grep Free",
 )
-@click.argument("source", type=click.Path(readable=False))
+@click.argument(
+    "sources", metavar="SOURCE...", nargs=-1, required=True, type=click.Path(readable=False)
+)
 @click.argument("target", type=click.Path(readable=False))
 @container_option
 @click.option("--no-preserve", is_flag=True, help="Do not keep owners and modes in the container.")
@@ -105,56 +111,67 @@ class _Progress:
 @client_options
 def command(
     client: PodClient,
-    source: str,
+    sources: tuple[str, ...],
     target: str,
     container: str | None,
     no_preserve: bool,
     keep_going: bool,
     retries: int,
 ) -> None:
-    """Copy a file or folder to or from a container.
+    """Copy files or folders to or from a container.
 
-    One of SOURCE and TARGET is [NAMESPACE/]POD:PATH. The other may be - for stdin or stdout.
-    The container needs tar, sh and the usual file tools. The target is not changed until the
-    whole copy has arrived.
+    Either TARGET or each SOURCE is [NAMESPACE/]POD:PATH. The other side may be - for stdin or
+    stdout. A SOURCE that does not exist as it is written may be a pattern. The container needs tar,
+    sh and the usual file tools. The target is not changed until the whole copy has arrived.
     """
-    remotes = [remote for remote in map(_parse_remote, (source, target)) if remote]
-    if len(remotes) != 1:
+    remote_target, remote_sources = _parse_remote(target), [*map(_parse_remote, sources)]
+    remotes = [remote_target] if remote_target else [*filter(None, remote_sources)]
+    if any(remote_sources) if remote_target else not all(remote_sources):
         raise click.UsageError(
             "exactly one side must be POD:PATH; put ./ before a local name that has a colon"
         )
+    if len({remote[:2] for remote in remotes}) > 1:
+        raise click.UsageError("all sources must be in one pod")
     namespace, pod, path = remotes[0]
-    downloading = bool(_parse_remote(source))
-    paths = [path, target] if downloading else [source]
-    if not all(paths):
+    paths = list(sources) if remote_target else [remote.path for remote in remotes]
+    if not all(paths if remote_target else [*paths, target]):
         raise click.UsageError("a path is empty; write . for the current folder")
     client.namespace = namespace or client.namespace
-    is_stream = target in _STDOUT if downloading else source in _STDIN
-    if retries and is_stream and not downloading:
-        raise click.UsageError("--retries cannot read stdin twice; save it to a file first")
-    progress = _Progress(wanted=not (is_stream and os.isatty(1 if downloading else 0)))
+    is_stream = any(map(_is_input_stream, sources)) if remote_target else target in _STDOUT
+    if is_stream and len(sources) > 1:
+        raise click.UsageError("stdin, stdout or a pipe can only be one file")
+    if retries and is_stream and remote_target:
+        raise click.UsageError("--retries cannot read stdin or a pipe twice; save it to a file")
+    progress = _Progress(wanted=not (is_stream and os.isatty(0 if remote_target else 1)))
 
-    async def send_stdin(stream: trio.abc.SendStream) -> None:
+    async def send_input(stream: trio.abc.SendStream) -> None:
+        if sources[0] not in _STDIN:
+            await console.replace_stdin(sources[0])
         while data := await console.read_stdin():
             await stream.send_all(data)
             progress.add(len(data))
 
     async def work() -> None:
         left = Retries(retries, progress.warn)
-        _, spec = await left.run(partial(choose_container, client, pod, container))
-        copier = Copier(client, pod, spec["name"], progress.add, progress.warn, keep_going, left)
+        place = await left.run(partial(choose_container, client, pod, container))
+        copier = Copier(place.command, progress.warn, progress.add, keep_going, left)
         try:
-            if downloading and is_stream:
-                await copier.download_stream(path, console.write_stdout)
-            elif downloading:
-                await copier.download(path, target)
+            if remote_target and is_stream:
+                await copier.upload_stream(send_input, path)
+            elif remote_target:
+                progress.total = sum(map(size_of, paths)) if progress.shown else 0
+                await copier.upload(paths, path, preserve=not no_preserve)
             elif is_stream:
-                await copier.upload_stream(send_stdin, path)
+                await copier.download_stream(path, console.write_stdout)
             else:
-                progress.total = size_of(source) if progress.shown else 0
-                await copier.upload(source, path, preserve=not no_preserve)
+                await copier.download(paths, target)
             progress.finish()
         finally:
             progress.clear()
 
     console.run(work)
+
+
+def _is_input_stream(source: str) -> bool:
+    """Whether it is stdin, or a pipe such as that of `<(command)`."""
+    return source in _STDIN or Path(source).is_fifo()

@@ -1,20 +1,20 @@
 """`streamsrv exec`"""
 
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import click
 
-from streamsrv.client.cuts import despite_cuts
-from streamsrv.client.jobs import ContainerJobs
+from streamsrv.client.cuts import check_reconnect, despite_cuts
 from streamsrv.client.podclient import PodClient
-from streamsrv.client.resume.reconnecting import check_reconnect
 from streamsrv.client.starting import choose_start
 from streamsrv.common.options import ExecOptions, parse_variable
 from . import console
+from .clusterflags import client_options, refused_option
 from .interactive import choose_stdio, interact, stream_options
 from .params import DURATION
-from .target import choose_container, client_command, client_options, container_option, pod_argument
+from .target import choose_container, client_command, container_option, pod_argument
 
 
 @client_command(
@@ -40,6 +40,7 @@ from .target import choose_container, client_command, client_options, container_
 @click.option("--pod-uid", metavar="UID", default="", help="Refuse any other pod of this name.")
 @click.option("--detach", is_flag=True, help="Return once the job has started.")
 @click.option("--reconnect", type=DURATION, help="Ride out each cut for up to this long.")
+@refused_option("-f", "--filename")
 @client_options
 def command(
     client: PodClient,
@@ -73,12 +74,11 @@ def command(
 
     async def work() -> int | None:
         choose = partial(choose_container, client, target, container, quiet=quiet)
-        pod, spec = await despite_cuts(choose, reconnect or 0, console.notice)
+        place = replace(await despite_cuts(choose, reconnect or 0, console.notice), pod_uid=pod_uid)
         stdio = choose_stdio(stdin=stdin, tty=tty, quiet=quiet)
-        jobs = ContainerJobs(client, pod, spec["name"], pod_uid)
         tell = partial(console.notice, is_raw=stdio.tty)
         opening = await choose_start(
-            jobs, argv, stdio, options, job, reconnect, tell, detach=detach
+            place, argv, stdio, options, job, reconnect, tell, detach=detach
         )
         async with opening as process:
             code = await interact(process, stdio)

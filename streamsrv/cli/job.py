@@ -4,13 +4,14 @@ from collections.abc import Callable
 
 import click
 
-from streamsrv.client.jobs import ContainerJobs, check_job_name
+from streamsrv.client.container import check_job_name
 from streamsrv.client.podclient import PodClient
 from streamsrv.protocols.remotecommand import Stdio
 from . import console
+from .clusterflags import client_options
 from .interactive import interact
 from .params import KubectlGroup
-from .target import choose_container, client_command, client_options, container_option, pod_argument
+from .target import choose_container, client_command, container_option, pod_argument
 
 _OFFSET = click.IntRange(0)
 
@@ -32,8 +33,8 @@ def _run(client: PodClient, target: str, container: str | None, verb: str, *word
     """Exec a built-in command, and exit with its code."""
 
     async def work() -> int | None:
-        pod, spec = await choose_container(client, target, container)
-        async with ContainerJobs(client, pod, spec["name"]).open(verb, words, Stdio()) as process:
+        place = await choose_container(client, target, container)
+        async with place.builtin(verb, *words) as process:
             return await interact(process, Stdio())
 
     console.run(work)
@@ -48,22 +49,32 @@ def list_(client: PodClient, target: str, container: str | None, json: bool) -> 
     _run(client, target, container, "jobs", *flags)
 
 
-@_subcommand("attach", "db migrate-42")
-@click.argument("name")
-@click.option("--stdout-offset", type=_OFFSET, default=0, help="Skip this many bytes of stdout.")
-@click.option("--stderr-offset", type=_OFFSET, default=0, help="Skip this many bytes of stderr.")
-@client_options
-def attach(
-    client: PodClient,
-    target: str,
-    container: str | None,
-    name: str,
-    stdout_offset: int,
-    stderr_offset: int,
-) -> None:
-    """Watch a job's output, and exit with its code."""
-    offsets = f"--stdout-offset={stdout_offset}", f"--stderr-offset={stderr_offset}"
-    _run(client, target, container, "attach", *offsets, check_job_name(name))
+def _reading(verb: str, summary: str) -> None:
+    @click.argument("name")
+    @click.option(
+        "--stdout-offset", type=_OFFSET, default=0, help="Skip this many bytes of stdout."
+    )
+    @click.option(
+        "--stderr-offset", type=_OFFSET, default=0, help="Skip this many bytes of stderr."
+    )
+    @client_options
+    def read(
+        client: PodClient,
+        target: str,
+        container: str | None,
+        name: str,
+        stdout_offset: int,
+        stderr_offset: int,
+    ) -> None:
+        offsets = f"--stdout-offset={stdout_offset}", f"--stderr-offset={stderr_offset}"
+        _run(client, target, container, verb, *offsets, check_job_name(name))
+
+    read.__doc__ = summary
+    _subcommand(verb, "db migrate-42")(read)
+
+
+_reading("attach", "Watch a job's output, and exit with its code.")
+_reading("logs", "Print a job's output so far, and return.")
 
 
 @_subcommand("wait", "db migrate-42")

@@ -7,24 +7,23 @@ from typing import Any
 import click
 import trio
 
-from streamsrv.client.cuts import despite_cuts
+from streamsrv.client.cuts import check_reconnect, despite_cuts
 from streamsrv.client.logs.reading import LogRequest, open_log
 from streamsrv.client.logs.resuming import read_lines
 from streamsrv.client.logs.selection import SelectionFollower
 from streamsrv.client.podclient import PodClient, containers, default_container
 from streamsrv.client.podlist import list_pods
-from streamsrv.client.resume.reconnecting import check_reconnect
 from streamsrv.client.workloads import Workload
 from streamsrv.common.errors import StreamError
 from streamsrv.common.tasks import first_error
 from streamsrv.wire.remote.kubeapi import Json
 from . import console
+from .clusterflags import client_options
 from .console import notice
 from .params import DURATION
 from .target import (
     choose_container,
     client_command,
-    client_options,
     complete_container,
     complete_pod,
     container_option,
@@ -46,6 +45,15 @@ _TAIL_WITH_SELECTOR = 10  # as in kubectl
 @container_option
 @selector_option
 @click.option("--all-containers", is_flag=True, help="The logs of all of a pod's containers.")
+@click.option(
+    "--all-pods", is_flag=True, help="The logs of all of a workload's pods, with --prefix."
+)
+@click.option("--ignore-errors", is_flag=True, help="Exit with 0 even if a log cannot be read.")
+@click.option(
+    "--insecure-skip-tls-verify-backend",
+    is_flag=True,
+    help="Have the API server accept any certificate of the kubelet.",
+)
 @click.option("--prefix", is_flag=True, help="Begin each line with [pod/NAME/CONTAINER].")
 @click.option("-f", "--follow", is_flag=True, help="Stream new lines until the container stops.")
 @click.option("-p", "--previous", is_flag=True, help="The log of the container's previous run.")
@@ -72,6 +80,8 @@ def command(
     container: str | None,
     selector: str | None,
     all_containers: bool,
+    all_pods: bool,
+    ignore_errors: bool,
     prefix: bool,
     tail: int,
     limit_bytes: int | None,
@@ -103,23 +113,27 @@ def command(
             raise click.UsageError(why)
     if reconnect is not None:
         check_reconnect(reconnect)
-    printer = _Printer(client, reconnect, prefix, is_shared=bool(selector or all_containers))
+    is_shared = bool(selector or all_containers or all_pods)
+    printer = _Printer(client, reconnect, prefix or all_pods, is_shared, ignore_errors)
 
     def choose(pod: Json) -> list[str]:
         if all_containers:  # in kubectl's order
-            first = pod["spec"].get("initContainers") or []
+            first = pod.get("spec", {}).get("initContainers") or []
             return list(dict.fromkeys(spec["name"] for spec in first + containers(pod)))
         return [request.container or default_container(pod) or ""]
 
     async def find() -> list[LogRequest]:
         if selector:
             pods = (await list_pods(client, selector))["items"]
+        elif all_pods:
+            pods = await Workload.parse(target or "").pods(client)
+            pods.sort(key=lambda pod: pod["metadata"]["name"])
         elif all_containers:
-            name = await Workload.parse(target or "").pod(client)
+            name = await Workload.parse(target or "").pod(client, notice=console.note)
             pods = [await client.get_json(client.object_path("pods", name))]
         else:
-            name, spec = await choose_container(client, target or "", request.container)
-            return [replace(request, pod=name, container=spec["name"])]
+            place = await choose_container(client, target or "", request.container)
+            return [replace(request, pod=place.pod, container=place.name)]
         return [
             replace(request, pod=pod["metadata"]["name"], container=name)
             for pod in pods
@@ -143,7 +157,7 @@ def command(
                         nursery.start_soon(printer.print_log, each)
                     else:
                         await printer.print_log(each)
-        return int(printer.has_failed)
+        return int(printer.has_failed and not ignore_errors)
 
     console.run(work)
 
@@ -156,24 +170,28 @@ class _Printer:
     reconnect: float | None
     has_prefix: bool
     is_shared: bool
+    goes_on: bool  # even after the failure of the only log
     has_failed: bool = False
     _writing: trio.Lock = field(default_factory=trio.Lock)
 
     async def print_log(self, request: LogRequest) -> None:
-        if not (self.reconnect or self.has_prefix or self.is_shared):
-            async with open_log(self.client, request) as receive:
-                while data := await receive():
-                    await console.write_stdout(data)
-            return
-        blocks = read_lines(self.client, request, self.reconnect, notice, self.complain)
         try:
+            await self._print(request)
+        except StreamError as error:
+            if not (self.is_shared or self.goes_on):
+                raise
+            self.complain(f"{request.pod}/{request.container}: {error}")
+
+    async def _print(self, request: LogRequest) -> None:
+        if self.reconnect or self.has_prefix or self.is_shared:
+            blocks = read_lines(self.client, request, self.reconnect, notice, self.complain)
             async with aclosing(blocks):
                 async for lines in blocks:
                     await self.write(request, lines)
-        except StreamError as error:
-            if not self.is_shared:
-                raise
-            self.complain(f"{request.pod}/{request.container}: {error}")
+        else:
+            async with open_log(self.client, request) as receive:
+                while data := await receive():
+                    await console.write_stdout(data)
 
     async def write(self, request: LogRequest, lines: bytes) -> None:
         if self.is_shared and not lines.endswith(b"\n"):

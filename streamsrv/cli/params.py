@@ -1,5 +1,6 @@
 """The click parameter types and classes that several subcommands share."""
 
+import re
 from pathlib import Path
 
 import click
@@ -8,10 +9,13 @@ from streamsrv.common.values import parse_duration
 
 FILE = click.Path(dir_okay=False, readable=False, path_type=Path)
 FOLDER = click.Path(file_okay=False, readable=False, path_type=Path)
-_GLOBAL_FLAGS = {
-    *("-n", "--namespace", "--kubeconfig", "--context", "--transport", "--protocol", "--state-dir"),
-    *("-s", "--server", "--token", "--certificate-authority", "--request-timeout"),
-}
+_OWN_FLAGS = "-h", "--help", "--version"
+_GLOBAL_SWITCHES = (
+    "--insecure-skip-tls-verify",
+    "--disable-compression",
+    "--match-server-version",
+    "--warnings-as-errors",
+)
 
 
 class KubectlGroup(click.Group):
@@ -19,10 +23,15 @@ class KubectlGroup(click.Group):
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         """Accept global flags before the subcommand, as kubectl does, by moving them after it."""
-        at = 0
-        while at < len(args) and args[at].partition("=")[0] in _GLOBAL_FLAGS:
-            at += 1 if "=" in args[at] else 2
-        return super().parse_args(ctx, [*args[at : at + 1], *args[:at], *args[at + 1 :]])
+        flags, rest = list[str](), list(args)
+        while rest and rest[0].startswith("-") and rest[0] not in (*_OWN_FLAGS, "--"):
+            name, equals, value = rest.pop(0).partition("=")
+            # Before the subcommand it can only be kubectl's --user, and not that of exec.
+            flags.append(("--kube-user" if name == "--user" else name) + equals + value)
+            has_value = equals or name in _GLOBAL_SWITCHES or re.match("-[^-].", name)
+            if rest and not has_value:
+                flags.append(rest.pop(0))
+        return super().parse_args(ctx, [*rest[:1], *flags, *rest[1:]])
 
 
 class _Duration(click.ParamType[float]):

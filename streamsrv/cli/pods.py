@@ -9,7 +9,8 @@ from streamsrv.client.podlist import list_pods
 from streamsrv.common.errors import StreamError
 from streamsrv.wire.remote.kubeapi import Json
 from . import console
-from .target import client_command, client_options, selector_option
+from .clusterflags import client_options
+from .target import client_command, selector_option
 
 _AS_TABLE = [("Accept", "application/json;as=Table;v=v1;g=meta.k8s.io")]
 

@@ -16,7 +16,8 @@ from streamsrv.common.values import join_address
 from streamsrv.wire.transport.forwardedend import ForwardedEnd
 from streamsrv.wire.transport.link import Link
 from . import console
-from .target import client_command, client_options, pod_argument
+from .clusterflags import client_options
+from .target import client_command, pod_argument
 
 
 @client_command(
@@ -56,7 +57,7 @@ def command(
         console.run(partial(_join_stdio, client, workload, ports))
 
     async def work() -> None:
-        mappings = await workload.ports(client, ports)
+        mappings = await workload.ports(client, ports, console.note)
         with ExitStack() as stack:
             listeners = [
                 (stack.enter_context(listener), remote)

@@ -25,8 +25,9 @@ from streamsrv.oversight.query import GREETING, NOT_HERE, SessionQuery
 from streamsrv.wire.kubeconfig.loading import load_kubeconfig
 from streamsrv.wire.remote.kubeapi import Json
 from . import console
+from .clusterflags import kubeconfig_option
 from .params import FOLDER, KubectlGroup
-from .target import client_command, kubeconfig_option
+from .target import client_command
 
 Write = Callable[[bytes], Awaitable[None]]
 # Passes the answer to `Write`. Returns whether every node has answered.

@@ -25,7 +25,7 @@ from streamsrv.server.unix.parent import continue_when_parent_dies
 
 if TYPE_CHECKING:
     from streamsrv.server.api.grants import Reviewer
-    from streamsrv.server.cluster.api import ApiClient
+    from streamsrv.wire.apiclient import ApiClient
 
 _STDIN, _STDOUT, _STDERR = range(3)
 
@@ -113,11 +113,9 @@ def _make_runtime(
 def _make_cluster_client(options: messages.WorkerOptions) -> "ApiClient | None":
     if not options.cluster_kubeconfig:
         return None
-    from streamsrv.server.cluster.api import ApiClient
+    from streamsrv.wire.apiclient import ApiClient
 
-    if options.node_certificate:
-        return ApiClient.as_node(options.cluster_kubeconfig, options.node_certificate)
-    return ApiClient.from_kubeconfig(options.cluster_kubeconfig)
+    return ApiClient.for_node(options.cluster_kubeconfig, options.node_certificate)
 
 
 def _make_reviewers(

@@ -6,9 +6,9 @@ from typing import TypeVar
 
 import trio
 
-from streamsrv.common.errors import NoExitCode, Refused, StreamError, Unavailable
+from streamsrv.common.errors import ConfigError, NoExitCode, Refused, StreamError, Unavailable
 from streamsrv.common.pauses import Pauses
-from streamsrv.wire.remote.http import HttpError
+from streamsrv.protocols.remotecommand import MAX_RECONNECT
 
 T = TypeVar("T")
 Notice = Callable[[str], None]
@@ -19,7 +19,7 @@ FIRST_PAUSE, LONGEST_PAUSE = 0.05, 1
 def is_cut(error: StreamError) -> bool:
     if isinstance(error, Refused):
         return error.status >= 500 or error.status in (408, 429)
-    return isinstance(error, NoExitCode | Unavailable | HttpError)
+    return isinstance(error, NoExitCode | Unavailable)
 
 
 class Retries:
@@ -84,3 +84,8 @@ async def despite_cuts(request: Callable[[], Awaitable[T]], seconds: float, noti
             return await request()
         except StreamError as error:
             await patience.pause_after(error)
+
+
+def check_reconnect(seconds: float) -> None:
+    if not 0 < seconds <= MAX_RECONNECT:
+        raise ConfigError("the time to reconnect must be more than 0, and at most 168h")

@@ -1,35 +1,41 @@
-"""`Client` and `Result`: the one implementation of the library, which runs under trio."""
+"""`Client`: the one implementation of the library, which runs under trio."""
 
 import logging
 import os
+import sys
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping, Sequence
-from contextlib import AsyncExitStack, ExitStack, aclosing, asynccontextmanager, suppress
-from dataclasses import dataclass, replace
+from contextlib import (
+    AbstractAsyncContextManager,
+    ExitStack,
+    aclosing,
+    asynccontextmanager,
+)
+from dataclasses import replace
 from functools import partial, wraps
 from typing import Literal, ParamSpec
 
 import trio
 
-from streamsrv.common.errors import ConfigError, Refused, StreamError
-from streamsrv.common.options import ExecOptions
+from streamsrv.common.errors import ConfigError, Unsupported
+from streamsrv.common.options import TIMED_OUT, ExecOptions
 from streamsrv.common.pods import Pod
 from streamsrv.common.process import Process
-from streamsrv.common.tasks import STREAM_GONE, background
+from streamsrv.common.tasks import background
 from streamsrv.protocols.remotecommand import Stdio
 from streamsrv.wire.kubeconfig.loading import load_kubeconfig
-from streamsrv.wire.remote.conversation import converse
+from .container import PodContainer, check_job_name, uid_on_node
 from .cp.copier import Copier
-from .cuts import Retries, despite_cuts
+from .cuts import Retries, check_reconnect, despite_cuts
+from .failures import NoBuiltins
 from .forward.local import LocalForwarder, listen
-from .jobs import ContainerJobs, JobInfo, check_job_name, uid_on_node
+from .jobs import JobInfo, describe_jobs
 from .lines import as_bytes, as_text, split_lines
 from .logs.reading import LogRequest
 from .logs.resuming import read_lines
 from .offers import OfferPolicy
-from .output import MAX_OUTPUT, PodProcess, append_within, open_pod_process
-from .podclient import PodClient, containers, default_container
+from .output import MAX_OUTPUT, PodProcess, Result, collect, open_pod_process
+from .podclient import PodClient, default_container
 from .podlist import as_pod, list_pods
-from .resume.reconnecting import check_reconnect
 from .starting import choose_start
 from .workloads import Workload
 
@@ -40,7 +46,6 @@ LocalPath = str | os.PathLike[str]
 
 _NO_OPTIONS = ExecOptions()
 _OUTPUTS = Stdio()
-_MAX_REMEMBERED = 10_000
 
 
 def _one_by_one(
@@ -58,15 +63,6 @@ def _one_by_one(
     return lines
 
 
-@dataclass(frozen=True, slots=True)
-class Result:
-    """The exit code and the complete output of a finished command."""
-
-    exit_code: int
-    stdout: bytes
-    stderr: bytes
-
-
 class Client:
     """Works with pods, under trio. It holds no connection, so there is nothing to close.
 
@@ -82,9 +78,9 @@ class Client:
         namespace: str | None = None,
         transport: Literal["auto", "websocket", "spdy", "h2"] = "auto",
     ) -> None:
+        _check_not_patched()
         config = load_kubeconfig(kubeconfig, context)
         self._client = PodClient(config, namespace, OfferPolicy(transport))
-        self._with_one_container: set[tuple[str, Workload]] = set()  # pods, by namespace
 
     async def pods(
         self,
@@ -122,22 +118,27 @@ class Client:
         Raises `StreamError` if the command does not start, if the session ends without an exit
         code, or if stdout and stderr together exceed `max_output` bytes. See `exec` for the rest.
         """
-        stdout, stderr = bytearray(), bytearray()
-
-        async def gather(output: bytearray, data: bytes | bytearray) -> None:
-            if len(stdout) + len(stderr) + len(data) > max_output:
-                raise StreamError(f"the output is over max_output, {max_output} bytes")
-            output += data
-
-        async def feed(stream: trio.abc.SendStream) -> None:
-            with suppress(*STREAM_GONE):  # the command may exit without reading all its input
-                await stream.send_all(as_bytes(stdin))
-                await stream.aclose()
-
         stdio, options = Stdio(stdin=stdin is not None), _merged(options, workdir, env, timeout)
-        async with self._open(pod, container, command, stdio, options, job, reconnect) as process:
-            code = await converse(process, feed, partial(gather, stdout), partial(gather, stderr))
-        return Result(code, bytes(stdout), bytes(stderr))
+        place = await self._find(pod, container, reconnect)
+
+        async def attempt() -> Result:
+            opening = await _start(place, pod, command, stdio, options, job, reconnect)
+            began = trio.current_time()
+            async with opening as process:
+                result = await collect(process, stdin, max_output)
+            if result.exit_code != TIMED_OUT or not options.timeout:
+                return result
+            # No protocol says why a command has exited with that code, so the clock has to.
+            took = await _duration(place, job) if job else trio.current_time() - began
+            return replace(result, timed_out=took >= options.timeout)
+
+        had_builtins = place.client.known(place.pod).has_builtins
+        try:
+            return await attempt()
+        except NoBuiltins:
+            if not had_builtins:
+                raise
+        return await attempt()  # the pod has been made anew, on a stock node
 
     @asynccontextmanager
     async def exec(
@@ -161,7 +162,8 @@ class Client:
         to that many seconds is ridden out, and logged.
         """
         options = _merged(options, workdir, env, timeout)
-        opening = self._open(pod, container, command, stdio, options, job, reconnect)
+        place = await self._find(pod, container, reconnect, is_fresh=bool(options))
+        opening = await _start(place, pod, command, stdio, options, job, reconnect)
         async with open_pod_process(opening) as process:
             yield process
 
@@ -191,9 +193,9 @@ class Client:
 
         With `follow` it goes on until the container stops. `since` and `reconnect` are in seconds.
         """
-        place = await self._find(pod, container, reconnect)
+        place = await self._find(pod, container, reconnect, is_fresh=True)
         request = LogRequest(
-            place.pod, place.container, follow, previous, tail, since, timestamps=timestamps
+            place.pod, place.name, follow, previous, tail, since, timestamps=timestamps
         )
         async with aclosing(read_lines(place.client, request, reconnect, _warn)) as blocks:
             async for block in blocks:
@@ -221,29 +223,29 @@ class Client:
     async def upload(
         self,
         pod: str | Pod,
-        source: LocalPath,
+        source: LocalPath | Sequence[LocalPath],
         target: str,
         *,
         container: str | None = None,
         preserve: bool = True,
         retries: int = 0,
     ) -> None:
-        """Copy a local file or folder into the container, as `streamsrv cp` does."""
+        """Copy local files or folders into the container, as `streamsrv cp` does."""
         copier = await self._copier(pod, container, retries)
-        await copier.upload(os.fspath(source), _checked(target), preserve=preserve)
+        await copier.upload(_sources(source), _checked(target), preserve=preserve)
 
     async def download(
         self,
         pod: str | Pod,
-        source: str,
+        source: str | Sequence[str],
         target: LocalPath,
         *,
         container: str | None = None,
         retries: int = 0,
     ) -> None:
-        """Copy a file or folder out of the container, as `streamsrv cp` does."""
+        """Copy files or folders out of the container, as `streamsrv cp` does."""
         copier = await self._copier(pod, container, retries)
-        await copier.download(_checked(source), _checked(target))
+        await copier.download(_sources(source), _checked(target))
 
     async def read_file(
         self,
@@ -255,13 +257,7 @@ class Client:
         retries: int = 0,
     ) -> bytes:
         """All of a file's contents. Raises `StreamError` if they are over `max_bytes`."""
-        whole = bytearray()
-
-        async def add(data: bytes | bytearray) -> None:
-            append_within(max_bytes, "max_bytes", whole, data)
-
-        await (await self._copier(pod, container, retries)).download_stream(_checked(path), add)
-        return bytes(whole)
+        return await (await self._copier(pod, container, retries)).read(_checked(path), max_bytes)
 
     async def write_file(
         self,
@@ -270,11 +266,15 @@ class Client:
         data: bytes | str,
         *,
         container: str | None = None,
+        parents: bool = False,
         retries: int = 0,
     ) -> None:
-        """Create or replace a file, atomically. One that is replaced keeps its mode and owner."""
-        copier, data = await self._copier(pod, container, retries), as_bytes(data)
-        await copier.upload_stream(lambda stdin: stdin.send_all(data), _checked(path))
+        """Create or replace a file, atomically. One that is replaced keeps its mode and owner.
+
+        With `parents`, missing folders above it are made.
+        """
+        copier = await self._copier(pod, container, retries)
+        await copier.write(_checked(path), as_bytes(data), parents=parents)
 
     async def start_job(
         self,
@@ -287,12 +287,13 @@ class Client:
     ) -> None:
         """Start a job unless it exists, and return once it has started."""
         _check_words(command)
-        jobs = await _of_this_pod(await self._find(pod, container), pod).pinned()
-        await jobs.ask("run", *jobs.run_words(name, command, options, "--detach"))
+        place = await _of_this_pod(await self._find(pod, container), pod).pinned()
+        async with place.run(name, command, options, Stdio(), "--detach") as process:
+            await collect(process, None, MAX_OUTPUT)
 
     async def list_jobs(self, pod: str | Pod, *, container: str | None = None) -> list[JobInfo]:
         """The container's jobs, oldest first."""
-        return await (await self._find(pod, container)).describe()
+        return await describe_jobs(await self._find(pod, container))
 
     @asynccontextmanager
     async def attach_job(
@@ -306,8 +307,8 @@ class Client:
     ) -> AsyncIterator[PodProcess]:
         """Watch a job's output from these offsets. Read both outputs; `wait` gives its code."""
         offsets = f"--stdout-offset={stdout_offset}", f"--stderr-offset={stderr_offset}"
-        jobs = await self._find(pod, container)
-        opening = jobs.open("attach", [*offsets, check_job_name(name)], Stdio())
+        place = await self._find(pod, container)
+        opening = place.builtin("attach", *offsets, check_job_name(name))
         async with open_pod_process(opening) as process:
             yield process
 
@@ -327,67 +328,29 @@ class Client:
         """Remove a finished job and its output, so that its name can be run again."""
         await (await self._find(pod, container)).ask("rm", check_job_name(name))
 
-    @asynccontextmanager
-    async def _open(
-        self,
-        pod: str | Pod,
-        container: str | None,
-        command: Sequence[str],
-        stdio: Stdio,
-        options: ExecOptions,
-        job: str | None,
-        reconnect: float | None,
-    ) -> AsyncIterator[Process]:
-        _check_words(command)
-        async with AsyncExitStack() as stack:
-            process: Process | None = None
-            if not (container or options) and job is None and reconnect is None:
-                process = await self._exec_in_only_container(stack, pod, command, stdio)
-            if not process:
-                place = await self._find(pod, container, reconnect)
-                if job is not None or reconnect is not None:
-                    place = _of_this_pod(place, pod)
-                opening = await choose_start(place, command, stdio, options, job, reconnect, _warn)
-                process = await stack.enter_async_context(opening)
-            yield process
-
-    async def _exec_in_only_container(
-        self, stack: AsyncExitStack, pod: str | Pod, command: Sequence[str], stdio: Stdio
-    ) -> Process | None:
-        """Save getting a pod that had one container. If it has more by now, the server refuses."""
-        client, workload = self._workload(pod)
-        if (key := (client.namespace, workload)) not in self._with_one_container:
-            return None
-        try:
-            opening = client.command(workload.name, None, command, stdio)
-            return await stack.enter_async_context(opening)
-        except Refused as error:
-            if error.status != 400:
-                raise
-            self._with_one_container.discard(key)
-            return None
-
     async def _copier(self, pod: str | Pod, container: str | None, count: int) -> Copier:
         retries = Retries(count, _warn)
         place = await retries.run(partial(self._find, pod, container))
-        return Copier(
-            place.client, place.pod, place.container, lambda size: None, _warn, retries=retries
-        )
+        return Copier(place.command, _warn, retries=retries)
 
     async def _find(
-        self, pod: str | Pod, container: str | None, reconnect: float | None = None
-    ) -> ContainerJobs:
+        self,
+        pod: str | Pod,
+        container: str | None,
+        reconnect: float | None = None,
+        *,
+        is_fresh: bool = False,
+    ) -> PodContainer:
+        """Unless it `is_fresh`, a pod that had one container is not looked at again."""
         if reconnect is not None:
             check_reconnect(reconnect)
-            return await despite_cuts(partial(self._find, pod, container), reconnect, _warn)
+            find = partial(self._find, pod, container, is_fresh=is_fresh)
+            return await despite_cuts(find, reconnect, _warn)
         client, workload = self._workload(pod)
-        name = await workload.pod(client)
-        if not container:
-            found = await client.pod(name)
-            container = default_container(found)
-            if len(containers(found)) == 1 and len(self._with_one_container) < _MAX_REMEMBERED:
-                self._with_one_container.add((client.namespace, Workload("pods", name)))
-        return ContainerJobs(client, name, container)
+        name = await workload.pod(client, notice=_inform)
+        if not container and (is_fresh or not client.known(name).has_one_container):
+            container = default_container(await client.pod(name))
+        return PodContainer(client, name, container or None)
 
     def _workload(self, pod: str | Pod) -> tuple[PodClient, Workload]:
         if isinstance(pod, Pod):
@@ -395,9 +358,42 @@ class Client:
         return self._client, Workload.parse(pod)
 
 
-def _of_this_pod(jobs: ContainerJobs, pod: str | Pod) -> ContainerJobs:
+async def _start(
+    place: PodContainer,
+    pod: str | Pod,
+    command: Sequence[str],
+    stdio: Stdio,
+    options: ExecOptions,
+    job: str | None,
+    reconnect: float | None,
+) -> AbstractAsyncContextManager[Process]:
+    _check_words(command)
+    if job is not None or reconnect is not None:
+        place = _of_this_pod(place, pod)
+    return await choose_start(place, command, stdio, options, job, reconnect, _warn)
+
+
+def _of_this_pod(place: PodContainer, pod: str | Pod) -> PodContainer:
     """A `Pod` means that very pod, and not a later one of its name."""
-    return replace(jobs, pod_uid=uid_on_node(pod)) if isinstance(pod, Pod) else jobs
+    if isinstance(pod, Pod):
+        return replace(place, pod_uid=uid_on_node(pod.uid, pod.annotations))
+    return place
+
+
+async def _duration(place: PodContainer, job: str) -> float:
+    """How long a job has run. This client may have joined it late."""
+    for info in await describe_jobs(place):
+        if info.name == job and info.finished:
+            return (info.finished - info.started).total_seconds()
+    return 0
+
+
+def _check_not_patched() -> None:
+    if getattr(sys.modules.get("gevent.monkey"), "saved", None):
+        raise Unsupported(
+            "gevent has patched this process, and streamsrv needs real sockets and threads; call "
+            "it in a process that is not patched, or run the streamsrv command with subprocess"
+        )
 
 
 def _merged(
@@ -422,5 +418,15 @@ def _checked(path: LocalPath) -> str:
     return text
 
 
+def _sources(source: LocalPath | Sequence[LocalPath]) -> list[str]:
+    if not (sources := [source] if isinstance(source, str | os.PathLike) else source):
+        raise ConfigError("there is nothing to copy")
+    return [*map(_checked, sources)]
+
+
 def _warn(text: str) -> None:
     logger.warning("%s", text)
+
+
+def _inform(text: str) -> None:
+    logger.info("%s", text)

@@ -54,9 +54,13 @@ class OfferPolicy:
     def _offers(
         self, default: list[str], over_websocket: Iterable[str], over_spdy: Iterable[str]
     ) -> list[Offer]:
-        """Without `--protocol`, offer `default` over WebSocket, and every version over SPDY."""
+        """Without `--protocol`, offer `default` over WebSocket, and every version over SPDY.
+
+        SPDY comes first. Over WebSocket an API server writes the status itself, and reports success
+        for a session whose node it has lost.
+        """
         transports: list[Transport] = (
-            ["websocket", "spdy"] if self.transport == "auto" else [self.transport]
+            ["spdy", "websocket"] if self.transport == "auto" else [self.transport]
         )
         known = {t: list(over_spdy if t == "spdy" else over_websocket) for t in transports}
         if not self.protocol:

@@ -1,8 +1,9 @@
-"""A command's streams, as the library's user gets them."""
+"""A command's streams and result, as the library's user gets them."""
 
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
+from dataclasses import dataclass, field
 from functools import partial
 from typing import TypeVar
 
@@ -12,13 +13,41 @@ from streamsrv.common import limits
 from streamsrv.common.errors import StreamError
 from streamsrv.common.process import Process, ProxyProcess
 from streamsrv.common.tasks import STREAM_GONE, Notifier, background
-from streamsrv.wire.remote.conversation import CheckedOutput
-from .lines import Unread, as_text
+from streamsrv.wire.remote.conversation import CheckedOutput, converse
+from .lines import Unread, as_bytes, as_text
 
 T = TypeVar("T")
 
 MAX_OUTPUT = 64 * limits.MiB
 _STDERR_BUFFER = 16 * limits.MiB
+
+
+@dataclass(frozen=True, slots=True)
+class Result:
+    """The exit code and the complete output of a finished command."""
+
+    exit_code: int
+    stdout: bytes
+    stderr: bytes
+    timed_out: bool = field(default=False, compare=False)  # whether its `timeout` has ended it
+
+
+async def collect(process: Process, stdin: bytes | str | None, max_output: int) -> Result:
+    """Give the process all its input, and gather its output until it exits."""
+    stdout, stderr = bytearray(), bytearray()
+
+    async def gather(output: bytearray, data: bytes | bytearray) -> None:
+        if len(stdout) + len(stderr) + len(data) > max_output:
+            raise StreamError(f"the output is over max_output, {max_output} bytes")
+        output += data
+
+    async def feed(stream: trio.abc.SendStream) -> None:
+        with suppress(*STREAM_GONE):  # the command may exit without reading all its input
+            await stream.send_all(as_bytes(stdin))
+            await stream.aclose()
+
+    code = await converse(process, feed, partial(gather, stdout), partial(gather, stderr))
+    return Result(code, bytes(stdout), bytes(stderr))
 
 
 def append_within(limit: int, name: str, whole: bytearray, data: bytes | bytearray) -> None:

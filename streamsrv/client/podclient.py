@@ -2,33 +2,58 @@
 
 import copy
 import os
-from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from contextlib import (
+    AbstractAsyncContextManager,
+    AsyncExitStack,
+    asynccontextmanager,
+    contextmanager,
+)
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Self, TypeVar
 from urllib.parse import quote
 
-from streamsrv.common.errors import ConfigError, NoExitCode, NotFound, Refused
+from streamsrv.common.errors import ConfigError, NoExitCode, NotFound, Refused, StreamError
 from streamsrv.protocols.remotecommand import Stdio
+from streamsrv.wire.apiclient import ApiClient
 from streamsrv.wire.kubeconfig.context import Kubeconfig
-from streamsrv.wire.kubeconfig.credentials import Credentials
-from streamsrv.wire.remote.command import RemoteProcess, open_command
-from streamsrv.wire.remote.http import TIMEOUT, Endpoint, Headers, Response, request
-from streamsrv.wire.remote.kubeapi import Json, Query, read_object, with_query
+from streamsrv.wire.remote.command import Explain, RemoteProcess, open_command
+from streamsrv.wire.remote.http import Endpoint, Headers, HttpRefusal, NoAnswer, Response
+from streamsrv.wire.remote.kubeapi import Json, Query, with_query
 from streamsrv.wire.remote.upgrade import Transport
 from .offers import Offer, OfferPolicy
 
 T = TypeVar("T")
+Upgrade = Callable[[Endpoint, str, Transport, Sequence[str]], AbstractAsyncContextManager[T]]
 
+SPDY_PATIENCE = 5  # seconds that SPDY may go unanswered, if there is another transport to try
+_MAX_REMEMBERED = 10_000
 # After one of these from a gateway, the command may or may not have started on its backend.
-_GATEWAY_ERRORS = (502, 504)
+_GATEWAY_ERRORS = (502, 503, 504)
+
+
+@dataclass
+class KnownPod:
+    """What earlier requests have shown of a pod. It may have been replaced since."""
+
+    uid: str = ""
+    has_one_container: bool = False
+    has_builtins: bool | None = None
+
+
+@dataclass
+class _Learnt:
+    """What a `PodClient` shares with its copies for other namespaces."""
+
+    transport: Transport | None = None  # the one that has worked last
+    pods: dict[tuple[str, str], KnownPod] = field(default_factory=dict)
 
 
 class PodClient:
-    """Sends authenticated requests and upgrades for one kubeconfig context and namespace.
+    """Sends requests and upgrades for one kubeconfig context and namespace.
 
-    It caches credentials but holds no connection: each request opens its own, so there is nothing
-    to close. Any tasks and threads may use it concurrently.
+    It holds no connection, so there is nothing to close. Any tasks and threads may share it.
     """
 
     def __init__(
@@ -37,13 +62,14 @@ class PodClient:
         namespace: str | None,
         offers: OfferPolicy,
         *,
-        request_timeout: float = TIMEOUT,
+        api: ApiClient | None = None,
         pod_running_timeout: float = 0,
     ) -> None:
         self.namespace = namespace or config.namespace
         self.offers = offers
+        self.api = api or ApiClient(config.endpoint)
         self.pod_running_timeout = pod_running_timeout
-        self._credentials = Credentials(config, request_timeout)
+        self._learnt = _Learnt()
 
     def in_namespace(self, namespace: str) -> Self:
         """A client for another namespace, which shares this one's credentials."""
@@ -58,25 +84,43 @@ class PodClient:
     def path(self, pod: str, verb: str, query: Query | None = None) -> str:
         return with_query(f"{self.object_path('pods', pod)}/{verb}", query or {})
 
+    def known(self, pod: str) -> KnownPod:
+        if len(self._learnt.pods) > _MAX_REMEMBERED:
+            self._learnt.pods.clear()
+        return self._learnt.pods.setdefault((self.namespace, pod), KnownPod())
+
     async def pod(self, name: str) -> Json | None:
         """Get a pod, or None if that is forbidden: RBAC can allow `pods/exec` without `pods`."""
         try:
-            return await self.get_json(self.object_path("pods", name))
+            pod = await self.get_json(self.object_path("pods", name))
         except Refused as error:
             if error.status == 403:
                 return None
             raise
+        known, uid = self.known(name), pod.get("metadata", {}).get("uid", "")
+        if known.uid != uid:
+            known.uid, known.has_builtins = uid, None
+        known.has_one_container = len(containers(pod)) == 1
+        return pod
 
     async def get_json(self, path: str, headers: Headers = ()) -> Json:
-        async with self.get(path, headers) as response:
-            with (await self._credentials.endpoint()).waiting():
-                return await read_object(response)
+        with self._naming_namespace():
+            return await self.api.get(path, headers=headers)
 
-    def get(self, path: str, headers: Headers = ()) -> AbstractAsyncContextManager[Response]:
-        return self._authenticated(partial(request, expect=200), "GET", path, headers)
+    @asynccontextmanager
+    async def get(self, path: str) -> AsyncIterator[Response]:
+        async with AsyncExitStack() as stack:
+            with self._naming_namespace():
+                response = await stack.enter_async_context(self.api.stream(path))
+            yield response
 
     def command(
-        self, pod: str, container: str | None, argv: Sequence[str] | None, stdio: Stdio
+        self,
+        pod: str,
+        container: str | None,
+        argv: Sequence[str] | None,
+        stdio: Stdio,
+        explain: Explain = NoExitCode,
     ) -> AbstractAsyncContextManager[RemoteProcess]:
         """Exec `argv` in the container, or attach to its main process if `argv` is None."""
         query: Query = {
@@ -88,67 +132,84 @@ class PodClient:
             "tty": stdio.tty,
         }
         return self.upgrade(
-            lambda endpoint, path, *offer: open_command(endpoint, path, stdio, *offer),
+            lambda to, path, *offer: open_command(to, path, stdio, *offer, explain=explain),
             self.path(pod, "attach" if argv is None else "exec", query),
             self.offers.for_command(stdio),
-            repeatable=argv is None,
+            starts_command=argv is not None,
         )
 
     @asynccontextmanager
     async def upgrade(
         self,
-        start: Callable[[Endpoint, str, Transport, Sequence[str]], AbstractAsyncContextManager[T]],
+        start: Upgrade[T],
         path: str,
         offers: Sequence[Offer],
         *,
-        repeatable: bool = True,
+        starts_command: bool = False,
     ) -> AsyncIterator[T]:
-        """Enter `start` with each offer in turn, until the server accepts one.
+        """Enter `start` with each offer in turn, as long as the server has surely started nothing.
 
-        Only an HTTP error leads to the next offer, because then the server has started nothing.
-        A gateway's 502 or 504 does not prove that, so it is final unless `repeatable` is set.
+        An API server accepts a command's WebSocket before it asks the node, so that transport
+        counts as having worked only once the block has ended well.
         """
-        async with AsyncExitStack() as stack:
-            for offer in offers:
-                try:
-                    attempt = self._authenticated(start, path, *offer)
-                    started = await stack.enter_async_context(attempt)
-                    break
-                except (Refused, NotFound) as error:
-                    if offer is offers[-1]:
-                        raise
-                    is_from_gateway = isinstance(error, Refused) and error.status in _GATEWAY_ERRORS
-                    if is_from_gateway and not repeatable:
-                        raise NoExitCode(
-                            f"a gateway failed, and the command may have started: {error}; "
-                            "if it cannot carry WebSocket, use the transport spdy"
-                        ) from None
-            yield started
 
-    @asynccontextmanager
-    async def _authenticated(
-        self, start: Callable[..., AbstractAsyncContextManager[T]], *args: object
-    ) -> AsyncIterator[T]:
-        """Enter `start(endpoint, *args)`.
+        async def attempt(offer: Offer, endpoint: Endpoint, path: str) -> T:
+            if offer.transport == "spdy" and offer is not offers[-1]:
+                endpoint = replace(endpoint, answer_timeout=min(endpoint.timeout, SPDY_PATIENCE))
+            return await stack.enter_async_context(start(endpoint, path, *offer))
 
-        Tokens expire, so if cached credentials get a 401, load them again and retry once.
-        """
+        offers = sorted(offers, key=lambda offer: offer.transport != self._learnt.transport)
+        errors: list[StreamError] = []
         async with AsyncExitStack() as stack:
-            may_retry = self._credentials.are_cached
-            while True:
-                try:
-                    attempt = start(await self._credentials.endpoint(), *args)
-                    started = await stack.enter_async_context(attempt)
-                    break
-                except Refused as error:
-                    if error.status == 404:
-                        raise NotFound(f"{error} in the namespace {self.namespace}") from None
-                    if error.status == 401:
-                        self._credentials.forget()
-                    if error.status != 401 or not may_retry:
-                        raise
-                    may_retry = False
+            with self._naming_namespace():
+                for offer in offers:
+                    is_repeatable = offer.transport == "spdy" or not starts_command
+                    try:
+                        started = await self.api.send(
+                            offer.transport,
+                            path,
+                            partial(attempt, offer),
+                            is_repeatable=is_repeatable,
+                        )
+                        break
+                    except (HttpRefusal, NoAnswer) as error:
+                        _raise_if_final(error, is_repeatable=is_repeatable)
+                        errors.append(error)
+                else:
+                    raise _most_telling(errors)
+            if errors and not starts_command:
+                self._learnt.transport = offer.transport
             yield started
+        if errors:
+            self._learnt.transport = offer.transport
+
+    @contextmanager
+    def _naming_namespace(self) -> Iterator[None]:
+        try:
+            yield
+        except Refused as error:
+            if error.status == 404:
+                raise NotFound(f"{error} in the namespace {self.namespace}") from None
+            raise
+
+
+def _raise_if_final(error: HttpRefusal | NoAnswer, *, is_repeatable: bool) -> None:
+    """Return if another transport may be tried, and might fare better."""
+    if isinstance(error, HttpRefusal):
+        is_about_request = error.is_status and (error.status == 404 or error.status >= 500)
+        if is_about_request or error.status in (401, 429):
+            raise error
+        if error.status not in _GATEWAY_ERRORS:
+            return
+    if not is_repeatable:
+        raise NoExitCode(f"the command may have started, but its upgrade failed: {error}") from None
+
+
+def _most_telling(errors: Sequence[StreamError]) -> StreamError:
+    """The last, unless Kubernetes has refused the first for want of a right."""
+    first = errors[0]
+    is_forbidden = isinstance(first, HttpRefusal) and first.is_status and first.status == 403
+    return first if is_forbidden else errors[-1]
 
 
 def containers(pod: Json | None) -> list[Json]:

@@ -9,14 +9,17 @@ import trio
 
 from streamsrv.common.errors import ConfigError, StreamError
 from streamsrv.wire.remote.kubeapi import Json, with_query
-from .podclient import PodClient, containers
+from .cuts import Notice
+from .podclient import PodClient, container_status, containers
 
 _POLL_INTERVAL = 0.25
+_READY = "Ready", "True"
 
 # For each resource: the path of its API group, and kubectl's short name for it
 _KINDS = {
     "pods": ("api/v1", "po"),
     "services": ("api/v1", "svc"),
+    "replicationcontrollers": ("api/v1", "rc"),
     "deployments": ("apis/apps/v1", "deploy"),
     "statefulsets": ("apis/apps/v1", "sts"),
     "daemonsets": ("apis/apps/v1", "ds"),
@@ -47,39 +50,50 @@ class Workload:
         path = client.object_path(self.kind, self.name, _KINDS[self.kind][0])
         return dict((await client.get_json(path)).get("spec", {}))
 
-    async def pod(self, client: PodClient) -> str:
+    async def pod(
+        self, client: PodClient, container: str | None = None, notice: Notice | None = None
+    ) -> str:
         """Return the name of one of its pods, preferring one that is running and ready.
 
-        With the client's `pod_running_timeout`, first wait for a pod that is no longer pending.
+        With the client's `pod_running_timeout`, first wait until `container` has started, or
+        without one until a pod is no longer pending. `notice` is told if there was a choice.
         """
         if self.kind == "pods" and not client.pod_running_timeout:
             return self.name
         deadline = trio.current_time() + client.pod_running_timeout
-        pod = await self._best_pod(client)
-        while client.pod_running_timeout and _is_pending(pod):
+        while True:
+            pods = await self.pods(client)
+            ready = [pod for pod in pods if not _is_pending(pod, container)]
+            if ready or not client.pod_running_timeout:
+                break
             if trio.current_time() > deadline:
+                what = f"{container} in " if container else ""
                 within = f"within {client.pod_running_timeout:g} s"
-                raise StreamError(f"{self.kind}/{self.name} was not running {within}")
+                raise StreamError(f"{what}{self.kind}/{self.name} was not running {within}")
             await trio.sleep(_POLL_INTERVAL)  # a watch would need one more right
-            pod = await self._best_pod(client)
-        if not pod:
+        if not pods:
             raise StreamError(f"{self.kind}/{self.name} has no pods now")
-        return str(pod["metadata"]["name"])
+        name = str((ready or pods)[0]["metadata"]["name"])
+        if notice and len(pods) > 1:
+            notice(f"Found {len(pods)} pods, using pod/{name}")
+        return name
 
-    async def _best_pod(self, client: PodClient) -> Json | None:
+    async def pods(self, client: PodClient) -> list[Json]:
+        """Its pods, best first. Of a pod that the user may not get, there is only the name."""
         if self.kind == "pods":
-            return await client.pod(self.name) or {"metadata": {"name": self.name}}
+            return [await client.pod(self.name) or {"metadata": {"name": self.name}}]
         selector = (await self.spec(client)).get("selector") or {}
-        terms = _terms({"matchLabels": selector} if self.kind == "services" else selector)
-        if not terms:
-            return None
+        is_plain = self.kind in ("services", "replicationcontrollers")
+        if not (terms := _terms({"matchLabels": selector} if is_plain else selector)):
+            return []
         path = with_query(client.object_path("pods"), {"labelSelector": ",".join(terms)})
-        pods: list[Json] = (await client.get_json(path))["items"]
-        return max(pods, key=_rank, default=None)
+        return sorted((await client.get_json(path))["items"], key=_rank)
 
-    async def ports(self, client: PodClient, texts: Sequence[str]) -> list[tuple[int, int]]:
+    async def ports(
+        self, client: PodClient, texts: Sequence[str], notice: Notice | None = None
+    ) -> list[tuple[int, int]]:
         """Resolve each `[LOCAL:]PORT` to the numbers of the local port and the pod's port."""
-        name = await self.pod(client)
+        name = await self.pod(client, notice=notice)
         pod = await client.pod(name)
         service = await self.spec(client) if self.kind == "services" else None
         mappings = [_mapping(text, pod, service) for text in texts]
@@ -88,8 +102,14 @@ class Workload:
         return mappings
 
 
-def _is_pending(pod: Json | None) -> bool:
-    return not pod or pod.get("status", {}).get("phase") == "Pending"
+def _is_pending(pod: Json, container: str | None) -> bool:
+    """An init container runs while its pod is pending, and an ephemeral one starts after it."""
+    phase = pod.get("status", {}).get("phase")
+    if container not in [spec["name"] for spec in containers(pod)]:
+        return bool(phase == "Pending" and not container)
+    status = container_status(pod, container)
+    has_started = status.get("lastState") or (status.get("state") or {}).keys() - {"waiting"}
+    return not has_started and phase in ("Pending", "Running")
 
 
 def _terms(selector: Json) -> list[str]:
@@ -104,27 +124,39 @@ def _terms(selector: Json) -> list[str]:
     return terms
 
 
-def _rank(pod: Json) -> tuple[bool, ...]:
-    status = pod.get("status", {})
-    conditions = [c["type"] for c in status.get("conditions", []) if c["status"] == "True"]
-    not_deleted = "deletionTimestamp" not in pod["metadata"]
-    return status.get("phase") == "Running", not_deleted, "Ready" in conditions
+def _rank(pod: Json) -> tuple[bool, bool, bool, str, str]:
+    """The least is the best. As in kubectl, that is the one which has been ready for longest."""
+    status, metadata = pod.get("status", {}), pod["metadata"]
+    ready = [c for c in status.get("conditions", []) if (c["type"], c["status"]) == _READY]
+    return (
+        status.get("phase") != "Running",
+        "deletionTimestamp" in metadata,
+        not ready,
+        (ready[0].get("lastTransitionTime") or "") if ready else "",
+        metadata.get("creationTimestamp") or "",
+    )
+
+
+def _is_tcp(port: Json) -> bool:
+    return bool(port.get("protocol", "TCP") == "TCP")
 
 
 def _mapping(text: str, pod: Json | None, service: Json | None) -> tuple[int, int]:
     named = {
         port.get("name"): str(port["containerPort"])
         for container in containers(pod)
-        for port in container.get("ports") or []
+        for port in filter(_is_tcp, container.get("ports") or [])
     }
     local, colon, asked = text.rpartition(":")
     default_local = remote = named.get(asked, asked)
     if service:
-        ports = [p for p in service.get("ports", []) if asked in (str(p["port"]), p.get("name"))]
-        if not ports:
-            raise ConfigError(f"the service has no port {asked}; name its port, not the pod's")
-        default_local, target_port = str(ports[0]["port"]), str(ports[0]["targetPort"])
-        remote = named.get(target_port, target_port)
+        offered = filter(_is_tcp, service.get("ports", []))
+        if not (ports := [p for p in offered if asked in (str(p["port"]), p.get("name"))]):
+            raise ConfigError(f"the service has no TCP port {asked}; name its port, not the pod's")
+        default_local = remote = str(ports[0]["port"])
+        if service.get("clusterIP") != "None":  # a headless service's clients dial the pod itself
+            target_port = str(ports[0]["targetPort"])
+            remote = named.get(target_port, target_port)
     local = (local or "0") if colon else default_local
     if all(re.fullmatch("[0-9]{1,5}", port) and int(port) <= 0xFFFF for port in (local, remote)):
         if int(remote):

@@ -10,7 +10,8 @@ from streamsrv.common.options import TIMED_OUT, ExecOptions
 from streamsrv.common.process import Process, ProxyProcess
 from streamsrv.common.tasks import background
 from streamsrv.protocols.remotecommand import Stdio
-from streamsrv.wire.remote.wrapper import OpenCommand, WrappedProcess, open_wrapped
+from streamsrv.wire.remote.wrapper import NotStarted, OpenCommand, WrappedProcess, open_wrapped
+from .failures import explain
 
 _SIGTERM, _SIGKILL = 15, 9  # the pod's numbers; Windows has no SIGKILL
 _KILL_AFTER = 1  # seconds from SIGTERM to SIGKILL
@@ -22,11 +23,14 @@ async def open_timed(
 ) -> AsyncIterator[Process]:
     """As `open_wrapped`, and the client keeps the timeout."""
     opening = open_wrapped(open_command, command, stdio, options)
-    async with opening as wrapped, background() as nursery:
-        process = _TimedProcess(wrapped)
-        if options.timeout:
-            nursery.start_soon(process.end_after, options.timeout)
-        yield process
+    try:
+        async with opening as wrapped, background() as nursery:
+            process = _TimedProcess(wrapped)
+            if options.timeout:
+                nursery.start_soon(process.end_after, options.timeout)
+            yield process
+    except NotStarted as error:
+        raise explain(command[0], options.workdir, str(error), StreamError) from None
 
 
 class _TimedProcess(ProxyProcess):

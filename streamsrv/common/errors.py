@@ -3,6 +3,7 @@
 import os
 import re
 import ssl
+from typing import Any
 
 
 class StreamError(Exception):
@@ -35,6 +36,33 @@ class Refused(StreamError):
     def __init__(self, status: int, message: str) -> None:
         super().__init__(message)
         self.status = status
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.status, str(self)), vars(self)
+
+
+class FileError(StreamError):
+    """Something cannot be done with a path in a container.
+
+    `errno` is one of the `errno` module's numbers, or None if the cause is not known.
+    """
+
+    def __init__(self, message: str, path: str = "", errno: int | None = None) -> None:
+        super().__init__(message)
+        self.path = path
+        self.errno = errno
+
+
+class NoSuchFile(FileError):
+    """The container has nothing at that path."""
+
+
+class NoSuchFolder(NoSuchFile):
+    """The folder to start in, or to write into, does not exist."""
+
+
+class NoSuchProgram(NoSuchFile):
+    """The container does not have the command's program, so nothing was run."""
 
 
 def describe(error: BaseException) -> str:

@@ -22,7 +22,7 @@ from streamsrv.certs.files import write_atomically
 from streamsrv.common.errors import StreamError, describe
 from streamsrv.common.values import join_address
 from streamsrv.server.api.objects import timestamp
-from streamsrv.server.cluster.api import ApiClient, unless
+from streamsrv.wire.apiclient import ApiClient, unless
 from .bundle import own_bundle
 from .node import RELEASE_LABEL, REVISION_LABEL, ready_condition
 from .paths import BYPASSED, IDENTITY_KUBECONFIG, RECORD

@@ -5,8 +5,9 @@ from datetime import datetime
 from pathlib import Path
 
 from streamsrv.common.errors import StreamError
-from streamsrv.server.cluster.api import ApiClient, Json
 from streamsrv.server.cluster.kubelet import Kubelet
+from streamsrv.wire.apiclient import ApiClient
+from streamsrv.wire.remote.kubeapi import Json
 
 VERSION_LABEL = "streamsrv/version"
 # The chart's: which Helm release has converted the node, and with which of its revisions
@@ -43,7 +44,7 @@ async def set_labels(kubelet: Kubelet, labels: Mapping[str, str | None]) -> None
 
 async def _reach(kubelet: Kubelet, kubeconfig: Path) -> tuple[ApiClient, str]:
     """A cloud provider, or k3s, can name the node in ways that the kubelet's flags do not show."""
-    api = ApiClient.from_kubeconfig(kubeconfig)
+    api = ApiClient.for_node(kubeconfig)
     review = await api.create(_REVIEWS, {"kind": "SelfSubjectReview"})
     user = review["status"]["userInfo"]["username"]
     name = user.removeprefix(_NODE_USER) if user.startswith(_NODE_USER) else kubelet.node

@@ -1,6 +1,6 @@
 """Whose turn it is to change: the nodes of one Helm release share a Lease."""
 
-from streamsrv.server.cluster.api import ApiClient, unless
+from streamsrv.wire.apiclient import ApiClient, unless
 
 
 class NodeTurns:

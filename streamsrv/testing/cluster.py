@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Self
 
 from streamsrv.client.bridge import inside
-from streamsrv.client.library import Result
 from streamsrv.client.lines import as_bytes
+from streamsrv.client.output import Result
 from streamsrv.common.pods import Container, Pod
 from streamsrv.common.tasks import background
 from streamsrv.protocols import crilog

@@ -13,8 +13,8 @@ from typing import TypeVar
 
 import trio
 
-from streamsrv.client.library import Result
 from streamsrv.client.lines import as_bytes
+from streamsrv.client.output import Result
 from streamsrv.common.errors import StreamError
 from streamsrv.common.options import ExecOptions
 from streamsrv.common.pods import Container, Pod

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal
 
-from streamsrv.client.library import Result
+from streamsrv.client.output import Result
 from streamsrv.common.options import ExecOptions
 
 

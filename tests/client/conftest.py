@@ -7,6 +7,7 @@ from tests.support.server import ServerProcess
 from tests.support.tools import LAB
 from tests.support.waiting import wait_until
 from .gateway import Gateway
+from .remote import lab_pod, local_pod, remote  # noqa: F401
 from .support import PODS, SERVERS_AND_TRANSPORTS, Cli
 
 
@@ -53,3 +54,10 @@ def each_cli(request):
 @pytest.fixture
 async def gateway(server, tmp_path, nursery):
     return await Gateway(server, tmp_path).start(nursery)
+
+
+@pytest.fixture(params=["ours", pytest.param("stock", marks=pytest.mark.lab)])
+def kubeconfig(request):
+    if request.param == "stock":
+        return LAB / "admin.kubeconfig"
+    return request.getfixturevalue("server").kubeconfig

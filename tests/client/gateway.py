@@ -10,6 +10,8 @@ import yaml
 from streamsrv.common.tasks import STREAM_GONE
 from tests.support.tools import STREAMSRV
 
+SILENCE = object()
+
 
 async def listen(nursery, handler):
     async def contained(stream):
@@ -44,7 +46,8 @@ async def splice(one, other):
 class Gateway:
     """Terminates TLS, and forwards each request with the credentials of the server's owner.
 
-    A test may replace `refuse`, which maps a request's head to an error status, and `edit_answer`.
+    A test may replace `refuse`, which maps a request's head to an error status, to the bytes of an
+    answer or to `SILENCE`, and `edit_answer`.
     """
 
     def __init__(self, server, folder):
@@ -83,7 +86,11 @@ class Gateway:
     async def _serve(self, stream):
         client = trio.SSLStream(stream, self._tls, server_side=True, https_compatible=True)
         self.heads.append(head := (await read_head(client)).decode())
-        if status := self.refuse(head):
+        if (status := self.refuse(head)) is SILENCE:
+            await trio.sleep_forever()
+        if isinstance(status, bytes):
+            return await client.send_all(status)
+        if status:
             return await client.send_all(b"HTTP/1.1 %d No\r\nContent-Length: 2\r\n\r\nno" % status)
         lines = [line for line in head.split("\r\n") if not line.startswith("Authorization")]
         async with await self._server.endpoint.connect() as link:

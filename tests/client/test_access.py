@@ -1,7 +1,6 @@
-"""Finding the server, being let in, and falling back."""
+"""Finding the server, and being let in."""
 
 import json
-import re
 import shutil
 import sys
 
@@ -9,7 +8,7 @@ import pytest
 import trio
 import yaml
 
-from streamsrv import Client, ConfigError, Refused, StreamError, Unavailable
+from streamsrv import Client, ConfigError, Refused, Unavailable
 from streamsrv.wire.kubeconfig.loading import load_kubeconfig
 from tests.support.tools import LAB
 from .gateway import listen, read_head, splice
@@ -17,38 +16,10 @@ from .gateway import listen, read_head, splice
 ECHO = ("sleeper", ["echo", "hi"])
 
 
-def refusing_websocket(status):
-    return lambda head: "Upgrade: websocket" in head and status
-
-
-@pytest.mark.parametrize("status", [400, 403, 404, 426, 500])
-async def test_a_refused_websocket_falls_back_to_spdy(gateway, tmp_path, status):
-    gateway.refuse = refusing_websocket(status)
-    command = ["sh", "-c", 'echo ran >> "$0"; exit 4', str(tmp_path / "runs")]
-    assert (await Client(gateway.kubeconfig()).run("sleeper", command)).exit_code == 4
-    assert gateway.upgrades == ["websocket", "SPDY/3.1"]
-    assert (tmp_path / "runs").read_text() == "ran\n"
-
-
-@pytest.mark.parametrize(
-    ("pattern", "replacement"),
-    [
-        (rb"(?s).*", b"HTTP/1.1 504 Gateway Timeout\r\nContent-Length: 0\r\n\r\n"),
-        (rb"v5\.channel", b"v9.channel"),
-        (rb"Sec-WebSocket-Protocol", b"Stripped"),
-    ],
-)
-async def test_a_command_that_may_have_started_is_not_tried_again(gateway, pattern, replacement):
-    gateway.edit_answer = lambda head: re.sub(pattern, replacement, head, count=1)
-    with pytest.raises(StreamError):
-        await Client(gateway.kubeconfig()).run(*ECHO, container="main")
-    assert gateway.upgrades == ["websocket"]
-
-
 async def test_a_chosen_transport_does_not_fall_back(gateway):
-    gateway.refuse = refusing_websocket(400)
-    done = await gateway.cli("exec", "--transport=websocket", "sleeper", "--", "true")
-    assert (done.returncode, gateway.upgrades) == (1, ["websocket"])
+    gateway.refuse = lambda head: "Upgrade: SPDY" in head and 400
+    done = await gateway.cli("exec", "--transport=spdy", "sleeper", "--", "true")
+    assert (done.returncode, gateway.upgrades) == (1, ["SPDY/3.1"])
 
 
 async def test_the_right_to_exec_is_enough(gateway):
@@ -111,7 +82,10 @@ async def test_a_plugin_with_a_certificate_on_a_real_cluster(tmp_path):
         ({"server": None}, {}, "'server' is missing"),
         ({}, {"client-certificate": "absent.crt"}, "absent.crt"),
         ({"server": "https://127.0.0.1:port"}, {}, "port"),
-        ({"proxy-url": "https://me:secret@127.0.0.1"}, {}, "proxy-url: 'https://127.0.0.1' is not"),
+        ({"proxy-url": "ftp://me:secret@127.0.0.1"}, {}, "proxy-url: 'ftp://127.0.0.1' is not"),
+        ({"certificate-authority-data": "é"}, {}, "kubeconfig: certificate-authority-data: it is"),
+        ({}, {"client-key-data": "a*b="}, "kubeconfig: client-key-data: it is not base64"),
+        ({}, {"token": "sécret"}, "kubeconfig: token: it has"),
     ],
 )
 async def test_a_bad_kubeconfig_is_explained(gateway, cluster, user, why):

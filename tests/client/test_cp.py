@@ -10,6 +10,7 @@ import pytest
 import trio
 
 from streamsrv import StreamError
+from streamsrv.client.container import PodContainer
 from streamsrv.client.cp.copier import Copier
 from streamsrv.client.offers import OfferPolicy
 from streamsrv.client.podclient import PodClient
@@ -45,13 +46,13 @@ class Copy:
     def __init__(self, kubeconfig, pod):
         self.warnings = []
         client = PodClient(load_kubeconfig(kubeconfig), None, OfferPolicy())
-        self._copier = Copier(client, pod, "main", lambda size: None, self.warnings.append)
+        self._copier = Copier(PodContainer(client, pod, "main").command, self.warnings.append)
 
     def up(self, source, target):
-        trio.run(lambda: self._copier.upload(str(source), str(target), preserve=True))
+        trio.run(lambda: self._copier.upload([str(source)], str(target), preserve=True))
 
     def down(self, source, target):
-        trio.run(self._copier.download, str(source), str(target))
+        trio.run(self._copier.download, [str(source)], str(target))
 
 
 @pytest.fixture
@@ -124,12 +125,11 @@ def test_a_link_that_is_named_is_followed(either_way, tmp_path):
     assert tree(tmp_path)["copy"] == b"value"
 
 
-def test_what_is_not_a_file_is_not_replaced(either_way, tmp_path):
-    (tmp_path / "file").touch()
+def test_a_pipe_in_the_pod_is_not_replaced(copy, tmp_path):
     os.mkfifo(tmp_path / "fifo")
-    with pytest.raises(StreamError, match="fifo exists and is not a file"):
-        either_way(tmp_path / "file", tmp_path / "fifo")
-    assert sorted(os.listdir(tmp_path)) == ["fifo", "file"]
+    with pytest.raises(StreamError, match="fifo: it is not a file"):
+        copy.up(__file__, tmp_path / "fifo")
+    assert os.listdir(tmp_path) == ["fifo"]
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,6 @@ import pytest
 
 from streamsrv import StreamError, sync
 from streamsrv.client.cp import copier as copy
-from streamsrv.client.cp import podfiles
 from streamsrv.common.errors import NoExitCode
 from tests.support.cutter import Cutter
 from tests.support.tools import LAB
@@ -49,12 +48,6 @@ def test_a_download_goes_on_from_where_it_was_cut(pod, tmp_path):
     assert tree(tmp_path / "copy") == expected
     assert pod.cli.run("cp", "--retries=-1", f"{source}/link", "-").stdout == DATA
     assert "No such file" in pod.cli.error("cp", "--retries=-1", f"{source}/none", tmp_path)
-
-
-def test_an_offset_beyond_the_reach_of_tail(pod, tmp_path, monkeypatch):
-    monkeypatch.setattr(podfiles, "_TAIL_REACH", 0)
-    pod.client.download("sleeper", f"{pod.folder}/big", tmp_path, retries=9)
-    assert (tmp_path / "big").read_bytes() == DATA
 
 
 @pytest.mark.parametrize("as_stream", [False, True])

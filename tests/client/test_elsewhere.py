@@ -1,11 +1,11 @@
 """The client without Linux's own calls. No other system is really run."""
 
 import sys
-from pathlib import PurePosixPath, PureWindowsPath
+from pathlib import PureWindowsPath
 
 import pytest
 
-from streamsrv.client.cp import archive
+from streamsrv.client.cp import unpacking
 from tests.support.tools import ROOT
 from .test_library import python
 
@@ -41,6 +41,6 @@ def test_the_library_which_loads_none_of_the_server(fake_cluster, fake_cli):
 
 @pytest.mark.parametrize("name", ["a/..\\..\\b", "a/C:b", "\\b", "a/\\\\host\\share"])
 def test_a_name_that_would_escape_on_windows_is_refused_there(monkeypatch, name):
-    assert archive._is_portable(PurePosixPath(name))
-    monkeypatch.setattr(archive, "PurePath", PureWindowsPath)
-    assert not archive._is_portable(PurePosixPath(name))
+    assert unpacking._is_portable(name)
+    monkeypatch.setattr(unpacking, "PurePath", PureWindowsPath)
+    assert not unpacking._is_portable(name)

@@ -87,7 +87,7 @@ def test_the_protocol_can_be_chosen(cli, transport, protocol, code):
         ("exec sleeper sh -c date", "put the command after --"),
         ("exec secret/web -- true", "write NAME, or KIND/NAME"),
         ("exec sleeper --transport h2 --protocol v2 -- true", "there is v5.channel.k8s.io"),
-        ("attach sleeper -c other", "it has main"),
+        ("attach sleeper -c other", "container other is not valid"),
         ("attach shell --detach-keys ctrl-pq", "such as ctrl-p"),
         ("port-forward sleeper 80:70000", "from 1 to 65535"),
         ("cp here there", "exactly one side must be POD:PATH"),

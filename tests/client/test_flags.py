@@ -13,6 +13,7 @@ from tests.streams.tcp import receive
 from tests.support.kubectl import Kubectl
 from tests.support.node import api, unique
 from tests.support.tools import STREAMSRV
+from tests.support.waiting import wait_until
 from .support import TRANSPORTS
 
 
@@ -111,3 +112,15 @@ def test_stdio_to_a_stock_cluster(lab_cli, transport):
     flags = "port-forward", f"--transport={transport}", "--stdio", "web"
     assert lab_cli.output(*flags, 8080, input=b"GET /none HTTP/1.0\r\n\r\n").startswith("HTTP/1.")
     assert "port 9 failed" in lab_cli.error(*flags, 9)
+
+
+def test_job_logs_gives_the_output_so_far(cli):
+    script = "echo out; echo err >&2; exec sleep inf"
+    cli.output(
+        "exec", "--detach", "--job", name := unique("job"), "sleeper", "--", "sh", "-c", script
+    )
+    wait_until(lambda: cli.run("job", "logs", "sleeper", name).stderr)
+    for _ in "running", "killed":
+        done = cli.run("job", "logs", "sleeper", name)
+        assert (done.returncode, done.stdout, done.stderr) == (0, b"out\n", b"err\n")
+        cli.run("job", "kill", "sleeper", name)

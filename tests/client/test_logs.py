@@ -1,5 +1,6 @@
 """`streamsrv logs` with selectors, prefixes and cuts."""
 
+import os
 import random
 from contextlib import ExitStack
 
@@ -10,11 +11,13 @@ from hypothesis import strategies as st
 
 from streamsrv import StreamError, sync
 from streamsrv.client.logs.cursor import LogComplaint, LogCursor
+from streamsrv.client.logs.wholeness import WholeLog
 from streamsrv.protocols import crilog
 from tests.streams.host import read_line
 from tests.streams.targets import LAB_PODS, manifest
 from tests.support.cutter import Cutter
 from tests.support.kubectl import Kubectl
+from tests.support.lab import stopped
 from tests.support.node import api, unique
 from tests.support.tools import LAB
 from tests.support.waiting import wait_until
@@ -170,3 +173,61 @@ def test_following_a_selector_picks_up_new_pods_and_restarts(create, lab_cli):
     lab_cli.run("exec", "--pod-running-timeout=1m", new, "--", "touch", "/tmp/go")
     expect(new, "last", 1, 2)
     assert follower.poll() is None
+
+
+def stamped(*lines):
+    return b"".join(crilog.format_time(EPOCH + at) + b" " + text for at, text in lines)
+
+
+def passed_on(witness, data, size):
+    whole = WholeLog(witness, keep_timestamps=False)
+    pieces = [data[start : start + size] for start in range(0, len(data), size)]
+    return b"".join(map(whole.filter, [*pieces, b""]))
+
+
+@given(
+    st.lists(st.sampled_from([b"y\n", b"\n", b"x" * 400 + b"\n", stamped((9, b"in a line\n"))])),
+    st.sampled_from([b"", b"unfinished"]),
+    st.integers(1, 500),
+    st.data(),
+)
+def test_a_log_is_whole_only_if_it_reaches_its_witness(texts, last, size, data):
+    lines = [*enumerate(filter(None, [*texts, last]))]
+    log, witness = stamped(*lines), stamped(*lines[-3:])
+    assert passed_on(witness, log, size) == b"".join(texts) + last
+    if log:
+        with pytest.raises(StreamError, match="cut short"):
+            passed_on(witness, log[: data.draw(st.integers(0, len(log) - 1))], size)
+
+
+def test_a_witness_may_begin_within_a_line_or_lie_before_the_log():
+    piece = b"end of a long line\n"
+    assert passed_on(stamped((5, piece)), stamped((1, b"the " + piece)), 7) == b"the " + piece
+    assert passed_on(stamped((1, b"old\n")), stamped((2, b"new\n")), 7) == b"new\n"
+
+
+@pytest.mark.lab
+def test_waiting_for_an_init_container_while_its_pod_is_pending(lab_cli, create):
+    init = manifest("", "echo begun; sleep inf")["spec"]["containers"][0] | {"name": "init"}
+    name = create("true", initContainers=[init])
+    follower = lab_cli.start("logs", "-f", "-c", "init", "--pod-running-timeout=2m", name)
+    assert follower.stdout.readline() == b"begun\n"
+    assert "main in" in lab_cli.error("logs", "-c", "main", "--pod-running-timeout=100ms", name)
+
+
+@pytest.mark.lab
+@pytest.mark.disruptive
+def test_losing_the_node_is_no_success(lab_cli, create):
+    """The readers are stalled while the kubelet stops, so that most of each stream is to come."""
+    name = create("yes $(printf %1000s x) | head -c 9000000; echo done > /done; sleep inf")
+    wait_until(lambda: lab_cli.run("exec", name, "--", "cat", "/done").stdout, 90)
+    whole = lab_cli.run("logs", name).stdout
+    endless = lab_cli.start("exec", name, "--", "yes")
+    plain, resuming = lab_cli.start("logs", name), lab_cli.start("logs", "--reconnect=2m", name)
+    firsts = [os.read(client.stdout.fileno(), 1) for client in (endless, plain, resuming)]
+    with stopped("kubelet"):
+        endless.communicate(timeout=60)
+        short, why = plain.communicate(timeout=60)
+    assert (endless.returncode, plain.returncode) == (1, 1), len(short)
+    assert b"cut short" in why and whole.startswith(firsts[1] + short) and len(whole) > 8_000_000
+    assert (firsts[2] + resuming.communicate(timeout=150)[0], resuming.returncode) == (whole, 0)

@@ -31,13 +31,6 @@ from .test_cp import tree
 HOSTILE = "two  words=$HOME $(id) `id`;'\"é\n-"
 
 
-@pytest.fixture(params=["ours", pytest.param("stock", marks=pytest.mark.lab)])
-def kubeconfig(request):
-    if request.param == "stock":
-        return LAB / "admin.kubeconfig"
-    return request.getfixturevalue("server").kubeconfig
-
-
 @pytest.fixture(params=FLAVOURS)
 def each(request, kubeconfig):
     """Runs the decorated function with a client, and checks that it leaves nothing behind."""

@@ -13,8 +13,8 @@ import pytest
 import trio
 
 from streamsrv import __version__
-from streamsrv.common.errors import ConfigError, Refused, Unavailable
-from streamsrv.server.cluster.api import ApiClient
+from streamsrv.common.errors import Refused, Unavailable
+from streamsrv.wire.apiclient import NODE_TIMEOUT, ApiClient
 from streamsrv.wire.remote import kubeapi
 from streamsrv.wire.remote.http import Endpoint
 from .support import closed_port, until
@@ -62,8 +62,14 @@ async def server(nursery):
     server = ScriptedServer()
     [listener] = await nursery.start(partial(trio.serve_tcp, server.handle, 0, host="127.0.0.1"))
     server.endpoint = Endpoint(f"http://127.0.0.1:{listener.socket.getsockname()[1]}/prefix/")
-    server.client = ApiClient(lambda: server.endpoint)
+    server.client = node_client(lambda: server.endpoint)
     return server
+
+
+def node_client(load):
+    client = ApiClient(load, timeout=NODE_TIMEOUT, retries=0)
+    client._credentials.refresh()
+    return client
 
 
 def get(client):
@@ -92,18 +98,28 @@ async def test_each_call_is_sent_as_an_api_server_expects_it(server):
     ]
 
 
-async def test_a_proxy_is_not_used(server):
+def write_kubeconfig(path, url, **cluster):
+    config = {
+        "clusters": [{"name": "c", "cluster": {"server": url} | cluster}],
+        "contexts": [{"name": "x", "context": {"cluster": "c"}}],
+        "current-context": "x",
+    }
+    path.write_text(json.dumps(config))
+    return path
+
+
+async def test_a_node_uses_no_proxy(server, tmp_path):
     with closed_port() as url:
-        endpoint = replace(server.endpoint, proxy=url.replace("https", "http"))
-        assert await get(ApiClient(lambda: endpoint)) == {}
+        path = write_kubeconfig(tmp_path / "config", server.endpoint.url, **{"proxy-url": url})
+        assert await get(ApiClient.for_node(path)) == {}
 
 
 @pytest.mark.parametrize(
     ("reply", "status", "message"),
     [
         (response(b'{"message": "not you"}', b"403 Forbidden"), 403, "not you"),
-        (response(b"<html>", b"502 Bad Gateway"), 502, "502 Bad Gateway"),
-        (response(b"", b"302 Found"), 302, "302 Found"),
+        (response(b"<html>", b"502 Bad Gateway"), 502, "the server answered 502 Bad Gateway"),
+        (response(b"", b"302 Found"), 302, "the server answered 302 Found"),
         (response(b'{"type": "ERROR", "object": {"code": 410, "message": "old"}}\n'), 410, "old"),
         (response(b'{"type": "ERROR", "object": {"message": "no code"}}'), 500, "no code"),
     ],
@@ -125,7 +141,6 @@ async def test_an_error_from_the_server_is_a_refusal(server, reply, status, mess
         pytest.param(response(b"[]\n"), id="not an object"),
         pytest.param(STREAM + chunks(ADDED), id="cut short"),
         pytest.param(response(ADDED[:20]), id="half an event"),
-        pytest.param(response(b"{}", b"500 Oops")[:-1], id="error cut short"),
         pytest.param(response(b"{%s}\n" % (b" " * 1000)), id="too long"),
     ],
 )
@@ -139,7 +154,7 @@ async def test_an_unusable_answer_means_unavailable(server, monkeypatch, call, r
 async def test_a_token_that_http_forbids_is_not_quoted(server):
     endpoint = replace(server.endpoint, headers=[("Authorization", "Bearer sec\nret")])
     with pytest.raises(Unavailable, match=r"characters that HTTP forbids$"):
-        await get(ApiClient(lambda: endpoint))
+        await get(node_client(lambda: endpoint))
 
 
 async def test_the_size_limit_of_a_watch_is_for_each_event(server, monkeypatch):
@@ -151,7 +166,7 @@ async def test_the_size_limit_of_a_watch_is_for_each_event(server, monkeypatch):
 
 @pytest.mark.parametrize(
     ("call", "reply", "seconds"),
-    [(get, b"", 10), (get, STREAM, 10), (watch, b"", 310), (watch, STREAM, 310)],
+    [(get, b"", 10), (get, STREAM, 10), (watch, b"", 10), (watch, STREAM, 310)],
 )
 async def test_a_silent_server_is_given_up_on(server, mock_clock, nursery, call, reply, seconds):
     async def let_time_pass():
@@ -170,7 +185,7 @@ async def test_a_watch_has_ten_seconds_to_connect(autojump_clock):
     with socket.create_server(("127.0.0.1", 0)) as deaf:
         url = f"https://127.0.0.1:{deaf.getsockname()[1]}"
         with pytest.raises(Unavailable):
-            await watch(ApiClient(lambda: Endpoint(url, ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT))))
+            await watch(node_client(lambda: Endpoint(url, ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT))))
     assert trio.current_time() == 10
 
 
@@ -189,23 +204,21 @@ async def test_a_quiet_watch_has_tcp_keepalive(server, nursery):
     assert found == [1, 30, 5, 3]
 
 
-async def test_credentials_are_read_again_each_minute_and_after_a_401(server, mock_clock, caplog):
-    tokens = ["first", "second", "third"]
+async def test_a_node_reads_its_kubeconfig_again_when_that_changes(server, tmp_path, caplog):
+    client = ApiClient.for_node(write_kubeconfig(path := tmp_path / "config", server.endpoint.url))
+    write_kubeconfig(path, f"{server.endpoint.url}new")
+    await get(client)
+    path.unlink()
+    await get(client)
+    assert [request.target for request, _ in server.requests] == [b"/prefix/new/pods"] * 2
+    assert "keeping the old credentials for the cluster: cannot read the kubeconfig" in caplog.text
 
-    def credentials():
-        if not tokens:
-            raise ConfigError("the token file is gone")
-        return replace(server.endpoint, headers=[("Authorization", tokens.pop(0))])
 
-    async def token_after(seconds):
-        mock_clock.jump(seconds)
-        with suppress(Refused):
-            await get(client)
-        return server.last_header(b"authorization")
-
-    client = ApiClient(credentials)
-    assert await token_after(59) == "first"
-    assert await token_after(2) == "second"
+async def test_credentials_are_read_again_after_a_401(server):
+    tokens = iter(["first", "second"])
+    client = node_client(lambda: replace(server.endpoint, headers=[("Token", next(tokens))]))
     server.reply = response(status=b"401 Unauthorized")
-    assert [await token_after(0) for _ in range(3)] == ["second", "third", "third"]
-    assert "keeping the old credentials for the cluster: the token file is gone" in caplog.text
+    for token in "first", "second":
+        with pytest.raises(Refused):
+            await get(client)
+        assert server.last_header(b"token") == token

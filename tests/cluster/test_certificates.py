@@ -9,8 +9,8 @@ from cryptography.hazmat.primitives import hashes
 
 from streamsrv.common.errors import Refused
 from streamsrv.server.cluster import certificates
-from streamsrv.server.cluster.api import ApiClient
 from streamsrv.server.cluster.certificates import NodeCertificate, renewal_time
+from streamsrv.wire.apiclient import ApiClient
 from tests.support.kubectl import Kubectl
 from tests.support.node import NODE_IP, api, lab_certificate, write_kubeconfig
 from tests.support.tools import LAB
@@ -153,7 +153,7 @@ async def test_a_request_can_be_watched_while_the_cluster_changes(new_node, monk
 
     config_map = {"metadata": {"name": "unrelated"}}
     monkeypatch.setattr(certificates, "_REMINDER_INTERVAL", 4)  # a refusal takes 3 s
-    client = BusyCluster.from_kubeconfig(LAB / "admin.kubeconfig")
+    client = BusyCluster.for_node(LAB / "admin.kubeconfig")
     with trio.fail_after(60), trio.CancelScope() as done:
         await NodeCertificate(new_node.folder, new_node.name, [NODE_IP]).obtain(lambda: client)
     assert done.cancelled_caught

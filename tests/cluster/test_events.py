@@ -5,8 +5,8 @@ import trio
 
 from streamsrv.common.errors import Unavailable
 from streamsrv.server.cluster import events as module
-from streamsrv.server.cluster.api import ApiClient
 from streamsrv.server.cluster.events import EventRecorder, PodEvent
+from streamsrv.wire.apiclient import ApiClient
 from streamsrv.wire.kubeconfig.loading import load_kubeconfig
 from tests.support.node import api, unique
 from tests.support.tools import LAB
@@ -18,7 +18,7 @@ class Recorder:
 
     def __init__(self, node, nursery):
         self.endpoint = load_kubeconfig(LAB / "admin.kubeconfig").endpoint()
-        self.client = ApiClient(lambda: self.endpoint)
+        self.client = ApiClient(lambda: replace(self.endpoint, expires=0), retries=0)
         self.pod = unique("pod")
         self._node = node
         self._events = EventRecorder(self.client, node.name)
@@ -76,7 +76,6 @@ async def test_an_event_outlasts_an_outage(recorder, monkeypatch):
     async def come_back_for_the_second_try(*call):
         calls.append(call)
         recorder.endpoint = working if len(calls) > 1 else replace(working, url=url)
-        recorder.client.reload_credentials()
         return await create(*call)
 
     monkeypatch.setattr(recorder.client, "create", come_back_for_the_second_try)

@@ -2,8 +2,8 @@ import pytest
 import trio
 
 import streamsrv
-from streamsrv.server.cluster.api import ApiClient
 from streamsrv.server.cluster.registration import TAINT, NodeRegistration
+from streamsrv.wire.apiclient import ApiClient
 from tests.support.kubectl import Kubectl
 from tests.support.node import NODE_IP, api, condition
 from tests.support.tools import LAB
@@ -28,7 +28,7 @@ def test_registers_tainted_with_its_address_and_version(node):
 
 
 async def test_renews_its_lease(new_node, nursery, mock_clock):
-    node, client = new_node, ApiClient.from_kubeconfig(LAB / "admin.kubeconfig")
+    node, client = new_node, ApiClient.for_node(LAB / "admin.kubeconfig")
     await nursery.start(NodeRegistration(client, node.name, NODE_IP, 1).keep_ready)
     before = lease(node)["spec"]["renewTime"]
     mock_clock.jump(10)

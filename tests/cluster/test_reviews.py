@@ -8,9 +8,9 @@ import websocket
 from streamsrv.common.cache import SIZE
 from streamsrv.common.errors import Refused, Unavailable
 from streamsrv.server.api.actions import Action
-from streamsrv.server.cluster.api import ApiClient
 from streamsrv.server.cluster.reviews import ClusterReviewer
 from streamsrv.server.request import User
+from streamsrv.wire.apiclient import ApiClient
 from tests.support.kubectl import Kubectl
 from tests.support.node import lab_certificate, unique, write_kubeconfig
 from tests.support.server import PODS
@@ -206,7 +206,7 @@ async def test_a_made_up_token_costs_the_cluster_one_review(monkeypatch):
         asked.append(path)
         return await real(path, review)
 
-    api, asked = ApiClient.from_kubeconfig(LAB / "admin.kubeconfig"), []
+    api, asked = ApiClient.for_node(LAB / "admin.kubeconfig"), []
     real = api.create
     monkeypatch.setattr(api, "create", create)
     assert await reviewer_of(api).authenticate("made-up") is None

@@ -8,7 +8,7 @@ import trio
 from streamsrv.common.errors import Refused
 from streamsrv.common.tasks import background
 from streamsrv.server.cluster import watch
-from streamsrv.server.cluster.api import ApiClient
+from streamsrv.wire.apiclient import ApiClient
 from tests.support.lab import stopped
 from tests.support.node import api
 from tests.support.tools import LAB
@@ -36,8 +36,8 @@ class RecordingWorkers:
 class Spy(ApiClient):
     """Records each watch's first version and its events. The next ones start at `versions`."""
 
-    def __init__(self, credentials):
-        super().__init__(credentials)
+    def __init__(self, load, **options):
+        super().__init__(load, **options)
         self.watches, self.versions = [], []
 
     async def watch(self, path, query, seconds, handle):
@@ -53,7 +53,7 @@ class Spy(ApiClient):
 
 @pytest.fixture
 async def client():
-    return Spy.from_kubeconfig(LAB / "admin.kubeconfig")
+    return Spy.for_node(LAB / "admin.kubeconfig")
 
 
 @pytest.fixture
@@ -97,7 +97,7 @@ async def test_resumes_from_a_bookmark_without_listing_again(client, pods, monke
 
 async def refusal_of_version_1():
     """The status with which a watch of pods from resourceVersion 1 is refused, if it is."""
-    client = ApiClient.from_kubeconfig(LAB / "admin.kubeconfig")
+    client = ApiClient.for_node(LAB / "admin.kubeconfig")
     try:
         return await client.watch("/api/v1/pods", {"resourceVersion": "1"}, 1, lambda *_: None)
     except Refused as error:

@@ -15,10 +15,10 @@ from streamsrv.cli.install import _parse_serve_flags
 from streamsrv.common.errors import Refused, StreamError
 from streamsrv.install.agent import Agent, HelmRelease, uninstall_release
 from streamsrv.install.paths import IDENTITY_KUBECONFIG
-from streamsrv.server.cluster.api import ApiClient
 from streamsrv.server.webhook.admission import configuration
-from streamsrv.wire.kubeconfig.context import Section
+from streamsrv.wire.apiclient import ApiClient
 from streamsrv.wire.kubeconfig.loading import load_contexts, load_kubeconfig
+from streamsrv.wire.kubeconfig.section import Section
 from tests.support.kubectl import Kubectl
 from tests.support.tools import LAB, ROOT, TOOLS
 

@@ -10,7 +10,7 @@ import pytest
 import trio
 
 from streamsrv import ExecOptions, Settings, Stdio
-from streamsrv.client.jobs import ContainerJobs
+from streamsrv.client.container import PodContainer
 from streamsrv.client.resume.reconnecting import open_resuming
 from streamsrv.common.tasks import STREAM_GONE, background
 from streamsrv.protocols.remotecommand import V5, WEBSOCKET_VERSIONS, Stream
@@ -47,7 +47,7 @@ class Proxy:
         self._node, self._cuts = node, iter(cuts)
 
     @asynccontextmanager
-    async def command(self, pod, container, argv, stdio):
+    async def command(self, pod, container, argv, stdio, explain):
         query = urlencode({"command": argv, "input": 1, "output": 1}, doseq=True)
         connection, link = self._node.connect(f"/exec/default/pod/main?{query}", "websocket", V5)
         kinds = Stream.STDIN, Stream.STDOUT, Stream.ERROR
@@ -116,7 +116,7 @@ async def check_run(folder, data, cuts, chance):
     ):
         nursery.start_soon(play)
         proxy = Proxy(Node(settings, nursery, jobs), cuts)
-        target = ContainerJobs(proxy, "pod", "main")
+        target = PodContainer(proxy, "pod", "main")
         with trio.fail_after(3600):
             async with open_resuming(
                 target, ["cat"], Stdio(True), None, ExecOptions(), 60, str

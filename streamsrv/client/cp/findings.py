@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from streamsrv.common.errors import StreamError
+from streamsrv.common.errors import FileError, StreamError
 from streamsrv.common.limits import MiB
 
 # Files in /proc state a size of 0, and a few of them are practically endless.
@@ -25,16 +25,18 @@ class Findings:
     def grew(self, path: str, copied: int) -> None:
         self.warn(f"{path} grew while it was being copied; the copy has its first {copied} bytes")
 
-    def leave_out(self, what: str, *, is_everything: bool = False) -> None:
-        """`what` names a file or folder and its fault. Raises unless the copy is to keep going."""
-        if is_everything:
-            raise StreamError(what)
+    def leave_out(self, error: FileError, *, is_source: bool = False) -> None:
+        """Raises unless the copy is to keep going. A source's own error is raised as it is."""
         if not self._keep_going:
-            raise StreamError(f"{what}; nothing was copied; --keep-going copies what can be read")
+            if not is_source:
+                error.args = (f"{error}; nothing was copied; --keep-going copies what can be read",)
+            raise error
         self._left_out += 1
-        self.warn(f"not copied: {what}")
+        self.warn(f"not copied: {error}")
 
     def check_complete(self) -> None:
         """Call it once the copy is in place."""
         if self._left_out:
-            raise StreamError(f"the copy is in place, but lacks the {self._left_out} listed above")
+            raise StreamError(
+                f"the copy lacks the {self._left_out} listed above; the rest is in place"
+            )

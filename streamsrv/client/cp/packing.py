@@ -4,13 +4,14 @@ import os
 import stat
 import tarfile
 import zlib
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from io import BytesIO
-from typing import IO, Any
+from typing import IO
 
-from .archive import BLOCK
+from streamsrv.common.errors import FileError
 from .findings import CHANGED, MAX_UNSTATED, TOO_LONG, Findings
+from .threadfile import BLOCK, BlockingFile
 
 _SMALL_FILE = BLOCK  # read whole before its header is written, whatever size it states
 
@@ -70,68 +71,70 @@ class Packer:
 
     | Entry | Is |
     |---|---|
-    | `copy` | The source |
+    | `copy` | The source, or a folder that holds the sources |
     | `spoilt-N` | The name of an entry that changed while it was sent, and is to be removed |
     | `whole` | Empty, and last. tar itself accepts an archive that is cut between two entries |
     """
 
-    def __init__(self, sink: Any, findings: Findings) -> None:
-        self._archive = tarfile.open(  # noqa: SIM115
-            fileobj=sink, mode="w|", bufsize=BLOCK, format=tarfile.GNU_FORMAT
-        )
-        self._archive.copybufsize = BLOCK  # type: ignore[attr-defined]
+    def __init__(self, sink: BlockingFile, findings: Findings) -> None:
+        self._sink = sink
+        self._unsent = bytearray()
         self._findings = findings
         # For each inode with hard links, the name under which it was first sent.
         self._first_names: dict[tuple[int, int], str] = {}
         self._spoilt: list[str] = []
 
-    def pack(self, source: str) -> None:
-        with self._archive as archive:
-            pending = [(os.path.realpath(source) if os.path.islink(source) else source, "copy")]
-            while pending:
-                path, name = pending.pop()
-                with self._leaving_out_on_error(path, name):
-                    children = sorted(self._add(path, name), reverse=True)
-                    pending += [(os.path.join(path, c), f"{name}/{c}") for c in children]
-            for number, name in enumerate(self._spoilt):
-                note = tarfile.TarInfo(f"spoilt-{number}")
-                note.size = len(text := os.fsencode(name))
-                archive.addfile(note, BytesIO(text))
-            archive.addfile(tarfile.TarInfo("whole"))
-
-    @contextmanager
-    def _leaving_out_on_error(self, path: str, name: str) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            self._findings.leave_out(f"{path}: {error.strerror}", is_everything=name == "copy")
+    def pack(self, sources: Mapping[str, str]) -> None:
+        """`sources` has the local path for `copy`, or for each name in it."""
+        pending = [(os.path.realpath(path), name) for name, path in sources.items()]
+        while pending:
+            path, name = pending.pop()
+            try:
+                children = sorted(self._add(path, name), reverse=True)
+                pending += [(os.path.join(path, c), f"{name}/{c}") for c in children]
+            except OSError as error:
+                fault = FileError(f"{path}: {error.strerror}", path, error.errno)
+                if name == "copy":
+                    raise fault from None
+                self._findings.leave_out(fault)
+        for number, name in enumerate(self._spoilt):
+            note = tarfile.TarInfo(f"spoilt-{number}")
+            note.size = len(text := os.fsencode(name))
+            self._write(note, BytesIO(text).read)
+        self._write(tarfile.TarInfo("whole"))
+        self._sink.write(self._unsent + bytes(tarfile.RECORDSIZE))
 
     def _add(self, path: str, name: str) -> list[str]:
         """Add one entry. Returns the names in it, if it is a folder."""
-        self._archive.inodes.clear()  # type: ignore[attr-defined]  # it would link to files left out
-        children = []
-        if not (entry := self._archive.gettarinfo(path, name)):
-            self._findings.warn(f"skipped {path}: a socket")
-        elif entry.isreg():
-            self._add_file(path, entry)
+        status, entry, children = os.lstat(path), tarfile.TarInfo(name), []
+        entry.mode, entry.mtime = stat.S_IMODE(status.st_mode), int(status.st_mtime)
+        entry.uid, entry.gid = status.st_uid, status.st_gid
+        if stat.S_ISREG(status.st_mode):
+            self._add_file(path, entry, status)
+            return []
+        if stat.S_ISDIR(status.st_mode):
+            children = os.listdir(path)
+            entry.type = tarfile.DIRTYPE
+            entry.mode |= stat.S_IRWXU  # the script must be able to move or remove the folder
+        elif stat.S_ISLNK(status.st_mode):
+            entry.type, entry.linkname = tarfile.SYMTYPE, os.readlink(path)
+        elif stat.S_ISFIFO(status.st_mode):
+            entry.type = tarfile.FIFOTYPE
         else:
-            if entry.isdir():
-                children = os.listdir(path)
-                entry.mode |= stat.S_IRWXU  # the script must be able to move or remove the folder
-            self._archive.addfile(entry)
+            self._findings.warn(f"skipped {path}: a socket or device")
+            return []
+        self._write(entry)
         return children
 
-    def _add_file(self, path: str, entry: tarfile.TarInfo) -> None:
+    def _add_file(self, path: str, entry: tarfile.TarInfo, status: os.stat_result) -> None:
+        inode = status.st_dev, status.st_ino
+        if first := self._first_names.get(inode):
+            entry.type, entry.linkname = tarfile.LNKTYPE, first
+            return self._write(entry)
         with open(path, "rb") as file:
-            status = os.fstat(file.fileno())
-            inode = (status.st_dev, status.st_ino)
-            if first := self._first_names.get(inode):
-                entry.type, entry.linkname, entry.size = tarfile.LNKTYPE, first, 0
-                self._archive.addfile(entry)
-                return
             content = _LocalFile(file)
             entry.size = content.size
-            self._archive.addfile(entry, content)
+            self._write(entry, content.read)
             try:
                 if content.has_grown():
                     self._findings.grew(path, content.size)
@@ -141,10 +144,19 @@ class Packer:
         if status.st_nlink > 1:
             self._first_names[inode] = entry.name
 
+    def _write(self, entry: tarfile.TarInfo, read: Callable[[int], bytes] = bytes) -> None:
+        self._unsent += entry.tobuf(tarfile.GNU_FORMAT)
+        for left in range(entry.size, -1, -BLOCK):
+            self._unsent += read(min(left, BLOCK))
+            if len(self._unsent) >= BLOCK:
+                self._sink.write(self._unsent)
+                self._unsent = bytearray()
+        self._unsent += bytes(-entry.size % tarfile.BLOCKSIZE)
+
 
 def size_of(source: str) -> int:
     """Estimate how many bytes an upload of `source` will send."""
-    if not os.path.isdir(source):
+    if os.path.isfile(source):
         return os.stat(source).st_size
     size = 0
     for folder, _, names in os.walk(source):

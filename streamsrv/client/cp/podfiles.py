@@ -1,40 +1,48 @@
 """Listing, comparing and reading a container's files with its shell, where tar is not enough."""
 
+import hashlib
 import re
 import secrets
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager
-from dataclasses import dataclass, field
-from functools import partial
+from dataclasses import dataclass
 from os import fsdecode
 from typing import NamedTuple
 
 import trio
 
 from streamsrv.client.cuts import Retries
-from streamsrv.client.podclient import PodClient
 from streamsrv.common import cpscripts
-from streamsrv.common.errors import NoExitCode, StreamError, Unsupported
+from streamsrv.common.errors import NoExitCode, NoSuchProgram, Unsupported
 from streamsrv.common.limits import MiB
 from streamsrv.common.tasks import background
 from streamsrv.protocols.remotecommand import Stdio
-from streamsrv.wire.remote.conversation import CheckedOutput, OutputHead, copy_output
-from .archive import Stated
+from streamsrv.wire.remote.conversation import CheckedOutput, OutputHead, Sink, copy_output
+from streamsrv.wire.remote.wrapper import OpenCommand
 from .findings import CHANGED, MAX_UNSTATED, TOO_LONG
 
-_MAX_TEXT = 64 * 1024
-
-_TAIL_REACH = 1024 * MiB
-_LISTED = re.compile(rb"(\d{1,20}) (-?\d{1,20}) (.*)", re.DOTALL)
+_MAX_TEXT = 512 * MiB  # a listing of a few million files
+_LISTED = re.compile(r"([0-9a-f]{1,8}) (\d{1,20}) (-?\d{1,20}) (\d{1,20}) (\S+) (.*?)//\n", re.S)
 _DIGESTED = re.compile(r"([0-9a-f]{32}) .*\n(\d{1,20})\n")
-_REPORT = re.compile(r"read\n((\d{1,20}) (-?\d{1,20}) .*)\n(.*)")
+_REPORT = re.compile(r"read\n((\d{1,20}) -?\d{1,20} .*)\n(.*)")
+
+
+class Listed(NamedTuple):
+    """What an inode says of a file, folder or link. The time is in whole seconds."""
+
+    mode: int
+    size: int
+    mtime: int
+    inode: str  # empty unless it has several names
 
 
 class Survey(NamedTuple):
-    """What `PodFiles.survey` found, besides the listing."""
+    """What `PodFiles.survey` has found."""
 
     clock: int  # the container's time when the survey began
+    entries: dict[str, Listed]  # by path
     empty_files_are_empty: bool
+    unreadable_folders: list[str]
 
 
 class Digest(NamedTuple):
@@ -48,11 +56,11 @@ class Reading(NamedTuple):
     """How reading one file went. If there is a `fault`, the other fields mean nothing."""
 
     fault: str = ""
-    stated: Stated = Stated(0, 0)  # the file's size and time when it was opened
+    size: int = 0  # as stated when the file was opened
     changed: bool = False
 
 
-class _Sections:
+class Sections:
     """Splits a script's stdout at its markers. Reading raises `EOFError` if one is missing."""
 
     def __init__(self, stream: trio.abc.ReceiveStream, marker: bytes) -> None:
@@ -78,96 +86,65 @@ class _Sections:
 
     async def next_text(self) -> str:
         text = OutputHead(_MAX_TEXT)
-        await self.copy_next(text.add)
+        if await self.copy_next(text.add) > _MAX_TEXT:
+            raise Unsupported(f"the list of files is over {_MAX_TEXT // MiB} MiB")
         return fsdecode(bytes(text))
 
-
-class FileReader:
-    """The contents of the files given to `PodFiles.read`, usable inside that block."""
-
-    def __init__(self, sections: _Sections, offset: int) -> None:
-        self._sections = sections
-        self._offset = offset
-
-    async def copy_next(self, sink: Callable[[bytes], Awaitable[object]]) -> Reading:
-        """Pass the next file to `sink`, to its real end or `MAX_UNSTATED` past its stated one."""
-        length = self._offset + await self._sections.copy_next(sink)
-        report = await self._sections.next_text()
+    async def copy_file(self, sink: Sink, offset: int = 0) -> Reading:
+        """The next file of `PodFiles.read`, to its real end or `MAX_UNSTATED` past its stated."""
+        length = offset + await self.copy_next(sink)
+        report = await self.next_text()
         if not (found := _REPORT.fullmatch(report)):
             return Reading(report.rpartition(": ")[2] or "it cannot be read")
-        stated, changed = Stated(int(found[2]), int(found[3])), found[1] != found[4]
-        if changed and length < stated.size:
+        size, changed = int(found[2]), found[1] != found[3]
+        if changed and length < size:
             return Reading(CHANGED)
-        if not changed and length >= stated.size + MAX_UNSTATED:
+        if not changed and length >= size + MAX_UNSTATED:
             return Reading(TOO_LONG)
-        return Reading("", stated, changed)
+        return Reading("", size, changed)
 
 
 @dataclass(frozen=True)
 class PodFiles:
-    """The files of one container, by paths relative to `folder`. Each call is one exec.
+    """The files of one container. Each call is one command, and all but `read` use `retries`.
 
     A path must start with `/` or `./`. Calls raise `Unsupported` if the container lacks the tools.
     """
 
-    client: PodClient
-    pod: str
-    container: str | None
-    folder: str
-    retries: Retries = field(default_factory=Retries)  # `survey` and the digests use these
+    open_command: OpenCommand
+    retries: Retries
 
-    async def survey(self, root: str, on_file: Callable[[str, Stated], None]) -> Survey:
-        """List the files at and below `root`. Without `find` in the container, none is listed."""
-        return await self.retries.run(partial(self._survey, root, on_file))
+    async def match(self, pattern: str) -> list[str]:
+        """`pattern` itself if there is such a path, and else the paths that it matches."""
+        return (await self._texts(cpscripts.MATCH, [pattern], 1))[0].split("//\n")[:-1]
 
-    async def _survey(self, root: str, on_file: Callable[[str, Stated], None]) -> Survey:
-        unfinished = b""
+    async def survey(self, roots: Sequence[str], *, has_empty: bool, has_failed: bool) -> Survey:
+        """List all at and below `roots`, or nothing if the container has no `find`.
 
-        async def parse(data: bytes | bytearray) -> None:
-            nonlocal unfinished
-            *lines, unfinished = (unfinished + data).split(b"//\n")
-            unfinished = unfinished[:_MAX_TEXT]
-            for found in filter(None, map(_LISTED.fullmatch, lines)):
-                on_file(fsdecode(found[3]), Stated(int(found[1]), int(found[2])))
-
-        async with self._run(cpscripts.SURVEY, [root]) as sections:
-            clock = re.match(r"[0-9]{1,20}", await sections.next_text())
-            await sections.copy_next(parse)
-            return Survey(int(clock[0]) if clock else 0, not await sections.next_text())
+        Empty files are read only if the copy `has_empty` ones, and folders tried only if it
+        `has_failed`.
+        """
+        flags = ["yes" if flag else "" for flag in (has_empty, has_failed)]
+        clock, listing, contents, folders = await self._texts(cpscripts.SURVEY, [*flags, *roots], 4)
+        entries = {
+            path: Listed(int(mode, 16), int(size), int(mtime), "" if links == "1" else inode)
+            for mode, size, mtime, links, inode, path in _LISTED.findall(listing)
+        }
+        seconds = int(clock) if re.fullmatch(r"[0-9]{1,20}\n", clock) else 0
+        return Survey(seconds, entries, not contents, folders.split("//\n")[:-1])
 
     async def digests(self, starts: Sequence[tuple[str, int]]) -> list[Digest | None]:
         """For each path and length, the digest of that much of the file, if it can be read."""
         arguments = [word for path, length in starts for word in (str(length), path)]
-        results = map(
-            _DIGESTED.fullmatch, await self._texts(cpscripts.DIGEST, arguments, len(starts))
-        )
+        texts = await self._texts(cpscripts.DIGEST, arguments, len(starts))
+        results = map(_DIGESTED.fullmatch, texts)
         return [Digest(found[1], int(found[2])) if found else None for found in results]
 
     @asynccontextmanager
-    async def read(self, paths: Sequence[str], offset: int = 0) -> AsyncIterator[FileReader]:
+    async def read(self, paths: Sequence[str], offset: int) -> AsyncIterator[Sections]:
+        """Call `copy_file` for each path. The first is read from `offset`."""
         async with self._run(cpscripts.READ, [str(MAX_UNSTATED), str(offset), *paths]) as sections:
-            yield FileReader(sections, offset)
-
-    async def tar_from(
-        self,
-        offset: int,
-        arguments: Sequence[str],
-        sink: Callable[[bytes], Awaitable[object]],
-        complaints: OutputHead,
-    ) -> int:
-        """Run tar, pass its output from `offset` on to `sink`, and return its exit code."""
-        skipped = divmod(offset, MiB) if offset > _TAIL_REACH else (0, offset)
-        async with self._run(cpscripts.TAR_FROM, [*map(str, skipped), *arguments]) as sections:
-            await sections.copy_next(sink)
-            report = OutputHead(complaints.limit + 8)
-            await sections.copy_next(report.add)
-        text, _, code = report.rpartition(b"\n")
-        await complaints.add(text if code.isdigit() else report)
-        return int(code) if code.isdigit() else 2
-
-    async def tar_digest(self, arguments: Sequence[str]) -> str:
-        """The MD5 of the whole of tar's output."""
-        return (await self._texts(cpscripts.TAR_DIGEST, arguments, 1))[0][:32]
+            yield sections
 
     async def _texts(self, script: str, arguments: Sequence[str], count: int) -> list[str]:
         async def attempt() -> list[str]:
@@ -177,41 +154,41 @@ class PodFiles:
         return await self.retries.run(attempt)
 
     @asynccontextmanager
-    async def _run(self, script: str, arguments: Sequence[str]) -> AsyncIterator[_Sections]:
+    async def _run(self, script: str, arguments: Sequence[str]) -> AsyncIterator[Sections]:
         word = secrets.token_hex(12)
-        argv = ["sh", "-c", script, "sh", word, self.folder, *arguments]
         marker = 2 * word.encode()
         stderr, stderr_ended = OutputHead(), trio.Event()
         began = False
-        async with (
-            self.client.command(self.pod, self.container, argv, Stdio()) as process,
-            background() as nursery,
-        ):
-            assert process.stdout
-            nursery.start_soon(copy_output, process.stderr, stderr.add, stderr_ended)
-            sections = _Sections(CheckedOutput(process.stdout, process), marker)
-            with explaining_missing("sh"):
+        with needing_programs():
+            async with (
+                self.open_command(["sh", "-c", script, "sh", word, *arguments], Stdio()) as process,
+                background() as nursery,
+            ):
+                assert process.stdout
+                nursery.start_soon(copy_output, process.stderr, stderr.add, stderr_ended)
+                sections = Sections(CheckedOutput(process.stdout, process), marker)
                 try:
-                    await sections.next_text()
+                    await sections.copy_next(OutputHead().add)
                     began = True
                     yield sections
                     await process.wait()  # leaving earlier is audited as a disconnect
                     return
                 except EOFError:
                     code = await process.wait()
-            await stderr_ended.wait()
-        if not began and (code in (126, 127) or not marker.startswith(sections.unread)):
+                await stderr_ended.wait()
+        if not began and (code in (126, 127, 255) or not marker.startswith(sections.unread)):
             raise Unsupported(str(stderr.failure("sh", code)))
         raise stderr.failure("sh", code) if code else NoExitCode("the copy was cut short")
 
 
 @contextmanager
-def explaining_missing(program: str) -> Iterator[None]:
-    """If the block's error says that `program` was not found, add that cp needs it."""
+def needing_programs() -> Iterator[None]:
+    """A program that is missing in the block is one that cp needs, and not the user's file."""
     try:
         yield
-    except StreamError as error:
-        text = str(error).lower()
-        if re.search(rf"\b{program}\b", text) and ("not found" in text or "no such file" in text):
-            raise Unsupported(f"the container has no {program}, which cp needs: {error}") from None
-        raise
+    except NoSuchProgram as error:
+        raise Unsupported(f"the container has no {error.path}, which cp needs") from None
+
+
+def new_md5() -> "hashlib._Hash":
+    return hashlib.md5(usedforsecurity=False)  # MD5 is the quickest digest that busybox has

@@ -15,7 +15,8 @@ from streamsrv.protocols import portforward
 from streamsrv.wire.remote.http import TIMEOUT, Endpoint
 from streamsrv.wire.remote.upgrade import Transport, close_promptly, upgrade
 from streamsrv.wire.transport.channel import Channel
-from streamsrv.wire.transport.spdy import SpdyConnection, TunnelledSpdyConnection
+from streamsrv.wire.transport.spdy import SpdyConnection
+from streamsrv.wire.transport.tunnelled import TunnelledSpdyConnection
 from streamsrv.wire.transport.websocket import WebSocketConnection
 
 # A tunnel has no flow control, so one stalled TCP connection blocks all the others in it.

@@ -50,18 +50,18 @@ class LogCursor:
 
     def settle(self, unfinished: bytes) -> None:
         """Call it at the end of a `tailLines` request, which may have begun among equal lines."""
-        if self._time is None and (time := _time_of(unfinished)):
+        if self._time is None and (time := time_of(unfinished)):
             self._time = self._newest = time - 1
         self._last = None
 
     def is_ahead(self, line: bytes) -> bool:
-        return line.endswith(b"\n") and (_time_of(line) or 0) > self._newest
+        return line.endswith(b"\n") and (time_of(line) or 0) > self._newest
 
     def filter(self, lines: bytes) -> bytes:
         """The lines that are new. Raises `LogComplaint` for one with no timestamp."""
         new = []
         for line in split_lines(lines):
-            if (time := _time_of(line)) is None:
+            if (time := time_of(line)) is None:
                 if self._is_skipping and lines.endswith(b"\n"):
                     continue  # the rest of a long line that began before `sinceTime`
                 raise LogComplaint(f"the server says: {line[:200].decode(errors='replace')}")
@@ -91,7 +91,7 @@ class LogCursor:
         return True
 
 
-def _time_of(line: bytes) -> int | None:
+def time_of(line: bytes) -> int | None:
     stamp = line[:36].partition(b" ")[0]
     if len(stamp) == 30 and stamp[20:29].isdigit() and (second := _second(stamp[:19] + stamp[29:])):
         return second + int(stamp[20:29])  # the usual form, whose seconds repeat

@@ -1,10 +1,11 @@
 """Reading a container's log over one connection."""
 
 import math
+import sys
 from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import trio
@@ -14,14 +15,18 @@ from streamsrv.common.errors import NotFound, StreamError
 from streamsrv.common.tasks import STREAM_GONE
 from streamsrv.protocols import websocket
 from streamsrv.protocols.errors import ProtocolError
+from streamsrv.wire.remote.http import HttpError
 from streamsrv.wire.remote.kubeapi import Json, Query
 from streamsrv.wire.remote.upgrade import upgrade
 from streamsrv.wire.transport.link import Link
+from .wholeness import WITNESS_LINES, WholeLog
 
 Receive = Callable[[], Awaitable[bytes]]
 
 STATUS_LAG = 10  # how long a pod's status may take to show that a container has exited
 _POLL_INTERVAL = 0.25
+_SINCE_MARGIN = 5
+_MAX_WITNESS = 4 * 1024 * 1024
 
 
 @dataclass(frozen=True)
@@ -37,6 +42,7 @@ class LogRequest:
     since_time: str | None = None
     timestamps: bool = False
     limit_bytes: int | None = None
+    insecure_skip_tls_verify_backend: bool = False
 
     def path(self, client: PodClient) -> str:
         query: Query = {
@@ -48,6 +54,7 @@ class LogRequest:
             "sinceTime": self.since_time,
             "timestamps": self.timestamps,
             "limitBytes": self.limit_bytes,
+            "insecureSkipTLSVerifyBackend": self.insecure_skip_tls_verify_backend,
         }
         return client.path(self.pod, "log", query)
 
@@ -78,19 +85,27 @@ async def open_log(
 ) -> AsyncIterator[Receive]:
     """Yields a function that gives the next bytes, and raises `StreamError` at a truncated end.
 
-    An API server that loses the node ends the log normally. So a followed log counts as whole
-    only once its container has stopped. With `plain`, the transport is HTTP, which needs no task.
+    An API server that loses the node ends the log normally. So a running container's log that is
+    followed counts as whole only once the container has stopped, and any other must pass
+    `WholeLog`. With `plain`, the transport is HTTP, which needs no task.
     """
-    length = 0
     run = await _live_run(client, request) if request.follow and not request.previous else None
+    whole = None if run else await expect_whole(client, request)
+    left = request.limit_bytes or sys.maxsize
+    if whole:  # a server would count the timestamps against the limit
+        request = replace(request, timestamps=True, limit_bytes=None)
 
     async def receive() -> bytes:
-        nonlocal length
-        data = await source()
-        length += len(data)
-        if run and not data and length != request.limit_bytes:
-            await _check_stopped(client, request, run)
-        return data
+        nonlocal left
+        while left:
+            data = await source()
+            if run and not data:
+                await _check_stopped(client, request, run)
+            shown = (whole.filter(data) if whole else data)[:left]
+            left -= len(shown)
+            if shown or not data:
+                return shown
+        return b""
 
     source: Receive
     if not plain and (offers := client.offers.for_logs()):
@@ -101,6 +116,25 @@ async def open_log(
         async with client.get(request.path(client)) as response:
             source = response.receive_some
             yield receive
+
+
+async def expect_whole(client: PodClient, request: LogRequest) -> WholeLog:
+    """Call it just before making `request`, which must then ask for timestamps."""
+    # A line could grow too old for `since` between the two requests.
+    since = request.since - _SINCE_MARGIN if request.since else None
+    if since is not None and since <= 0:
+        return WholeLog(b"", keep_timestamps=request.timestamps)
+    tail = WITNESS_LINES if request.tail is None else min(request.tail, WITNESS_LINES)
+    last_lines = replace(
+        request, follow=False, tail=tail, since=since, timestamps=True, limit_bytes=_MAX_WITNESS
+    )
+    async with client.get(last_lines.path(client)) as response:
+        try:
+            with trio.fail_after(client.api.timeout):
+                witness = await response.read(_MAX_WITNESS)
+        except trio.TooSlowError:
+            raise HttpError("the log has gone silent") from None
+    return WholeLog(witness, keep_timestamps=request.timestamps)
 
 
 async def _check_stopped(client: PodClient, request: LogRequest, run: Run) -> None:

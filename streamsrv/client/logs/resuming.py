@@ -12,7 +12,7 @@ from streamsrv.client.podclient import PodClient
 from streamsrv.common.errors import NotFound, Refused, StreamError, Unavailable
 from streamsrv.wire.remote.http import HttpError, Response
 from .cursor import LogComplaint, LogCursor
-from .reading import STATUS_LAG, LogRequest, Run, open_log, run_of
+from .reading import STATUS_LAG, LogRequest, Run, expect_whole, open_log, run_of
 
 Lines = AsyncGenerator[bytes, None]
 
@@ -146,10 +146,12 @@ class ResumingLog:
         unread, cursor = Unread(), self._cursor
         is_wanted = request.tail is None or self._request.tail != 0
         is_last = not (request.follow or self._is_taking_tail(request))
+        whole = await expect_whole(self._client, request) if is_last else None
         async with self._client.get(request.path(self._client)) as response:
             while True:
                 while (lines := unread.take_lines()) is None:
-                    unread.add(await self._receive(response, request))
+                    data = await self._receive(response, request)
+                    unread.add(whole.filter(data) if whole else data)
                 if not (is_last or lines.endswith(b"\n")) and lines[:1].isdigit():
                     self._unfinished = lines  # it will be read again, unless the pod has gone
                     break

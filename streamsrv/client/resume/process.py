@@ -13,6 +13,7 @@ from streamsrv.common.tasks import STREAM_GONE, Notifier, background
 from streamsrv.protocols import resumable
 from streamsrv.protocols.errors import ProtocolError
 from streamsrv.protocols.remotecommand import Stdio, Stream, TerminalSize
+from streamsrv.wire.remote.command import Explain
 from .streams import CountedOutput, KeptInput
 
 _ACK_EVERY = 128 * limits.KiB  # less than the lead that the server lets a terminal's output have
@@ -30,7 +31,9 @@ class ResumingProcess(Process):
     `notice` is told of each gap in the output.
     """
 
-    def __init__(self, stdio: Stdio, reconnect: float, notice: Callable[[str], None]) -> None:
+    def __init__(
+        self, stdio: Stdio, reconnect: float, notice: Callable[[str], None], explain: Explain
+    ) -> None:
         self.changed = Notifier()  # for all of the state below
         self.starts = 0  # on how many connections the server has confirmed that the job exists
         self.result: resumable.Result | None = None
@@ -48,6 +51,7 @@ class ResumingProcess(Process):
         self._reconnect = reconnect
         self._interval = resumable.heartbeat_interval(reconnect)
         self._notice = notice
+        self._explain = explain
         self._writer = secrets.token_hex(16)
         self._size = stdio.size
         self._messages: list[resumable.Message] = []  # not yet sent
@@ -58,7 +62,7 @@ class ResumingProcess(Process):
         while not self.result:
             await self.changed.wait()
         if self.result.exit_code is None:
-            raise StreamError(self.result.failure)
+            raise self._explain(self.result.failure)
         return self.result.exit_code
 
     async def resize(self, size: TerminalSize) -> None:

@@ -1,20 +1,21 @@
 """`--reconnect`: connecting again after each cut, for as long as the user allows."""
 
 import secrets
-from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
+from functools import partial
 
 import trio
 
+from streamsrv.client.container import PodContainer
 from streamsrv.client.cuts import FIRST_PAUSE, LONGEST_PAUSE, Notice, is_cut
-from streamsrv.client.jobs import NO_BUILTINS, ContainerJobs, is_unknown_program
+from streamsrv.client.failures import NoBuiltins, explain
 from streamsrv.common.errors import (
     ConfigError,
     NotFound,
     Refused,
     StreamError,
     Unavailable,
-    Unsupported,
 )
 from streamsrv.common.options import ExecOptions
 from streamsrv.common.pauses import Pauses
@@ -29,14 +30,9 @@ _GOODBYE_TIMEOUT = 3
 _FRAMES = Stdio(stdin=True, stderr=False)
 
 
-def check_reconnect(seconds: float) -> None:
-    if not 0 < seconds <= resumable.MAX_RECONNECT:
-        raise ConfigError("the time to reconnect must be more than 0, and at most 168h")
-
-
 @asynccontextmanager
 async def open_resuming(
-    jobs: ContainerJobs,
+    container: PodContainer,
     command: Sequence[str],
     stdio: Stdio,
     job: str | None,
@@ -45,13 +41,13 @@ async def open_resuming(
     notice: Notice,
 ) -> AsyncIterator[Process]:
     """Start a command, or join `job`. Leaving the block hangs up a command that is no named job."""
-    check_reconnect(reconnect)
     name = f"reconnect-{secrets.token_hex(12)}" if job is None else job
     flags = {"--temporary": not job, "--stdin": stdio.stdin, "--tty": stdio.tty}
     switches = [flag for flag, is_on in flags.items() if is_on]
-    argv = ["streamsrv:run", *jobs.run_words(name, command, options, "--resumable", *switches)]
-    process = ResumingProcess(stdio, reconnect, notice)
-    connector = _Connector(jobs, argv, reconnect, notice)
+    connect = partial(container.run, name, command, options, _FRAMES, "--resumable", *switches)
+    on_failure = partial(explain, next(iter(command), None), options.workdir, otherwise=StreamError)
+    process = ResumingProcess(stdio, reconnect, notice, on_failure)
+    connector = _Connector(container, connect, reconnect, notice, is_temporary=not job)
     async with background() as nursery:
         nursery.start_soon(connector.run, process)
         try:
@@ -72,11 +68,18 @@ class _Connector:
     """
 
     def __init__(
-        self, jobs: ContainerJobs, argv: Sequence[str], reconnect: float, notice: Notice
+        self,
+        container: PodContainer,
+        connect: Callable[[], AbstractAsyncContextManager[Process]],
+        reconnect: float,
+        notice: Notice,
+        *,
+        is_temporary: bool,
     ) -> None:
         self.scope = trio.CancelScope(shield=True)
-        self._jobs = jobs
-        self._argv = argv
+        self._container = container
+        self._open_exec = connect
+        self._is_temporary = is_temporary
         self._reconnect = reconnect
         self._notice = notice
 
@@ -110,9 +113,8 @@ class _Connector:
 
     async def _connect(self, process: ResumingProcess, deadline: float) -> None:
         timeout = min(_CONNECT_TIMEOUT, max(1, deadline - trio.current_time()))
-        opening = self._jobs.command(self._argv, _FRAMES)
         with trio.move_on_after(timeout) as connecting, suppress(*STREAM_GONE):
-            async with opening as exec_:
+            async with self._open_exec() as exec_:
                 connecting.deadline = float("inf")
                 await process.carry(exec_)
                 return
@@ -120,8 +122,8 @@ class _Connector:
 
     async def _raise_if_final(self, error: StreamError, process: ResumingProcess) -> None:
         if not process.was_greeted:
-            if isinstance(error, NotGreeted) or is_unknown_program(error):
-                raise Unsupported(NO_BUILTINS) from None
+            if isinstance(error, NotGreeted | NoBuiltins):
+                raise NoBuiltins from None
             if "; see streamsrv:help" in str(error):  # a flag is wrong
                 raise error
             if _is_final(error) and not process.starts:
@@ -129,15 +131,14 @@ class _Connector:
         if isinstance(error, NotFound):  # a kubelet that has just started says so of any pod
             try:
                 with trio.move_on_after(_CONNECT_TIMEOUT):
-                    await self._jobs.client.pod(self._jobs.pod)
+                    await self._container.client.pod(self._container.pod)
             except NotFound:
-                raise NotFound(f"the pod {self._jobs.pod} is gone") from None
+                raise NotFound(f"the pod {self._container.pod} is gone") from None
             except StreamError:
                 pass
 
     def _gave_up(self, why: str) -> str:
-        is_temporary = "--temporary" in self._argv[: self._argv.index("--")]
-        fate = "the server hangs the command up" if is_temporary else "the job goes on"
+        fate = "the server hangs the command up" if self._is_temporary else "the job goes on"
         return f"could not reconnect within {self._reconnect:g} s ({why}); {fate}"
 
 

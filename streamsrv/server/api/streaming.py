@@ -31,7 +31,8 @@ from streamsrv.server.session.portforward import Forwarder
 from streamsrv.server.session.sessions import Session, Sessions
 from streamsrv.server.settings import Settings
 from streamsrv.server.unix.sink import OutputSink
-from streamsrv.wire.transport.spdy import SpdyConnection, TunnelledSpdyConnection
+from streamsrv.wire.transport.spdy import SpdyConnection
+from streamsrv.wire.transport.tunnelled import TunnelledSpdyConnection
 from streamsrv.wire.transport.websocket import LogConnection, WebSocketConnection
 from .exchange import JSON, Exchange, PlainExchange
 from .grants import Grant

@@ -10,7 +10,7 @@ from typing import Any
 from streamsrv.common.errors import ConfigError
 from streamsrv.server.runtime.local.ignored import HARMLESS_IN_CONTAINER, HARMLESS_IN_POD
 from streamsrv.server.runtime.local.manifests import Manifest, parse_manifest
-from .api import Json
+from streamsrv.wire.remote.kubeapi import Json
 from .ownership import POD_VARIABLE
 from .probes import LOOPBACK_HOSTS
 

@@ -14,7 +14,8 @@ from cryptography.hazmat.primitives import hashes, serialization
 from streamsrv.certs import issue
 from streamsrv.certs.files import write_atomically
 from streamsrv.common.errors import Refused, StreamError, Unavailable
-from .api import ApiClient, Json
+from streamsrv.wire.apiclient import ApiClient
+from streamsrv.wire.remote.kubeapi import Json
 from .backoff import Backoff
 
 logger = logging.getLogger(__name__)
@@ -67,9 +68,7 @@ class NodeCertificate:
         certificate = issue.sign(name, key, name, key, timedelta(days=365), self._extensions)
         write_atomically(self.path, issue.certificate_pem(certificate) + issue.key_pem(key))
 
-    async def keep_rotated(
-        self, get_api: Callable[[], ApiClient], on_rotation: Callable[[], None] = lambda: None
-    ) -> None:
+    async def keep_rotated(self, get_api: Callable[[], ApiClient]) -> None:
         """Obtain a certificate whenever there is none or its renewal is due. Never returns.
 
         The wait polls the wall clock, because trio's clock stops while the machine is suspended
@@ -81,7 +80,6 @@ class NodeCertificate:
                 while (seconds := (due - datetime.now(UTC)).total_seconds()) > 0:
                     await trio.sleep(min(seconds, _CLOCK_CHECK_INTERVAL))
             await self.obtain(get_api)
-            on_rotation()
             # A CA that is about to expire issues certificates whose renewal is due at once.
             await trio.sleep(_CLOCK_CHECK_INTERVAL)
 

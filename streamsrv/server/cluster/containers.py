@@ -7,7 +7,7 @@ import trio
 
 from streamsrv.common.pods import Container, Pod
 from streamsrv.server.runtime.local.runtime import ProcessRuntime
-from .api import Json
+from streamsrv.wire.remote.kubeapi import Json
 from .events import EventRecorder, PodEvent
 from .ownership import PodSockets
 from .probes import Prober

@@ -11,7 +11,8 @@ import trio
 from streamsrv.common.cache import LruCache
 from streamsrv.common.errors import Refused, Unavailable
 from streamsrv.server.api.objects import timestamp
-from .api import ApiClient, Json, unless
+from streamsrv.wire.apiclient import ApiClient, unless
+from streamsrv.wire.remote.kubeapi import Json
 
 logger = logging.getLogger(__name__)
 

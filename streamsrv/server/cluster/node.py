@@ -15,7 +15,7 @@ from streamsrv.server.runtime.local.runtime import ProcessRuntime
 from streamsrv.server.service.resources import Server
 from streamsrv.server.settings import Settings
 from streamsrv.server.unix.listeners import can_find_listeners
-from .api import ApiClient
+from streamsrv.wire.apiclient import ApiClient
 from .certificates import NodeCertificate
 from .events import EventRecorder
 from .pods import PodWorkers
@@ -60,7 +60,7 @@ async def serving_as_node(
         if credentials:
             api = await _bootstrap(kubeconfig, credentials, rotation)
         else:
-            api = ApiClient.from_kubeconfig(kubeconfig)
+            api = ApiClient.for_node(kubeconfig)
         certificate = None
         if not settings.tls_cert:
             certificate = NodeCertificate(folder, name, [ip, *settings.tls_san])
@@ -96,12 +96,12 @@ async def _bootstrap(
     is requested with the kubeconfig's credentials again.
     """
     if not certificate.current():
-        bootstrap_api = ApiClient.from_kubeconfig(kubeconfig)
+        bootstrap_api = ApiClient.for_node(kubeconfig)
         await certificate.obtain(lambda: bootstrap_api)
-    api = ApiClient.as_node(kubeconfig, certificate.path)
+    api = ApiClient.for_node(kubeconfig, certificate.path)
 
     def get_api() -> ApiClient:
-        return api if certificate.current() else ApiClient.from_kubeconfig(kubeconfig)
+        return api if certificate.current() else ApiClient.for_node(kubeconfig)
 
-    rotation.start_soon(certificate.keep_rotated, get_api, api.reload_credentials)
+    rotation.start_soon(certificate.keep_rotated, get_api)
     return api

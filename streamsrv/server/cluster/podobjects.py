@@ -19,8 +19,8 @@ from streamsrv.server.runtime.cri.podspecs import outline_of_spec
 from streamsrv.server.runtime.cri.podstates import container_states
 from streamsrv.server.runtime.cri.runtime import CriRuntime
 from streamsrv.server.unix.blocking import run_blocking
-from streamsrv.wire.kubeconfig.loading import load_kubeconfig
-from .api import ApiClient, Json
+from streamsrv.wire.apiclient import ApiClient
+from streamsrv.wire.remote.kubeapi import Json
 from .backoff import Backoff
 from .kubelet import Kubelet, find_kubelet
 
@@ -143,14 +143,14 @@ class ClusterCriRuntime(CriRuntime):
             return self._fallback
         kubeconfig = kubelet.path("kubeconfig")
         try:
-            endpoint = await run_blocking(
-                lambda: load_kubeconfig(kubeconfig).endpoint(), abandon_on_cancel=True
+            api = await run_blocking(
+                partial(ApiClient.for_node, kubeconfig), abandon_on_cancel=True
             )
         except ConfigError:  # a kubelet that is still joining its cluster has not written it yet
             if self._fallback:
                 return self._fallback
             raise
-        return PodSource(ApiClient(lambda: endpoint), kubelet.node)
+        return PodSource(api, kubelet.node)
 
     async def _list_and_watch(self, api: ApiClient, node: str) -> None:
         # With this version the API server answers from its cache. Every node makes this call.

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import trio
 
-from .api import Json
+from streamsrv.wire.remote.kubeapi import Json
 from .podworker import NodeServices, PodWorker
 
 

@@ -12,8 +12,9 @@ from streamsrv.common.errors import ConfigError, Refused, StreamError
 from streamsrv.common.pods import Pod
 from streamsrv.common.tasks import Notifier, background
 from streamsrv.server.runtime.local.runtime import ProcessRuntime
+from streamsrv.wire.apiclient import ApiClient
+from streamsrv.wire.remote.kubeapi import Json
 from .admission import admit, unenforced_limits
-from .api import ApiClient, Json
 from .backoff import Backoff
 from .containers import ContainerMonitor
 from .events import EventRecorder, PodEvent

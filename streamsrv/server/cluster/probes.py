@@ -14,8 +14,8 @@ from streamsrv.common.pods import Container, Pod
 from streamsrv.protocols.remotecommand import Stdio
 from streamsrv.server.runtime.base import Runtime
 from streamsrv.server.runtime.local.manifests import expand
+from streamsrv.wire.remote.kubeapi import Json
 from streamsrv.wire.transport.sockets import connect
-from .api import Json
 from .ownership import PodSockets
 
 # The values of a probe's `host` that are admitted, and the addresses that each stands for

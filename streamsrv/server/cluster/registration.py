@@ -10,7 +10,8 @@ from streamsrv import __version__
 from streamsrv.common.errors import ConfigError, Refused, Unavailable
 from streamsrv.server.api.discovery import KUBERNETES_VERSION
 from streamsrv.server.api.objects import timestamp
-from .api import ApiClient, Json, unless
+from streamsrv.wire.apiclient import ApiClient, unless
+from streamsrv.wire.remote.kubeapi import Json
 from .backoff import Backoff
 
 logger = logging.getLogger(__name__)

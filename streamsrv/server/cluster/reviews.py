@@ -11,7 +11,8 @@ from streamsrv.common.cache import LruCache
 from streamsrv.common.errors import Refused, Unavailable
 from streamsrv.server.api.actions import Action
 from streamsrv.server.request import User
-from .api import TIMEOUT, ApiClient, Json
+from streamsrv.wire.apiclient import NODE_TIMEOUT, ApiClient
+from streamsrv.wire.remote.kubeapi import Json
 
 _TOKEN_LIFETIME = 120
 _ALLOWED_LIFETIME = 300
@@ -42,7 +43,7 @@ class _ReviewCache:
         oldest = trio.current_time() - max_age
         if (status := self._cached(key, oldest)) is not None:
             return status
-        with trio.move_on_after(TIMEOUT):
+        with trio.move_on_after(NODE_TIMEOUT):
             for delay in _RETRY_DELAYS:
                 try:
                     status = await self._review(key, spec, oldest)
@@ -56,7 +57,7 @@ class _ReviewCache:
                         raise
                 await trio.sleep(delay)
             return await self._review(key, spec, oldest)
-        raise Unavailable(f"the cluster did not answer within {TIMEOUT} s")
+        raise Unavailable(f"the cluster did not answer within {NODE_TIMEOUT} s")
 
     def _cached(self, key: bytes, oldest: float) -> Json | None:
         answer = self._answers.get(key)

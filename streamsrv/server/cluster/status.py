@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 
 from streamsrv.common.pods import Pod
 from streamsrv.server.api.objects import pod_status, timestamp
-from .api import Json
+from streamsrv.wire.remote.kubeapi import Json
 from .probes import Prober
 
 FINAL_PHASES = ("Succeeded", "Failed")

@@ -6,7 +6,8 @@ import random
 import trio
 
 from streamsrv.common.errors import Refused, StreamError, Unavailable
-from .api import ApiClient, Json
+from streamsrv.wire.apiclient import ApiClient
+from streamsrv.wire.remote.kubeapi import Json
 from .backoff import Backoff
 from .pods import PodWorkers
 

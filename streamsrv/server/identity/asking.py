@@ -18,8 +18,7 @@ from streamsrv.common.tasks import background
 from streamsrv.server.request import User
 from streamsrv.server.unix.blocking import run_blocking
 from streamsrv.wire.kubeconfig.loading import load_contexts
-from streamsrv.wire.remote.http import Endpoint, send_request
-from streamsrv.wire.transport.sockets import SocketLink
+from streamsrv.wire.remote.http import Endpoint, HttpLink, send_request
 from .matching import NotePool, match
 from .notes import FRESH, LIFETIME, QUESTION_PATH, Answer, Question, proxy_key
 from .sighting import Sighting
@@ -38,7 +37,7 @@ class _Replica:
 
     def __init__(self, endpoint: Endpoint) -> None:
         self._endpoint = replace(endpoint, proxy=None)
-        self._idle: list[tuple[SocketLink, float]] = []
+        self._idle: list[tuple[HttpLink, float]] = []
         self._is_closed = False
 
     async def ask(self, question: Question) -> Answer:
@@ -60,7 +59,7 @@ class _Replica:
         while self._idle:
             self._idle.pop()[0].close()
 
-    async def _ask_on(self, link: SocketLink, question: Question) -> Answer:
+    async def _ask_on(self, link: HttpLink, question: Question) -> Answer:
         endpoint, body = self._endpoint, msgspec.json.encode(question)
         try:
             response = await send_request(link, endpoint, "POST", QUESTION_PATH, (), body)

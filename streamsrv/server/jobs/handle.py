@@ -43,6 +43,7 @@ class Visit:
     status: JobStatus  # as it was when the job was found
     wish: Wish
     is_detached: bool = False  # it ends once the job has all input, with exit code 0
+    is_glance: bool = False  # it ends after the output that `status` counts, with exit code 0
     size: TerminalSize | None = None
 
     @property
@@ -98,6 +99,11 @@ class JobHandle(Process):
     async def wait(self) -> int:
         if self.visit.is_detached:
             return await self._wait_detached()
+        if self.visit.is_glance:
+            ends = self.visit.status.output_bytes
+            while any(offset < ends(stream) for stream, offset in self.seat.offsets.items()):
+                await self.changed.wait()
+            return 0
         status, call = self.visit.status, calls.WaitForEnd(self._id, not self.seat.offsets)
         while status.state == "running":
             status = await self._call(call)
@@ -173,6 +179,8 @@ class _SpoolReader(trio.abc.ReceiveStream):
         budget, missing_at = self._visit.framing.session.budget, None
         while True:
             extent, offset = self._extent, self._seat.offsets[self._stream]
+            if self._visit.is_glance and offset >= self._visit.status.output_bytes(self._stream):
+                return b""
             if offset < extent.end:
                 if offset == missing_at:  # so the segment was not dropped, but lost
                     name = self._visit.status.name

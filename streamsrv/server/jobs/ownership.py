@@ -1,6 +1,6 @@
 """Who may free a job's output, who may write its input, and when its result may be told. No I/O.
 
-A client is a **watcher** (`streamsrv:attach`, `streamsrv:wait`) or an **owner** (`streamsrv:run`).
+A client is a **watcher** (`streamsrv:attach`, `logs`, `wait`) or an **owner** (`streamsrv:run`).
 An owner that sends input is a **retry** until it has shown that its input begins with what the job
 has taken. The one **writer** is the owner that has last added to the input.
 

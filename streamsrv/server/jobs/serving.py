@@ -75,7 +75,7 @@ class BuiltinCommand:
                 offsets = {Stream.STDOUT: verb.stdout_offset, Stream.STDERR: verb.stderr_offset}
                 wanted = {kind: at for kind, at in offsets.items() if kind not in self._unwanted}
                 visit = self._visit(framing, await self._find(), replace(watcher, offsets=wanted))
-                return _joining(visit)
+                return _joining(replace(visit, is_glance=isinstance(verb, verbs.LogsVerb)))
             case verbs.WaitVerb():
                 return _joining(self._visit(framing, await self._find(), watcher))
             case verbs.JobsVerb():

@@ -46,6 +46,8 @@ streamsrv:jobs [--json]
     List this container's jobs.
 streamsrv:attach [--stdout-offset BYTES] [--stderr-offset BYTES] NAME
     Watch a job's output, and exit with its code.
+streamsrv:logs [--stdout-offset BYTES] [--stderr-offset BYTES] NAME
+    Print a job's output so far, and exit with 0.
 streamsrv:wait NAME
     Exit with a job's code, and print nothing.
 streamsrv:kill [--signal SIGNAL] NAME
@@ -109,6 +111,11 @@ class AttachVerb(Verb):
 
     stdout_offset: int = 0
     stderr_offset: int = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class LogsVerb(AttachVerb):
+    """`streamsrv:logs`"""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -195,10 +202,12 @@ _RUN_FLAGS: Flags = {
     "--timeout": _timeout,
     **{flag: None for flag in SWITCHES if flag != "--json"},
 }
+_OFFSET_FLAGS: Flags = {"--stdout-offset": _offset, "--stderr-offset": _offset}
 _VERBS: dict[str, tuple[type[Verb], Flags]] = {
     "run": (RunVerb, _RUN_FLAGS),
     "jobs": (JobsVerb, {"--json": None}),
-    "attach": (AttachVerb, {"--stdout-offset": _offset, "--stderr-offset": _offset}),
+    "attach": (AttachVerb, _OFFSET_FLAGS),
+    "logs": (LogsVerb, _OFFSET_FLAGS),
     "wait": (WaitVerb, {}),
     "kill": (KillVerb, {"--signal": _signal_number}),
     "rm": (RemoveVerb, {}),

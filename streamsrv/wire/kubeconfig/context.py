@@ -2,41 +2,24 @@
 
 import base64
 import ipaddress
-import json
+import math
 import os
-import ssl
-import subprocess
+import re
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote, urlsplit
 
-from streamsrv.certs.contexts import CertificateError, client_context
-from streamsrv.common.documents import load_documents
-from streamsrv.common.errors import ConfigError, describe
-from streamsrv.wire.remote.http import Endpoint
+from streamsrv.certs.contexts import client_context
+from streamsrv.wire.remote.http import PROXY_PORTS, Endpoint
+from .credentials import versions_of
+from .plugin import run_plugin
+from .section import Section, required
 
-
-@dataclass(frozen=True)
-class Section:
-    """A cluster, user or context entry. Its relative paths start from the folder of `source`."""
-
-    fields: dict[str, Any]
-    source: Path
-
-    def path(self, name: str) -> Path | None:
-        """The file that the field `name` points to."""
-        path = self.fields.get(name)
-        return self.source.parent / path if path else None
-
-    def pem(self, name: str) -> bytes | None:
-        """The decoded field `NAME-data`, else the contents of the file that `NAME` points to."""
-        if data := self.fields.get(f"{name}-data"):
-            return base64.b64decode(data)
-        path = self.path(name)
-        return path.read_bytes() if path else None
+_CREDENTIAL_FILES = "tokenFile", "client-certificate", "client-key"
 
 
 @dataclass(frozen=True)
@@ -46,62 +29,65 @@ class Kubeconfig:
     cluster: Section
     user: Section
     namespace: str
+    kuberc: Path | None = None  # the file that may forbid the user's plugin
 
     def endpoint(self) -> Endpoint:
         """Read the credentials afresh. This blocks, and may run the user's exec plugin."""
         cluster, user = self.cluster, self.user
-        try:
+        paths = [cluster.path("certificate-authority"), *map(user.path, _CREDENTIAL_FILES)]
+        files = versions_of(filter(None, paths))
+        with user.naming_errors():
+            authorization, impersonation = _authorization(user), _impersonation(user.fields)
+            certificate, key = user.pem("client-certificate"), user.pem("client-key")
+        expires = math.inf
+        if user.fields.get("exec") and not (authorization or certificate):
+            token, certificate, key, expires = run_plugin(user, cluster, self.kuberc)
+            authorization = token and f"Bearer {token}"
+        with cluster.naming_errors():
             ca = cluster.pem("certificate-authority")
             verify = cluster.fields.get("insecure-skip-tls-verify") is not True
-            authorization = _authorization(user)
-            certificate, key = user.pem("client-certificate"), user.pem("client-key")
-            if user.fields.get("exec") and not (authorization or certificate):
-                granted = _run_plugin(user, cluster)
-                authorization = granted.get("token") and f"Bearer {granted['token']}"
-                certificate = granted.get("clientCertificateData", "").encode()
-                key = granted.get("clientKeyData", "").encode()
-            url = _required(cluster.fields, "server").strip()
+            url = required(cluster.fields, "server").strip()
             if "://" not in url:
                 needs_tls = ca or certificate or authorization or not verify
                 url = f"https://{url}" if needs_tls else f"http://{url}"
             _check_url("server", url, ("https", "http"))
-            tls: ssl.SSLContext | None = None
-            if not url.startswith("http://"):
-                tls = client_context(ca, certificate, key, verify=verify)
+            new_context = partial(client_context, ca, certificate, key, verify=verify)
+            tls = None if url.startswith("http://") else new_context()
             if proxy := cluster.fields.get("proxy-url") or _proxy_from_environment(url):
-                _check_url("proxy-url", proxy, ("http", "socks5"))
-            headers = [("Authorization", authorization.strip())] if authorization and tls else []
-            headers += _impersonation(user.fields)
-        except (OSError, ValueError, CertificateError) as error:
-            raise ConfigError(f"{cluster.source}: {describe(error)}") from None
-        return Endpoint(url, tls, headers, cluster.fields.get("tls-server-name"), proxy)
+                _check_url("proxy-url", proxy, [*PROXY_PORTS])
+            proxy_tls = None
+            if urlsplit(proxy or "").scheme == "https":
+                proxy_tls = new_context()  # as in kubectl
+                proxy_tls.load_default_certs()
+        headers = [("Authorization", authorization.strip())] if authorization and tls else []
+        name = cluster.fields.get("tls-server-name")
+        return Endpoint(
+            url, tls, headers + impersonation, name, proxy, proxy_tls, expires=expires, files=files
+        )
 
 
 def _authorization(user: Section) -> str | None:
     fields = user.fields
-    token = fields.get("token")
+    token, field = fields.get("token"), "token"
     if path := user.path("tokenFile"):
         try:
-            token = path.read_text().strip()
+            token, field = path.read_text("utf-8-sig", "replace").strip(), "tokenFile"
         except OSError:
             if not token:
                 raise
     if provider := fields.get("auth-provider"):
         if provider.get("name") != "oidc":  # kubectl has no other, either
             raise ValueError("auth-provider: only oidc is supported; use an exec plugin")
-        token = token or _required(provider.get("config") or {}, "id-token")
+        if not token:
+            token, field = required(provider.get("config") or {}, "id-token"), "id-token"
     if token:
+        if not re.fullmatch("[ -~]*", str(token).strip()):
+            raise ValueError(f"{field}: it has a line break, or a character that is not ASCII")
         return f"Bearer {token}"
     if name := fields.get("username"):
         password = fields.get("password") or ""
         return "Basic " + base64.b64encode(f"{name}:{password}".encode()).decode()
     return None
-
-
-def _required(fields: dict[str, Any], name: str) -> str:
-    if not fields.get(name):
-        raise ValueError(f"{name!r} is missing")
-    return str(fields[name])
 
 
 def _impersonation(user: dict[str, Any]) -> list[tuple[str, str]]:
@@ -115,7 +101,7 @@ def _impersonation(user: dict[str, Any]) -> list[tuple[str, str]]:
 
 def _check_url(name: str, url: str, schemes: Sequence[str]) -> None:
     parts = urlsplit(url)
-    if parts.scheme not in schemes or not parts.hostname or parts.port == 0:
+    if parts.scheme not in schemes or not parts.hostname or parts.port == 0 or not url.isascii():
         shown = url.replace(parts.netloc, parts.netloc.rpartition("@")[2])
         raise ValueError(f"{name}: {shown!r} is not of the form {'|'.join(schemes)}://HOST[:PORT]")
 
@@ -140,49 +126,3 @@ def _proxy_from_environment(url: str) -> str | None:
     if not proxy or any(map(covers, direct)):
         return None
     return proxy if "://" in proxy else f"http://{proxy}"
-
-
-def _run_plugin(user: Section, cluster: Section) -> dict[str, Any]:
-    """Run the user's exec credential plugin, and return the `status` of its ExecCredential."""
-    plugin = user.fields["exec"]
-    program = _required(plugin, "command")
-    if "/" in program:
-        program = str(user.source.parent / program)
-    interactive = plugin.get("interactiveMode") != "Never" and os.isatty(0)
-    info = {"apiVersion": plugin.get("apiVersion"), "kind": "ExecCredential"}
-    env = {item["name"]: item.get("value") or "" for item in plugin.get("env") or []}
-    spec: dict[str, object] = {"interactive": interactive}
-    if plugin.get("provideClusterInfo"):
-        spec["cluster"] = _cluster_info(cluster)
-    env["KUBERNETES_EXEC_INFO"] = json.dumps({**info, "spec": spec})
-    try:
-        done = subprocess.run(
-            [program, *(plugin.get("args") or [])],
-            env=os.environ | env,
-            stdin=None if interactive else subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            timeout=None if interactive else 60,
-            check=True,
-        )
-        status = load_documents(done.stdout)[0]["status"]
-        return {name: value for name, value in status.items() if isinstance(value, str)}
-    except OSError as error:
-        why = f"{error.strerror}. {plugin.get('installHint', '')}"
-    except subprocess.CalledProcessError as error:
-        why = f"it exited with code {error.returncode}"
-    except subprocess.TimeoutExpired:
-        why = "it did not finish within 60 s"
-    except (ConfigError, LookupError, TypeError, AttributeError):
-        why = "it printed no ExecCredential"
-    raise ConfigError(f"the credential plugin {program} failed: {' '.join(why.split())}")
-
-
-def _cluster_info(cluster: Section) -> dict[str, Any]:
-    names = ("server", "tls-server-name", "insecure-skip-tls-verify", "proxy-url")
-    info = {name: cluster.fields[name] for name in names if name in cluster.fields}
-    if ca := cluster.pem("certificate-authority"):
-        info["certificate-authority-data"] = base64.b64encode(ca).decode()
-    for item in cluster.fields.get("extensions") or []:
-        if item["name"] == "client.authentication.k8s.io/exec":
-            info["config"] = item.get("extension")
-    return info

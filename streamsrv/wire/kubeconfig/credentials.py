@@ -1,51 +1,65 @@
 """Keeping a kubeconfig's credentials for as long as they are good."""
 
+import logging
 import threading
+import time
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
+from typing import Any
 
+from streamsrv.common.errors import ConfigError
 from streamsrv.common.threads import in_thread
 from streamsrv.wire.remote.http import Endpoint
-from .context import Kubeconfig
+
+logger = logging.getLogger(__name__)
 
 
 class Credentials:
-    """Loads them on first use, and again after `forget` or when the token's file changes.
+    """Loads them on first use, and again if they expire, are rejected, or their files change.
 
-    A `PodClient` owns it. Any task of any thread's loop may use it.
+    An `ApiClient` owns it. Any task of any thread's loop may use it.
     """
 
-    def __init__(self, config: Kubeconfig, timeout: float) -> None:
-        self._config = config
-        self._timeout = timeout
-        self._loaded: tuple[object, Endpoint] | None = None  # the token file's version too
+    def __init__(self, load: Callable[[], Endpoint]) -> None:
+        self.loaded: Endpoint | None = None
+        self._load = load
         self._loading = threading.Lock()  # so that a plugin asks its user only once
 
-    @property
-    def are_cached(self) -> bool:
-        return self._loaded is not None
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Credentials, (self._load,)
 
-    def forget(self) -> None:
-        self._loaded = None
+    def reject(self, endpoint: Endpoint) -> None:
+        if self.loaded is endpoint:
+            self.loaded = None
 
     async def endpoint(self) -> Endpoint:
-        return self._if_current() or await in_thread(self._load, abandon=True)
+        if (loaded := self.loaded) and time.time() < loaded.expires and not loaded.files:
+            return loaded
+        return await in_thread(self.refresh, abandon=True)
 
-    def _if_current(self) -> Endpoint | None:
-        loaded = self._loaded
-        return loaded[1] if loaded and loaded[0] == self._token_version() else None
-
-    def _load(self) -> Endpoint:
+    def refresh(self) -> Endpoint:
+        """This blocks."""
         with self._loading:
-            if not (endpoint := self._if_current()):
-                version = self._token_version()
-                endpoint = replace(self._config.endpoint(), timeout=self._timeout)
-                self._loaded = version, endpoint
+            endpoint = self.loaded
+            if not endpoint or time.time() >= endpoint.expires:
+                endpoint = self._load()
+            elif (files := versions_of(endpoint.files)) != endpoint.files:
+                try:
+                    endpoint = self._load()
+                except ConfigError as error:  # a new certificate may be there before its key
+                    logger.warning("keeping the old credentials for the cluster: %s", error)
+                    endpoint = replace(endpoint, files=files)
+            self.loaded = endpoint
             return endpoint
 
-    def _token_version(self) -> object:
+
+def versions_of(paths: Iterable[Path]) -> dict[Path, object]:
+    """Take them before reading the files, so that no change goes unnoticed."""
+    versions: dict[Path, object] = dict.fromkeys(paths)
+    for path in versions:
         with suppress(OSError):
-            if path := self._config.user.path("tokenFile"):
-                status = path.stat()
-                return status.st_ino, status.st_mtime_ns, status.st_size
-        return None
+            status = path.stat()
+            versions[path] = status.st_ino, status.st_mtime_ns, status.st_size
+    return versions

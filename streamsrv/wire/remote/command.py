@@ -1,6 +1,6 @@
 """Exec and attach, from the client's side."""
 
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
 
 import trio
@@ -13,11 +13,12 @@ from streamsrv.protocols.remotecommand import Stdio, Stream, TerminalSize, Versi
 from streamsrv.wire.transport.channel import Channel
 from streamsrv.wire.transport.connection import Connection
 from streamsrv.wire.transport.spdy import SpdyConnection
-from streamsrv.wire.transport.websocket import WebSocketConnection
-from .http import Endpoint
+from .http import Endpoint, NoAnswer
 from .upgrade import Transport, close_promptly, upgrade
 
 _MAX_STATUS = 1024 * 1024
+
+Explain = Callable[[str], StreamError]  # makes the error for the message of a status with no code
 
 
 class RemoteProcess(Process):
@@ -37,6 +38,7 @@ class RemoteProcess(Process):
         channels: dict[Stream, Channel],
         protocol: str,
         version: Version,
+        explain: Explain = NoExitCode,
     ) -> None:
         self.protocol = protocol
         self.can_end_input = isinstance(connection, SpdyConnection) or version.framing.close_signal
@@ -47,6 +49,7 @@ class RemoteProcess(Process):
         self._error = channels[Stream.ERROR]
         self._connection = connection
         self._version = version
+        self._explain = explain
         self._status = bytearray()
 
     @property
@@ -82,7 +85,7 @@ class RemoteProcess(Process):
         except ProtocolError as error:
             raise NoExitCode(str(error)) from None
         if isinstance(result, status.Failed):
-            raise NoExitCode(result.message)
+            raise self._explain(result.message)
         return result.code
 
 
@@ -95,19 +98,27 @@ async def open_command(
     protocols: Sequence[str],
     *,
     ping: bool = True,
+    explain: Explain = NoExitCode,
 ) -> AsyncIterator[RemoteProcess]:
     """Start an exec or attach at `path`, whose query must already ask for the streams of `stdio`.
 
     Leaving the block closes the connection, whether or not the command has ended. After an
     exception no close frame is sent, so that the server does not take the input for whole.
+
+    Over SPDY a command starts only once it has all its streams, so after `Refused` or `NoAnswer` it
+    surely has not. Over WebSocket it starts with the upgrade.
     """
     async with upgrade(endpoint, path, transport, protocols) as (link, protocol):
-        connection: SpdyConnection | WebSocketConnection
+        connection: Connection
         channels: dict[Stream, Channel] = {}
         if transport == "spdy":
+            if not protocol and remotecommand.V4 in protocols:  # a gateway has dropped the header
+                raise NoAnswer("the server named no protocol, so its status could not be read")
             version = remotecommand.SPDY_VERSIONS[protocol or remotecommand.V1]
             connection = SpdyConnection(link, client=True)
         elif protocol or "" in protocols or not protocols:
+            from streamsrv.wire.transport.websocket import WebSocketConnection  # slow to import
+
             version = remotecommand.WEBSOCKET_VERSIONS[protocol]
             connection = WebSocketConnection(link, version.framing, client=True)
             channels = {kind: connection.open_channel(kind) for kind in version.streams(stdio)}
@@ -115,9 +126,8 @@ async def open_command(
             raise StreamError("the server named no subprotocol, so its status could not be read")
         async with connection.running(ping=ping):
             if isinstance(connection, SpdyConnection):
-                with endpoint.waiting():
-                    channels = await _open_streams(connection, version.streams(stdio))
-            process = RemoteProcess(connection, channels, protocol, version)
+                channels = await _open_streams(endpoint, connection, version.streams(stdio))
+            process = RemoteProcess(connection, channels, protocol, version, explain)
             if stdio.size:
                 await process.resize(stdio.size)
             yield process
@@ -126,10 +136,13 @@ async def open_command(
             await close_promptly(connection)
 
 
-async def _open_streams(connection: SpdyConnection, kinds: list[Stream]) -> dict[Stream, Channel]:
+async def _open_streams(
+    endpoint: Endpoint, connection: SpdyConnection, kinds: list[Stream]
+) -> dict[Stream, Channel]:
     """Open the streams one at a time, as client-go does. Kubernetes' own server relies on that."""
     channels = {}
     for kind in kinds:
         channels[kind] = connection.start_stream({"streamtype": kind.name.lower()})
-        await connection.wait_accepted(channels[kind])
+        with endpoint.waiting() if kind is kinds[-1] else endpoint.awaiting_answer():
+            await connection.wait_accepted(channels[kind])
     return channels

@@ -1,33 +1,53 @@
-"""The HTTP/1.1 client: connecting to a server, sending one request, and reading its response.
-
-The command-line client, the library and node mode all reach the Kubernetes API through it.
-"""
+"""The HTTP/1.1 client: connecting to a server, sending one request, and reading its response."""
 
 import base64
 import json
+import math
+import re
 import ssl
-from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
-from contextlib import asynccontextmanager, contextmanager
+from collections.abc import AsyncIterator, Container, Iterable, Iterator, Mapping, Sequence
+from contextlib import asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass, field
+from pathlib import Path
 from urllib.parse import SplitResult, unquote, urlsplit
 
 import h11
 import trio
 
-from streamsrv.common.errors import Refused, StreamError, Unavailable, describe
+from streamsrv import __version__
+from streamsrv.common.errors import Refused, Unavailable, describe
 from streamsrv.common.values import join_address
+from streamsrv.wire.transport.nested import NestedTlsLink
 from streamsrv.wire.transport.sockets import SocketLink, take_over
 from .socks import open_socks_tunnel
 
 TIMEOUT = 30  # seconds to connect, and again for the response's headers to arrive
+PROXY_PORTS = {"http": 80, "https": 443, "socks5": 1080, "socks5h": 1080}
 _MAX_REFUSAL = 64 * 1024
 
 Headers = Iterable[tuple[str, str]]
+HttpLink = SocketLink | NestedTlsLink
 _Head = h11.Response | h11.InformationalResponse
 
 
-class HttpError(StreamError):
-    """A request cannot be encoded, or a response's body is cut short or too long."""
+class HttpError(Unavailable):
+    """A request cannot be encoded, or a response's body is cut short, too long or unreadable."""
+
+
+class NoAnswer(Unavailable):
+    """A request was sent, and the server has stayed silent."""
+
+
+class Dropped(NoAnswer):
+    """A request was sent, and the connection was closed or reset before any answer."""
+
+
+class HttpRefusal(Refused):
+    """A refusal, with what else its response has said."""
+
+    is_status = False  # whether Kubernetes has made it; if not, a gateway or a kubelet has
+    retry_after: int | None = None
+    location = ""
 
 
 @dataclass(frozen=True)
@@ -38,9 +58,12 @@ class Endpoint:
     tls: ssl.SSLContext | None = None
     headers: Sequence[tuple[str, str]] = field(default=(), repr=False)
     server_name: str | None = None
-    proxy: str | None = field(default=None, repr=False)  # a URL with http:// or socks5://
-    user_agent: str = "streamsrv"
+    proxy: str | None = field(default=None, repr=False)  # a URL with a scheme of `PROXY_PORTS`
+    proxy_tls: ssl.SSLContext | None = None
     timeout: float = TIMEOUT
+    answer_timeout: float | None = None  # in place of `timeout`, once a request has been sent
+    expires: float = math.inf  # when the credentials do, on the clock of `time.time`
+    files: Mapping[Path, object] = field(default_factory=dict)  # the version of each that was read
 
     @property
     def authority(self) -> str:
@@ -49,27 +72,35 @@ class Endpoint:
     def target(self, path: str) -> str:
         return urlsplit(self.url).path.rstrip("/") + path
 
-    async def connect(self, alpn: str = "http/1.1", timeout: float | None = None) -> SocketLink:
+    async def connect(self, alpn: str = "http/1.1") -> HttpLink:
         """Open a link, which the caller must close. Raises `Unavailable`."""
-        url = urlsplit(self.url)
+        url, proxy = urlsplit(self.url), urlsplit(self.proxy or "")
         host, port = url.hostname or "", url.port or (443 if self.tls else 80)
-        with self.waiting(timeout):
-            proxy = urlsplit(self.proxy or "")
-            is_socks = proxy.scheme == "socks5"
-            proxy_port = proxy.port or (1080 if is_socks else 80)
-            first_hop = (proxy.hostname, proxy_port) if proxy.hostname else (host, port)
+        first_hop = host, port
+        if proxy.hostname:
+            first_hop = proxy.hostname, proxy.port or PROXY_PORTS[proxy.scheme]
+        with self.waiting():
             link = take_over((await trio.open_tcp_stream(*first_hop)).socket)
             try:
-                if is_socks:
-                    await open_socks_tunnel(link, proxy, host, port)
-                elif proxy.hostname:
-                    await _open_proxy_tunnel(link, proxy, join_address(host, port))
+                if proxy.hostname:
+                    await self._pass_proxy(link, proxy, host, port)
+                if self.tls and proxy.scheme == "https":
+                    nested = NestedTlsLink(link, self.tls, self.server_name or host, alpn)
+                    await nested.do_handshake()
+                    return nested
                 if self.tls:
                     await link.start_tls(self.tls, self.server_name or host, alpn)
             except BaseException:
                 link.close()
                 raise
         return link
+
+    async def _pass_proxy(self, link: SocketLink, proxy: SplitResult, host: str, port: int) -> None:
+        if proxy.scheme.startswith("socks"):
+            return await open_socks_tunnel(link, proxy, host, port)
+        if self.proxy_tls:
+            await link.start_tls(self.proxy_tls, proxy.hostname)
+        await _open_proxy_tunnel(link, proxy, join_address(host, port))
 
     @contextmanager
     def waiting(self, timeout: float | None = None) -> Iterator[None]:
@@ -78,12 +109,27 @@ class Endpoint:
         try:
             with trio.fail_after(timeout):
                 yield
-        except trio.TooSlowError:
-            raise Unavailable(f"{self.authority} did not answer within {timeout:g} s") from None
+        except trio.TooSlowError as error:
+            raise Unavailable(f"{self.authority} did not answer within {timeout:g} s") from error
         except (OSError, trio.BrokenResourceError, h11.RemoteProtocolError) as error:
             why = describe(error.__cause__ or error)
             via = " through the proxy" if self.proxy else ""
             raise Unavailable(f"cannot talk to {self.authority}{via}: {why}") from error
+
+    @contextmanager
+    def awaiting_answer(self) -> Iterator[None]:
+        """Like `waiting`, but silence is `NoAnswer`, and a lost connection is `Dropped`."""
+        try:
+            with self.waiting(self.answer_timeout):
+                yield
+        except Unavailable as error:
+            cause = error.__cause__
+            if isinstance(cause, trio.TooSlowError):
+                raise NoAnswer(str(error)) from None
+            if isinstance(cause, trio.BrokenResourceError):
+                if not isinstance(cause.__cause__, ssl.SSLError):  # an alert would only come again
+                    raise Dropped(str(error)) from None
+            raise
 
 
 class Response:
@@ -92,7 +138,7 @@ class Response:
     It borrows `link` from whoever opened it. One task at a time may read, until the link is closed.
     """
 
-    def __init__(self, link: SocketLink, parser: h11.Connection, head: _Head) -> None:
+    def __init__(self, link: HttpLink, parser: h11.Connection, head: _Head) -> None:
         self.link = link
         self.status, self.reason = head.status_code, head.reason.decode("latin-1")
         self.headers = [(name.decode(), value.decode("latin-1")) for name, value in head.headers]
@@ -119,52 +165,65 @@ class Response:
                 raise HttpError(f"the answer is longer than {limit} bytes")
         return bytes(body)
 
-    async def refusal(self) -> Refused:
+    async def refusal(self) -> HttpRefusal:
         body = b""
-        with trio.move_on_after(TIMEOUT):
+        with trio.move_on_after(TIMEOUT), suppress(HttpError):
             body = await self.read(_MAX_REFUSAL)
-        return refusal(self.status, body)
+        error = refusal(self.status, body, self.reason)
+        error.location = self.header("location")
+        if re.fullmatch("[0-9]{1,6}", seconds := self.header("retry-after")):
+            error.retry_after = int(seconds)
+        return error
 
 
-def refusal(status: int, body: bytes, fallback: str = "") -> Refused:
-    """The error in a response's body: a Status object from an API server, or text from a kubelet.
-
-    With `fallback`, that is the message for any body that is not a Status.
-    """
-    try:
-        message = str(json.loads(body)["message"])
-    except (ValueError, LookupError, TypeError):
-        message = fallback or body.decode(errors="replace").strip()
-    return Refused(status, message or f"the server answered {status}")
+def refusal(status: int, body: bytes, reason: str = "") -> HttpRefusal:
+    """The error in a response's body: an API server's Status object, or a kubelet's text."""
+    with suppress(ValueError, LookupError, TypeError):
+        fields = json.loads(body)
+        error = HttpRefusal(status, str(fields["message"]))
+        error.is_status = fields.get("kind") == "Status"
+        return error
+    text = body.decode(errors="replace").strip()
+    if not text or text.startswith("<"):  # a gateway's HTML page says no more than its status
+        text = f"the server answered {status} {reason}".rstrip()
+    return HttpRefusal(status, text)
 
 
 @asynccontextmanager
 async def request(
-    endpoint: Endpoint, method: str, path: str, headers: Headers = (), *, expect: int | None = None
+    endpoint: Endpoint,
+    method: str,
+    path: str,
+    headers: Headers = (),
+    body: bytes = b"",
+    *,
+    expect: Container[int] = (),
 ) -> AsyncIterator[Response]:
-    """Send a request without a body, on a new link that is closed when the block ends.
+    """Send a request on a new link, which is closed when the block ends.
 
     With `expect`, any other status raises `Refused`. After a 101 response, the response's `link`
     carries the new protocol.
     """
     async with await endpoint.connect() as link:
-        with endpoint.waiting():
-            response = await send_request(link, endpoint, method, path, headers)
-        if expect and response.status != expect:
+        with endpoint.awaiting_answer():
+            response = await send_request(link, endpoint, method, path, headers, body)
+        if expect and response.status not in expect:
             raise await response.refusal()
         yield response
 
 
 async def send_request(
-    link: SocketLink, to: Endpoint, method: str, path: str, headers: Headers, body: bytes = b""
+    link: HttpLink, to: Endpoint, method: str, path: str, headers: Headers, body: bytes = b""
 ) -> Response:
     """Send a request on a new link and wait for the response's headers. Call within `waiting`."""
-    fields = [("Host", to.authority), ("User-Agent", to.user_agent), *to.headers, *headers]
+    fields = [("Host", to.authority), ("User-Agent", f"streamsrv/{__version__}")]
+    fields += [*to.headers, *headers]
     if body or method == "POST":
         fields.append(("Content-Length", str(len(body))))
     parser = h11.Connection(h11.CLIENT)
     try:
-        head = parser.send(h11.Request(method=method, target=to.target(path), headers=fields))
+        encoded = [(name.encode(), value.encode()) for name, value in fields]
+        head = parser.send(h11.Request(method=method, target=to.target(path), headers=encoded))
     except (h11.LocalProtocolError, UnicodeError):
         # h11's own message would quote the header, which may hold a token.
         raise HttpError("the path or a credential has characters that HTTP forbids") from None
@@ -190,7 +249,10 @@ async def _open_proxy_tunnel(link: SocketLink, proxy: SplitResult, address: str)
         raise OSError(f"it answered {status}")
 
 
-async def _next_event(link: SocketLink, parser: h11.Connection) -> object:
+async def _next_event(link: HttpLink, parser: h11.Connection) -> object:
     while (event := parser.next_event()) is h11.NEED_DATA:
-        parser.receive_data(await link.receive_some())
+        data = await link.receive_some()
+        if not data and parser.their_state is h11.SEND_RESPONSE:
+            raise trio.BrokenResourceError("it closed the connection")
+        parser.receive_data(data)
     return event

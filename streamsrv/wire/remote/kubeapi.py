@@ -1,7 +1,4 @@
-"""The conventions of the Kubernetes API: queries, JSON objects and watches.
-
-The client's `PodClient` and the server's `ApiClient` are both built on this.
-"""
+"""The conventions of the Kubernetes API: queries, JSON objects and watches."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -10,17 +7,13 @@ from typing import Any, NamedTuple
 from urllib.parse import urlencode
 
 from streamsrv.common import limits
-from streamsrv.common.errors import Refused, StreamError
+from streamsrv.common.errors import Refused
 from .http import HttpError, Response
 
 Json = dict[str, Any]
 Query = Mapping[str, str | int | Sequence[str] | None]
 
 MAX_OBJECT = 64 * limits.MiB
-
-
-class NotAnObject(StreamError):
-    """An answer arrived whole, and is no JSON object."""
 
 
 class WatchEvent(NamedTuple):
@@ -60,7 +53,7 @@ class WatchEvents:
         while line := await self._next_line():
             try:
                 event = _parse_object(line)
-            except NotAnObject:
+            except HttpError:
                 raise HttpError("a watch event is cut short, or is not JSON") from None
             match event:
                 case {"type": "ERROR", "object": {"code": int(code)} as status}:
@@ -91,4 +84,4 @@ def _parse_object(data: bytes) -> Json:
     with suppress(ValueError):
         if isinstance(parsed := json.loads(data), dict):
             return parsed
-    raise NotAnObject("the answer is not JSON; is this a Kubernetes API server?")
+    raise HttpError("the answer is not JSON; is this a Kubernetes API server?")

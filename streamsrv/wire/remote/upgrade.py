@@ -5,7 +5,6 @@ from contextlib import asynccontextmanager
 from typing import Literal, NamedTuple
 
 import trio
-from wsproto.utilities import generate_accept_token, generate_nonce
 
 from streamsrv.common.errors import Refused, StreamError, Unsupported
 from streamsrv.protocols import spdy
@@ -47,7 +46,7 @@ async def close_promptly(connection: Connection) -> None:
 async def _spdy(endpoint: Endpoint, path: str, protocols: list[str]) -> AsyncIterator[Upgraded]:
     headers = [("Connection", "Upgrade"), ("Upgrade", spdy.UPGRADE)]
     headers += [(spdy.VERSION_HEADER, name) for name in protocols]
-    async with request(endpoint, "POST", path, headers, expect=101) as response:
+    async with request(endpoint, "POST", path, headers, expect=[101]) as response:
         yield Upgraded(response.link, response.header(spdy.VERSION_HEADER))
 
 
@@ -60,10 +59,15 @@ def _websocket_headers(protocols: list[str]) -> list[tuple[str, str]]:
 async def _websocket(
     endpoint: Endpoint, path: str, protocols: list[str]
 ) -> AsyncIterator[Upgraded]:
+    from wsproto.utilities import (  # SPDY starts sooner without
+        generate_accept_token,
+        generate_nonce,
+    )
+
     key = generate_nonce()
     headers = [("Connection", "Upgrade"), ("Upgrade", "websocket")]
     headers += [("Sec-WebSocket-Key", key.decode()), *_websocket_headers(protocols)]
-    async with request(endpoint, "GET", path, headers, expect=101) as response:
+    async with request(endpoint, "GET", path, headers, expect=[101]) as response:
         if response.header("sec-websocket-accept") != generate_accept_token(key).decode():
             raise StreamError("the server's Sec-WebSocket-Accept does not match our key")
         yield Upgraded(response.link, response.header("sec-websocket-protocol"))

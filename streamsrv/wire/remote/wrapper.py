@@ -10,7 +10,14 @@ from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from dataclasses import replace
 
-from streamsrv.common.errors import ConfigError, NoExitCode, StreamError, Unavailable, Unsupported
+from streamsrv.common.errors import (
+    ConfigError,
+    NoExitCode,
+    NoSuchProgram,
+    StreamError,
+    Unavailable,
+    Unsupported,
+)
 from streamsrv.common.options import ExecOptions, flag_names
 from streamsrv.common.process import Process, ProxyProcess
 from streamsrv.protocols import status
@@ -22,7 +29,11 @@ OpenCommand = Callable[[Sequence[str], Stdio], AbstractAsyncContextManager[Proce
 # Its first line of output is the command's pid, or else says why the command cannot start.
 _START = r"""
 {
-    [ -z "$1" ] || cd -P "$1" || exit
+    if [ -n "$1" ] && ! cd -P "$1" 2>/dev/null; then
+        if [ -d "$1" ]; then why="Permission denied"; elif [ -e "$1" ]; then why="Not a directory"
+        else why="No such file or directory"; fi
+        printf '%s %s: %s\n' --workdir "${1#./}" "$why"; exit 1
+    fi
     shift
     while [ "$1" != -- ]; do export "$1" || exit; shift; done
     shift
@@ -44,6 +55,10 @@ for signal; do kill "-$signal" "-$pid" || kill "-$signal" "$pid" || exit 3; done
 _NO_SUCH_PROCESS = 3
 _NO_SHELL = re.compile(r"""["`]sh\\?["`]""")
 _SHELL_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
+
+
+class NotStarted(StreamError):
+    """The shell has found that the command's folder or program is missing or out of reach."""
 
 
 def can_wrap(options: ExecOptions) -> bool:
@@ -75,7 +90,7 @@ class WrappedProcess(ProxyProcess):
 async def open_wrapped(
     open_command: OpenCommand, command: Sequence[str], stdio: Stdio, options: ExecOptions
 ) -> AsyncIterator[WrappedProcess]:
-    """Raises `StreamError` at once, with nothing run, if the folder or the program is missing."""
+    """Raises `NotStarted` at once, with nothing run, if the folder or the program is missing."""
     argv = ["sh", "-c", _START, "sh", *_arguments(command, options)]
     async with open_command(argv, replace(stdio, stdout=True)) as process:
         wrapped = WrappedProcess(process, await _read_pid(process, options), open_command)
@@ -104,14 +119,15 @@ async def _read_pid(process: Process, options: ExecOptions) -> str:
     errors, failure = OutputHead(), None
     try:
         code = await converse(process, None, errors.add, errors.add)
-    except NoExitCode as error:
+    except (NoExitCode, NoSuchProgram) as error:
         failure = error
     # containerd tells of a missing shell in its status, and CRI-O on stderr or the terminal.
     why = str(failure or "; ".join([text, *errors.lines]))
-    if _NO_SHELL.search(why) and status.shell_code(why) == 127:
+    is_missing = _NO_SHELL.search(why) and status.shell_code(why) == 127
+    if is_missing or isinstance(failure, NoSuchProgram):
         needs = "streamsrv on the pod's node, or sh in its image"
         raise Unsupported(f"{flag_names(options)} needs {needs}; nothing was run")
     if text:
-        raise StreamError(f"the command could not start: {text}")
+        raise NotStarted(f"the command could not start: {text}")
     # A runtime can lose output, so the command may have run.
     raise Unavailable(str(failure or errors.failure("sh", code)))

@@ -5,7 +5,17 @@ The server depends on all of it. A client does without.
 
 import struct
 from fcntl import ioctl
-from socket import IPPROTO_TCP, SO_RCVLOWAT, SOL_SOCKET, TCP_CORK, TCP_INFO, TCP_KEEPIDLE, socket
+from socket import (
+    IPPROTO_TCP,
+    SO_RCVLOWAT,
+    SOL_SOCKET,
+    TCP_CORK,
+    TCP_INFO,
+    TCP_KEEPCNT,
+    TCP_KEEPIDLE,
+    TCP_KEEPINTVL,
+    socket,
+)
 from termios import FIONREAD, TIOCOUTQ
 
 from streamsrv.common import limits
@@ -24,6 +34,11 @@ def tune(sock: socket) -> None:
     # With megabytes unsent in the kernel, a slow reader would look like a stalled one.
     sock.setsockopt(IPPROTO_TCP, _TCP_NOTSENT_LOWAT, _UNSENT_LIMIT)
     sock.setsockopt(IPPROTO_TCP, TCP_KEEPIDLE, limits.DEAD_PEER_TIMEOUT)
+
+
+def probe_when_quiet(sock: socket) -> None:
+    for option, value in (TCP_KEEPIDLE, 30), (TCP_KEEPINTVL, 5), (TCP_KEEPCNT, 3):
+        sock.setsockopt(IPPROTO_TCP, option, value)
 
 
 def lift_unsent_limit(sock: socket) -> None:

@@ -10,8 +10,8 @@ import ssl
 import struct
 import sys
 import threading
-from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager, suppress
 
 import trio
 from trio.lowlevel import checkpoint, wait_readable, wait_writable
@@ -82,9 +82,7 @@ class SocketLink(Link, trio.abc.HalfCloseableStream):
 
         `before_step` is awaited before each step's computation, once its input has come.
         """
-        with _choosing_alpn:
-            if alpn:
-                context.set_alpn_protocols([alpn])
+        with offering(context, alpn):
             self.socket = tls = context.wrap_socket(
                 self.socket,
                 server_side=hostname is None,
@@ -272,6 +270,11 @@ class SocketLink(Link, trio.abc.HalfCloseableStream):
     def is_dead(self) -> bool:
         return self._linux_tcp and linuxtcp.is_dead(self.socket)
 
+    def probe_when_quiet(self) -> None:
+        """Notice a peer that has vanished within 45 s, for a protocol that has no pings."""
+        if self._linux_tcp:
+            linuxtcp.probe_when_quiet(self.socket)
+
     def prepare_to_close(self) -> None:
         if self._linux_tcp and self.socket.fileno() >= 0:
             linuxtcp.lift_unsent_limit(self.socket)
@@ -313,6 +316,15 @@ class SocketLink(Link, trio.abc.HalfCloseableStream):
         if (descriptor := self.socket.fileno()) < 0:
             raise trio.ClosedResourceError("this link is closed")
         return descriptor
+
+
+@contextmanager
+def offering(context: ssl.SSLContext, alpn: str | None) -> Iterator[None]:
+    """A TLS connection that is made from `context` within the block offers that protocol."""
+    with _choosing_alpn:
+        if alpn:
+            context.set_alpn_protocols([alpn])
+        yield
 
 
 def reset_on_close(sock: socket.socket | trio.socket.SocketType, on: bool) -> None:

@@ -1,20 +1,19 @@
-"""A SPDY connection, bare or tunnelled in WebSocket messages."""
+"""A SPDY connection."""
 
-import math
 from collections.abc import Callable, Mapping
 
 import trio
 
 from streamsrv.common import limits
 from streamsrv.common.tasks import Notifier
-from streamsrv.protocols import spdy, websocket
+from streamsrv.protocols import spdy
 from streamsrv.protocols.errors import ProtocolError
 from .channel import Channel
 from .connection import Connection
 from .link import Buffer, Link
 
 # In the units of `protocols.work`
-_REPLY_WORK = 8  # the cost of sending a frame
+REPLY_WORK = 8  # the cost of sending a frame
 _STREAM_WORK = 64  # the cost of what a new stream sets off, such as a connection to a pod's port
 
 
@@ -104,14 +103,14 @@ class SpdyConnection(Connection):
         return self._decoder.held
 
     def _receive_ping(self, ping: spdy.Ping) -> None:
-        self._work.left -= _REPLY_WORK
+        self._work.left -= REPLY_WORK
         self._count_ping()
         self._send(ping)
 
     def _receive_stream(self, frame: spdy.SynStream) -> None:
         number = frame.stream_id
         # A command's few streams come before its first keystroke, so they should not have to queue.
-        self._work.left -= _REPLY_WORK if self._last_stream_id < 9 else _STREAM_WORK
+        self._work.left -= REPLY_WORK if self._last_stream_id < 9 else _STREAM_WORK
         if self.client or number % 2 == 0 or number <= self._last_stream_id:
             if number in self.channels:
                 raise ProtocolError(f"SPDY stream {number} was opened twice")
@@ -142,45 +141,3 @@ class SpdyConnection(Connection):
         for channel in list(self.channels.values()):
             channel.write_eof()
         self._send(spdy.GoAway(max(self._last_stream_id, 0), status=bool(self.violation)))
-
-
-class TunnelledSpdyConnection(SpdyConnection):
-    """SPDY carried in binary WebSocket messages. The message boundaries have no meaning."""
-
-    def __init__(self, link: Link, *, client: bool) -> None:
-        super().__init__(link, client=client)
-        self._codec = websocket.Codec(client=client, work=self._work, borrow=True)
-
-    def _write(self, head: bytes, body: Buffer = b"") -> None:
-        super()._write(*self._codec.message_parts(head, body))
-
-    def _receive(self, data: Buffer) -> None:
-        if self._decoder.unparsed:
-            super()._receive(b"")
-        for event in self._codec.receive(data):
-            match event:
-                case websocket.Fragment(text=True):
-                    raise ProtocolError("a text message in a SPDY tunnel")
-                case websocket.Fragment():
-                    super()._receive(event.data)
-                case websocket.Ping():
-                    self._work.left -= _REPLY_WORK
-                    self._ping_rate.count()
-                    super()._write(self._codec.control(websocket.Pong(event.payload)))
-                case websocket.Close():
-                    # The few bytes that were parsed along with the close frame come before it.
-                    left, self._work.left = self._work.left, math.inf
-                    super()._receive(b"")
-                    self._work.left = left
-                    self._receive_close(normal=event.code == websocket.NORMAL_CLOSURE)
-
-    def _has_unparsed(self) -> bool:
-        return bool(self._codec.unparsed or self._decoder.unparsed)
-
-    def _decoders_hold(self) -> int:
-        return len(self._codec.unparsed) + self._decoder.held
-
-    def _send_close(self) -> None:
-        super()._send_close()
-        code = websocket.PROTOCOL_ERROR if self.violation else websocket.NORMAL_CLOSURE
-        super()._write(self._codec.control(websocket.Close(code)))
