@@ -17,7 +17,7 @@ from streamsrv.wire.kubeconfig.loading import load_kubeconfig
 from tests.support.kubectl import Kubectl
 from tests.support.server import PODS, ServerProcess
 from tests.support.tools import LAB, ROOT, RUNTIME_ENDPOINT
-from . import cluster, distance, extras, identity, jobs, machine, scale, workloads
+from . import cluster, commandline, distance, extras, identity, jobs, machine, scale, workloads
 from .client import Target, Truncated
 from .pods import scratch_pod
 from .report import BASELINE, KUBELET, OURS, SERVER, Row, chart, table
@@ -224,6 +224,9 @@ class Bench:
             for row in clients.measure(stock, server.kubeconfig, POD, self._rounds, self.problems):
                 self._add(row)
 
+    def commandline(self):
+        self._add(*commandline.measure(LAB / "admin.kubeconfig", POD, self._folder, self._rounds))
+
     def run(self, step):
         if step not in SHARES:
             return getattr(self, step)()
@@ -299,7 +302,8 @@ STEPS += [
 ]
 SHARES = ["idle", "stalled", "logs", "frames", "handshakes", "throttled"] if LAB else []
 STEPS += SHARES
-STEPS += ["clients"] if LAB else []  # last, because kr8s leaves threads in this process
+# The last of these is last because kr8s leaves threads in this process.
+STEPS += ["commandline", "clients"] if LAB else []
 
 
 @click.command(help=__doc__)

@@ -1,7 +1,6 @@
-"""Our Python clients against the official one and kr8s, and our command against kubectl."""
+"""Our Python clients against the official one and kr8s."""
 
 import asyncio
-import subprocess
 from contextlib import closing
 from functools import partial
 from random import Random
@@ -14,8 +13,6 @@ from kubernetes.stream import stream
 
 import streamsrv
 from streamsrv.wire.kubeconfig.loading import load_kubeconfig
-from tests.support.kubectl import Kubectl
-from tests.support.tools import STREAMSRV
 from .client import Target, check
 from .report import Row
 from .workloads import MiB, Overdue, Stopwatch, deadline
@@ -46,7 +43,7 @@ class Clients:
         self._endpoint = load_kubeconfig(kubeconfig).endpoint()
         self._trio, self._aio = streamsrv.Client(kubeconfig), streamsrv.aio.Client(kubeconfig)
         self._sync = streamsrv.sync.Client(kubeconfig)
-        self._spdy = streamsrv.sync.Client(kubeconfig, transport="spdy")
+        self._websocket = streamsrv.sync.Client(kubeconfig, transport="websocket")
         api = kubernetes.config.new_client_from_config(str(kubeconfig))
         self._official = kubernetes.client.CoreV1Api(api)
         self._kr8s = kr8s.objects.Pod.get(pod, "default", api=kr8s.api(kubeconfig=str(kubeconfig)))
@@ -60,11 +57,11 @@ class Clients:
             "official": partial(self._with_official, DOWNLOAD),
             "kr8s": partial(self._with_kr8s, DOWNLOAD),
             "official, mended": partial(self._with_official, DOWNLOAD, is_mended=True),
-            "sync, over SPDY": partial(self._stream_sync, self._spdy),
+            "sync, over WebSocket": partial(self._stream_sync, self._websocket),
             "limit: a client that only discards": self._discard,
         }
 
-    def runners(self):
+    def runners(self, **options):
         """For each client, a function that runs `ECHO` and returns the seconds that it took."""
 
         def timed(run):
@@ -74,12 +71,12 @@ class Clients:
 
         async def timed_async(client):  # a caller's own loop is already running
             with Stopwatch() as watch:
-                check(_size_of(await client.run(self._pod, ECHO)), 1)
+                check(_size_of(await client.run(self._pod, ECHO, **options)), 1)
             return watch.seconds
 
         return {
             "trio": lambda: trio.run(timed_async, self._trio),
-            "sync": partial(timed, lambda: _size_of(self._sync.run(self._pod, ECHO))),
+            "sync": partial(timed, lambda: _size_of(self._sync.run(self._pod, ECHO, **options))),
             "aio": lambda: asyncio.run(timed_async(self._aio)),
             "official": partial(timed, partial(self._with_official, ECHO)),
             "kr8s": partial(timed, partial(self._with_kr8s, ECHO)),
@@ -143,14 +140,14 @@ def downloads(title, downloaders):
     return row
 
 
-def commands(title, runners, rounds):
+def commands(title, runners, rounds, count=COMMANDS):
     """Single commands take turns, since the machine's speed drifts by more than the difference.
 
     The order changes, because a command is slowed by the clean-up after the one before it.
     """
     row, shuffled = Row(title, "s"), partial(Random(0).sample, [*runners], len(runners))
     for _ in range(rounds):
-        turns = [{name: runners[name]() for name in shuffled()} for _ in range(COMMANDS)]
+        turns = [{name: runners[name]() for name in shuffled()} for _ in range(count)]
         for name in runners:
             row.samples[name].append(sum(turn[name] for turn in turns))
     return row
@@ -174,11 +171,8 @@ def measure(stock, ours, pod, rounds, problems):
         yield (row := commands(title, clients.runners(), min(rounds, 3)))
         require(row, OURS, OTHERS, 1)
 
-    programs = {"ours": [*STREAMSRV, f"--kubeconfig={stock}"], "kubectl": Kubectl(stock).argv}
-    for title, words in ("exec --help", ["exec", "--help"]), ("exec", ["exec", pod, "--", "true"]):
-        row = Row(f"The command line: {title}", "ms")
-        for name, argv in [*programs.items()] * 2 * rounds:
-            with Stopwatch() as watch:
-                subprocess.run([*argv, *words], check=True, stdout=subprocess.DEVNULL)
-            row.samples[name].append(watch.seconds * 1e3)
-        yield row
+    runners = Clients(ours, pod).runners(timeout=60, env={"A": "b"})
+    del runners["kr8s"]
+    title = f"{2 * COMMANDS} commands with options from Python, streamsrv"
+    yield (row := commands(title, runners, min(rounds, 3), 2 * COMMANDS))
+    require(row, OURS, ["official"], 1)

@@ -19,6 +19,7 @@ class Row:
     samples: dict = field(default_factory=lambda: defaultdict(list))  # by contender
     details: dict = field(default_factory=lambda: defaultdict(dict))  # by contender, then by case
     reference: str = KUBELET
+    target: float | None = None  # the ratio that the project aims for; missing it fails nothing
 
     def median(self, contender):
         return statistics.median(self.samples[contender])
@@ -62,7 +63,8 @@ class Row:
 
         floor = f", floor {self.floor}x" if self.floor and self.ratios else ""
         limit = f", limit {self.limit}" if self.limit else ""
-        title = f"{self.name}, {self.unit}{floor}{limit}{': MISSED' * self.missed}"
+        target = f", target {self.target}x" if self.target else ""
+        title = f"{self.name}, {self.unit}{target}{floor}{limit}{': MISSED' * self.missed}"
         return "\n".join([title, *map(cell, self.samples)])
 
     def as_json(self):

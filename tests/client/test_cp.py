@@ -190,7 +190,7 @@ WHOLE = archive(("f", bytes(range(256)) * 8))
         ({"stdout": WHOLE[:2560] + b"x" * 2000}, "damaged"),
         ({"stdout": archive(("f" * 2_000_000, b""))}, "header of over"),
         ({"stdout": WHOLE, "stderr": "tar: f: Read error", "exit_code": 2}, "Read error"),
-        ({"stderr": "tar: f: No such file", "exit_code": 1}, "No such file"),
+        ({"stderr": "tar: f: No such file", "exit_code": 1}, "/f: no such file"),
     ],
 )
 def test_a_failed_download_changes_nothing(fake_cluster, fake_copy, tmp_path, script, why):
@@ -216,7 +216,7 @@ def test_an_interrupted_copy_leaves_nothing(cli, tmp_path, remote, ending):
     (tmp_path / "target").write_text("old")
     names = ("source", "target")
     process = cli.start("cp", *("sleeper:" * (n == remote) + str(tmp_path / n) for n in names))
-    wait_until(lambda: list(tmp_path.glob(".*/copy")))
+    wait_until(lambda: list(tmp_path.glob(".*/*")))
     process.send_signal(ending)
     assert process.wait(30) == -ending
     wait_until(lambda: len(os.listdir(tmp_path)) == 2)

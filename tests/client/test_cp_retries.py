@@ -47,7 +47,7 @@ def test_a_download_goes_on_from_where_it_was_cut(pod, tmp_path):
     expected = {"big": DATA, "sub": None, "sub/small": b"small\n", "link": "-> big"}
     assert tree(tmp_path / "copy") == expected
     assert pod.cli.run("cp", "--retries=-1", f"{source}/link", "-").stdout == DATA
-    assert "No such file" in pod.cli.error("cp", "--retries=-1", f"{source}/none", tmp_path)
+    assert "no such file" in pod.cli.error("cp", "--retries=-1", f"{source}/none", tmp_path)
 
 
 @pytest.mark.parametrize("as_stream", [False, True])

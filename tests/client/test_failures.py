@@ -85,7 +85,7 @@ def test_a_pod_that_has_moved_to_a_stock_node_still_gets_its_options():
     client = sync.Client(LAB / "admin.kubeconfig")
     client.run("sleeper", ["true"])
     client._trio._client.known("sleeper").has_builtins = True
-    assert client.run("sleeper", ["printenv", "A"], env={"A": "b"}).stdout == b"b\n"
+    assert client.run("sleeper", ["sh", "-c", "echo $A"], env={"A": "b"}).stdout == b"b\n"
 
 
 def _refused_in_a_pool(client):

@@ -30,15 +30,15 @@ CASES = [
     ("exec -i -q pod/one -- cat", 0),
     ("exec --stdin=1 --tty=false --quiet=true one -- cat", 0),
     ("exec -it one -- cat", 0),
-    ("exec pair -- printenv WHO", 0),
-    ("exec pair -c first -- printenv WHO", 0),
+    ("exec pair -- sh -c 'echo ${WHO}'", 0),
+    ("exec pair -c first -- sh -c 'echo ${WHO}'", 0),
     ("exec pair --container=none -- true", 1),
-    ("exec deploy/two --pod-running-timeout=1m -- printenv WHO", 0),
+    ("exec deploy/two --pod-running-timeout=1m -- sh -c 'echo ${WHO}'", 0),
     ("exec one -- nothing", 1),
     ("exec none -- true", 1),
     ("-n default exec sleeper -- hostname", 0),
     ("attach -iq --tty=false --container main --pod-running-timeout 1m once-$WHO", 0),
-    ("cp --retries=1 -c first pair:/etc/passwd copy", 0),
+    ("cp --retries=1 -c first pair:etc/passwd copy", 0),
     ("cp --no-preserve config one:/tmp/$WHO", 0),
     ("logs one", 0),
     ("logs pair first --tail=2 --timestamps --since=1h", 0),
@@ -49,6 +49,7 @@ CASES = [
     ("logs deploy/two --all-pods", 0),
     ("logs --follow done", 0),
     ("logs --previous one", 1),
+    ("logs --ignore-errors one", 0),
     ("port-forward --address=127.0.0.1 --pod-running-timeout=1m svc/headless :81", 1),
     (f"--kubeconfig=config --context=lost {ECHO}", 1),
     (f"--context=lost --cluster=lab --user=admin {ECHO}", 0),
@@ -104,7 +105,7 @@ def test_each_flag_is_compared_or_else_is_refused_by_name_and_in_the_manual(comm
 
 @pytest.fixture(scope="module")
 def cluster():
-    """The variables of a namespace that has the pods, the Deployment and the Services of `CASES`."""
+    """The variables of a namespace with the pods, the Deployment and the Services of `CASES`."""
     namespace = unique("like")
     objects = f"/api/v1/namespaces/{namespace}"
     api("POST", "/api/v1/namespaces", {"metadata": {"name": namespace}})

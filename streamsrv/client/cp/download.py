@@ -189,7 +189,7 @@ class Download:
                 self._findings.leave_out(file_error(self._shown(root), os.strerror(errno.ENOENT)))
         for name in self._missing(listed):
             if stat.S_ISREG(listed[name].mode):  # reading it will tell why tar could not
-                staged.create(name, listed[name].mode, Stated(listed[name].size, 0)).close()
+                staged.create(name, listed[name].mode, Stated(listed[name].size, 0))
                 self._doubted.add(name)
         staged.others |= {n for n in listed if stat.S_IFMT(listed[n].mode) not in _COPIED_KINDS}
 

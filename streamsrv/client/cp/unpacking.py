@@ -4,16 +4,16 @@ import io
 import os
 import stat
 import tarfile
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
-from functools import partial
 from pathlib import PurePath
-from typing import IO, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from streamsrv.common.errors import StreamError
 from .threadfile import BLOCK
 
 _MAX_HEADER = 1024 * 1024
+_CREATE = os.O_WRONLY | os.O_CREAT | os.O_EXCL | getattr(os, "O_BINARY", 0)
 _END = bytes(tarfile.BLOCKSIZE)
 
 
@@ -118,11 +118,18 @@ class Unpacker:
             os.chmod(path, permissions)
             yield file
 
-    def create(self, name: str, mode: int, stated: Stated) -> IO[bytes]:
+    def create(self, name: str, mode: int, stated: Stated, pieces: Iterable[bytes] = ()) -> None:
         if name in self.files:
             os.unlink(self.path(name))
+        # A file object would take as long again for each small file.
+        file = os.open(self.path(name), _CREATE, mode & 0o777)
         self.files[name] = stated
-        return open(self.path(name), "xb", BLOCK, opener=partial(os.open, mode=mode & 0o777))
+        try:
+            for piece in pieces:
+                while piece:
+                    piece = piece[os.write(file, piece) :]
+        finally:
+            os.close(file)
 
     def remove(self, name: str) -> list[str]:
         """Remove one of `files` and its hard links, and return all those names."""
@@ -155,9 +162,8 @@ class Unpacker:
             self.link(name, self.name_of(entry.linkname))
         elif entry.isreg() and not entry.issparse():
             self.unfinished = name
-            with self.create(name, entry.mode, Stated(entry.size, int(entry.mtime))) as file:
-                for left in range(entry.size, 0, -BLOCK):
-                    file.write(stream.read(min(left, BLOCK)))
+            pieces = (stream.read(min(left, BLOCK)) for left in range(entry.size, 0, -BLOCK))
+            self.create(name, entry.mode, Stated(entry.size, int(entry.mtime)), pieces)
             self.unfinished = None
         else:
             self.others.add(name)

@@ -27,7 +27,7 @@ class WholeLog:
         if earlier and len(last) > _ENDING + _LONGEST_STAMP:
             self._awaited.insert(0, last[:_LONGEST_STAMP])
         self._time = time_of(last) or math.inf
-        self._searched = b"\n"  # the end of what has come
+        self._searched = b"\n"  # the end of what has come; no match may use its first byte
         self._keep_timestamps = keep_timestamps
         self._held = b"\n"  # a newline that has been passed on, and what may be a timestamp's start
 
@@ -46,9 +46,9 @@ class WholeLog:
         for newline in text.find(b"\n"), text.rfind(b"\n", 0, -1):
             if newline >= 0 and (time_of(text[newline + 1 :]) or 0) > self._time:
                 self._awaited.clear()
-        while self._awaited and (found := text.find(self._awaited[0])) >= 0:
-            text = text[found + len(self._awaited.pop(0)) :]
-        self._searched = text[-_ENDING:]
+        while self._awaited and (found := text.find(self._awaited[0], 1)) >= 0:
+            text = text[found + len(self._awaited.pop(0)) - 1 :]
+        self._searched = text[-_ENDING - 1 :]
 
     def _without_timestamps(self, data: bytes) -> bytes:
         text, skipped = self._held + data, len(self._held[:1])
