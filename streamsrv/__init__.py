@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from .client.jobs import JobInfo
     from .client.library import Client
     from .client.output import Output, PodProcess, Result
+    from .client.shell.shell import FileInfo, Shell
     from .common.errors import (
         ConfigError,
         FileError,
@@ -42,6 +43,7 @@ __all__ = [
     "Container",
     "ExecOptions",
     "FileError",
+    "FileInfo",
     "JobInfo",
     "NoExitCode",
     "NoSuchFile",
@@ -57,6 +59,7 @@ __all__ = [
     "Runtime",
     "Server",
     "Settings",
+    "Shell",
     "Stdio",
     "StreamError",
     "TerminalSize",
@@ -70,6 +73,7 @@ _MODULES = {
     "client.jobs": ("JobInfo",),
     "client.library": ("Client",),
     "client.output": ("Output", "PodProcess", "Result"),
+    "client.shell.shell": ("FileInfo", "Shell"),
     "common.errors": (
         "ConfigError",
         "FileError",

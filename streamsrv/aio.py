@@ -4,64 +4,29 @@ import asyncio
 import inspect
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Coroutine
 from concurrent.futures import Future
-from contextlib import AbstractAsyncContextManager, aclosing, asynccontextmanager, suppress
+from contextlib import AbstractAsyncContextManager, aclosing, asynccontextmanager
 from functools import partial, wraps
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from streamsrv.client import library
+from streamsrv.client.asynciobridge import call_in_trio, inside, result_of
 from streamsrv.client.bridge import (
     BlockThread,
     BridgedClient,
     InputQueue,
-    LoopThread,
     Prefetcher,
     send_signal,
 )
 from streamsrv.client.output import AsyncReader, PodProcess
+from streamsrv.client.shell.shell import Shell as _TrioShell
 from streamsrv.protocols.remotecommand import TerminalSize
 
-__all__ = ["Client", "Input", "Output", "Process"]
+__all__ = ["Client", "Input", "Output", "Process", "Shell"]
 
 P = ParamSpec("P")
 T = TypeVar("T")
 R = TypeVar("R")
 _Trio = library.Client
-
-
-async def _result(future: Future[T]) -> T:
-    """Unlike with `asyncio.wrap_future`, an error that nobody waits for any more is not logged."""
-
-    def wake(_: object) -> None:
-        with suppress(RuntimeError):  # the loop is closed
-            loop.call_soon_threadsafe(done.set)
-
-    if not future.done():
-        loop, done = asyncio.get_running_loop(), asyncio.Event()
-        future.add_done_callback(wake)
-        await done.wait()
-    return future.result()
-
-
-@asynccontextmanager
-async def _running(thread: LoopThread[Any]) -> AsyncIterator[None]:
-    """However the block ends, the thread and its sockets are gone afterwards."""
-    thread.start()
-    try:
-        yield
-    finally:
-        thread.cancel()
-        with suppress(Exception):
-            await _result(thread.ended)
-        thread.join()  # setting `ended` is the last thing that it does
-
-
-@asynccontextmanager
-async def _inside(block: AbstractAsyncContextManager[T]) -> AsyncIterator[tuple[BlockThread[T], T]]:
-    thread = BlockThread(block)
-    async with _running(thread):
-        yield thread, await _result(thread.entered)
-        thread.leave()
-        await _result(thread.ended)
 
 
 class Output(AsyncReader, AsyncIterator[bytes]):
@@ -79,7 +44,7 @@ class Output(AsyncReader, AsyncIterator[bytes]):
     async def _fetch(self) -> bytes:
         await asyncio.sleep(0)  # a fast command must not keep other tasks from running
         future = self._source.next
-        await _result(future)
+        await result_of(future)
         if future is not self._source.next:
             raise RuntimeError("another task is reading this output")
         return self._source.take()
@@ -92,11 +57,11 @@ class Input:
         self._queue = queue
 
     async def send_all(self, data: bytes | str) -> None:
-        await _result(self._queue.send_all(data))
+        await result_of(self._queue.send_all(data))
 
     async def aclose(self) -> None:
         """Send EOF to the command."""
-        await _result(self._queue.close())
+        await result_of(self._queue.close())
 
 
 class Process:
@@ -113,15 +78,43 @@ class Process:
     async def wait(self) -> int:
         """The exit code, 128+N for signal N. Raises `StreamError` if there is none to give."""
         self._exit_code = self._exit_code or self._thread.call(self._process.wait)
-        return await _result(self._exit_code)
+        return await result_of(self._exit_code)
 
     async def resize(self, size: TerminalSize) -> None:
-        await _result(self._thread.call(self._process.resize, size))
+        await result_of(self._thread.call(self._process.resize, size))
 
     def send_signal(self, signal: int) -> None:
         if not self._process.can_signal:
             self._process.send_signal(signal)  # it only raises `Unsupported`
         self._thread.call(send_signal, self._process, signal)
+
+
+def _in_shell(
+    method: Callable[Concatenate[_TrioShell, P], Awaitable[T]],
+) -> Callable[Concatenate["Shell", P], Coroutine[Any, Any, T]]:
+    @wraps(method)
+    async def call(self: "Shell", /, *args: P.args, **options: P.kwargs) -> T:
+        with self._thread.calling(partial(method, self._shell, *args, **options)) as answer:
+            return await result_of(answer)
+
+    return call
+
+
+class Shell:
+    """Has the methods of `streamsrv.Shell`, inside the block that yields it."""
+
+    def __init__(self, thread: BlockThread[_TrioShell], shell: _TrioShell) -> None:
+        self._thread = thread
+        self._shell = shell
+
+    run = _in_shell(_TrioShell.run)
+    read_file = _in_shell(_TrioShell.read_file)
+    write_file = _in_shell(_TrioShell.write_file)
+    stat = _in_shell(_TrioShell.stat)
+    list_dir = _in_shell(_TrioShell.list_dir)
+    make_dir = _in_shell(_TrioShell.make_dir)
+    rename = _in_shell(_TrioShell.rename)
+    remove = _in_shell(_TrioShell.remove)
 
 
 def _port(thread: BlockThread[int], port: int) -> int:
@@ -133,9 +126,7 @@ def _call(
 ) -> Callable[Concatenate["Client", P], Coroutine[Any, Any, T]]:
     @wraps(method)
     async def call(self: "Client", /, *args: P.args, **options: P.kwargs) -> T:
-        thread = LoopThread(partial(method, self._trio, *args, **options))
-        async with _running(thread):
-            return await _result(thread.ended)
+        return await call_in_trio(partial(method, self._trio, *args, **options))
 
     return call
 
@@ -147,7 +138,7 @@ def _block(
     @wraps(method)
     @asynccontextmanager
     async def block(self: "Client", /, *args: P.args, **options: P.kwargs) -> AsyncIterator[R]:
-        async with _inside(method(self._trio, *args, **options)) as entered:
+        async with inside(method(self._trio, *args, **options)) as entered:
             yield wrap(*entered)
 
     return block
@@ -161,8 +152,8 @@ def _lines(
         self: "Client", /, *args: P.args, **options: P.kwargs
     ) -> AsyncGenerator[str, None]:
         source = inspect.unwrap(method)(self._trio, *args, **options)
-        async with _inside(aclosing(source)) as (thread, batches):
-            while batch := await _result(thread.call(anext, batches, None)):
+        async with inside(aclosing(source)) as (thread, batches):
+            while batch := await result_of(thread.call(anext, batches, None)):
                 for line in batch:
                     yield line
 
@@ -178,9 +169,11 @@ class Client(BridgedClient):
     pods = _call(_Trio.pods)
     run = _call(_Trio.run)
     exec = _block(_Trio.exec, Process)
+    shell = _block(_Trio.shell, Shell)
     attach = _block(_Trio.attach, Process)
     logs = _lines(_Trio.logs)
     forward = _block(_Trio.forward, _port)
+    reverse_forward = _block(_Trio.reverse_forward, _port)
     upload = _call(_Trio.upload)
     download = _call(_Trio.download)
     read_file = _call(_Trio.read_file)

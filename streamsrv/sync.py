@@ -25,9 +25,10 @@ from streamsrv.client.bridge import (
 )
 from streamsrv.client.lines import Unread, as_text
 from streamsrv.client.output import MAX_OUTPUT, PodProcess, append_within
+from streamsrv.client.shell.shell import Shell as _TrioShell
 from streamsrv.protocols.remotecommand import TerminalSize
 
-__all__ = ["Client", "Input", "Output", "Process"]
+__all__ = ["Client", "Input", "Output", "Process", "Shell"]
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -110,6 +111,34 @@ class Process:
         wait_for(self._thread.call(send_signal, self._process, signal))
 
 
+def _in_shell(
+    method: Callable[Concatenate[_TrioShell, P], Awaitable[T]],
+) -> Callable[Concatenate["Shell", P], T]:
+    @wraps(method)
+    def call(self: "Shell", /, *args: P.args, **options: P.kwargs) -> T:
+        with self._thread.calling(partial(method, self._shell, *args, **options)) as answer:
+            return wait_for(answer)
+
+    return call
+
+
+class Shell:
+    """Has the methods of `streamsrv.Shell`, inside the block that yields it."""
+
+    def __init__(self, thread: BlockThread[_TrioShell], shell: _TrioShell) -> None:
+        self._thread = thread
+        self._shell = shell
+
+    run = _in_shell(_TrioShell.run)
+    read_file = _in_shell(_TrioShell.read_file)
+    write_file = _in_shell(_TrioShell.write_file)
+    stat = _in_shell(_TrioShell.stat)
+    list_dir = _in_shell(_TrioShell.list_dir)
+    make_dir = _in_shell(_TrioShell.make_dir)
+    rename = _in_shell(_TrioShell.rename)
+    remove = _in_shell(_TrioShell.remove)
+
+
 def _port(thread: BlockThread[int], port: int) -> int:
     return port
 
@@ -161,9 +190,11 @@ class Client(BridgedClient):
     pods = _call(_Trio.pods)
     run = _call(_Trio.run)
     exec = _block(_Trio.exec, Process)
+    shell = _block(_Trio.shell, Shell)
     attach = _block(_Trio.attach, Process)
     logs = _lines(_Trio.logs)
     forward = _block(_Trio.forward, _port)
+    reverse_forward = _block(_Trio.reverse_forward, _port)
     upload = _call(_Trio.upload)
     download = _call(_Trio.download)
     read_file = _call(_Trio.read_file)

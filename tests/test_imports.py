@@ -17,11 +17,11 @@ LAYERS = {
         "wire",
         "client server",
         "sync aio testing conform install",
-        "oversight",
+        "oversight ssh sandbox",
         "cli",
         "__init__ __main__",
     ],
-    "wire.": ["__init__", "transport", "remote", "kubeconfig", "apiclient"],
+    "wire.": ["__init__", "transport", "remote", "kubeconfig", "apiclient tunnel"],
     "server.": [
         "__init__ settings statemachine request builtinflags",
         "unix",

@@ -23,6 +23,8 @@ _NAMES = (
     "cp",
     "logs",
     "port-forward",
+    "ssh",
+    "ssh-config",
     "pods",
     "job",
     "conform",

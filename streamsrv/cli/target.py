@@ -24,6 +24,7 @@ class ClientCommand(click.Command):
         end = args.index("--") if "--" in args else len(args)
         ctx.meta["after_dashes"] = args[end + 1 :]
         words = [word for arg in args[:end] for word in self._respelled(arg)]
+        ctx.meta["before_dashes"] = words
         return super().parse_args(ctx, words + args[end:])
 
     def _respelled(self, arg: str) -> Iterator[str]:

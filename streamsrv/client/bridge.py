@@ -123,6 +123,22 @@ class BlockThread(LoopThread[None], Generic[T]):
             self._post(begin)
         return answer
 
+    @contextmanager
+    def calling(self, function: Callable[[], Awaitable[R]]) -> Iterator[Future[R]]:
+        """Like `call`, but it is cancelled if the caller leaves the block before it has ended."""
+
+        async def call() -> Any:
+            with scope:
+                return await function()
+
+        scope = trio.CancelScope()
+        answer = self.call(call)
+        try:
+            yield answer
+        finally:
+            if not answer.done():
+                self._post(scope.cancel)
+
     async def _hold(self, block: AbstractAsyncContextManager[T]) -> None:
         async with block as value, background() as self._nursery:
             try:

@@ -6,7 +6,6 @@ import sys
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping, Sequence
 from contextlib import (
     AbstractAsyncContextManager,
-    ExitStack,
     aclosing,
     asynccontextmanager,
 )
@@ -20,14 +19,15 @@ from streamsrv.common.errors import ConfigError, Unsupported
 from streamsrv.common.options import TIMED_OUT, ExecOptions
 from streamsrv.common.pods import Pod
 from streamsrv.common.process import Process
-from streamsrv.common.tasks import background
+from streamsrv.common.values import join_address
 from streamsrv.protocols.remotecommand import Stdio
 from streamsrv.wire.kubeconfig.loading import load_kubeconfig
 from .container import PodContainer, check_job_name, uid_on_node
-from .cp.copier import Copier
+from .cp.copier import MAX_FILE, Copier
 from .cuts import Retries, check_reconnect, despite_cuts
 from .failures import NoBuiltins
-from .forward.local import LocalForwarder, listen
+from .forward.routes import forwarding
+from .forward.tunnels import dial_local, listening_in_pod
 from .jobs import JobInfo, describe_jobs
 from .lines import as_bytes, as_text, split_lines
 from .logs.reading import LogRequest
@@ -36,7 +36,8 @@ from .offers import OfferPolicy
 from .output import MAX_OUTPUT, PodProcess, Result, collect, open_pod_process
 from .podclient import PodClient, default_container
 from .podlist import as_pod, list_pods
-from .starting import choose_start
+from .shell.shell import Shell, open_shell
+from .starting import check_command, checked_path, choose_start, merged_options
 from .workloads import Workload
 
 logger = logging.getLogger("streamsrv")
@@ -118,7 +119,10 @@ class Client:
         Raises `StreamError` if the command does not start, if the session ends without an exit
         code, or if stdout and stderr together exceed `max_output` bytes. See `exec` for the rest.
         """
-        stdio, options = Stdio(stdin=stdin is not None), _merged(options, workdir, env, timeout)
+        stdio, options = (
+            Stdio(stdin=stdin is not None),
+            merged_options(options, workdir, env, timeout),
+        )
         place = await self._find(pod, container, reconnect)
 
         async def attempt() -> Result:
@@ -161,11 +165,27 @@ class Client:
         only if that job does not exist, and outlives the block. With `reconnect`, each cut of up
         to that many seconds is ridden out, and logged.
         """
-        options = _merged(options, workdir, env, timeout)
+        options = merged_options(options, workdir, env, timeout)
         place = await self._find(pod, container, reconnect, is_fresh=bool(options))
         opening = await _start(place, pod, command, stdio, options, job, reconnect)
         async with open_pod_process(opening) as process:
             yield process
+
+    @asynccontextmanager
+    async def shell(
+        self,
+        pod: str | Pod,
+        *,
+        container: str | None = None,
+        reconnect: float | None = None,
+        options: ExecOptions = _NO_OPTIONS,
+    ) -> AsyncIterator[Shell]:
+        """Hold one exec, for many commands and file operations. `options` apply to them all."""
+        place = await self._find(pod, container, reconnect, is_fresh=bool(options))
+        if reconnect is not None:
+            place = _of_this_pod(place, pod)
+        async with open_shell(place, options, reconnect, _warn) as shell:
+            yield shell
 
     @asynccontextmanager
     async def attach(
@@ -203,22 +223,44 @@ class Client:
 
     @asynccontextmanager
     async def forward(
-        self, pod: str | Pod, port: int | str, *, local_port: int = 0
+        self,
+        pod: str | Pod,
+        port: int | str,
+        *,
+        local_port: int = 0,
+        host: str | None = None,
+        udp: bool = False,
+        container: str | None = None,
     ) -> AsyncIterator[int]:
         """Forward a free port of localhost to the pod's `port`, and give that local port.
 
+        With `host` it leads there, as from `container`. That and `udp` need built-in commands.
         A connection that fails is reset and logged. Leaving the block resets those still open.
         """
         client, workload = self._workload(pod)
-        ((local_port, remote),) = await workload.ports(client, [f"{local_port}:{port}"])
-        with ExitStack() as stack:
-            listeners = [*map(stack.enter_context, listen(["localhost"], local_port))]
-            async with background() as nursery:
-                forwarder = LocalForwarder(client, workload, nursery, _warn)
-                await forwarder.tunnels.prepare()
-                for listener in listeners:
-                    nursery.start_soon(forwarder.serve, listener, remote, lambda: None)
-                yield listeners[0].getsockname()[1]
+        where = join_address(host, port) if host else port
+        (route,) = await workload.routes(client, [f"{local_port}:{where}{'/udp' * udp}"])
+        async with forwarding(client, workload, container, [route], ["localhost"], _warn) as bound:
+            yield bound[0].port
+
+    @asynccontextmanager
+    async def reverse_forward(
+        self,
+        pod: str | Pod,
+        local_port: int,
+        *,
+        remote_port: int = 0,
+        host: str = "localhost",
+        container: str | None = None,
+    ) -> AsyncIterator[int]:
+        """Lead a free port of the pod's loopback to `local_port` of `host`, and give that port.
+
+        It needs built-in commands. A cut resets the connections, and ends the block with an error.
+        """
+        place = await self._find(pod, container)
+        dial = partial(dial_local, host, local_port)
+        async with listening_in_pod(place, remote_port, dial, _warn) as port:
+            yield port
 
     async def upload(
         self,
@@ -232,7 +274,7 @@ class Client:
     ) -> None:
         """Copy local files or folders into the container, as `streamsrv cp` does."""
         copier = await self._copier(pod, container, retries)
-        await copier.upload(_sources(source), _checked(target), preserve=preserve)
+        await copier.upload(_sources(source), checked_path(target), preserve=preserve)
 
     async def download(
         self,
@@ -245,7 +287,7 @@ class Client:
     ) -> None:
         """Copy files or folders out of the container, as `streamsrv cp` does."""
         copier = await self._copier(pod, container, retries)
-        await copier.download(_sources(source), _checked(target))
+        await copier.download(_sources(source), checked_path(target))
 
     async def read_file(
         self,
@@ -253,11 +295,13 @@ class Client:
         path: str,
         *,
         container: str | None = None,
-        max_bytes: int = 1024 * 1024 * 1024,
+        max_bytes: int = MAX_FILE,
         retries: int = 0,
     ) -> bytes:
         """All of a file's contents. Raises `StreamError` if they are over `max_bytes`."""
-        return await (await self._copier(pod, container, retries)).read(_checked(path), max_bytes)
+        return await (await self._copier(pod, container, retries)).read(
+            checked_path(path), max_bytes
+        )
 
     async def write_file(
         self,
@@ -274,7 +318,7 @@ class Client:
         With `parents`, missing folders above it are made.
         """
         copier = await self._copier(pod, container, retries)
-        await copier.write(_checked(path), as_bytes(data), parents=parents)
+        await copier.write(checked_path(path), as_bytes(data), parents=parents)
 
     async def start_job(
         self,
@@ -286,7 +330,7 @@ class Client:
         options: ExecOptions = _NO_OPTIONS,
     ) -> None:
         """Start a job unless it exists, and return once it has started."""
-        _check_words(command)
+        check_command(command)
         place = await _of_this_pod(await self._find(pod, container), pod).pinned()
         async with place.run(name, command, options, Stdio(), "--detach") as process:
             await collect(process, None, MAX_OUTPUT)
@@ -367,7 +411,7 @@ async def _start(
     job: str | None,
     reconnect: float | None,
 ) -> AbstractAsyncContextManager[Process]:
-    _check_words(command)
+    check_command(command)
     if job is not None or reconnect is not None:
         place = _of_this_pod(place, pod)
     return await choose_start(place, command, stdio, options, job, reconnect, _warn)
@@ -396,32 +440,10 @@ def _check_not_patched() -> None:
         )
 
 
-def _merged(
-    options: ExecOptions, workdir: str | None, env: Mapping[str, str] | None, timeout: float | None
-) -> ExecOptions:
-    return replace(
-        options,
-        workdir=options.workdir if workdir is None else _checked(workdir),
-        env={**options.env, **(env or {})},
-        timeout=options.timeout if timeout is None else timeout,
-    )
-
-
-def _check_words(command: Sequence[str]) -> None:
-    if isinstance(command, str):
-        raise TypeError(f"the command must be a list of words, such as {command.split()}")
-
-
-def _checked(path: LocalPath) -> str:
-    if not (text := os.fspath(path)):
-        raise ConfigError("a path is empty; write . for the current folder")
-    return text
-
-
 def _sources(source: LocalPath | Sequence[LocalPath]) -> list[str]:
     if not (sources := [source] if isinstance(source, str | os.PathLike) else source):
         raise ConfigError("there is nothing to copy")
-    return [*map(_checked, sources)]
+    return [*map(checked_path, sources)]
 
 
 def _warn(text: str) -> None:

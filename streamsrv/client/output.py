@@ -22,6 +22,10 @@ MAX_OUTPUT = 64 * limits.MiB
 _STDERR_BUFFER = 16 * limits.MiB
 
 
+class OutputTooLong(StreamError):
+    """There is more output than the caller has allowed."""
+
+
 @dataclass(frozen=True, slots=True)
 class Result:
     """The exit code and the complete output of a finished command."""
@@ -38,7 +42,7 @@ async def collect(process: Process, stdin: bytes | str | None, max_output: int) 
 
     async def gather(output: bytearray, data: bytes | bytearray) -> None:
         if len(stdout) + len(stderr) + len(data) > max_output:
-            raise StreamError(f"the output is over max_output, {max_output} bytes")
+            raise OutputTooLong(f"the output is over max_output, {max_output} bytes")
         output += data
 
     async def feed(stream: trio.abc.SendStream) -> None:
@@ -52,7 +56,7 @@ async def collect(process: Process, stdin: bytes | str | None, max_output: int) 
 
 def append_within(limit: int, name: str, whole: bytearray, data: bytes | bytearray) -> None:
     if len(whole) + len(data) > limit:
-        raise StreamError(f"the output is over {name}, {limit} bytes")
+        raise OutputTooLong(f"the output is over {name}, {limit} bytes")
     whole += data
 
 

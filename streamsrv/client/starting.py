@@ -1,7 +1,9 @@
 """Choosing how to start a command: as a plain exec, a built-in command, or through a shell."""
 
-from collections.abc import Sequence
+import os
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
+from dataclasses import replace
 
 from streamsrv.common.errors import ConfigError
 from streamsrv.common.options import ExecOptions
@@ -45,3 +47,27 @@ def check_options(options: ExecOptions) -> None:
         raise ConfigError("--timeout must be more than 0")
     if any(not name or "=" in name for name in options.env):
         raise ConfigError("a variable's name cannot be empty or have = in it")
+
+
+def merged_options(
+    options: ExecOptions, workdir: str | None, env: Mapping[str, str] | None, timeout: float | None
+) -> ExecOptions:
+    merged = replace(
+        options,
+        workdir=options.workdir if workdir is None else checked_path(workdir),
+        env={**options.env, **(env or {})},
+        timeout=options.timeout if timeout is None else timeout,
+    )
+    check_options(merged)
+    return merged
+
+
+def check_command(command: Sequence[str]) -> None:
+    if isinstance(command, str):
+        raise TypeError(f"the command must be a list of words, such as {command.split()}")
+
+
+def checked_path(path: str | os.PathLike[str]) -> str:
+    if not (text := os.fspath(path)):
+        raise ConfigError("a path is empty; write . for the current folder")
+    return text

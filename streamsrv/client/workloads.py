@@ -3,16 +3,18 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import NamedTuple, Self
 
 import trio
 
 from streamsrv.common.errors import ConfigError, StreamError
+from streamsrv.common.values import join_address
 from streamsrv.wire.remote.kubeapi import Json, with_query
 from .cuts import Notice
 from .podclient import PodClient, container_status, containers
 
 _POLL_INTERVAL = 0.25
+_ROUTE = re.compile(r"(?:([^:]*):(?:([^:]+|\[.+\]):)?)?([^:/]+)(?:/(tcp|udp))?", re.IGNORECASE)
 _READY = "Ready", "True"
 
 # For each resource: the path of its API group, and kubectl's short name for it
@@ -26,6 +28,24 @@ _KINDS = {
     "replicasets": ("apis/apps/v1", "rs"),
     "jobs": ("apis/batch/v1", "job"),
 }
+
+
+class Route(NamedTuple):
+    """Where a local port leads: to a port of the pod, or of `host` as the pod reaches it."""
+
+    local: int
+    port: int
+    host: str | None = None
+    udp: bool = False
+
+    @property
+    def needs_tunnel(self) -> bool:
+        return bool(self.host) or self.udp
+
+    def __str__(self) -> str:
+        return (
+            f"{join_address(self.host, self.port) if self.host else self.port}{'/udp' * self.udp}"
+        )
 
 
 @dataclass(frozen=True)
@@ -89,17 +109,17 @@ class Workload:
         path = with_query(client.object_path("pods"), {"labelSelector": ",".join(terms)})
         return sorted((await client.get_json(path))["items"], key=_rank)
 
-    async def ports(
+    async def routes(
         self, client: PodClient, texts: Sequence[str], notice: Notice | None = None
-    ) -> list[tuple[int, int]]:
-        """Resolve each `[LOCAL:]PORT` to the numbers of the local port and the pod's port."""
+    ) -> list[Route]:
+        """Resolve each `[LOCAL:][HOST:]PORT[/udp]`."""
         name = await self.pod(client, notice=notice)
         pod = await client.pod(name)
         service = await self.spec(client) if self.kind == "services" else None
-        mappings = [_mapping(text, pod, service) for text in texts]
+        routes = [_route(text, pod, service) for text in texts]
         if pod and (phase := pod.get("status", {}).get("phase")) != "Running":
             raise StreamError(f"the pod {name} is {phase}; try again once it is Running")
-        return mappings
+        return routes
 
 
 def _is_pending(pod: Json, container: str | None) -> bool:
@@ -137,31 +157,36 @@ def _rank(pod: Json) -> tuple[bool, bool, bool, str, str]:
     )
 
 
-def _is_tcp(port: Json) -> bool:
-    return bool(port.get("protocol", "TCP") == "TCP")
+def _route(text: str, pod: Json | None, service: Json | None) -> Route:
+    wrong = ConfigError(
+        f"{text!r} is not PORT, LOCAL:PORT, :PORT or LOCAL:HOST:PORT, with a port from 1 to 65535 "
+        "or one that the pod names"
+    )
+    if not (found := _ROUTE.fullmatch(text)):
+        raise wrong
+    local, host, asked, protocol = found[1], found[2], found[3], (found[4] or "tcp").upper()
 
+    def offered(ports: list[Json] | None) -> list[Json]:
+        return [port for port in ports or [] if port.get("protocol", "TCP") == protocol]
 
-def _mapping(text: str, pod: Json | None, service: Json | None) -> tuple[int, int]:
-    named = {
-        port.get("name"): str(port["containerPort"])
-        for container in containers(pod)
-        for port in filter(_is_tcp, container.get("ports") or [])
-    }
-    local, colon, asked = text.rpartition(":")
+    declared = [] if host else [port for c in containers(pod) for port in offered(c.get("ports"))]
+    named = {port.get("name"): str(port["containerPort"]) for port in declared}
     default_local = remote = named.get(asked, asked)
-    if service:
-        offered = filter(_is_tcp, service.get("ports", []))
-        if not (ports := [p for p in offered if asked in (str(p["port"]), p.get("name"))]):
-            raise ConfigError(f"the service has no TCP port {asked}; name its port, not the pod's")
+    if service and not host:
+        ports = [
+            p for p in offered(service.get("ports")) if asked in (str(p["port"]), p.get("name"))
+        ]
+        if not ports:
+            raise ConfigError(f"the service has no {protocol} port {asked}; name one of its own")
         default_local = remote = str(ports[0]["port"])
         if service.get("clusterIP") != "None":  # a headless service's clients dial the pod itself
             target_port = str(ports[0]["targetPort"])
             remote = named.get(target_port, target_port)
-    local = (local or "0") if colon else default_local
-    if all(re.fullmatch("[0-9]{1,5}", port) and int(port) <= 0xFFFF for port in (local, remote)):
-        if int(remote):
-            return int(local), int(remote)
-    raise ConfigError(
-        f"{text!r} is not PORT, LOCAL:PORT or :PORT, with a port from 1 to 65535 or one that "
-        "the pod names"
-    )
+    local = default_local if local is None else local or "0"
+    if not (is_port(local) and is_port(remote) and int(remote)):
+        raise wrong
+    return Route(int(local), int(remote), host and host.strip("[]"), protocol == "UDP")
+
+
+def is_port(text: str) -> bool:
+    return bool(re.fullmatch("[0-9]{1,5}", text)) and int(text) <= 0xFFFF

@@ -1,6 +1,6 @@
 """A folder, variables and a timeout on a node without built-in commands."""
 
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager
 
 import trio
@@ -10,11 +10,13 @@ from streamsrv.common.options import TIMED_OUT, ExecOptions
 from streamsrv.common.process import Process, ProxyProcess
 from streamsrv.common.tasks import background
 from streamsrv.protocols.remotecommand import Stdio
-from streamsrv.wire.remote.wrapper import NotStarted, OpenCommand, WrappedProcess, open_wrapped
+from streamsrv.wire.remote.wrapper import NotStarted, OpenCommand, open_wrapped
 from .failures import explain
 
-_SIGTERM, _SIGKILL = 15, 9  # the pod's numbers; Windows has no SIGKILL
+SIGTERM, SIGKILL = 15, 9  # the pod's numbers; Windows has no SIGKILL
 _KILL_AFTER = 1  # seconds from SIGTERM to SIGKILL
+
+SignalGroup = Callable[[Sequence[int]], Awaitable[bool]]  # False if the command has ended
 
 
 @asynccontextmanager
@@ -24,26 +26,34 @@ async def open_timed(
     """As `open_wrapped`, and the client keeps the timeout."""
     opening = open_wrapped(open_command, command, stdio, options)
     try:
-        async with opening as wrapped, background() as nursery:
-            process = _TimedProcess(wrapped)
-            if options.timeout:
-                nursery.start_soon(process.end_after, options.timeout)
+        async with opening as wrapped, timed(wrapped, wrapped.signal, options.timeout) as process:
             yield process
     except NotStarted as error:
         raise explain(command[0], options.workdir, str(error), StreamError) from None
 
 
-class _TimedProcess(ProxyProcess):
-    """A wrapped command, whose exit code says whether its time ran out. `open_timed` owns it."""
+@asynccontextmanager
+async def timed(
+    process: Process, signal: SignalGroup, timeout: float | None
+) -> AsyncIterator["TimedProcess"]:
+    async with background() as nursery:
+        wrapper = TimedProcess(process, signal)
+        if timeout:
+            nursery.start_soon(wrapper.end_after, timeout)
+        yield wrapper
+
+
+class TimedProcess(ProxyProcess):
+    """A command whose exit code says whether its time ran out. `timed` owns it."""
 
     can_signal = False
-    _process: WrappedProcess
 
-    def __init__(self, process: WrappedProcess) -> None:
+    def __init__(self, process: Process, signal: SignalGroup) -> None:
         super().__init__(process)
+        self._signal = signal
         self._timer = trio.CancelScope()
         self._ending = trio.Lock()
-        self._is_overdue = False
+        self.is_overdue = False
 
     async def end_after(self, seconds: float) -> None:
         with self._timer:
@@ -52,10 +62,10 @@ class _TimedProcess(ProxyProcess):
             return
         try:
             async with self._ending:
-                self._is_overdue = await self._process.signal([_SIGTERM])
-                if self._is_overdue:
+                self.is_overdue = await self._signal([SIGTERM])
+                if self.is_overdue:
                     await trio.sleep(_KILL_AFTER)
-                    await self._process.signal([_SIGKILL])
+                    await self._signal([SIGKILL])
         except StreamError as error:
             raise StreamError(f"the time is up, and the command may still run: {error}") from None
 
@@ -63,4 +73,4 @@ class _TimedProcess(ProxyProcess):
         code = await self._process.wait()
         self._timer.cancel()
         async with self._ending:
-            return TIMED_OUT if self._is_overdue else code
+            return TIMED_OUT if self.is_overdue else code

@@ -20,6 +20,7 @@ SWITCHES = (
     "--temporary",
     "--toolbox",
     "--tty",
+    "--udp",
 )
 _NEVER_SECRET = "--workdir", "--user", "--job"
 _SCRIPT_NAMES = {script: f"[streamsrv cp: {what}]" for script, what in cpscripts.PURPOSES.items()}

@@ -74,8 +74,8 @@ class ApiClient:
     async def patch(self, path: str, body: Json) -> Json:
         return await self._write("PATCH", path, "strategic-merge-patch+json", body)
 
-    async def delete(self, path: str, options: Json) -> None:
-        await self._write("DELETE", path, "json", options)
+    async def delete(self, path: str, options: Json) -> Json:
+        return await self._write("DELETE", path, "json", options)
 
     async def _write(self, method: str, path: str, kind: str, body: Json) -> Json:
         headers = [("Content-Type", f"application/{kind}")]

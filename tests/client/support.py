@@ -6,11 +6,10 @@ from pathlib import Path
 
 import pytest
 
-from streamsrv.client.forward.local import LocalForwarder, listen
+from streamsrv.client.forward import routes
 from streamsrv.client.offers import OfferPolicy
 from streamsrv.client.podclient import PodClient
-from streamsrv.client.workloads import Workload
-from streamsrv.common.tasks import background
+from streamsrv.client.workloads import Route, Workload
 from streamsrv.wire.kubeconfig.loading import load_kubeconfig
 from tests.support.terminal import Terminal
 from tests.support.tools import STREAMSRV
@@ -49,12 +48,9 @@ def leaking_no_socket():
 async def forwarding(server, port, report, **offers):
     """What `streamsrv port-forward sleeper :PORT` does, in this loop. Yields the local address."""
     client = PodClient(load_kubeconfig(server.kubeconfig), None, OfferPolicy(**offers))
-    with listen(["127.0.0.1"], 0)[0] as listener:
-        async with background() as nursery:
-            forwarder = LocalForwarder(client, Workload.parse("sleeper"), nursery, report)
-            await forwarder.tunnels.prepare()
-            nursery.start_soon(forwarder.serve, listener, port, lambda: None)
-            yield listener.getsockname()
+    pod, route = Workload.parse("sleeper"), Route(0, port)
+    async with routes.forwarding(client, pod, None, [route], ["127.0.0.1"], report) as (bound,):
+        yield bound.address, bound.port
 
 
 class Cli(ExitStack):

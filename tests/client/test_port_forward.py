@@ -14,7 +14,7 @@ import pytest
 import trio
 import yaml
 
-from streamsrv.client.forward.tunnels import MAX_TUNNELS
+from streamsrv.client.forward.trunks import MAX_TRUNKS
 from streamsrv.common.tasks import background
 from tests.support.kubectl import Kubectl
 from tests.support.tools import LAB, ROOT
@@ -88,7 +88,7 @@ def ask(process, request):
 @pytest.mark.parametrize("transport", TRANSPORTS)
 def test_many_connections_carry_every_byte_past_a_half_close(cli, service, transport):
     process = forward(cli, "pod/sleeper", service.start(), "--transport", transport)
-    bodies = [random.Random(n).randbytes(300_000) for n in range(2 * MAX_TUNNELS)]
+    bodies = [random.Random(n).randbytes(300_000) for n in range(2 * MAX_TRUNKS)]
     connections = [connect(process, b"echo\n") for _ in bodies]
 
     def echo(connection, body):
@@ -114,7 +114,7 @@ async def test_short_connections_are_all_answered_and_leave_no_socket(server):
             await stream.send_eof()
             assert b"".join([data async for data in stream]) == body
 
-    failures, at_once = [], MAX_TUNNELS + 4
+    failures, at_once = [], MAX_TRUNKS + 4
     with leaking_no_socket():
         async with background() as pod:
             port = await listen(pod, answer_at_eof)

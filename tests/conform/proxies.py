@@ -80,7 +80,7 @@ def proxy(name, kubeconfig, folder, *changes):
         env = os.environ | {"LD_LIBRARY_PATH": libraries}
         with subprocess.Popen([program, *flags, "config"], cwd=folder, env=env, stderr=log) as run:
             try:
-                wait_until(lambda: run.poll() is not None or _is_listening(port))
+                wait_until(lambda: run.poll() is not None or is_listening(port))
                 assert run.poll() is None, (folder / "log").read_text()
                 cluster.clear()
                 cluster |= {
@@ -93,6 +93,6 @@ def proxy(name, kubeconfig, folder, *changes):
                 run.kill()
 
 
-def _is_listening(port):
+def is_listening(port):
     with socket.socket() as sock:
         return sock.connect_ex(("127.0.0.1", port)) == 0

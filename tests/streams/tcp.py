@@ -70,3 +70,8 @@ def fill(sock):
             assert size < 2**29, "nothing pushes back"
     sock.settimeout(host.TIMEOUT)
     return size
+
+
+def send_and_end(sock, data):
+    sock.sendall(data)
+    sock.shutdown(socket.SHUT_WR)

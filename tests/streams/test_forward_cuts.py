@@ -7,7 +7,7 @@ import socket
 
 import pytest
 
-from streamsrv.client.forward.tunnels import MAX_TUNNELS
+from streamsrv.client.forward.trunks import MAX_TRUNKS
 from tests.client.support import Cli
 from . import host
 from .targets import MAIN, WITH_PODS, on
@@ -93,7 +93,7 @@ def test_a_killed_process_resets_both_ends(target, victim):
 @on({"process"})
 def test_the_stall_timeout_is_a_reset_and_a_line(target):
     forward = Forward(target)
-    pairs = [forward.connect() for _ in range(MAX_TUNNELS + 1)]  # the last shares a tunnel
+    pairs = [forward.connect() for _ in range(MAX_TRUNKS + 1)]  # the last shares a trunk
     local, pod = pairs[-1]
     with pytest.raises(ConnectionError):
         while True:

@@ -37,9 +37,10 @@ from .download import Download, batches
 from .findings import CHANGED, Findings
 from .packing import Packer
 from .placing import move_into_place, overwrite
-from .podfiles import PodFiles, Reading, needing_programs, new_md5
+from .podfiles import PodFiles, Reading, copy_file, needing_programs, new_md5
 from .threadfile import BlockingFile
 
+MAX_FILE = 1024 * 1024 * 1024  # what `read` is asked for by default
 _STAGE_PREFIX = ".streamsrv-cp-"
 _MAX_LINKS = 8
 _CLEANUP_TIMEOUT = 10
@@ -245,7 +246,7 @@ class Copier:
             nonlocal was_resumed
             was_resumed = length > 0
             async with self._files.read([path], length) as sections:
-                return await sections.copy_file(send, length)
+                return await copy_file(sections, send, length)
 
         reading = await self.retries.run(read_rest)
         if reading.fault:

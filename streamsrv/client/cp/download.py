@@ -23,7 +23,7 @@ from streamsrv.common.threads import in_loop, in_thread
 from streamsrv.protocols.remotecommand import Stdio
 from streamsrv.wire.remote.conversation import CheckedOutput, OutputHead, copy_output
 from .findings import CHANGED, Findings
-from .podfiles import Listed, PodFiles, Survey, needing_programs, new_md5
+from .podfiles import Listed, PodFiles, Survey, copy_file, needing_programs, new_md5
 from .threadfile import BLOCK, BlockingFile
 from .unpacking import Stated, Unpacker, parent_of
 
@@ -231,7 +231,7 @@ class Download:
         async with self._source.read([self._folder + name for name in names], offset) as sections:
             while names:
                 with staged.open(name := names[0], "ab") as file:
-                    reading = await sections.copy_file(partial(self._append, file), offset)
+                    reading = await copy_file(sections, partial(self._append, file), offset)
                 del names[0]
                 if reading.fault:
                     self._leave_out(name, reading.fault)

@@ -3,25 +3,23 @@
 import hashlib
 import re
 import secrets
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
+from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass
-from os import fsdecode
 from typing import NamedTuple
 
 import trio
 
 from streamsrv.client.cuts import Retries
+from streamsrv.client.sections import Sections
 from streamsrv.common import cpscripts
 from streamsrv.common.errors import NoExitCode, NoSuchProgram, Unsupported
-from streamsrv.common.limits import MiB
 from streamsrv.common.tasks import background
 from streamsrv.protocols.remotecommand import Stdio
 from streamsrv.wire.remote.conversation import CheckedOutput, OutputHead, Sink, copy_output
 from streamsrv.wire.remote.wrapper import OpenCommand
 from .findings import CHANGED, MAX_UNSTATED, TOO_LONG
 
-_MAX_TEXT = 512 * MiB  # a listing of a few million files
 _LISTED = re.compile(r"([0-9a-f]{1,8}) (\d{1,20}) (-?\d{1,20}) (\d{1,20}) (\S+) (.*?)//\n", re.S)
 _DIGESTED = re.compile(r"([0-9a-f]{32}) .*\n(\d{1,20})\n")
 _REPORT = re.compile(r"read\n((\d{1,20}) -?\d{1,20} .*)\n(.*)")
@@ -60,48 +58,21 @@ class Reading(NamedTuple):
     changed: bool = False
 
 
-class Sections:
-    """Splits a script's stdout at its markers. Reading raises `EOFError` if one is missing."""
-
-    def __init__(self, stream: trio.abc.ReceiveStream, marker: bytes) -> None:
-        self._stream = stream
-        self._marker = marker
-        self.unread = b""
-
-    async def copy_next(self, sink: Callable[[bytes], Awaitable[object]]) -> int:
-        """Pass the next section to `sink`, and return its length."""
-        length = 0
-        while True:
-            data, found, self.unread = self.unread.partition(self._marker)
-            if not found:  # the last bytes may be the start of the marker
-                data, self.unread = data[: -len(self._marker)], data[-len(self._marker) :]
-            if data:
-                length += len(data)
-                await sink(data)
-            if found:
-                return length
-            if not (more := await self._stream.receive_some()):
-                raise EOFError
-            self.unread += more
-
-    async def next_text(self) -> str:
-        text = OutputHead(_MAX_TEXT)
-        if await self.copy_next(text.add) > _MAX_TEXT:
-            raise Unsupported(f"the list of files is over {_MAX_TEXT // MiB} MiB")
-        return fsdecode(bytes(text))
-
-    async def copy_file(self, sink: Sink, offset: int = 0) -> Reading:
-        """The next file of `PodFiles.read`, to its real end or `MAX_UNSTATED` past its stated."""
-        length = offset + await self.copy_next(sink)
-        report = await self.next_text()
-        if not (found := _REPORT.fullmatch(report)):
-            return Reading(report.rpartition(": ")[2] or "it cannot be read")
-        size, changed = int(found[2]), found[1] != found[3]
-        if changed and length < size:
-            return Reading(CHANGED)
-        if not changed and length >= size + MAX_UNSTATED:
-            return Reading(TOO_LONG)
-        return Reading("", size, changed)
+async def copy_file(sections: Sections, sink: Sink, offset: int) -> Reading:
+    """The next file of `PodFiles.read`, to its real end or `MAX_UNSTATED` past its stated one."""
+    length = offset
+    while data := await sections.receive_some():
+        length += len(data)
+        await sink(data)
+    report = await sections.next_text()
+    if not (found := _REPORT.fullmatch(report)):
+        return Reading(report.rpartition(": ")[2] or "it cannot be read")
+    size, changed = int(found[2]), found[1] != found[3]
+    if changed and length < size:
+        return Reading(CHANGED)
+    if not changed and length >= size + MAX_UNSTATED:
+        return Reading(TOO_LONG)
+    return Reading("", size, changed)
 
 
 @dataclass(frozen=True)
@@ -168,7 +139,7 @@ class PodFiles:
                 nursery.start_soon(copy_output, process.stderr, stderr.add, stderr_ended)
                 sections = Sections(CheckedOutput(process.stdout, process), marker)
                 try:
-                    await sections.copy_next(OutputHead().add)
+                    await sections.next_text()
                     began = True
                     yield sections
                     await process.wait()  # leaving earlier is audited as a disconnect

@@ -8,6 +8,7 @@ from contextlib import closing, suppress
 
 import trio
 
+from streamsrv.client.cuts import Notice
 from streamsrv.client.podclient import PodClient
 from streamsrv.client.workloads import Workload
 from streamsrv.common.errors import ConfigError, StreamError
@@ -17,9 +18,9 @@ from streamsrv.protocols import portforward
 from streamsrv.wire.transport.forwardedend import ForwardedEnd
 from streamsrv.wire.transport.link import Link
 from streamsrv.wire.transport.sockets import SocketLink
-from .tunnels import ChannelTunnels, PortChannels, SpdyTunnels
+from .trunks import ChannelTrunks, PortChannels, SpdyTrunks
 
-_TUNNEL_LOST = "the tunnel was lost"
+_TRUNK_LOST = "the connection to the server was lost"
 _MAX_ERROR = 4096
 _ERROR_TIMEOUT = 1  # how long the server has to report an error after the data has ended
 _LAST_UPLOAD_TIMEOUT = 2  # time to pass on what the local program sent before it stopped reading
@@ -27,7 +28,7 @@ _POLL_INTERVAL = 0.1
 _SILENCE_TIMEOUT = 5  # without half-close, how long the pod may be silent after the local EOF
 
 
-def listen(addresses: Sequence[str], port: int) -> list[socket.socket]:
+def listen(addresses: Sequence[str], port: int, *, udp: bool = False) -> list[socket.socket]:
     """Listen on the same port at every address. The caller closes the sockets.
 
     Port 0 picks a free one. `localhost` means 127.0.0.1, and also ::1 if the machine has it.
@@ -39,9 +40,8 @@ def listen(addresses: Sequence[str], port: int) -> list[socket.socket]:
     ]
     listeners: list[socket.socket] = []
     for host in dict.fromkeys(hosts):
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
         try:
-            listeners.append(socket.create_server((host, port), family=family, backlog=1024))
+            listeners.append(_bind(host, port, udp=udp))
             port = listeners[0].getsockname()[1]
         except OSError as error:
             absent = error.errno in (errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT)
@@ -57,12 +57,35 @@ def listen(addresses: Sequence[str], port: int) -> list[socket.socket]:
     return listeners
 
 
-class LocalForwarder:
-    """Accepts TCP connections on local listeners, and forwards each to a port of the pod.
+def _bind(host: str, port: int, *, udp: bool) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    if not udp:
+        return socket.create_server((host, port), family=family, backlog=1024)
+    with socket.socket(family, socket.SOCK_DGRAM) as sock:
+        sock.bind((host, port))
+        return sock.dup()
 
-    The connections and their tunnels run in `nursery`, and end when it is cancelled. The caller
-    owns the listeners, and runs `serve` once for each. A connection that fails is reset and
-    described to `report`, and affects no other.
+
+async def accept_forever(
+    listener: socket.socket, on_connection: Callable[[SocketLink], None], report: Notice
+) -> None:
+    listener.setblocking(False)
+    while True:
+        await trio.lowlevel.wait_readable(listener)
+        try:
+            link = SocketLink(listener.accept()[0])
+        except OSError as error:
+            report(f"cannot accept a connection: {error.strerror}")
+            await trio.sleep(_POLL_INTERVAL)  # no event says that a file descriptor is free
+        else:
+            on_connection(link)
+
+
+class LocalForwarder:
+    """Forwards TCP connections to ports of the pod, by Kubernetes' own port-forward.
+
+    Their trunks run in `nursery`, and end when it is cancelled. A connection that fails is reset
+    and described to `report`, and affects no other.
     """
 
     def __init__(
@@ -70,44 +93,29 @@ class LocalForwarder:
     ) -> None:
         protocols = client.offers.for_port_forward()[0].protocols
         self._is_spdy = protocols[0] not in portforward.CHANNEL_VERSIONS
-        self.tunnels = (
-            SpdyTunnels(client, pod, nursery) if self._is_spdy else ChannelTunnels(client, pod)
+        self.trunks = (
+            SpdyTrunks(client, pod, nursery) if self._is_spdy else ChannelTrunks(client, pod)
         )
-        self._nursery = nursery
         self._report = report
 
-    async def serve(
-        self, listener: socket.socket, port: int, on_connection: Callable[[], None]
-    ) -> None:
-        listener.setblocking(False)
-        while True:
-            await trio.lowlevel.wait_readable(listener)
-            try:
-                local = SocketLink(listener.accept()[0])
-            except OSError as error:
-                self._report(f"cannot accept a connection: {error.strerror}")
-                await trio.sleep(_POLL_INTERVAL)  # no event says that a file descriptor is free
-            else:
-                on_connection()
-                self._nursery.start_soon(self._forward, local, port)
-
-    async def _forward(self, link: SocketLink, port: int) -> None:
+    async def forward(self, port: int, link: SocketLink) -> None:
+        """It takes `link` over."""
         with closing(link), suppress(LocalReset):
             local = ForwardedEnd(link)
             try:
                 await self.join(local, port)
             except StreamError as error:
                 self._report(str(error))
-                self.tunnels.drop_idle()
+                self.trunks.drop_idle()
                 await local.wait_delivered()
 
     async def join(self, local: ForwardedEnd, port: int) -> None:
         """Carry one connection to its end. Raises `StreamError` or `LocalReset` if it is cut."""
         try:
-            async with self.tunnels.connect(port) as channels:
+            async with self.trunks.connect(port) as channels:
                 await _SocketProxy(local, channels, can_half_close=self._is_spdy).run()
         except (StreamError, trio.TooSlowError, *STREAM_GONE) as error:
-            why = error if isinstance(error, StreamError) else _TUNNEL_LOST
+            why = error if isinstance(error, StreamError) else _TRUNK_LOST
             raise StreamError(f"a connection to port {port} failed: {why}") from None
 
 
@@ -158,7 +166,7 @@ class _SocketProxy:
                 raise StreamError(why.decode(errors="replace"))
         if self._can_half_close and not self._data.received_fin:
             # An API server closes its WebSocket normally even when it has lost the node.
-            raise StreamError("the server reset it" if self._data.was_reset else _TUNNEL_LOST)
+            raise StreamError("the server reset it" if self._data.was_reset else _TRUNK_LOST)
         await self._local.send_eof()
         if self._can_half_close:
             await self._upload_ended.wait()

@@ -19,6 +19,7 @@ from streamsrv.server.exec import channels
 from streamsrv.server.exec.attachment import Attachable, Attachment
 from streamsrv.server.exec.framing import ClientFraming, ClientStreams, StockFraming
 from streamsrv.server.exec.starting import join_container, start_process
+from streamsrv.server.exec.tunnel import PodSide
 from streamsrv.server.jobs import verbs
 from streamsrv.server.jobs.calls import Jobs
 from streamsrv.server.jobs.serving import BuiltinCommand
@@ -150,6 +151,9 @@ class Streaming:
         if request.verb == "attach":
             context = "error attaching to container"
             find = partial(self._find_container, session, pod, container)
+        elif isinstance(verb, verbs.ConnectVerb | verbs.ListenVerb):
+            context = request.command[0]
+            find = partial(self._prepare_tunnel, session, pod, container, verb)
         elif verb is None or (isinstance(verb, verbs.RunVerb) and not verb.job):
             context = "error executing command in container"
             if verb is None and is_builtin(request.command):
@@ -185,6 +189,31 @@ class Streaming:
             size=stdio.size,
             timeout=options.timeout,
         )
+
+    async def _prepare_tunnel(
+        self,
+        session: Session,
+        pod: Pod,
+        container: Container,
+        verb: verbs.ConnectVerb | verbs.ListenVerb,
+    ) -> Attachable:
+        verb.check_pod(pod)
+        if (stdio := session.request.stdio).tty or not (stdio.stdin and stdio.stdout):
+            raise StreamError("a tunnel needs stdin and stdout; use streamsrv port-forward")
+        is_running = partial(self._is_running, pod, container)
+        side = PodSide(self.runtime, pod, container, is_running, session.budget)
+        opening = partial(side.listen, verb.port)
+        if isinstance(verb, verbs.ConnectVerb):
+            opening = partial(side.connect, verb.host, verb.port, udp=verb.udp)
+        return Attachable(kind="built-in", open=opening)
+
+    def _is_running(self, pod: Pod, container: Container) -> bool:
+        """Whether that very run of the container still is."""
+        now = self.index.get(pod.namespace, pod.name)
+        run = now.container(container.name) if now and now.uid == pod.uid else None
+        if not run or run.state != "running":
+            return False
+        return (run.id, run.restart_count) == (container.id, container.restart_count)
 
     async def run(self, exchange: Exchange, pod: Pod, container: Container) -> None:
         await self._describe(exchange, pod)
@@ -228,11 +257,7 @@ class Streaming:
         self, exchange: Exchange, pod: Pod, container: Container, options: LogOptions
     ) -> None:
         def is_running() -> bool:
-            now = self.index.get(pod.namespace, pod.name)
-            run = now.container(container.name) if now and now.uid == pod.uid else None
-            if not run or run.state != "running" or options.previous:
-                return False
-            return (run.id, run.restart_count) == (container.id, container.restart_count)
+            return not options.previous and self._is_running(pod, container)
 
         async def send_log(session: Session, send: Callable[[bytes], Awaitable[None]]) -> None:
             await LogSender(session, self._log_readers, files, options, is_running, send).run()

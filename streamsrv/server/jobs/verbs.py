@@ -54,6 +54,9 @@ streamsrv:kill [--signal SIGNAL] NAME
     Signal a job's process group: by default with TERM, and on a terminal also with HUP.
 streamsrv:rm NAME
     Remove a finished job and its output. Its name can then be run again.
+streamsrv:connect [--udp] HOST PORT
+streamsrv:listen PORT
+    The pod's end of a tunnel. They carry frames, and are for streamsrv port-forward and ssh.
 streamsrv:help
     Print this.
 
@@ -136,6 +139,22 @@ class RemoveVerb(Verb):
 
 
 @dataclass(frozen=True, kw_only=True)
+class ConnectVerb(Verb):
+    """`streamsrv:connect`"""
+
+    host: str
+    port: int
+    udp: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class ListenVerb(Verb):
+    """`streamsrv:listen`. The port 0 picks a free one."""
+
+    port: int
+
+
+@dataclass(frozen=True, kw_only=True)
 class HelpVerb(Verb):
     """`streamsrv:help`, or `--help` after any verb."""
 
@@ -193,6 +212,18 @@ def _offset(text: str) -> int:
     raise ValueError(f"{text!r} is not a number of bytes")
 
 
+def _host(text: str) -> str:
+    if not re.fullmatch(r"[\w:][\w.:-]{0,253}", text, re.ASCII):
+        raise ValueError(f"{text!r} is not a host's name or address")
+    return text
+
+
+def _port(text: str) -> int:
+    if not re.fullmatch("[0-9]{1,5}", text) or int(text) > 0xFFFF:
+        raise ValueError(f"{text!r} is not a port")
+    return int(text)
+
+
 _RUN_FLAGS: Flags = {
     "--job": job_name,
     "--overflow": _overflow,
@@ -200,7 +231,7 @@ _RUN_FLAGS: Flags = {
     "--env": parse_variable,
     "--user": _user,
     "--timeout": _timeout,
-    **{flag: None for flag in SWITCHES if flag != "--json"},
+    **{flag: None for flag in SWITCHES if flag not in ("--json", "--udp")},
 }
 _OFFSET_FLAGS: Flags = {"--stdout-offset": _offset, "--stderr-offset": _offset}
 _VERBS: dict[str, tuple[type[Verb], Flags]] = {
@@ -211,7 +242,16 @@ _VERBS: dict[str, tuple[type[Verb], Flags]] = {
     "wait": (WaitVerb, {}),
     "kill": (KillVerb, {"--signal": _signal_number}),
     "rm": (RemoveVerb, {}),
+    "connect": (ConnectVerb, {"--udp": None}),
+    "listen": (ListenVerb, {}),
     "help": (HelpVerb, {}),
+}
+# For each verb that takes no job's name: its arguments, each a field and what converts it
+_ARGUMENTS: dict[type[Verb], Mapping[str, Callable[[str], object]]] = {
+    JobsVerb: {},
+    HelpVerb: {},
+    ConnectVerb: {"host": _host, "port": _port},
+    ListenVerb: {"port": _port},
 }
 
 
@@ -255,10 +295,11 @@ def _parse(name: str, words: list[str]) -> Verb:
         if verb.detach and not verb.job:
             return replace(verb, job=f"job-{secrets.token_hex(6)}", has_made_up_name=True)
         return verb
-    if kind not in (JobsVerb, HelpVerb):
+    for field, convert in _ARGUMENTS.get(kind, {"job": job_name}).items():
+        shown = "job's NAME" if field == "job" else field.upper()
         if not arguments:
-            raise _UsageError(f"{PREFIX}{name} needs a job's NAME")
-        fields["job"] = _converted("NAME", job_name, arguments.pop(0))
+            raise _UsageError(f"{PREFIX}{name} needs a {shown}")
+        fields[field] = _converted(shown.split()[-1], convert, arguments.pop(0))
     if arguments:
         raise _UsageError(f"{PREFIX}{name} has no use for {arguments[0]!r}")
     return kind(**fields)

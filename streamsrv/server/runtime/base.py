@@ -12,6 +12,7 @@ from streamsrv.common.options import ExecOptions, flag_names
 from streamsrv.common.pods import Container, Pod
 from streamsrv.common.process import Process
 from streamsrv.protocols.remotecommand import Stdio
+from .network import Network
 
 
 class Runtime(ABC):
@@ -66,6 +67,10 @@ class Runtime(ABC):
     ) -> AbstractAsyncContextManager[trio.abc.HalfCloseableStream]:
         """Connect to a port of the pod. Raises `OSError` if nothing listens there."""
         raise Unsupported("this runtime cannot forward ports")
+
+    def _network(self, pod: Pod, container: Container) -> AbstractAsyncContextManager[Network]:
+        """For tunnels, which only our own runtimes have."""
+        raise Unsupported("this runtime has no tunnels")
 
     async def log_file(self, pod: Pod, container: Container, previous: bool) -> Path | None:
         """The CRI-format log of the container's latest or previous run. None if there is none."""

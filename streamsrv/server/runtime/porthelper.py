@@ -21,12 +21,13 @@ from streamsrv.common.options import ExecOptions
 from streamsrv.common.process import Process
 from streamsrv.protocols import status
 from streamsrv.protocols.remotecommand import Stdio
+from streamsrv.server.runtime.network import Network
 from streamsrv.server.runtime.oci.container import OciContainer
 from streamsrv.server.runtime.oci.gvisor import TOOLBOX_FOLDER
 from streamsrv.server.runtime.oci.launcher import Launcher
 from streamsrv.server.runtime.oci.syscallprogram import Call
 from streamsrv.server.runtime.toolbox import Toolbox
-from streamsrv.server.unix.network import CONNECT_TIMEOUT, LOOPBACK
+from streamsrv.server.unix.network import CONNECT_TIMEOUT
 from streamsrv.wire.remote.conversation import OutputHead, converse, read_line
 
 # Runs the script $1 with a connection to the port $2 as its stdin and stdout, and the helper's own
@@ -108,14 +109,14 @@ class PortHelpers:
     async def dial(
         self, pod_id: str, hosts: Sequence[HelperHost], port: int, addresses: Sequence[str]
     ) -> AsyncIterator[trio.abc.HalfCloseableStream]:
-        """As `dial_pod`, through the first of `hosts` that has the programs."""
+        """Try `addresses` in turn, through the first of `hosts` that has the programs."""
         if self._open[pod_id] >= _MAX_PER_POD:
             raise OSError(f"a sandbox takes at most {_MAX_PER_POD} forwarded connections at once")
         self._open[pod_id] += 1
         try:
             for host in hosts:
                 async with AsyncExitStack() as stack:
-                    if stream := await _connect(stack, host, port, [*LOOPBACK, *addresses]):
+                    if stream := await _connect(stack, host, port, addresses):
                         yield stream
                         return
         finally:
@@ -124,6 +125,20 @@ class PortHelpers:
         if any(host.takes_toolbox for host in hosts):
             needs += ", or else the toolbox of streamsrv serve --toolbox"
         raise Unsupported(f"port-forward into this pod's sandbox needs {needs}")
+
+
+@dataclass(frozen=True)
+class SandboxNetwork(Network):
+    """A sandboxed container's network, in which a helper looks each host up and connects."""
+
+    helpers: PortHelpers
+    pod_id: str
+    helper_host: HelperHost
+
+    def connect(
+        self, host: str, port: int
+    ) -> AbstractAsyncContextManager[trio.abc.HalfCloseableStream]:
+        return self.helpers.dial(self.pod_id, [self.helper_host], port, [host])
 
 
 async def _connect(

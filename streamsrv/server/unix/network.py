@@ -5,8 +5,8 @@ import io
 import os
 import re
 import socket
-from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
+from contextlib import ExitStack, asynccontextmanager, contextmanager, suppress
 from ipaddress import ip_address
 from pathlib import Path
 
@@ -21,7 +21,7 @@ _CLONE_NEWNET = 0x4000_0000
 CONNECT_TIMEOUT = 10
 LOOPBACK = ("127.0.0.1", "::1")
 _MOST_ADDRESSES = 8
-_OUR_NAMESPACE = "/proc/thread-self/ns/net"
+OUR_NAMESPACE = "/proc/thread-self/ns/net"
 _LOCAL_ROUTE = re.compile(r"\|-- (\S+)\n\s+/32 host LOCAL")
 
 
@@ -34,7 +34,15 @@ async def dial_pod(
     `namespace` is the path of the pod's network namespace, or None if it uses ours. Give no
     `addresses` for a pod on the node's network: what listens on those may not be the pod's.
     """
-    async with await _connect_to_first([*LOOPBACK, *addresses], port, namespace) as link:
+
+    async def new_socket(family: int) -> socket.socket:
+        # This does not block, and no other task can run while the thread is in the namespace.
+        with ExitStack() as stack:
+            if namespace:
+                stack.enter_context(inside(stack.enter_context(open_namespace(namespace))))
+            return socket.socket(family)
+
+    async with await connect_to_first([*LOOPBACK, *addresses], port, new_socket) as link:
         yield link
 
 
@@ -43,7 +51,7 @@ def own_addresses(pid: int) -> list[str]:
 
     There are none if it is our own namespace. This blocks, and raises `OSError`.
     """
-    if os.path.samefile(f"/proc/{pid}/ns/net", _OUR_NAMESPACE):
+    if os.path.samefile(f"/proc/{pid}/ns/net", OUR_NAMESPACE):
         return []
     routes = Path(f"/proc/{pid}/net/fib_trie").read_text()
     found = [ip_address(text) for text in _LOCAL_ROUTE.findall(routes)]
@@ -54,15 +62,15 @@ def own_addresses(pid: int) -> list[str]:
     return usable[:_MOST_ADDRESSES]
 
 
-async def _connect_to_first(
-    addresses: Sequence[str], port: int, namespace: str | None
+async def connect_to_first(
+    addresses: Sequence[str], port: int, new_socket: Callable[[int], Awaitable[socket.socket]]
 ) -> sockets.SocketLink:
     tried, errors = [], []
     with trio.move_on_after(CONNECT_TIMEOUT) as connecting:
         for address in addresses:
             tried.append(address)
             try:
-                sock = _socket(address_family(address), namespace)
+                sock = await new_socket(address_family(address))
                 return await sockets.connect(sock, (address, port))
             except OSError as error:
                 errors.append((type(error), describe(error)))
@@ -72,22 +80,36 @@ async def _connect_to_first(
     raise kind(f"{why} (tried {', '.join(tried)})")
 
 
-def _socket(family: int, namespace: str | None) -> socket.socket:
-    if namespace is None:
-        return socket.socket(family)
-    # A socket keeps the namespace it was created in. This thread enters it for just that one call,
-    # which does not block, and no other task can run meanwhile.
-    with _open(_OUR_NAMESPACE) as home, _open(namespace) as pod:
+@contextmanager
+def inside(namespace: io.FileIO) -> Iterator[None]:
+    """Put this thread into a network namespace. A socket keeps the one that it was created in."""
+    with open_namespace(OUR_NAMESPACE) as home:
         _enter(home)  # changes nothing, but shows that the way back is open
-        _enter(pod)
+        _enter(namespace)
         try:
-            return socket.socket(family)
+            yield
         finally:
             if libc.setns(home.fileno(), _CLONE_NEWNET):
                 os.abort()  # or the server's own connections would go to the pod
 
 
-def _open(namespace: str) -> io.FileIO:
+@contextmanager
+def owning_as(uid: int, gid: int) -> Iterator[None]:
+    """Sockets that this thread makes are that user's, as firewall rules and routes see it.
+
+    Do not use it in the main thread, which would lose its signal for the parent's death.
+    """
+    own_uid, own_gid = libc.setfsuid(uid), libc.setfsgid(gid)
+    try:
+        if (libc.setfsuid(-1) % 2**32, libc.setfsgid(-1) % 2**32) != (uid, gid):
+            raise PermissionError(f"the server cannot act as the user {uid}")
+        yield
+    finally:
+        libc.setfsuid(own_uid)
+        libc.setfsgid(own_gid)
+
+
+def open_namespace(namespace: str) -> io.FileIO:
     try:
         return io.FileIO(namespace)
     except FileNotFoundError:

@@ -26,8 +26,9 @@ from .conversation import OutputHead, converse, read_line
 
 OpenCommand = Callable[[Sequence[str], Stdio], AbstractAsyncContextManager[Process]]
 
-# Its first line of output is the command's pid, or else says why the command cannot start.
-_START = r"""
+# It takes `start_arguments`, and leaves the command in "$@". Its one line of output is the shell's
+# pid, or else says why the command cannot start.
+PREPARE = r"""
 {
     if [ -n "$1" ] && ! cd -P "$1" 2>/dev/null; then
         if [ -d "$1" ]; then why="Permission denied"; elif [ -e "$1" ]; then why="Not a directory"
@@ -44,8 +45,8 @@ _START = r"""
     command -v -- "$1" >/dev/null || { printf '%s: executable file not found\n' "$1"; exit 127; }
     echo $$
 } 2>&1
-exec "$@"
 """
+_START = PREPARE + 'exec "$@"\n'
 # An OCI runtime makes each exec the leader of a process group.
 _SIGNAL = r"""
 pid=$1
@@ -77,13 +78,18 @@ class WrappedProcess(ProxyProcess):
 
     async def signal(self, signals: Sequence[int]) -> bool:
         """Signal its process group, with an exec. False if that has ended."""
-        argv = ["sh", "-c", _SIGNAL, "sh", self._pid, *(f"{number:d}" for number in signals)]
-        output = OutputHead()
-        async with self._open_command(argv, Stdio()) as shell:
-            code = await converse(shell, None, output.add, output.add)
-        if code not in (0, _NO_SUCH_PROCESS):
-            raise output.failure("sh", code)
-        return code == 0
+        return await signal_group(self._open_command, self._pid, signals)
+
+
+async def signal_group(open_command: OpenCommand, pid: str, signals: Sequence[int]) -> bool:
+    """False if that process group has ended."""
+    argv = ["sh", "-c", _SIGNAL, "sh", pid, *(f"{number:d}" for number in signals)]
+    output = OutputHead()
+    async with open_command(argv, Stdio()) as shell:
+        code = await converse(shell, None, output.add, output.add)
+    if code not in (0, _NO_SUCH_PROCESS):
+        raise output.failure("sh", code)
+    return code == 0
 
 
 @asynccontextmanager
@@ -91,7 +97,7 @@ async def open_wrapped(
     open_command: OpenCommand, command: Sequence[str], stdio: Stdio, options: ExecOptions
 ) -> AsyncIterator[WrappedProcess]:
     """Raises `NotStarted` at once, with nothing run, if the folder or the program is missing."""
-    argv = ["sh", "-c", _START, "sh", *_arguments(command, options)]
+    argv = ["sh", "-c", _START, "sh", *start_arguments(command, options)]
     async with open_command(argv, replace(stdio, stdout=True)) as process:
         wrapped = WrappedProcess(process, await _read_pid(process, options), open_command)
         if not stdio.stdout and wrapped.stdout:
@@ -100,7 +106,7 @@ async def open_wrapped(
         yield wrapped
 
 
-def _arguments(command: Sequence[str], options: ExecOptions) -> list[str]:
+def start_arguments(command: Sequence[str], options: ExecOptions) -> list[str]:
     exported, others = list[str](), list[str]()
     for name, value in options.env.items():
         (exported if _SHELL_NAME.fullmatch(name) else others).append(f"{name}={value}")

@@ -17,12 +17,14 @@ from streamsrv.common.process import Process
 from streamsrv.common.values import socket_path
 from streamsrv.protocols.remotecommand import Stdio
 from streamsrv.server.runtime.base import RuntimeWithOptions
+from streamsrv.server.runtime.network import Network
 from streamsrv.server.runtime.oci.container import OciContainer
 from streamsrv.server.runtime.oci.launcher import Launcher
-from streamsrv.server.runtime.porthelper import HelperHost, PortHelpers
+from streamsrv.server.runtime.oci.network import open_network
+from streamsrv.server.runtime.porthelper import HelperHost, PortHelpers, SandboxNetwork
 from streamsrv.server.runtime.toolbox import Toolbox, for_pod
 from streamsrv.server.unix.blocking import run_blocking
-from streamsrv.server.unix.network import dial_pod
+from streamsrv.server.unix.network import LOOPBACK, dial_pod
 from streamsrv.wire.remote.wrapper import can_wrap
 from . import api_pb2 as api
 from .direct import Locator, is_under_runc_shim
@@ -146,9 +148,20 @@ class CriRuntime(RuntimeWithOptions):
             except (OSError, Unsupported):
                 if not (hosts := await self._helper_hosts(now)):
                     raise
-                dialling = self._port_helpers.dial(now.id, hosts, port, addresses)
+                dialling = self._port_helpers.dial(now.id, hosts, port, [*LOOPBACK, *addresses])
                 link = await stack.enter_async_context(dialling)
             yield link
+
+    @asynccontextmanager
+    async def _network(self, pod: Pod, container: Container) -> AsyncIterator[Network]:
+        ways = await self._locate(container)
+        if ways.direct and not ways.direct.sandbox:
+            async with open_network(ways.direct) as network:
+                yield network
+        elif host := self._helper_host(pod, ways):
+            yield SandboxNetwork(self._port_helpers, pod.id, host)
+        else:
+            raise Unsupported(f"--exec-via direct is not possible: {ways.why_not_direct}")
 
     async def log_file(self, pod: Pod, container: Container, previous: bool) -> Path | None:
         runs = self.inventory.history(pod, container.name)
@@ -207,9 +220,14 @@ class CriRuntime(RuntimeWithOptions):
             ways = await self._locate(container)
             if ways.direct and not ways.direct.sandbox:
                 return []
-            if ways.direct and self._exec_via != "stream":
-                toolbox = for_pod(self._toolbox, pod.annotations, asked=False)
-                hosts.append(HelperHost.direct(self._launcher, ways.direct, toolbox))
-            elif self._exec_via != "direct":
-                hosts.append(HelperHost(partial(ways.streamed.exec_wrapped, options=ExecOptions())))
+            if host := self._helper_host(pod, ways):
+                hosts.append(host)
         return hosts
+
+    def _helper_host(self, pod: Pod, ways: _Ways) -> HelperHost | None:
+        if ways.direct and self._exec_via != "stream":
+            toolbox = for_pod(self._toolbox, pod.annotations, asked=False)
+            return HelperHost.direct(self._launcher, ways.direct, toolbox)
+        if self._exec_via == "direct":
+            return None
+        return HelperHost(partial(ways.streamed.exec_wrapped, options=ExecOptions()))

@@ -89,6 +89,7 @@ class LocalContainer:
         env = environment(manifest, spec, context.ip)
         self._command = [expand(word, env) for word in spec.command + spec.args]
         self._launch = Launch.of(manifest, spec, env)
+        self.rights = self._launch.rights
         self._console: Console | None = None  # set exactly while the main process is alive
         self._execs: set[ChildProcess] = set()
         self._orphans = orphans.OrphanTracker(context.nursery)

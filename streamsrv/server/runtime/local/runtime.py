@@ -4,8 +4,9 @@ import logging
 import shutil
 import signal
 from collections.abc import AsyncIterator, Collection, Iterable, Sequence
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
 from datetime import UTC, datetime
+from functools import partial
 from pathlib import Path
 from typing import Literal
 
@@ -19,10 +20,12 @@ from streamsrv.common.process import Process
 from streamsrv.common.tasks import Notifier, background
 from streamsrv.protocols.remotecommand import Stdio
 from streamsrv.server.runtime.base import RuntimeWithOptions
+from streamsrv.server.runtime.network import KernelNetwork, Network
 from streamsrv.server.runtime.toolbox import Toolbox, for_pod
 from streamsrv.server.unix import orphans
 from streamsrv.server.unix.children import reset_inherited_signals
 from streamsrv.server.unix.network import dial_pod
+from streamsrv.server.unix.rootfs import RootFs
 from .container import LocalContainer, RuntimeContext
 from .logwriter import Rotation
 from .manifests import Manifest
@@ -257,6 +260,12 @@ class ProcessRuntime(RuntimeWithOptions):
         if self._find(pod).done.is_set():
             raise NotFound(f"pod {pod.name} is no longer running")
         return dial_pod(port)
+
+    def _network(self, pod: Pod, container: Container) -> AbstractAsyncContextManager[Network]:
+        rights = self._find(pod).containers[container.name].rights
+        user = rights.user[:2] if rights.user else None
+        is_unlimited = not (rights.user or rights.setpriv_options)
+        return nullcontext(KernelNetwork(None, user, is_unlimited, partial(RootFs, "/")))
 
     async def log_file(self, pod: Pod, container: Container, previous: bool) -> Path | None:
         return self._find(pod).containers[container.name].log_file(previous)

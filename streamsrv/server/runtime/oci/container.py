@@ -9,6 +9,7 @@ import msgspec
 
 from streamsrv.common.errors import NotFound, StreamError
 from streamsrv.server.unix.children import ProcessStat, oom_score, process_stat
+from .confinement import Seccomp, network_confinement
 from .gvisor import Sandbox
 
 # In the order of the rows of /proc/PID/limits
@@ -43,6 +44,7 @@ class _SpecLinux(msgspec.Struct, rename="camel"):
     namespaces: list[_SpecNamespace] = []
     uid_mappings: list[_IdRange] | None = None
     gid_mappings: list[_IdRange] | None = None
+    seccomp: Seccomp | None = None
 
 
 class _SpecMount(msgspec.Struct):
@@ -98,6 +100,7 @@ class OciContainer:
     keeps_term: bool = False  # whether a command on a terminal has the container's TERM
     sandbox: Sandbox | None = None
     has_own_dev: bool = True  # false if /dev is a volume
+    network_confinement: str = ""  # see `confinement.py`
 
     @classmethod
     def in_sandbox(cls, sandbox: Sandbox, root: Path, spec: Spec, init: ProcessStat) -> Self:
@@ -144,7 +147,10 @@ class OciContainer:
             limits.pop(limit["type"], None)
         inherited = [{"type": n, "soft": soft, "hard": hard} for n, (soft, hard) in limits.items()]
         process = spec.process | {"rlimits": explicit + inherited}
-        return cls(id, binary, root, process, init, umask, id_maps, score)
+        confinement = network_confinement(process, spec.linux.seccomp)
+        return cls(
+            id, binary, root, process, init, umask, id_maps, score, network_confinement=confinement
+        )
 
     def is_running(self) -> bool:
         now = process_stat(self.init.pid)

@@ -142,7 +142,7 @@ class RuncStarter:
 
 def _prepare(plan: Plan, options: ExecOptions, toolbox: Toolbox | None) -> None:
     """This reads the container's files, and so blocks."""
-    with closing(_files_of(plan.container)) as files:
+    with closing(files_of(plan.container)) as files:
         plan.apply(options, files)
         if toolbox:
             stands_in = plan.can_stand_in(toolbox) and not any(map(files.has_program, plan.paths()))
@@ -150,7 +150,7 @@ def _prepare(plan: Plan, options: ExecOptions, toolbox: Toolbox | None) -> None:
                 plan.add_toolbox(f"/proc/self/fd/{_TOOLBOX_FD}", stands_in=stands_in)
 
 
-def _files_of(container: OciContainer) -> RootFs:
+def files_of(container: OciContainer) -> RootFs:
     with suppress(FileNotFoundError, ProcessLookupError):
         files = RootFs(f"/proc/{container.init.pid}/root")
         if container.is_running():  # so the pid was still the container's

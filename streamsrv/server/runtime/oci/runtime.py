@@ -22,14 +22,16 @@ from streamsrv.common.pods import Container, Pod
 from streamsrv.common.process import Process
 from streamsrv.protocols.remotecommand import Stdio
 from streamsrv.server.runtime.base import RuntimeWithOptions
-from streamsrv.server.runtime.porthelper import HelperHost, PortHelpers
+from streamsrv.server.runtime.network import Network, check_tunnels_allowed
+from streamsrv.server.runtime.porthelper import HelperHost, PortHelpers, SandboxNetwork
 from streamsrv.server.runtime.toolbox import Toolbox, for_pod
 from streamsrv.server.unix.blocking import run_blocking
 from streamsrv.server.unix.children import process_stat, process_words
-from streamsrv.server.unix.network import dial_pod, own_addresses
+from streamsrv.server.unix.network import LOOPBACK, dial_pod, own_addresses
 from .container import OciContainer, Spec
 from .gvisor import Sandbox, find_waiter
 from .launcher import Launcher
+from .network import open_network
 
 logger = logging.getLogger(__name__)
 
@@ -176,9 +178,22 @@ class OciRuntime(RuntimeWithOptions):
             except OSError:
                 if not hosts:
                     raise
+                addresses = [*LOOPBACK, *addresses]
                 helping = self._port_helpers.dial(running[0].state.id, hosts, port, addresses)
                 link = await stack.enter_async_context(helping)
             yield link
+
+    @asynccontextmanager
+    async def _network(self, pod: Pod, container: Container) -> AsyncIterator[Network]:
+        if not ((found := self._inspections.get(container.id)) and found.target):
+            raise NotFound(f"container {container.name} is not running")
+        check_tunnels_allowed(found.spec.annotations)  # these pods have no annotations of their own
+        if found.target.sandbox:
+            host = HelperHost.direct(self._launcher, found.target, self._toolbox_for(found))
+            yield SandboxNetwork(self._port_helpers, container.id, host)
+        else:
+            async with open_network(found.target) as network:
+                yield network
 
     def _toolbox_for(self, found: _Inspection, *, asked: bool = False) -> Toolbox | None:
         return for_pod(self._toolbox, found.spec.annotations, asked=asked)
