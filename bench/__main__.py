@@ -17,7 +17,18 @@ from streamsrv.wire.kubeconfig.loading import load_kubeconfig
 from tests.support.kubectl import Kubectl
 from tests.support.server import PODS, ServerProcess
 from tests.support.tools import LAB, ROOT, RUNTIME_ENDPOINT
-from . import cluster, commandline, distance, extras, identity, jobs, machine, scale, workloads
+from . import (
+    cluster,
+    commandline,
+    distance,
+    extras,
+    identity,
+    inpod,
+    jobs,
+    machine,
+    scale,
+    workloads,
+)
 from .client import Target, Truncated
 from .pods import scratch_pod
 from .report import BASELINE, KUBELET, OURS, SERVER, Row, chart, table
@@ -227,6 +238,12 @@ class Bench:
     def commandline(self):
         self._add(*commandline.measure(LAB / "admin.kubeconfig", POD, self._folder, self._rounds))
 
+    def shell(self):
+        self._add(inpod.shell(LAB / "admin.kubeconfig", POD, self._rounds))
+
+    def sftp(self):
+        self._add(*inpod.sftp(LAB / "admin.kubeconfig", POD, self._folder, self._rounds))
+
     def run(self, step):
         if step not in SHARES:
             return getattr(self, step)()
@@ -303,7 +320,7 @@ STEPS += [
 SHARES = ["idle", "stalled", "logs", "frames", "handshakes", "throttled"] if LAB else []
 STEPS += SHARES
 # The last of these is last because kr8s leaves threads in this process.
-STEPS += ["commandline", "clients"] if LAB else []
+STEPS += ["commandline", "shell", "sftp", "clients"] if LAB else []
 
 
 @click.command(help=__doc__)

@@ -18,11 +18,15 @@ from streamsrv.protocols.remotecommand import Stdio, TerminalSize
 Session = asyncssh.SSHServerProcess[bytes]
 
 _READ_SIZE = 256 * 1024
-# It is no login shell, since a profile would replace the image's PATH.
+# It is no login shell, since a profile would replace the image's PATH. Without a terminal the first
+# shell stays and holds the outputs, since containerd ends the input once `cat > file` closes one.
 _SHELL = """
 [ -x "$SHELL" ] || SHELL=$(command -v bash || command -v sh)
 export SHELL
-exec "$SHELL" "$@"
+[ ! -t 0 ] || exec "$SHELL" "$@"
+exec 8>&2 2>/dev/null
+(exec "$SHELL" "$@" 2>&8 8>&-)
+exit
 """
 
 

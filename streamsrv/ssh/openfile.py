@@ -21,10 +21,12 @@ from streamsrv.protocols.remotecommand import Stdio
 from .commands import open_exec
 
 _SMALL = 1 * MiB
-# Each takes the path and an offset.
+# Each takes the path and an offset. The shell must stay, and so keep its stdout open: once that has
+# closed, containerd ends the input.
 _READ = 'export LC_ALL=C; { dd bs=1 skip=$2 count=0 2>/dev/null && cat; } <"$1"'
-_WRITE = 'export LC_ALL=C; { dd bs=1 seek=$2 count=0 conv=notrunc 2>/dev/null && cat; } 1<>"$1"'
-_APPEND = 'export LC_ALL=C; cat >>"$1"'
+_WRITE = """export LC_ALL=C
+{ dd bs=1 seek=$2 count=0 conv=notrunc 2>/dev/null && cat; } 1<>"$1"; exit"""
+_APPEND = 'export LC_ALL=C; cat >>"$1"; exit'
 
 
 class OpenFile:

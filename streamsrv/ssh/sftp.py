@@ -102,6 +102,8 @@ class PodSftp(asyncssh.SFTPServer):
     async def exit(self) -> None:
         with suppress(StreamError):
             await self._stack.aclose()
+        if self.channel.get_subsystem():  # each request has had its own status
+            self.channel.exit(0)
 
     @_as_sftp
     async def open(self, path: bytes, pflags: int, attrs: SFTPAttrs) -> OpenFile:

@@ -56,7 +56,7 @@ def test_inspects_self_check(serve, monkeypatch, subtests, runtime_class):
     furnished = sync.Client().run(name, ["sh", "-ec", FURNISH], options=ExecOptions(user="0"))
     assert furnished.exit_code == 0
     asyncio.run(check_all())
-    assert len(ran) >= 45
+    assert len(ran) >= 50
     api("DELETE", f"{LAB_PODS}/{name}")
 
 

@@ -40,6 +40,7 @@ class User(ExitStack):
     def share_connection(self, host):
         with (self.folder / "ssh_config").open("a") as config:
             config.write(f"  ControlPath {self.enter_context(tempfile.TemporaryDirectory())}/%n\n")
+            config.write('  SetEnv A="b c"\n')
         self.start("-MN", host)
         wait_until(lambda: not self.run(f"ssh -F $CONFIG -O check {host}", check=False).returncode)
 
@@ -73,9 +74,12 @@ def local_user(server, tmp_path):
 
 
 def test_commands_and_terminals(user):
-    line = """ssh -F $CONFIG -o SetEnv='A="b c"' sleeper.pod 'cat; echo "$A" >&2; exit 3'"""
+    line = """ssh -F $CONFIG sleeper.pod 'cat; echo "$A" >&2; exit 3'"""
     done = user.run(line, DATA, check=False)
     assert (done.returncode, done.stdout == DATA, done.stderr) == (3, True, b"b c\n")
+    file = user.run("ssh -F $CONFIG sleeper.pod mktemp").stdout.decode().strip()
+    user.run(f"ssh -F $CONFIG sleeper.pod 'exec cat > {file}'", DATA)
+    assert user.run(f"ssh -F $CONFIG sleeper.pod 'cat {file}; rm {file}'").stdout == DATA
     with Terminal([*user.ssh, "sleeper.pod"], 30, 100, user.env | {"TERM": "vt100"}) as terminal:
         terminal.type(b"echo $TERM $(stty size)\n")
         terminal.expect(b"vt100 30 100")

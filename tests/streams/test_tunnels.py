@@ -6,6 +6,7 @@ import struct
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
 
 import dns.message
 import dns.rcode
@@ -36,8 +37,7 @@ def connect(port):
 
 @contextmanager
 def listening(sock=None):
-    with sock or socket.socket() as listener:
-        listener.bind(("127.0.0.1", 0))
+    with sock or socket.create_server(("127.0.0.1", 0)) as listener:
         listener.listen(2 * MAX_FLOWS)
         listener.settimeout(30)
         yield listener, listener.getsockname()[1]
@@ -106,12 +106,13 @@ def test_every_byte_and_each_kind_of_end_pass_beside_a_stalled_connection(pairs)
 
 
 def test_a_cut_resets_both_ends(pairs, target, tmp_path):
+    resets = []
     with (
         Cutter.before(target.kubeconfig, tmp_path, allowance=lambda: 100_000) as cutter,
         suppress(StreamError),  # it ends a reverse forward
         pairs(cutter.kubeconfig) as pair,
     ):
-        ends, resets = pair(), []
+        ends = pair()
         ends[0].sendall(bytes(100_000))
         for sock in ends:
             with pytest.raises(ConnectionResetError):
@@ -164,8 +165,9 @@ def test_the_command_line_and_nothing_listens_once_it_has_gone(target):
         routes = f":127.0.0.1:{remote}", "-R", f":127.0.0.1:{local}"
         client = cli.start("port-forward", "--address=127.0.0.1", "sleeper", *routes)
         forward, reverse = (client.stdout.readline().decode().split() for _ in range(2))
+        port = int(reverse[4])
         with connect(int(forward[2].partition(":")[2])), accept(there):
-            assert can_connect(port := int(reverse[4]))
+            assert can_connect(port)
             accept(here).close()
         assert "Address already in use" in cli.error("port-forward", "sleeper", f"-R{port}:1")
         client.kill()
@@ -239,7 +241,7 @@ def test_a_tunnel_has_the_containers_names_network_user_and_ports(target, create
         },
     }
     mark = str(random.SystemRandom().randrange(10**8, 10**9))
-    pod = create(f"echo page > /tmp/index.html; httpd -p 8080 -h /tmp; exec sleep {mark}", spec)
+    pod = create(f"echo page > /tmp/index.html; httpd -p 8080 -h /tmp; sleep {mark}; :", spec)
     client, asked = sync.Client(target.kubeconfig), []
     wait_until(lambda: pod in [each.name for each in client.pods()])
     namespace = f"/proc/{wait_until(lambda: host.pids_with(mark))[0]}/ns/net"
@@ -279,8 +281,8 @@ def test_a_tunnel_has_the_containers_names_network_user_and_ports(target, create
 
 
 def is_listening_in(namespace, port):
-    with inside(namespace), socket.socket() as sock:
-        return not sock.connect_ex(("127.0.0.1", port))
+    with inside(namespace):
+        return f" 0100007F:{port:04X} " in Path("/proc/thread-self/net/tcp").read_text()
 
 
 @on(["cri"], ONCE)

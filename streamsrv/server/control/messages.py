@@ -319,6 +319,13 @@ class Dial(RuntimeMessage, frozen=True):
     port: int
 
 
+class FindNetworkRights(RuntimeMessage, frozen=True):
+    """A call. Reply: the `user` and `may_bind_low_ports` of the container's `KernelNetwork`."""
+
+    pod: Pod
+    container: Container
+
+
 class OpenProcess(RuntimeMessage, frozen=True):
     """A call to exec, or with no command to attach. Reply: `OpenedProcess`."""
 

@@ -18,6 +18,7 @@ from streamsrv.common.pods import Container, Pod
 from streamsrv.common.process import Process
 from streamsrv.protocols.remotecommand import Stdio, Stream, TerminalSize
 from streamsrv.server.runtime.base import RuntimeWithOptions
+from streamsrv.server.runtime.network import KernelNetwork, Network
 from streamsrv.server.unix.children import process_stat
 from streamsrv.server.unix.pipes import PipeReader, PipeWriter
 from streamsrv.wire.transport.sockets import SocketLink
@@ -62,6 +63,13 @@ class RemoteRuntime(RuntimeWithOptions):
         with socket.socket(fileno=descriptor) as connected:
             async with SocketLink(connected) as link:
                 yield link
+
+    @asynccontextmanager
+    async def _network(self, pod: Pod, container: Container) -> AsyncIterator[Network]:
+        call = messages.FindNetworkRights(pod, container)
+        yield KernelNetwork.of_server(
+            *await self._control.call(call, tuple[tuple[int, int] | None, bool])
+        )
 
     def exec_with(
         self,

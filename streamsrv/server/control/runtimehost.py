@@ -12,6 +12,7 @@ from streamsrv.common.process import Process
 from streamsrv.common.tasks import STREAM_GONE
 from streamsrv.protocols.remotecommand import Stream
 from streamsrv.server.runtime.base import Runtime
+from streamsrv.server.runtime.network import KernelNetwork
 from streamsrv.server.unix.children import ChildProcess, process_stat
 from streamsrv.server.unix.groups import ProcessGroup, terminate_after
 from streamsrv.wire.transport.sockets import SocketLink
@@ -50,6 +51,10 @@ class RuntimeHost:
                 async with self._runtime.dial(pod, port) as link:
                     assert isinstance(link, SocketLink)
                     return WithDescriptors(None, [link.socket.detach()])
+            case messages.FindNetworkRights(pod, container):
+                async with self._runtime._network(pod, container) as network:
+                    assert isinstance(network, KernelNetwork)
+                    return network.user, network.may_bind_low_ports
             case messages.OpenProcess():
                 return await self._open(message)
             case messages.ProcessMessage(handle) if lent := self._lent.get(handle):

@@ -7,7 +7,9 @@ from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import AbstractAsyncContextManager, ExitStack, asynccontextmanager, closing
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
+from typing import Self
 
 import trio
 
@@ -55,6 +57,11 @@ class KernelNetwork(Network):
     open_files: Callable[[], RootFs]  # it blocks
     _lookups: dict[str, Lookup] = field(default_factory=dict)
     _reading: trio.Lock = field(default_factory=trio.Lock)
+
+    @classmethod
+    def of_server(cls, user: tuple[int, int] | None, may_bind_low_ports: bool) -> Self:
+        """For a local pod, which has the server's own network and files."""
+        return cls(None, user, may_bind_low_ports, partial(RootFs, "/"))
 
     def whole(self, what: str) -> "KernelNetwork":
         return self

@@ -6,7 +6,6 @@ import signal
 from collections.abc import AsyncIterator, Collection, Iterable, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
 from datetime import UTC, datetime
-from functools import partial
 from pathlib import Path
 from typing import Literal
 
@@ -25,7 +24,6 @@ from streamsrv.server.runtime.toolbox import Toolbox, for_pod
 from streamsrv.server.unix import orphans
 from streamsrv.server.unix.children import reset_inherited_signals
 from streamsrv.server.unix.network import dial_pod
-from streamsrv.server.unix.rootfs import RootFs
 from .container import LocalContainer, RuntimeContext
 from .logwriter import Rotation
 from .manifests import Manifest
@@ -265,7 +263,7 @@ class ProcessRuntime(RuntimeWithOptions):
         rights = self._find(pod).containers[container.name].rights
         user = rights.user[:2] if rights.user else None
         is_unlimited = not (rights.user or rights.setpriv_options)
-        return nullcontext(KernelNetwork(None, user, is_unlimited, partial(RootFs, "/")))
+        return nullcontext(KernelNetwork.of_server(user, is_unlimited))
 
     async def log_file(self, pod: Pod, container: Container, previous: bool) -> Path | None:
         return self._find(pod).containers[container.name].log_file(previous)
