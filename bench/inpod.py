@@ -9,7 +9,7 @@ from .report import SERVER, Row
 from .workloads import MiB, Stopwatch
 
 ECHO = ["echo", "hi"]
-FILE = 256 * MiB
+FILE = 512 * MiB
 
 
 def _ms_each(run, count):

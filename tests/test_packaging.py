@@ -56,6 +56,7 @@ def test_the_wheel_built_from_the_sdist(source, install_and_serve, tmp_path):
     install_and_serve(wheel)
 
 
+@pytest.mark.full_size
 def test_a_git_url(source, install_and_serve):
     identity = ["-c", "user.name=test", "-c", "user.email=test@localhost"]
     for command in ["init"], ["add", "."], [*identity, "commit", "--message=All of it"]:

@@ -5,12 +5,9 @@ import os
 import re
 import shlex
 import signal
-import socket
 import subprocess
 import sys
-import threading
 from collections.abc import Sequence
-from contextlib import suppress
 from importlib.util import find_spec
 from typing import NoReturn
 
@@ -21,8 +18,6 @@ from streamsrv.common.errors import ConfigError, describe
 from . import console
 from .clusterflags import client_options
 from .target import client_command, pod_argument
-
-_READ_SIZE = 256 * 1024
 
 
 def ssh_options(proxy_arguments: Sequence[str], host: str) -> list[tuple[str, str]]:
@@ -87,26 +82,5 @@ def _serve(client: PodClient, host: str, container: str | None) -> NoReturn:
     if hasattr(signal, "SIGHUP"):  # ssh sends it as it exits, which also ends our input
         signal.signal(signal.SIGHUP, signal.SIG_IGN)
     signal.signal(signal.SIGINT, signal.SIG_DFL)
-    # asyncssh needs a socket, and ssh gives us pipes.
-    ours, servers = socket.socketpair()
-
-    def copy_input() -> None:
-        with suppress(OSError):
-            while data := os.read(0, _READ_SIZE):
-                ours.sendall(data)
-            ours.shutdown(socket.SHUT_WR)
-
-    def copy_output() -> None:
-        with suppress(OSError), open(1, "wb", closefd=False) as stdout:
-            while data := ours.recv(_READ_SIZE):
-                stdout.write(data)
-                stdout.flush()
-        with suppress(OSError):
-            ours.shutdown(socket.SHUT_RDWR)
-
-    threading.Thread(target=copy_input, daemon=True).start()
-    (output := threading.Thread(target=copy_output, daemon=True)).start()
-    with servers:
-        asyncio.run(serve(client, host, container, servers, console.notice))
-    output.join(1)
+    asyncio.run(serve(client, host, container, console.notice))
     sys.exit(0)

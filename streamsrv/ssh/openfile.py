@@ -44,7 +44,9 @@ class OpenFile:
         self._stack = AsyncExitStack()  # it owns `_process`
         self._process: aio.Process | None = None
         self._is_writing = False
-        self._buffer = bytearray()  # read and not yet asked for, or written and not yet sent
+        self._buffer = bytearray()  # read, and not yet asked for
+        self._unsent: list[bytes] = []
+        self._unsent_size = 0
         self._position: int | None = None  # where the next call must begin, to go on in order
         self._end: int | None = None  # where reading has found the file to end
         self._sending: asyncio.Future[None] | None = None
@@ -79,28 +81,29 @@ class OpenFile:
         if not self._is_writing or offset != self._position:
             await self.flush()
         self._is_writing, self._end = True, None
-        self._buffer += data
+        self._unsent.append(data)
+        self._unsent_size += len(data)
         self._position = offset + len(data)
         self._size = max(self._size, self._position)
-        if len(self._buffer) > _SMALL:
+        if self._unsent_size > _SMALL:
             async with self._remembering_failure():
                 if not self._process:
-                    start = self._position - len(self._buffer)
+                    start = self._position - self._unsent_size
                     await self._start(self._write_script, start, Stdio(stdin=True))
-                await self._send_buffer()
+                await self._send_unsent()
 
     async def flush(self) -> None:
         """Returns once all that was written is in the file. If it fails, so do later calls."""
         async with self._remembering_failure():
             if self._is_writing and self._process and self._process.stdin:
-                await self._send_buffer()
-                await self._send_buffer()  # which waits for the last
+                await self._send_unsent()
+                await self._send_unsent()  # which waits for the last
                 with suppress(StreamError):  # its stderr has the cause
                     await self._process.stdin.aclose()
                 await self._finish()
             elif self._is_writing and self._position is not None:
-                argv = self._argv(self._write_script, self._position - len(self._buffer))
-                self._check(await self._shell.run(argv, stdin=bytes(self._buffer)))
+                argv = self._argv(self._write_script, self._position - self._unsent_size)
+                self._check(await self._shell.run(argv, stdin=self._take_unsent()))
         await self._disconnect()
 
     def seek(self, offset: int, whence: int) -> int:
@@ -122,7 +125,7 @@ class OpenFile:
         opening = open_exec(self._container, self._argv(script, offset), stdio, ExecOptions())
         self._process = await self._stack.enter_async_context(opening)
 
-    async def _send_buffer(self) -> None:
+    async def _send_unsent(self) -> None:
         """One piece is on its way while the next is gathered."""
         assert self._process and self._process.stdin
         sending, self._sending = self._sending, None
@@ -132,9 +135,12 @@ class OpenFile:
         except StreamError:
             await self._finish()  # it raises the cause
             raise
-        if self._buffer:
-            self._sending = asyncio.ensure_future(self._process.stdin.send_all(bytes(self._buffer)))
-            self._buffer.clear()
+        if data := self._take_unsent():
+            self._sending = asyncio.ensure_future(self._process.stdin.send_all(data))
+
+    def _take_unsent(self) -> bytes:
+        data, self._unsent, self._unsent_size = b"".join(self._unsent), [], 0
+        return data
 
     async def _finish(self) -> None:
         assert self._process and self._process.stderr
@@ -145,6 +151,7 @@ class OpenFile:
     async def _disconnect(self) -> None:
         self._process, self._position, self._is_writing = None, None, False
         self._buffer.clear()
+        self._take_unsent()
         with suppress(StreamError):
             await self._stack.aclose()
 

@@ -1,6 +1,5 @@
-"""One ssh connection to a pod, on a socket that nobody else can reach."""
+"""One ssh connection to a pod, on stdin and stdout."""
 
-import socket
 from collections.abc import Awaitable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -16,6 +15,7 @@ from streamsrv.common.errors import ConfigError
 from .commands import run_command
 from .forwarding import connect, listen
 from .sftp import PodSftp
+from .stdio import StdioTransport
 
 SUFFIX = ".pod"
 _WINDOW = 8 * 1024 * 1024
@@ -23,9 +23,7 @@ _PACKET = 256 * 1024 - 1024  # OpenSSH takes 256 KiB with the head
 _CIPHERS = "aes128-gcm@openssh.com", "aes256-gcm@openssh.com", "aes128-ctr", "aes256-ctr"
 
 
-async def serve(
-    client: PodClient, host: str, container: str | None, sock: socket.socket, report: Notice
-) -> None:
+async def serve(client: PodClient, host: str, container: str | None, report: Notice) -> None:
     """Returns when the ssh client has gone. `host` is `POD[.NAMESPACE].pod`, or `KIND/NAME`."""
     if "/" not in host:
         if not host.endswith(SUFFIX):
@@ -37,8 +35,9 @@ async def serve(
     place = PodContainer(client, name, container or default_container(found))
     server = _PodServer(place, [spec["name"] for spec in containers(found)], report)
     try:
-        connection = await asyncssh.run_server(
-            sock,
+        connection = await asyncssh.connect_reverse(
+            "stdio",
+            tunnel=StdioTransport(),
             server_factory=lambda: server,
             server_host_keys=[asyncssh.generate_private_key("ssh-ed25519")],
             process_factory=lambda process: run_command(server.container, process),

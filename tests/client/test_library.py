@@ -39,21 +39,23 @@ def clients(server):
 def test_the_public_names():
     """Adding one is a promise for every later release."""
     assert " ".join(streamsrv.__all__) == (
-        "Client ConfigError Container ExecOptions JobInfo NotFound Output Pod PodProcess Process "
-        "Refused Result Runtime Server Settings Stdio StreamError TerminalSize Unavailable "
-        "Unsupported open_server"
+        "Client ConfigError Container ExecOptions FileError FileInfo JobInfo NoExitCode NoSuchFile "
+        "NoSuchFolder NoSuchProgram NotFound Output Pod PodProcess Process Refused Result Runtime "
+        "Server Settings Shell Stdio StreamError TerminalSize Unavailable Unsupported open_server"
     )
     assert streamsrv.testing.__all__ == ["Call", "FakeCluster", "check_runtime"]
     manual = (ROOT / "docs/library.md").read_text()
     assert (
-        streamsrv.sync.__all__ == streamsrv.aio.__all__ == ["Client", "Input", "Output", "Process"]
+        streamsrv.sync.__all__
+        == streamsrv.aio.__all__
+        == ["Client", "Input", "Output", "Process", "Shell"]
     )
     for module in (streamsrv, streamsrv.testing):
         for name in module.__all__:
             assert inspect.getdoc(getattr(module, name))
             assert re.search(rf"`(await )?{name}\b", manual)
     methods = "attach attach_job download exec forward kill_job list_jobs logs pods read_file "
-    methods += "remove_job run start_job upload wait_job write_file"
+    methods += "remove_job reverse_forward run shell start_job upload wait_job write_file"
     scripts = "add_pod calls script script_attach script_logs script_port stop_pod"
     for kind, names in ((Client, methods), (FakeCluster, scripts)):
         assert all(re.search(rf"`(with )?{name}\b", manual) for name in names.split())

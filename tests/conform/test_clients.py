@@ -50,6 +50,7 @@ def test_our_client_passes_every_check():
         ("true", {"cut.after-status"}),
     ],
 )
+@pytest.mark.full_size
 def test_kubectl_fails_only_after_a_cut(websockets, faults):
     found = outcomes([need("kubectl"), *EXEC], KUBECTL_REMOTE_COMMAND_WEBSOCKETS=websockets)
     assert set(found["fail"]) >= faults and set(map(family, found["fail"])) == {"cut"}
@@ -84,6 +85,7 @@ def test_a_fault_is_found(fault, failing, passing):
     assert (list(found["fail"]), list(found["pass"])) == ([failing], [passing])
 
 
+@pytest.mark.full_size
 def test_a_client_that_hangs_is_killed_with_its_children(tmp_path):
     script = 'kubectl=$1 pids=$2; shift 2; sleep 999 & echo $! >> "$pids"; "$kubectl" "$@"; wait'
     client = ["sh", "-c", script, "sh", need("kubectl"), tmp_path / "pids", *EXEC]

@@ -26,6 +26,7 @@ each_proxy = pytest.mark.parametrize("name", ["nginx", "haproxy"])
 @each_proxy
 @pytest.mark.slow
 @pytest.mark.sampled
+@pytest.mark.full_size
 def test_a_right_set_up_fails_no_required_check(target, tmp_path, name):
     pod = target.start_pod("exec sleep inf")
     with proxy(name, target.kubeconfig, tmp_path / name) as kubeconfig:
@@ -47,6 +48,7 @@ def test_an_upgrade_that_is_not_passed_on(target, tmp_path, name):
 
 @each_proxy
 @pytest.mark.sampled
+@pytest.mark.full_size
 def test_a_short_idle_timeout(serve, tmp_path, name):
     program = [sys.executable, "-m", "tests.conform.broken", "never_pings"]  # like a kubelet
     server = serve(f"--pods={PODS}", program=program, cwd=ROOT)
@@ -58,6 +60,7 @@ def test_a_short_idle_timeout(serve, tmp_path, name):
         assert "likely cause: a proxy's idle timeout" in detail
 
 
+@pytest.mark.full_size
 def test_buffered_logs(target, tmp_path):
     pod, buffering = target.start_pod("exec sleep inf"), ("buffering off", "buffering on")
     with proxy("nginx", target.kubeconfig, tmp_path / "nginx", buffering) as kubeconfig:

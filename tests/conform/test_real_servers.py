@@ -60,6 +60,7 @@ def test_kubernetes_fails_no_required_check(target):
 
 
 @on({"cri"}, ONCE)
+@pytest.mark.full_size
 def test_one_check_is_not_given_the_start_failure_of_another(target):
     """containerd mixes up the errors of commands that fail together, in most such runs."""
     pod = target.start_pod("exec sleep inf")
@@ -80,6 +81,7 @@ def test_the_known_faults_of_kubernetes_are_found_and_our_extensions_skipped(tar
 
 @pytest.mark.containerd
 @on({"cri"}, ONCE)
+@pytest.mark.full_size
 def test_whether_a_terminal_command_outlives_its_client_depends_on_containerd(target):
     """On containerd 2.1 it does only over WebSocket. On 1.6 it does over SPDY too."""
     name, pod = "lifetime.hang-up-terminal", target.start_pod("exec sleep inf")

@@ -143,6 +143,7 @@ def test_dev_stdout_in_a_pod_with_a_user_namespace(serve, connect, start_pod, us
 
 @pytest.mark.parametrize("user", [0, 1234])
 @pytest.mark.parametrize("binary", ["runc", "crun"])
+@pytest.mark.full_size
 def test_dev_stdout_in_a_bare_user_namespace(serve, connect, binary, user):
     def change(spec):
         ids = [{"containerID": 0, "hostID": 300_000, "size": 65_536}]

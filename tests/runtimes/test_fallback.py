@@ -71,6 +71,7 @@ def test_the_runtime_serves_what_no_worker_can(relay, tmp_path, disable, flags):
         ("--cri-fallback=refuse", take_descriptors),
     ],
 )
+@pytest.mark.sampled
 def test_no_session_escapes_an_operator_who_watches(relay, tmp_path, flag, disable):
     server = relay(flag.format(tmp_path))
     disable(worker := server.worker)

@@ -59,6 +59,7 @@ def open_window_on_a_stalled_socket(server):
 @pytest.mark.parametrize(
     "stall", [stalled_http1, shut_window, shut_tunnel_window, open_window_on_a_stalled_socket]
 )
+@pytest.mark.sampled
 def test_a_stalled_reader_stops_the_source(server, stall):
     def sent():
         return server.metric("streamsrv_bytes_total")

@@ -182,6 +182,7 @@ async def test_clients_that_read_nothing_hold_next_to_nothing(serve, way):
 
 @each_way
 @pytest.mark.parametrize("stall", [read_nothing, upload_in_vain])
+@pytest.mark.sampled
 async def test_stalled_sessions_that_spend_the_budget_starve_nobody(serve, way, stall):
     async with serve(64 * KiB) as server:
         async with crowd(partial(stall, server, way)):
@@ -247,6 +248,7 @@ async def test_a_server_that_stops_gives_all_back(serve, stall):
 
 
 @pytest.mark.parametrize(("limit", "capacity"), [(64 * MiB, GROWN_CAPACITY), (MiB, 64 * KiB)])
+@pytest.mark.sampled
 async def test_a_busy_pipe_grows_if_there_is_room_and_shrinks_when_idle(serve, limit, capacity):
     def capacity_now():
         return fcntl.fcntl(server.runtime.children[0].stdin, fcntl.F_GETPIPE_SZ)

@@ -215,6 +215,7 @@ async def test_the_status_waits_until_the_file_is_complete(tmp_path, disk, trans
 
 
 @pytest.mark.parametrize("transport", TRANSPORTS)
+@pytest.mark.sampled
 async def test_a_session_fails_if_the_disk_never_answers(mock_clock, tmp_path, disk, transport):
     async with open_node(tmp_path, record_dir=tmp_path) as node:
         disk.answering.clear()

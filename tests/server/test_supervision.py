@@ -66,6 +66,7 @@ def test_systemd_hears_of_each_step(start, tmp_path, abstract):
         expect("STOPPING=1")
 
 
+@pytest.mark.full_size
 def test_a_log_that_nobody_reads_loses_lines_and_stops_nothing(start):
     unread, stderr = os.pipe()
     with open(unread, "rb"), open(stderr, "wb") as stderr:

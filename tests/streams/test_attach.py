@@ -44,6 +44,7 @@ def test_clients_share_the_streams_and_leave_the_container_running(target):
 
 
 @on(WITH_PODS)
+@pytest.mark.sampled
 def test_stdin_once_passes_on_eof_and_the_last_output(target):
     pod = target.start_pod(ECHO, stdin=True, stdinOnce=True)
     client = attach(target, pod)
@@ -53,6 +54,7 @@ def test_stdin_once_passes_on_eof_and_the_last_output(target):
 
 
 @on(WITH_PODS, ONCE)
+@pytest.mark.sampled
 def test_stdin_once_ends_with_a_client_that_vanishes(target):
     pod = target.start_pod(ECHO, stdin=True, stdinOnce=True)
     attach(target, pod).kill()
@@ -117,6 +119,7 @@ def test_attach_reports_no_exit_code_and_follows_the_terminal_of_the_container(t
 
 
 @on(WITH_PODS)
+@pytest.mark.sampled
 def test_a_container_that_is_killed_fails_its_clients(target):
     main = target.sleep()
     pod = target.start_pod(f'read line; echo "$line"; exec {main}', stdin=True)
@@ -128,6 +131,7 @@ def test_a_container_that_is_killed_fails_its_clients(target):
 
 
 @on(MAIN)
+@pytest.mark.sampled
 def test_a_terminal_is_recorded_even_if_the_client_asks_for_none(target, tmp_path):
     target.configure(f"--record-dir={tmp_path}/casts")
     pod = target.start_pod("while echo tick; do sleep 0.1; done", stdin=True, tty=True)

@@ -42,6 +42,7 @@ class Upload:
 
 # How soon an API server's translator closes depends on the load, so `tests/session` has that case.
 @on(OWN_PROCESSES, without=[("under-kubelet", "websocket"), ("node", "websocket")])
+@pytest.mark.sampled
 def test_a_killed_client_commits_nothing(target):
     upload = Upload(target)
     upload.start_half().kill()

@@ -18,6 +18,7 @@ def wait_reaped(pid):
 
 @on(OWN_PROCESSES, always=("gvisor", "websocket"))
 @pytest.mark.parametrize("tty", [False, True], ids=["pipes", "terminal"])
+@pytest.mark.sampled
 def test_killing_kubectl_hangs_up_the_process_group(target, tty):
     job = target.sleep()
     start = target.kubectl.on_terminal if tty else target.kubectl.start
@@ -54,6 +55,7 @@ def test_a_client_is_missed_even_behind_input_that_nobody_reads(target):
 
 
 @on(POLICIES)
+@pytest.mark.sampled
 def test_on_disconnect_kill(target):
     target.configure("--on-disconnect=kill")
     job = target.sleep()
@@ -64,6 +66,7 @@ def test_on_disconnect_kill(target):
 
 
 @on(POLICIES)
+@pytest.mark.sampled
 def test_on_disconnect_keep(target):
     target.configure("--on-disconnect=keep")
     job = target.sleep()

@@ -64,6 +64,7 @@ def test_a_command_may_ignore_its_input(target):
 
 
 @on(EVERY, EVERY_KUBECTL)
+@pytest.mark.sampled
 def test_cp_there_and_back(target, tmp_path):
     files = {"big": noise(MiB), "empty": b"", "sub/näme with spaces": b"text\r\n"}
     (tmp_path / "there/sub").mkdir(parents=True)
@@ -89,6 +90,7 @@ def test_a_slow_reader_gets_every_byte(target):
 
 
 @on(OWN_PROCESSES)
+@pytest.mark.sampled
 def test_stdin_flows_after_the_command_closes_stdout(target):
     data, path = noise(scaled(5, 20) * 10**6), f"{target.scratch()}/file"
     assert target.run("dd", f"of={path}", input=data).returncode == 0

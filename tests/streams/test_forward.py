@@ -19,6 +19,7 @@ MiB = 2**20
 
 @on(WITH_PODS, EVERY_KUBECTL)
 @pytest.mark.parametrize("family", [socket.AF_INET, socket.AF_INET6], ids=["ipv4", "ipv6"])
+@pytest.mark.sampled
 def test_a_half_closed_client_still_gets_its_answer(target, family):
     client, pod = Forward(target, family).connect()
     request, answer = random.Random(1).randbytes(4 * MiB), random.Random(2).randbytes(4 * MiB)
@@ -59,6 +60,7 @@ def test_a_refused_or_reset_connection_ends_no_other(target):
 
 
 @on(MAIN)
+@pytest.mark.sampled
 def test_forward_errors_report(target):
     target.configure("--forward-errors=report")
     forward = Forward(target, listen=False)
@@ -70,6 +72,7 @@ def test_forward_errors_report(target):
 
 
 @on(WITH_PODS)
+@pytest.mark.sampled
 def test_a_pod_socket_that_never_reads_holds_up_others_only_for_a_while(target):
     forward = Forward(target)
     (uploader, deaf), (client, pod) = forward.connect(), forward.connect()
@@ -87,6 +90,7 @@ def test_a_pod_socket_that_never_reads_holds_up_others_only_for_a_while(target):
 
 
 @on({"process", "under-kubelet"})
+@pytest.mark.sampled
 def test_a_lone_upload_outlasts_a_pause_of_the_pod(target):
     client, pod = Forward(target).connect()
     size = fill(client)
@@ -106,6 +110,7 @@ def test_a_stall_timeout_of_zero_resets_nothing(target):
 
 
 @on(WITH_PODS)
+@pytest.mark.sampled
 def test_an_aborted_download_is_closed_and_ends_no_other(target):
     forward = Forward(target)
     client, pod = forward.connect()
@@ -155,6 +160,7 @@ def test_killing_kubectl_resets_the_sockets_in_the_pod(target):
 
 
 @on(MAIN)
+@pytest.mark.sampled
 def test_kubectl_hears_that_the_pod_is_gone(target):
     pod, kill = target.mortal_pod()
     forward = Forward(target, pod=pod, listen=False)

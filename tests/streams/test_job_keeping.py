@@ -41,6 +41,7 @@ def test_overflow_drop_keeps_the_newest_output_and_reports_the_gap(target):
 
 
 @pytest.mark.parametrize("overflow", ["block", "drop"])
+@pytest.mark.sampled
 def test_a_busy_spool_never_gives_a_reader_the_bytes_of_a_reused_file(target, tmp_path, overflow):
     target.configure(f"--job-spool-size={2**21}")
     (tmp_path / "data").write_bytes(data := b"".join(bytes([n]) * 2**18 for n in range(256)))
@@ -61,6 +62,7 @@ def test_a_busy_spool_never_gives_a_reader_the_bytes_of_a_reused_file(target, tm
         ("--job-spool-per-pod=65536", False),
     ],
 )
+@pytest.mark.sampled
 def test_a_limit_is_a_refusal_that_names_its_flag(target, flag, binds_other_pods):
     target.configure(flag)
     (first := Job(target)).run("head -c 65536 /dev/zero")

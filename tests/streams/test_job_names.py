@@ -56,6 +56,7 @@ def test_a_name_outlives_its_pod(target):
 
 
 @on({"cri"}, ONCE)
+@pytest.mark.full_size
 def test_a_pod_that_is_deleted_during_a_reload_gives_up_its_output_and_later_its_names(target):
     target.configure("--job-retention=20s")
     pod, server = target.start_pod("sleep inf"), target.server

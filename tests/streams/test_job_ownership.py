@@ -78,6 +78,7 @@ def test_a_job_without_stdin_refuses_input(target):
 
 
 @on(MAIN)
+@pytest.mark.sampled
 def test_input_that_was_acknowledged_is_delivered(target):
     job, folder, data = Job(target), target.scratch(), random.Random(1).randbytes(150_000)
     script = after_go(folder, "md5sum")
@@ -135,6 +136,7 @@ async def test_waiting_for_a_job_that_nobody_reads_fails_with_the_ways_out(targe
 
 @on(MAIN, ["websocket"])
 @pytest.mark.parametrize(("launcher", "code"), [("", 0), ("setsid", 1)])
+@pytest.mark.sampled
 def test_kill_ends_a_job_whose_children_keep_its_output_open(target, launcher, code):
     job, child = Job(target), target.sleep()
     job.run(f"{launcher} {child} &", "--detach")

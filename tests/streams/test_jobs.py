@@ -75,6 +75,7 @@ def test_clients_that_race_run_it_once(target):
 
 
 @on(EVERY, ONCE, always=("gvisor", "websocket"))
+@pytest.mark.sampled
 def test_detach_wait_kill_and_remove(target):
     job, child = Job(target), target.sleep()
     assert job.run(f"echo out; {child}; true", "--detach").stdout == b""

@@ -66,6 +66,7 @@ def test_the_options_of_kubectl(target):
 
 
 @on(LOGGING, ONCE)
+@pytest.mark.sampled
 def test_long_lines_odd_bytes_and_no_final_newline(target):
     pod = finished_pod(target, r"printf 'a\n%040000d\n\377\000\376\r\n\nend' 7")
     long, rest = b"%040000d\n" % 7, b"\xff\0\xfe\r\n\nend"
@@ -147,6 +148,7 @@ def test_a_follower_that_loses_part_of_the_log_is_failed(target):
 
 
 @on(LOGGING, ONCE)
+@pytest.mark.sampled
 def test_previous(target):
     pod = target.start_pod("read word; echo $word; exit 1", policy="Always", stdin=True)
     refused = target.kubectl.run("logs", "--previous", pod)

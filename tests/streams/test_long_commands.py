@@ -18,6 +18,7 @@ def digest(words):
 
 
 @on({"process", "cri", "stream", "gvisor", "under-kubelet"})
+@pytest.mark.sampled
 def test_the_longest_commands_run(target):
     for words in LONG_WORDS, MANY_WORDS:
         assert target.kubectl.output("exec", "sleeper", "--", *DIGEST, *words) == digest(words)

@@ -51,6 +51,7 @@ def test_a_timeout_ends_the_whole_group_and_keeps_the_output(target, way):
 
 
 @on({"under-kubelet", "node", "gvisor"}, always=("gvisor", "spdy"))
+@pytest.mark.sampled
 def test_a_command_that_ignores_the_timeouts_signal_is_killed(target):
     script = f"trap '' TERM; echo so far; {(deaf := target.sleep())}; true"
     assert run_with(target, "plain", ["--timeout=2s"], script) == (124, b"so far\n")
@@ -59,6 +60,7 @@ def test_a_command_that_ignores_the_timeouts_signal_is_killed(target):
 
 
 @on(MAIN | {"stream", "gvisor"}, ONCE)
+@pytest.mark.sampled
 def test_a_timeout_holds_after_the_client_has_gone(target):
     deaf = target.sleep()
     run = "streamsrv:run", "--timeout=5s", "--", "sh", "-c", f"trap '' HUP; {deaf}; true"

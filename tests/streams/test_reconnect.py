@@ -50,6 +50,7 @@ def test_every_byte_comes_back_once_through_cuts(target, tmp_path):
 
 
 @on({"node"})
+@pytest.mark.sampled
 def test_cuts_between_the_api_server_and_the_node(target):
     target.configure()
     port = target.server.port
@@ -94,6 +95,7 @@ def test_a_killed_worker_is_a_cut_like_any_other(target):
 
 @on(MAIN, ONCE)
 @pytest.mark.parametrize(("ending", "reconnect"), [(signal.SIGKILL, "3s"), (signal.SIGINT, "1h")])
+@pytest.mark.sampled
 def test_the_command_is_hung_up_if_its_client_leaves_or_never_returns(target, ending, reconnect):
     child, folder = target.sleep(), target.scratch()
     client = start_cat(cli_for(target), reconnect, f"{child} & cat && touch {folder}/eof")

@@ -68,6 +68,7 @@ def test_the_output_of_a_brief_command_is_never_lost(target):
 
 @on(DIRECT, ONCE)
 @pytest.mark.sampled
+@pytest.mark.full_size
 def test_neither_the_first_size_nor_brief_output_loses_its_race(target):
     """The two tests above, hundreds of times. `stty size` is as brief a command as `echo`."""
     sized = target.kind in SIZED_AT_START
@@ -78,6 +79,7 @@ def test_neither_the_first_size_nor_brief_output_loses_its_race(target):
 
 
 @on(OWN_PROCESSES, ONCE)
+@pytest.mark.sampled
 def test_long_output_is_whole(target):
     terminal = run(target, "seq", "50000")
     assert terminal.finish() == 0

@@ -92,6 +92,7 @@ def test_a_malformed_close_signal_fails_the_session(target, signal):
 @on(OWN_PROCESSES & DIRECT, ONCE)
 @both_http_versions
 @pytest.mark.parametrize("size", [5, 400_000])
+@pytest.mark.sampled
 def test_a_v4_client_may_write_and_close_at_once(target, size, over):
     path = f"{target.scratch()}/count"
     socket = start(target, f"sleep 0.5; wc -c > {path}", V4, over=over)
