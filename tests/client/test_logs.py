@@ -218,10 +218,11 @@ def test_waiting_for_an_init_container_while_its_pod_is_pending(lab_cli, create)
 @pytest.mark.lab
 @pytest.mark.disruptive
 def test_losing_the_node_is_no_success(lab_cli, create):
-    """The readers are stalled while the kubelet stops, so that most of each stream is to come."""
-    name = create("yes $(printf %1000s x) | head -c 9000000; echo done > /done; sleep inf")
+    """The kubelet takes seconds for this log, and the readers are stalled until it has stopped."""
+    name = create("seq 200000; echo done > /done; sleep inf")
     wait_until(lambda: lab_cli.run("exec", name, "--", "cat", "/done").stdout, 90)
-    whole = lab_cli.run("logs", name).stdout
+    whole = b"".join(b"%d\n" % number for number in range(1, 200_001))
+    wait_until(lambda: lab_cli.output("logs", "--tail=1", name) == "200000\n")
     endless = lab_cli.start("exec", name, "--", "yes")
     plain, resuming = lab_cli.start("logs", name), lab_cli.start("logs", "--reconnect=2m", name)
     firsts = [os.read(client.stdout.fileno(), 1) for client in (endless, plain, resuming)]
@@ -229,5 +230,6 @@ def test_losing_the_node_is_no_success(lab_cli, create):
         endless.communicate(timeout=60)
         short, why = plain.communicate(timeout=60)
     assert (endless.returncode, plain.returncode) == (1, 1), len(short)
-    assert b"cut short" in why and whole.startswith(firsts[1] + short) and len(whole) > 8_000_000
-    assert (firsts[2] + resuming.communicate(timeout=150)[0], resuming.returncode) == (whole, 0)
+    assert b"cut short" in why and whole.startswith(firsts[1] + short)
+    rest, notices = resuming.communicate(timeout=150)
+    assert (resuming.returncode, firsts[2] + rest == whole) == (0, True), notices

@@ -92,7 +92,9 @@ class ResumingLog:
                     if self._ended_at is None:
                         self._on_gap(f"{self._name}: lines may be missing: {error}")
                     return
-                await self._patience.pause_after(error)
+                # A kubelet that has just started knows no pod. The API server has shown this one.
+                is_early = request and isinstance(error, NotFound)
+                await self._patience.pause_after(Unavailable(str(error)) if is_early else error)
                 continue
             if request.follow:
                 await self._pause_after_end()
