@@ -68,12 +68,12 @@ class Authority:
         """Issue `client.crt` and `client.key`, unless they are valid and not about to expire."""
         self._ensure("client", issue.subject(user), [_CLIENT])
 
-    def ensure_server(self, hosts: Iterable[str]) -> None:
+    def ensure_server(self, hosts: Iterable[str]) -> x509.Certificate:
         """Likewise for `server.crt` and `server.key`, which must also name exactly `hosts`."""
         names = issue.alternative_names(hosts)
-        self._ensure("server", issue.subject("streamsrv"), [_SERVER, names])
+        return self._ensure("server", issue.subject("streamsrv"), [_SERVER, names])
 
-    def _ensure(self, stem: str, name: x509.Name, extensions: _Extensions) -> None:
+    def _ensure(self, stem: str, name: x509.Name, extensions: _Extensions) -> x509.Certificate:
         key, certificate = self._read(stem)
         if (
             key
@@ -83,9 +83,11 @@ class Authority:
             and not _needs_renewal(certificate)
             and all(wanted in [e.value for e in certificate.extensions] for wanted in extensions)
         ):
-            return
+            return certificate
         key = key or issue.new_key()  # reusing the key means that the two files always match
-        self._write(stem, key, self._sign(name, key, LIFETIME, extensions))
+        certificate = self._sign(name, key, LIFETIME, extensions)
+        self._write(stem, key, certificate)
+        return certificate
 
     def _sign(
         self, name: x509.Name, key: issue.Key, lifetime: timedelta, extensions: _Extensions

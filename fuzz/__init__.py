@@ -4,4 +4,4 @@ A target is a module with `SEEDS` and a `check(data)` that raises when an invari
 """
 
 TARGETS = ("spdy_frames", "spdy_headers", "channels", "resize", "grpc", "crilog", "resumable")
-TARGETS += ("h2frames", "verbs", "documents", "kubeproto", "users", "tunnel")
+TARGETS += ("h2frames", "verbs", "documents", "kubeproto", "users", "tunnel", "ticket")

@@ -7,6 +7,7 @@ from streamsrv.server.jobs import verbs
 SEEDS = [
     b"run\0--job=a\0--env\0A=b\0--timeout=1m30s\0--user=a:1\0--overflow=drop\0--\0sh\0-c",
     b"attach\0--stdout-offset=12\0a",
+    b"handoff\0--\0streamsrv:run\0--\0id",
     b"kill\0--signal\x0015\0a",
 ]
 

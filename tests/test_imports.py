@@ -24,7 +24,7 @@ LAYERS = {
     "wire.": ["__init__", "transport", "remote", "kubeconfig", "apiclient tunnel"],
     "server.": [
         "__init__ settings statemachine request builtinflags",
-        "unix",
+        "unix tokens",
         "observe runtime identity",
         "session relay",
         "exec",

@@ -29,6 +29,10 @@ toolbox: false
 # Jobs and exec options. auto is true, unless the cluster has an admission rule on pods/exec, which
 # built-in commands could step around: then you must choose true or false.
 builtins: auto
+# Let admitted clients bring their streams straight to the node. It needs built-in commands, and
+# opens this port on each node; "[::]:10350" serves IPv6 too.
+handoff: false
+handoffListen: ":10350"
 # More flags of `streamsrv serve`
 extraFlags: []
 

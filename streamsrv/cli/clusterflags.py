@@ -4,7 +4,7 @@ import math
 import os
 from collections.abc import Callable
 from dataclasses import fields
-from functools import wraps
+from functools import partial, wraps
 from typing import Any, TypeVar
 
 import click
@@ -24,6 +24,9 @@ F = TypeVar("F", bound=Callable[..., None])
 _TRACING_LEVEL = 6  # as in kubectl
 _KUBECONFIG_HELP = "Default: $KUBECONFIG, else ~/.kube/config, else the local server's."
 kubeconfig_option = click.option("--kubeconfig", type=FILE, help=_KUBECONFIG_HELP)
+handoff_option = click.option(
+    "--handoff", is_flag=True, help="Once admitted, go straight to the node, if that offers it."
+)
 
 
 def refused_option(*names: str, is_flag: bool = False) -> Callable[[F], F]:
@@ -115,10 +118,19 @@ def pop_client(params: dict[str, Any]) -> PodClient:
         timeout=TIMEOUT if timeout is None else timeout or math.inf,
         trace=console.notice if (params.pop("level") or 0) >= _TRACING_LEVEL else None,
     )
-    return PodClient(
+    make: Callable[..., PodClient] = PodClient
+    if params.pop("handoff", False):
+        from streamsrv.client.handoff import HandoffClient
+
+        make = partial(HandoffClient, notice=_ignore if params.get("quiet") else console.notice)
+    return make(
         config,
         params.pop("namespace"),
         OfferPolicy(params.pop("transport") or "auto", params.pop("protocol")),
         api=api,
         pod_running_timeout=params.pop("pod_running_timeout") or 0,
     )
+
+
+def _ignore(text: str) -> None:
+    pass

@@ -15,7 +15,7 @@ from streamsrv.client.cp.packing import size_of
 from streamsrv.client.cuts import Retries
 from streamsrv.client.podclient import PodClient
 from . import console
-from .clusterflags import client_options
+from .clusterflags import client_options, handoff_option
 from .target import choose_container, client_command, container_option
 
 _REDRAW_INTERVAL = 0.1
@@ -108,6 +108,7 @@ class _Progress:
 @click.option(
     "--retries", type=int, default=0, help="Go on after up to this many cuts; -1 for any number."
 )
+@handoff_option
 @client_options
 def command(
     client: PodClient,

@@ -11,7 +11,7 @@ from streamsrv.client.podclient import PodClient
 from streamsrv.client.starting import choose_start
 from streamsrv.common.options import ExecOptions, parse_variable
 from . import console
-from .clusterflags import client_options, refused_option
+from .clusterflags import client_options, handoff_option, refused_option
 from .interactive import choose_stdio, interact, stream_options
 from .params import DURATION
 from .target import choose_container, client_command, container_option, pod_argument
@@ -40,6 +40,7 @@ from .target import choose_container, client_command, container_option, pod_argu
 @click.option("--pod-uid", metavar="UID", default="", help="Refuse any other pod of this name.")
 @click.option("--detach", is_flag=True, help="Return once the job has started.")
 @click.option("--reconnect", type=DURATION, help="Ride out each cut for up to this long.")
+@handoff_option
 @refused_option("-f", "--filename")
 @client_options
 def command(

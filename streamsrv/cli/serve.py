@@ -165,6 +165,11 @@ Examples:
     is_flag=True,
 )
 @flag("--no-builtins", "Turn them off for clients that connect directly too.", is_flag=True)
+@flag(
+    "--handoff",
+    "Let a client that the API server has admitted bring its streams straight to --listen.",
+    is_flag=True,
+)
 @count_flag(
     "--max-jobs",
     "Refuse new jobs while this many are kept, finished ones included. "

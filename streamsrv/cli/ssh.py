@@ -16,7 +16,7 @@ import click
 from streamsrv.client.podclient import PodClient
 from streamsrv.common.errors import ConfigError, describe
 from . import console
-from .clusterflags import client_options
+from .clusterflags import client_options, handoff_option
 from .target import client_command, pod_argument
 
 
@@ -48,6 +48,7 @@ def ssh_options(proxy_arguments: Sequence[str], host: str) -> list[tuple[str, st
 @click.argument("arguments", nargs=-1, metavar="[-- [SSH-OPTION]... [COMMAND]...]")
 @click.option("-c", "--container", help="The container. Default: the pod's default one.")
 @click.option("--stdio", is_flag=True, help="Be the server, on stdin and stdout: a ProxyCommand.")
+@handoff_option
 @client_options
 def command(
     client: PodClient, target: str, arguments: tuple[str, ...], container: str | None, stdio: bool

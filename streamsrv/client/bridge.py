@@ -35,8 +35,11 @@ class BridgedClient:
         context: str | None = None,
         namespace: str | None = None,
         transport: Literal["auto", "websocket", "spdy", "h2"] = "auto",
+        handoff: bool = False,
     ) -> None:
-        self._trio = Client(kubeconfig, context=context, namespace=namespace, transport=transport)
+        self._trio = Client(
+            kubeconfig, context=context, namespace=namespace, transport=transport, handoff=handoff
+        )
 
 
 def _pending() -> Future[Any]:

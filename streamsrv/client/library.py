@@ -28,6 +28,7 @@ from .cuts import Retries, check_reconnect, despite_cuts
 from .failures import NoBuiltins
 from .forward.routes import forwarding
 from .forward.tunnels import dial_local, listening_in_pod
+from .handoff import HandoffClient
 from .jobs import JobInfo, describe_jobs
 from .lines import as_bytes, as_text, split_lines
 from .logs.reading import LogRequest
@@ -68,7 +69,8 @@ class Client:
     """Works with pods, under trio. It holds no connection, so there is nothing to close.
 
     Without `kubeconfig` it looks where the `streamsrv` command does, and in a pod it uses the
-    service account. A `pod` is a name, `deploy/NAME` or the like, or a `Pod` from `pods`.
+    service account. A `pod` is a name, `deploy/NAME` or the like, or a `Pod` from `pods`. With
+    `handoff`, the streams of execs go straight to the node, where that offers it.
     """
 
     def __init__(
@@ -78,10 +80,12 @@ class Client:
         context: str | None = None,
         namespace: str | None = None,
         transport: Literal["auto", "websocket", "spdy", "h2"] = "auto",
+        handoff: bool = False,
     ) -> None:
         _check_not_patched()
         config = load_kubeconfig(kubeconfig, context)
-        self._client = PodClient(config, namespace, OfferPolicy(transport))
+        make = partial(HandoffClient, notice=_warn) if handoff else PodClient
+        self._client: PodClient = make(config, namespace, OfferPolicy(transport))
 
     async def pods(
         self,

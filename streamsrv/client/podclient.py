@@ -28,7 +28,7 @@ T = TypeVar("T")
 Upgrade = Callable[[Endpoint, str, Transport, Sequence[str]], AbstractAsyncContextManager[T]]
 
 SPDY_PATIENCE = 5  # seconds that SPDY may go unanswered, if there is another transport to try
-_MAX_REMEMBERED = 10_000
+MAX_REMEMBERED = 10_000
 # After one of these from a gateway, the command may or may not have started on its backend.
 _GATEWAY_ERRORS = (502, 503, 504)
 
@@ -38,6 +38,7 @@ class KnownPod:
     """What earlier requests have shown of a pod. It may have been replaced since."""
 
     uid: str = ""
+    node: str = ""
     has_one_container: bool = False
     has_builtins: bool | None = None
 
@@ -66,6 +67,7 @@ class PodClient:
         pod_running_timeout: float = 0,
     ) -> None:
         self.namespace = namespace or config.namespace
+        self.config = config
         self.offers = offers
         self.api = api or ApiClient(config.endpoint)
         self.pod_running_timeout = pod_running_timeout
@@ -85,7 +87,7 @@ class PodClient:
         return with_query(f"{self.object_path('pods', pod)}/{verb}", query or {})
 
     def known(self, pod: str) -> KnownPod:
-        if len(self._learnt.pods) > _MAX_REMEMBERED:
+        if len(self._learnt.pods) > MAX_REMEMBERED:
             self._learnt.pods.clear()
         return self._learnt.pods.setdefault((self.namespace, pod), KnownPod())
 
@@ -100,6 +102,7 @@ class PodClient:
         known, uid = self.known(name), pod.get("metadata", {}).get("uid", "")
         if known.uid != uid:
             known.uid, known.has_builtins = uid, None
+        known.node = pod.get("spec", {}).get("nodeName", "")
         known.has_one_container = len(containers(pod)) == 1
         return pod
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from .errors import Refused
 
 BUILTIN_PREFIX = "streamsrv:"  # of the first word of a command that the server answers itself
+HANDOFF = f"{BUILTIN_PREFIX}handoff"
 TIMED_OUT = 124  # the exit code, as timeout(1) has it
 
 

@@ -60,6 +60,7 @@ class Pod:
     phase: Literal["Pending", "Running", "Succeeded", "Failed"] = "Running"
     restart_policy: str = "Always"  # empty if it is not known
     node: str = ""  # the cluster's name for its node, if that is known
+    node_ip: str = ""  # likewise its address
     ip: str = ""
     host_network: bool = False
     runtime_name: str = ""  # such as `containerd`, which clients then see in `containerd://ID`

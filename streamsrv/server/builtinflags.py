@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from streamsrv.common import cpscripts
-from streamsrv.common.options import is_builtin
+from streamsrv.common.options import HANDOFF, is_builtin
 
 # The flags that take no value
 SWITCHES = (
@@ -67,6 +67,8 @@ def _redacted(command: Sequence[str]) -> Sequence[str]:
     """`command` without the values of `--env`, or of what looks like a misspelling of it."""
     if not is_builtin(command):
         return command
+    if [*command[:2]] == [HANDOFF, "--"] and HANDOFF not in command[2:3]:
+        return [*command[:2], *_redacted(command[2:])]
     words = list(command[1:])
     for flag, value, position in scan(command[1:], stop_at_argument=True):
         if not flag:

@@ -7,6 +7,7 @@ from typing import Literal
 
 from streamsrv.common import limits
 from streamsrv.common.errors import Refused
+from streamsrv.common.pods import Container, Pod
 from streamsrv.protocols.remotecommand import Stdio
 
 _WORD_OVERHEAD = 64  # what Python needs for a string, besides its characters
@@ -23,6 +24,19 @@ class User:
     groups: tuple[str, ...] = ()
     uid: str = ""
     extra: Mapping[str, Sequence[str]] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Action:
+    """What a SubjectAccessReview asks about: a resource, or else a bare `path`."""
+
+    verb: str
+    resource: str = ""
+    subresources: tuple[str, ...] = ("",)  # permission for any one of them is enough
+    namespace: str = ""
+    name: str = ""
+    path: str = ""
+    group: str = ""  # the resource's API group
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,6 +67,7 @@ class Request:
     candidates: Sequence[str] = ()  # if it is ambiguous, the names of whom one has asked
     node: str = ""
     pod_uid: str = ""
+    is_handed_off: bool = False  # whether `peer` has brought a ticket for it
 
     @property
     def askers(self) -> Sequence[str]:
@@ -71,6 +86,28 @@ class StreamingCall:
 
     request: Request
     target_id: str  # the runtime's id for the container, or for a port-forward the sandbox
+
+
+@dataclass(frozen=True)
+class PendingRequest:
+    """A streaming call whose target a worker has found. A port-forward has no container."""
+
+    request: Request
+    pod: Pod
+    container: Container | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class AdmittedExec:
+    """What a ticket stands for: a command, one run of a container, and the fields of a `Grant`."""
+
+    request: Request
+    container_id: str
+    restart_count: int
+    users: Sequence[User]
+    needs: Sequence[Sequence[Action]]
+    is_reviewed: bool
+    is_server_owner: bool
 
 
 def check_command(command: Sequence[str]) -> None:

@@ -43,6 +43,7 @@ class Settings:
     allow_exec_as: Literal["none", "non-root", "any"] = "none"
     builtins: bool = False
     no_builtins: bool = False
+    handoff: bool = False
     max_jobs: int = 10_000
     max_jobs_per_pod: int = 1000
     job_spool_size: int = 64 * 2**20
@@ -80,6 +81,8 @@ class Settings:
             raise ConfigError("--allow-exec-as must be none, non-root or any")
         if self.builtins and self.no_builtins:
             raise ConfigError("--builtins cannot go with --no-builtins")
+        if self.handoff and not self.has_builtins(under_kubelet=bool(self.cri_listen)):
+            raise ConfigError("--handoff needs --builtins")
         if self.stream_creation_timeout <= 0:
             raise ConfigError("--stream-creation-timeout must be more than 0")
 

@@ -64,6 +64,9 @@ class ApiClient:
         api._credentials.refresh()
         return api
 
+    async def endpoint(self) -> Endpoint:
+        return replace(await self._credentials.endpoint(), timeout=self.timeout)
+
     async def get(self, path: str, query: Query | None = None, headers: Headers = ()) -> Json:
         attempt = partial(_call, "GET", headers, b"")
         return await self.send("GET", with_query(path, query or {}), attempt)
@@ -100,7 +103,7 @@ class ApiClient:
     ) -> None:
         """Pass each event's type and object to `handle`, until the server ends the watch."""
         target = with_query(path, {**query, "watch": True, "timeoutSeconds": seconds})
-        with (await self._credentials.endpoint()).waiting(seconds + self.timeout):
+        with (await self.endpoint()).waiting(seconds + self.timeout):
             async with self.stream(target) as response:
                 events = WatchEvents(response)
                 while event := await events.next():

@@ -7,9 +7,8 @@ import websocket
 
 from streamsrv.common.cache import SIZE
 from streamsrv.common.errors import Refused, Unavailable
-from streamsrv.server.api.actions import Action
 from streamsrv.server.cluster.reviews import ClusterReviewer
-from streamsrv.server.request import User
+from streamsrv.server.request import Action, User
 from streamsrv.wire.apiclient import ApiClient
 from tests.support.kubectl import Kubectl
 from tests.support.node import lab_certificate, unique, write_kubeconfig

@@ -13,10 +13,10 @@ from streamsrv.protocols.status import Exited
 from streamsrv.server.api.exchange import Exchange
 from streamsrv.server.exec import attachment
 from streamsrv.server.jobs.table import JobTable
-from streamsrv.server.relay.tokens import Tokens
 from streamsrv.server.runtime.local.console import Console
 from streamsrv.server.runtime.local.runtime import ProcessRuntime
 from streamsrv.server.session.logfiles import LogFiles
+from streamsrv.server.tokens import Tokens
 from streamsrv.server.unix.children import ChildProcess
 from streamsrv.wire.transport.channel import Channel
 from streamsrv.wire.transport.sockets import SocketLink
@@ -140,7 +140,7 @@ def never_pings():
 
 def keeps_used_urls():
     redeem = Tokens.redeem
-    Tokens.redeem = lambda self, segments: redeem(copy.deepcopy(self), segments)
+    Tokens.redeem = lambda self, token: redeem(copy.deepcopy(self), token)
 
 
 if __name__ == "__main__":

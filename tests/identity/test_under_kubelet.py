@@ -10,11 +10,13 @@ from http.client import HTTPSConnection
 import pytest
 import yaml
 
+from streamsrv import sync
+from streamsrv.client import handoff
 from streamsrv.wire.kubeconfig.loading import load_kubeconfig
 from tests.client.support import Cli
 from tests.server.observing import json_lines
 from tests.support.kubectl import Kubectl
-from tests.support.lab import lab
+from tests.support.lab import lab, stopped
 from tests.support.node import api, lab_certificate, registered_node, write_kubeconfig
 from tests.support.server import PODS, ServerProcess
 from tests.support.tools import LAB, RUNTIME_ENDPOINT
@@ -42,6 +44,7 @@ class Cluster(ExitStack):
 
     def serve(self):
         flags = "--runtime=cri", f"--cri-listen={SOCKET}", "--builtins", *self.flags
+        flags += "--handoff", "--listen=0.0.0.0:0"
         flags += f"--record-dir={self.folder}/casts", "--record-input"
         self.server = self.enter_context(ServerProcess(self.folder / "server", *flags))
         self.enter_context(self.webhook.applied())
@@ -236,6 +239,18 @@ def test_a_job_is_its_starters(cluster):
     assert run(cluster.alice, "streamsrv:attach", name).stdout == b"secret\n"
 
 
+@pytest.mark.parametrize("transport", ["spdy", "websocket"])
+def test_a_handoff_has_the_person_and_its_ticket_is_in_no_log(cluster, transport, monkeypatch):
+    monkeypatch.setattr(handoff, "PATIENCE", 60)
+    client, mark = sync.Client(cluster.alice.kubeconfig, transport=transport, handoff=True), word()
+    assert client.run("sleeper", ["sh", "-s", mark], stdin="echo hi; exit 5").exit_code == 5
+    [line] = cluster.started(mark)
+    assert (*who(line), line["handoff"]) == ("admission", "alice", True)
+    assert line["peer"].startswith("192.0.2.1:")
+    written = [*LAB.glob("*.log"), cluster.log, cluster.folder / "server/server.log"]
+    assert not [path for path in written if b"streamsrv-ticket" in path.read_bytes()]
+
+
 def test_a_user_who_loses_the_right_loses_the_sessions_and_not_the_job(cluster):
     erin, name = cluster.person("erin"), word()
     script = "--", "sh", "-c", "echo ready; exec sleep 999"
@@ -243,10 +258,12 @@ def test_a_user_who_loses_the_right_loses_the_sessions_and_not_the_job(cluster):
         clients = [
             erin.start("exec", "sleeper", *script),
             cli.start("exec", "--reconnect=5m", f"--job={name}", "sleeper", *script),
+            cli.start("exec", "--handoff", "sleeper", *script),
         ]
         other = cluster.bob.start("exec", "sleeper", *script, "his")
-        assert [client.stdout.readline() for client in (*clients, other)] == [b"ready\n"] * 3
+        assert [client.stdout.readline() for client in (*clients, other)] == [b"ready\n"] * 4
         assert {line["user"] for line in cluster.started(script[-1])} == {"erin", "bob"}
+        assert any(line.get("handoff") for line in cluster.started(script[-1]))
         erin.revoke()
         for client in clients:
             assert client.wait(120)
@@ -260,6 +277,17 @@ def test_a_user_who_loses_the_right_loses_the_sessions_and_not_the_job(cluster):
     ]
     cluster.admin.output("exec", "sleeper", "--", "streamsrv:kill", name)
     other.kill()
+
+
+def test_a_handed_off_session_outlives_the_api_server_and_the_kubelet(cluster, monkeypatch):
+    monkeypatch.setattr(handoff, "PATIENCE", 60)
+    with sync.Client(cluster.alice.kubeconfig, handoff=True).shell("sleeper") as shell:
+        assert shell.run(["echo", "before"]).stdout == b"before\n"
+        with stopped("kubelet"), stopped("apiserver"):
+            assert shell.run(["cat"], stdin=b"x" * 10**6).stdout == b"x" * 10**6
+        assert shell.run(["echo", "after"]).stdout == b"after\n"
+    wait_until(lambda: cluster.alice.run("exec", "sleeper", "--", "true").returncode == 0, 60)
+    cluster.wait_for_names()
 
 
 def test_with_the_webhook_slow_or_down_exec_works_and_names_nobody(cluster):

@@ -55,7 +55,15 @@ def test_the_values_become_flags_that_the_server_takes(tmp_path):
     assert (settings.builtins, settings.max_jobs) == (True, 7)
     assert (settings.record_retention, settings.record_total) == (30 * 86400, 2**31)
     assert settings.identity_kubeconfig == IDENTITY_KUBECONFIG
+    assert (settings.handoff, settings.listen) == (False, "127.0.0.1:10350")
     assert "auditlog" in render(tmp_path, auditlog="/misspelt").stderr
+
+
+def test_handoff_opens_the_port_and_needs_built_in_commands(tmp_path):
+    flags = install_flags(render(tmp_path, builtins=True, handoff=True))
+    settings = _parse_serve_flags(flags[flags.index("--") + 1 :])
+    assert (settings.handoff, settings.listen) == (True, ":10350")
+    assert "handoff needs built-in" in render(tmp_path, builtins=False, handoff=True).stderr
 
 
 def test_each_replica_is_called_as_the_webhook_alone_would_be(tmp_path):

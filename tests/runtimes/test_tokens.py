@@ -10,9 +10,9 @@ from websockets.exceptions import InvalidStatus
 from websockets.sync.client import connect as websocket
 
 from streamsrv import Refused
-from streamsrv.server.relay.tokens import Tokens
 from streamsrv.server.request import Request, StreamingCall
 from streamsrv.server.runtime.cri import api_pb2 as api
+from streamsrv.server.service.issuer import ServerIssuer
 
 
 @pytest.fixture
@@ -76,22 +76,23 @@ def test_refusals(url_of, sleeper):
 
 
 async def test_a_token_lasts_a_minute_and_then_frees_its_place(mock_clock):
-    tokens, pending = Tokens(), StreamingCall(Request(verb="exec"), "id")
-    first, second, *_ = [tokens.issue(pending).split("/")[1:] for _ in range(1000)]
+    issuer, pending = ServerIssuer(), StreamingCall(Request(verb="exec"), "id")
+    first, second, *_ = [issuer.urls.issue(pending) for _ in range(1000)]
     mock_clock.jump(59)
-    assert tokens.redeem(first) == pending
+    assert await issuer.redeem_url(["exec", first]) == pending
     mock_clock.jump(2)
     with pytest.raises(Refused) as refused:
-        tokens.redeem(second)
+        await issuer.redeem_url(["exec", second])
     assert refused.value.status == 404
-    assert len({tokens.issue(pending) for _ in range(1000)}) == 1000
+    assert len({issuer.urls.issue(pending) for _ in range(1000)}) == 1000
 
 
 async def test_long_commands_are_bounded_and_keep_no_short_one_out():
-    tokens, long = Tokens(), StreamingCall(Request(verb="exec", command=["x" * 10**6]), "id")
-    paths = [tokens.issue(long) for _ in range(67)]
+    tokens = ServerIssuer().urls
+    long = StreamingCall(Request(verb="exec", command=["x" * 10**6]), "id")
+    issued = [tokens.issue(long) for _ in range(67)]
     with pytest.raises(Refused, match="too many long commands"):
         tokens.issue(long)
     assert tokens.issue(StreamingCall(Request(verb="exec", command=["ls"]), "id"))
-    tokens.redeem(paths[0].split("/")[1:])
+    tokens.redeem(issued[0])
     assert tokens.issue(long)

@@ -60,6 +60,10 @@
 {{- if .Values.recordInput }}{{ $flags = append $flags "--record-input" }}{{ end -}}
 {{- if .Values.toolbox }}{{ $flags = append $flags "--toolbox=/opt/streamsrv/current/bin/busybox" }}{{ end -}}
 {{- if include "streamsrv.builtins" . }}{{ $flags = append $flags "--builtins" }}{{ end -}}
+{{- if .Values.handoff -}}
+  {{- if not (has "--builtins" $flags) }}{{ fail "handoff needs built-in commands; set builtins to true" }}{{ end -}}
+  {{- $flags = concat $flags (list "--handoff" (print "--listen=" .Values.handoffListen)) -}}
+{{- end -}}
 {{- concat $flags .Values.extraFlags | toJson -}}
 {{- end }}
 

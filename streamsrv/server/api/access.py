@@ -9,9 +9,8 @@ from urllib.parse import urlsplit
 from streamsrv.certs.contexts import Identity
 from streamsrv.common.errors import Refused, StreamError
 from streamsrv.protocols.websocket import TOKEN_PREFIX
-from streamsrv.server.request import User
+from streamsrv.server.request import Action, User
 from streamsrv.server.settings import Settings
-from .actions import Action
 from .exchange import Exchange
 from .grants import Grant, Reviewer
 from .refusals import DetailedRefusal

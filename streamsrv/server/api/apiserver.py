@@ -5,7 +5,7 @@ from functools import partial
 
 from streamsrv.common.errors import Refused
 from streamsrv.common.pods import Container, Pod
-from .actions import Action
+from streamsrv.server.request import Action
 from .discovery import discover
 from .exchange import Exchange
 from .index import PodIndex

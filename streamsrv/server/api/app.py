@@ -10,9 +10,9 @@ import trio
 from streamsrv.common import limits
 from streamsrv.common.errors import Refused, StreamError, describe
 from streamsrv.common.tasks import STREAM_GONE
-from streamsrv.protocols import spdy
+from streamsrv.protocols import spdy, ticket
 from streamsrv.server.observe.ledger import SESSION_VERBS, Ledger
-from streamsrv.server.relay.tokens import PendingRequest
+from streamsrv.server.request import PendingRequest
 from . import apiserver
 from .access import Access
 from .exchange import Exchange
@@ -50,6 +50,9 @@ class App:
         kubelet = exchange.segments[0] not in apiserver.PREFIXES
         _describe_agent(exchange)
         async with self._answering_errors(exchange, kubelet=kubelet):
+            if self._streaming.settings.handoff and exchange.segments == [ticket.PATH.strip("/")]:
+                target = await self._streaming.handoffs.redeem(exchange)
+                return await self._streaming.exec_or_attach(exchange, *target)
             route = (self._kubelet if kubelet else self._apiserver).route(exchange)
             await self._access.check(exchange, route.action)
             if kubelet and exchange.peer.identity and _has_passed_proxies(exchange, 1):

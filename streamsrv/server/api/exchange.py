@@ -11,9 +11,8 @@ from urllib.parse import unquote
 
 from streamsrv.certs.contexts import Identity
 from streamsrv.common.errors import Refused
-from streamsrv.server.request import Request
+from streamsrv.server.request import Action, Request
 from streamsrv.wire.transport.link import Link
-from .actions import Action
 from .grants import Grant
 
 Headers = Sequence[tuple[str, str]]

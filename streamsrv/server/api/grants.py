@@ -6,8 +6,7 @@ from typing import Protocol
 
 from streamsrv.common.errors import Refused, Unavailable
 from streamsrv.server.jobs.calls import JobStatus
-from streamsrv.server.request import Request, User
-from .actions import Action
+from streamsrv.server.request import Action, Request, User
 
 RECENT = 30  # seconds for which one review does for all of a user's sessions
 

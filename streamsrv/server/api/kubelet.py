@@ -7,8 +7,8 @@ from functools import partial
 from streamsrv.common.errors import Refused
 from streamsrv.common.pods import Container, Pod
 from streamsrv.server.observe.ledger import METRICS_CONTENT_TYPE
+from streamsrv.server.request import Action
 from . import objects
-from .actions import Action
 from .exchange import Exchange, parse_query
 from .index import PodIndex
 from .logoptions import parse_log_options

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
-from .actions import Action
+from streamsrv.server.request import Action
 from .exchange import Exchange
 from .index import Change, PodIndex
 from .objects import Json

@@ -10,9 +10,9 @@ import trio
 from streamsrv.common.errors import Refused, StreamError
 from streamsrv.common.tasks import Notifier
 from streamsrv.server.identity.sighting import Identify, Sighting
+from streamsrv.server.request import Action
 from streamsrv.server.session.sessions import Session
 from streamsrv.server.settings import Settings
-from .actions import Action
 from .exchange import Exchange
 from .grants import RECENT, Grant, Reviewer, describe_action
 
@@ -43,7 +43,7 @@ class People:
     def __init__(self, settings: Settings, identify: Identify, cluster: Reviewer | None) -> None:
         self._settings = settings
         self._identify = identify
-        self._cluster = cluster
+        self.cluster = cluster
         self._reviewed: dict[Session, _Reviewed] = {}
         self._added = Notifier()
         self._fault = ""
@@ -68,7 +68,7 @@ class People:
         # Before Kubernetes 1.35, `get` is enough for a WebSocket.
         where = "pods", (request.verb,), request.namespace, request.pod
         needs = [Action("create", *where), Action("get", *where)]
-        exchange.grant = Grant(users, self._cluster, [needs] if users else [])
+        exchange.grant = Grant(users, self.cluster, [needs] if users else [])
 
     @contextmanager
     def reviewing(self, session: Session, grant: Grant) -> Iterator[None]:

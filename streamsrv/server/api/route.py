@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from streamsrv.common.errors import Refused
 from streamsrv.common.pods import Container, Pod
-from .actions import Action
+from streamsrv.server.request import Action
 from .exchange import Exchange
 
 _MAX_NAME = 253

@@ -5,7 +5,7 @@ import msgspec
 from streamsrv.common.errors import Refused
 from streamsrv.protocols import kubeproto
 from streamsrv.protocols.errors import ProtocolError
-from .actions import Action
+from streamsrv.server.request import Action
 from .discovery import DOCUMENTS, RESOURCES
 from .exchange import Exchange
 

@@ -23,6 +23,7 @@ from streamsrv.server.exec.tunnel import PodSide
 from streamsrv.server.jobs import verbs
 from streamsrv.server.jobs.calls import Jobs
 from streamsrv.server.jobs.serving import BuiltinCommand
+from streamsrv.server.observe.ledger import TICKET_VERB
 from streamsrv.server.request import check_command
 from streamsrv.server.runtime.base import Runtime
 from streamsrv.server.session.logfiles import LogFiles
@@ -37,6 +38,7 @@ from streamsrv.wire.transport.tunnelled import TunnelledSpdyConnection
 from streamsrv.wire.transport.websocket import LogConnection, WebSocketConnection
 from .exchange import JSON, Exchange, PlainExchange
 from .grants import Grant
+from .handoff import Handoffs
 from .index import PodIndex
 from .negotiation import as_upgrade, negotiate_spdy, negotiate_websocket
 from .people import People
@@ -80,6 +82,7 @@ class Streaming:
     jobs: Jobs
     sink: OutputSink
     people: People
+    handoffs: Handoffs
 
     @cached_property
     def _log_readers(self) -> LogReaders:
@@ -99,6 +102,9 @@ class Streaming:
         else:
             name = negotiate_websocket(exchange, remotecommand.WEBSOCKET_VERSIONS)
             version = remotecommand.WEBSOCKET_VERSIONS[name]
+        asked = exchange.request
+        if isinstance(verb, verbs.HandoffVerb):
+            exchange.describe(verb=TICKET_VERB)
         async with self._open(exchange) as session:
             link = await exchange.switch(name)
             accepting: AbstractAsyncContextManager[ClientStreams | None]
@@ -108,7 +114,10 @@ class Streaming:
             else:
                 accepting = channels.accept_websocket(session, link, version)
             async with accepting as streams:
-                if streams:
+                if streams and isinstance(verb, verbs.HandoffVerb):
+                    request = replace(asked, command=verb.command)
+                    await self.handoffs.issue(session, request, exchange.grant, pod, container)
+                elif streams:
                     target = pod, container, verb, exchange.grant
                     self.commands.start_soon(self._attach, session, streams, *target)
 
@@ -218,6 +227,8 @@ class Streaming:
     async def run(self, exchange: Exchange, pod: Pod, container: Container) -> None:
         await self._describe(exchange, pod)
         verb, argv = self._check_command(exchange, under_kubelet=False), exchange.request.command
+        if isinstance(verb, verbs.HandoffVerb):
+            raise Refused(400, f"{argv[0]} needs an exec")
         async with self._open(exchange) as session:
             gathered = channels.GatheredOutput(session)
             target = pod, container, verb, exchange.grant

@@ -199,6 +199,7 @@ class ClusterCriRuntime(CriRuntime):
             phase=status.get("phase", "Pending"),
             restart_policy=outline.restart_policy,
             node=spec.get("nodeName", ""),
+            node_ip=status.get("hostIP", ""),
             ip=status.get("podIP", ""),
             host_network=spec.get("hostNetwork", False),
             api_object=json.dumps(pod),
@@ -210,7 +211,9 @@ class ClusterCriRuntime(CriRuntime):
 
 def _combined(pod: Pod, known: _ClusterPod, is_current: bool) -> Pod:
     if not is_current:
-        return replace(pod, labels=known.pod.labels, api_object=known.without_status)
+        return replace(
+            pod, labels=known.pod.labels, node_ip=known.pod.node_ip, api_object=known.without_status
+        )
     containers = tuple(_as_reported(container, known.statuses) for container in pod.containers)
     return replace(known.pod, containers=containers, id=pod.id)
 

@@ -9,8 +9,7 @@ import trio
 
 from streamsrv.common.cache import LruCache
 from streamsrv.common.errors import Refused, Unavailable
-from streamsrv.server.api.actions import Action
-from streamsrv.server.request import User
+from streamsrv.server.request import Action, User
 from streamsrv.wire.apiclient import NODE_TIMEOUT, ApiClient
 from streamsrv.wire.remote.kubeapi import Json
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from streamsrv.common.errors import StreamError
 from streamsrv.server.observe.audit import AuditLine, AuditLog, ending_line
-from streamsrv.server.observe.ledger import JOB_VERB, Ending, Ledger, Usage
+from streamsrv.server.observe.ledger import JOB_VERB, TICKET_VERB, Ending, Ledger, Usage
 from streamsrv.server.observe.refusals import cut
 from streamsrv.server.request import Request
 from . import messages
@@ -26,7 +26,7 @@ class RemoteLedger(Ledger):
         self._unreported: list[AuditLine] = []
 
     async def admit(self, request: Request) -> None:
-        if self._audit_log:
+        if self._audit_log and request.verb != TICKET_VERB:
             await self._control.call(messages.Admit(request))
             self._audited[request.id] = request
             return

@@ -20,7 +20,7 @@ from streamsrv.protocols.remotecommand import Stdio, Stream, TerminalSize
 from streamsrv.server.identity.sighting import Sighting
 from streamsrv.server.jobs.calls import AnyCall
 from streamsrv.server.observe.ledger import Ending, Usage
-from streamsrv.server.request import Request, StreamingCall
+from streamsrv.server.request import AdmittedExec, Request, StreamingCall
 from streamsrv.server.settings import Settings
 
 VERSION = 2
@@ -163,7 +163,7 @@ class RenderMetrics(Message, frozen=True):
     usage: Usage
 
 
-# The relay's streaming URLs
+# The relay's streaming URLs, and tickets
 
 
 class CheckCall(Message, frozen=True):
@@ -176,6 +176,19 @@ class RedeemToken(Message, frozen=True):
     """A worker's call, with the segments of a URL's path. Reply: `StreamingCall`."""
 
     segments: list[str]
+
+
+class IssueTicket(Message, frozen=True):
+    """A worker's call. Reply: the encoded ticket."""
+
+    admitted: AdmittedExec
+    node_ip: str
+
+
+class RedeemTicket(Message, frozen=True):
+    """A worker's call. Reply: `AdmittedExec`."""
+
+    token: str
 
 
 # Who has asked, and what an operator does to a session or a job

@@ -9,7 +9,7 @@ from streamsrv.common import limits
 from streamsrv.common.errors import StreamError
 from streamsrv.protocols import status
 from streamsrv.protocols.remotecommand import Stream, Version
-from streamsrv.server.session.outcomes import Completed
+from streamsrv.server.session.outcomes import Completed, HandedOff
 from streamsrv.server.session.sessions import Session
 from streamsrv.wire.transport.channel import Channel
 from streamsrv.wire.transport.connection import Connection
@@ -98,7 +98,9 @@ async def _send_status_and_close(
 ) -> None:
     outcome = await session.wait()
     await session.wait_audited()
-    if isinstance(outcome, Completed):
+    if isinstance(outcome, HandedOff):
+        outcome = status.Failed(outcome.ticket)
+    elif isinstance(outcome, Completed):
         outcome = status.Exited(0)
     if isinstance(outcome, status.Exited | status.Failed) and Stream.ERROR in channels:
         # The status goes before any stream's end, since a v1 client stops when stdout ends.

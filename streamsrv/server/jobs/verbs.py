@@ -11,7 +11,7 @@ from typing import Any, get_args
 
 from streamsrv.common.errors import StreamError
 from streamsrv.common.options import BUILTIN_PREFIX as PREFIX
-from streamsrv.common.options import ExecOptions, is_builtin, job_name, parse_variable
+from streamsrv.common.options import HANDOFF, ExecOptions, is_builtin, job_name, parse_variable
 from streamsrv.common.pods import Pod, uid_of
 from streamsrv.common.values import parse_duration
 from streamsrv.server.builtinflags import SWITCHES, scan
@@ -57,6 +57,8 @@ streamsrv:rm NAME
 streamsrv:connect [--udp] HOST PORT
 streamsrv:listen PORT
     The pod's end of a tunnel. They carry frames, and are for streamsrv port-forward and ssh.
+streamsrv:handoff -- COMMAND [ARG]...
+    Run nothing, and fail with a ticket for COMMAND. It is for streamsrv exec --handoff.
 streamsrv:help
     Print this.
 
@@ -155,6 +157,13 @@ class ListenVerb(Verb):
 
 
 @dataclass(frozen=True, kw_only=True)
+class HandoffVerb(Verb):
+    """`streamsrv:handoff`. Its `command` may be another built-in one."""
+
+    command: Sequence[str]
+
+
+@dataclass(frozen=True, kw_only=True)
 class HelpVerb(Verb):
     """`streamsrv:help`, or `--help` after any verb."""
 
@@ -244,6 +253,7 @@ _VERBS: dict[str, tuple[type[Verb], Flags]] = {
     "rm": (RemoveVerb, {}),
     "connect": (ConnectVerb, {"--udp": None}),
     "listen": (ListenVerb, {}),
+    "handoff": (HandoffVerb, {}),
     "help": (HelpVerb, {}),
 }
 # For each verb that takes no job's name: its arguments, each a field and what converts it
@@ -274,6 +284,10 @@ def _parse(name: str, words: list[str]) -> Verb:
     kind, flags = _VERBS[name]
     if words[:1] in (["--help"], ["-h"]):
         return HelpVerb()
+    if kind is HandoffVerb:
+        if words[:1] != ["--"] or words[1:2] in ([], [HANDOFF]):
+            raise _UsageError(f"{HANDOFF} takes -- and another command")
+        return HandoffVerb(command=words[1:])
     if len(words) > _MAX_OPTIONS and "--" not in words[:_MAX_OPTIONS]:
         raise _UsageError(f"there are over {_MAX_OPTIONS} words before --")
     # The flags of `run` end at the command, so that the command's own are never taken for them.

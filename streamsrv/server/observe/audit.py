@@ -19,7 +19,7 @@ MAX_MESSAGE = 1024  # characters
 STDOUT = Path("-")
 
 # Every line has all of these fields and those of `_NO_DETAILS`, in this order. `toolbox`,
-# `session`, `job` and `candidates` follow only where they are set.
+# `session`, `job`, `candidates` and `handoff` follow only where they are set.
 _REQUEST_FIELDS = (
     *("peer", "id", "user", "groups", "identity", "verb", "node", "namespace", "pod", "pod_uid"),
     *("container", "command", "ports", "transport", "protocol"),
@@ -49,6 +49,7 @@ def audit_line(request: Request, outcome: str, message: str = "", **details: obj
     line["message"] = message[:MAX_MESSAGE]
     optional = {name: line.pop(name, None) for name in ("toolbox", "session")}
     optional |= {"job": request.job, "candidates": request.candidates}
+    optional["handoff"] = request.is_handed_off
     line |= {name: value for name, value in optional.items() if value}
     return AuditLine(json.dumps(line).encode() + b"\n", f"the {outcome} line of {request.id}")
 

@@ -8,6 +8,8 @@ from streamsrv.server.request import Request
 
 SESSION_VERBS = ("exec", "attach", "run", "portforward", "logs")
 JOB_VERB = "job"  # a job is admitted and audited as a session is, but has limits of its own
+# An exec that only asks for a ticket is counted, but not audited: the ticket's own session is.
+TICKET_VERB = "ticket"
 METRICS_CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
 

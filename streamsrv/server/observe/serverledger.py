@@ -12,7 +12,7 @@ from streamsrv.common.errors import Refused
 from streamsrv.server.request import Request
 from .audit import AuditLog, audit_line, ending_line
 from .auditqueue import AuditQueue
-from .ledger import JOB_VERB, SESSION_VERBS, Ending, Ledger, Usage
+from .ledger import JOB_VERB, SESSION_VERBS, TICKET_VERB, Ending, Ledger, Usage
 from .metrics import Metrics
 from .refusals import RefusalAudit
 
@@ -72,6 +72,8 @@ class ServerLedger(Ledger):
         elif len(self._sessions) - len(self._job_ids) >= self._max_sessions:
             raise Refused(429, f"too many sessions: the limit is {self._max_sessions}")
         self._sessions[request.id] = LedgerEntry(request, trio.current_time())
+        if request.verb == TICKET_VERB:
+            return
         if self._audit and (why := await self._audit.write(audit_line(request, "started"))):
             self.release(request.id)
             raise Refused(503, f"the audit log cannot be written: {why}")
@@ -105,7 +107,7 @@ class ServerLedger(Ledger):
         else:
             labels = request.verb, request.transport, request.protocol, ending.outcome
             self.metrics.sessions.labels(*labels).inc()
-        if self._audit:
+        if self._audit and request.verb != TICKET_VERB:
             self._audit.add(ending_line(request, ending))
         logger.log(
             logging.WARNING if ending.message else logging.DEBUG,

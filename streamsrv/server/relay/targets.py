@@ -5,11 +5,10 @@ from dataclasses import replace
 from streamsrv.common.errors import ConfigError, NotFound, StreamError, Unavailable
 from streamsrv.common.pods import Container, Pod
 from streamsrv.protocols.grpc import Code
-from streamsrv.server.request import StreamingCall
+from streamsrv.server.request import PendingRequest, StreamingCall
 from streamsrv.server.runtime.base import Runtime
 from streamsrv.server.runtime.cri.rpc import RpcError
 from streamsrv.server.runtime.cri.runtime import CriRuntime
-from .tokens import PendingRequest
 
 
 class CallTargets:

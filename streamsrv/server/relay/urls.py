@@ -15,7 +15,7 @@ from streamsrv.server.observe.serverledger import ServerLedger
 from streamsrv.server.request import Request, StreamingCall, check_command
 from streamsrv.server.runtime.cri import api_pb2 as api
 from streamsrv.server.settings import Settings
-from .tokens import Tokens
+from streamsrv.server.tokens import Tokens
 
 logger = logging.getLogger(__name__)
 
@@ -39,7 +39,12 @@ class StreamingUrls:
     """Decides who serves each of the kubelet's streaming calls. The relay owns it."""
 
     def __init__(
-        self, settings: Settings, base: str, tokens: Tokens, ledger: ServerLedger, check: CheckCall
+        self,
+        settings: Settings,
+        base: str,
+        tokens: Tokens[StreamingCall],
+        ledger: ServerLedger,
+        check: CheckCall,
     ) -> None:
         is_observed = settings.audit_log or settings.record_dir or settings.require_identity
         self._may_fall_back = settings.cri_fallback == "allow" or (
@@ -66,7 +71,7 @@ class StreamingUrls:
             except Unavailable as error:
                 why = str(error)
             else:
-                url = self._base + self._tokens.issue(call)
+                url = f"{self._base}/{call.request.verb}/{self._tokens.issue(call)}"
                 return api.UrlResponse(url=url).SerializeToString()
         if not may_fall_back:
             if not needs_worker:

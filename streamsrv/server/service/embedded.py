@@ -11,7 +11,6 @@ from streamsrv.server.api.people import People
 from streamsrv.server.control import messages
 from streamsrv.server.control.admin import in_state_dir, serve_admin
 from streamsrv.server.jobs.table import open_job_table
-from streamsrv.server.request import StreamingCall
 from streamsrv.server.runtime.base import Runtime
 from streamsrv.server.settings import Settings
 from streamsrv.wire.transport.budget import Budget
@@ -75,17 +74,14 @@ async def open_own_worker(
     resources: Resources, runtime: Runtime, *, has_admin_socket: bool = False
 ) -> AsyncIterator[Worker]:
     """A worker that uses `resources` and a job table directly, with no control socket between."""
-
-    async def redeem(segments: list[str]) -> StreamingCall:
-        return resources.tokens.redeem(segments)
-
     assert resources.trust
     settings, ledger, owner = resources.settings, resources.ledger, resources.trust.owner
     budget = Budget(settings.buffer_budget)
     async with open_job_table(settings, runtime, ledger, budget) as table:
         ledger.metrics.spool_bytes.set_function(lambda: table.spool_bytes)
         people = People(settings, resources.identify, None)
-        opening = open_worker(settings, runtime, ledger, owner, redeem, budget, table, people)
+        shared = ledger, owner, resources.issuer, budget, table
+        opening = open_worker(settings, runtime, *shared, people)
         async with opening as worker, background() as nursery:
 
             async def pass_on(call: messages.Dismiss | messages.Follow) -> object:

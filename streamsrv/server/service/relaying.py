@@ -25,7 +25,7 @@ async def start_relay(
     settings, ledger = resources.settings, resources.ledger
     assert settings.cri_listen and resources.url_listener
     base = f"http://127.0.0.1:{resources.url_listener.getsockname()[1]}"
-    urls = StreamingUrls(settings, base, resources.tokens, ledger, check)
+    urls = StreamingUrls(settings, base, resources.issuer.urls, ledger, check)
     relay = Relay(runtime_endpoint, urls, ledger.metrics)
     await nursery.start(relay.run, settings.cri_listen)
     return relay

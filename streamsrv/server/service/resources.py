@@ -17,10 +17,10 @@ from streamsrv.common.values import split_address
 from streamsrv.server.identity.sighting import Sighting
 from streamsrv.server.observe.audit import AuditLog
 from streamsrv.server.observe.serverledger import ServerLedger
-from streamsrv.server.relay.tokens import Tokens
 from streamsrv.server.request import User
 from streamsrv.server.settings import Settings
 from streamsrv.wire.transport.accept import listen_tcp
+from .issuer import ServerIssuer
 from .trust import Trust
 
 if TYPE_CHECKING:
@@ -53,7 +53,7 @@ class Resources:
         )
         self.identities: Identities | None = None
         self.ledger.metrics.buffer_budget.set(settings.buffer_budget)
-        self.tokens = Tokens()
+        self.issuer = ServerIssuer()
         self.trust: Trust | None = None
         self.tls_listener: socket.socket | None = None
         self.url_listener: socket.socket | None = None  # for the relay's streaming URLs
@@ -85,6 +85,8 @@ class Resources:
         if not self.tls_listener:
             listener = listen_tcp(*split_address(self.settings.listen))
             self.tls_listener = self._stack.enter_context(listener)
+            if self.settings.handoff:
+                self.issuer.offer_handoff(listener, self.trust)
         await trio.lowlevel.checkpoint()
 
     async def open_audit(self) -> None:

@@ -12,11 +12,12 @@ from streamsrv.common.tasks import background
 from streamsrv.server.api.grants import Reviewer
 from streamsrv.server.api.people import People
 from streamsrv.server.control import messages
+from streamsrv.server.control.issuer import RemoteIssuer
 from streamsrv.server.control.jobs import RemoteJobs
 from streamsrv.server.control.runtime import RemoteRuntime
 from streamsrv.server.identity.sighting import Sighting
 from streamsrv.server.observe.ledger import Usage
-from streamsrv.server.request import StreamingCall, User
+from streamsrv.server.request import User
 from streamsrv.server.runtime.base import Runtime
 from .child import SupervisedChild
 from .oversight import oversee
@@ -47,7 +48,7 @@ class SupervisedWorker(SupervisedChild):
         async with background() as services:
             await services.start(runtime.run)
             jobs = RemoteJobs(self._control, services)
-            shared = self.ledger, owner, self._redeem, self._budget, jobs
+            shared = self.ledger, owner, RemoteIssuer(self._control), self._budget, jobs
             people = People(settings, self._identify, cluster)
             opening = open_worker(settings, runtime, *shared, people, reviewer)
             async with opening as self._worker, background() as self._orders:
@@ -86,11 +87,6 @@ class SupervisedWorker(SupervisedChild):
         if (lock := self._lock) is not None:
             self._lock = None
             os.close(lock)
-
-    async def _redeem(self, segments: list[str]) -> StreamingCall:
-        redeem = messages.RedeemToken(segments)
-        call: StreamingCall = await self._control.call(redeem, StreamingCall)
-        return call
 
     async def _identify(self, sighting: Sighting) -> list[User]:
         try:

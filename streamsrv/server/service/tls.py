@@ -6,13 +6,14 @@ from contextlib import suppress
 
 from streamsrv.certs.contexts import CertificateError, server_context
 from streamsrv.common.errors import ConfigError
+from streamsrv.protocols import ticket
 from streamsrv.server.settings import Settings
 
 logger = logging.getLogger(__name__)
 
 # A client that asks for this name by SNI gets the generated certificate even with `--tls-cert`,
 # so the generated kubeconfig works whatever names and CA the operator's certificate has.
-OWN_NAME = "streamsrv.internal"
+OWN_NAME = ticket.SERVER_NAME
 
 
 class TlsContexts:

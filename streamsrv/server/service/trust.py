@@ -8,6 +8,7 @@ from pathlib import Path
 
 import trio
 from cryptography import x509
+from cryptography.hazmat.primitives.serialization import Encoding
 
 from streamsrv.certs import kubeconfig
 from streamsrv.certs.authority import Authority
@@ -31,7 +32,7 @@ class Trust:
     """The certificates and the kubeconfig in the state folder.
 
     The server owns it and runs `keep_renewed`. `owner` is the identity of the generated
-    kubeconfig's client certificate.
+    kubeconfig's client certificate, and `server_certificate` the generated one in DER.
     """
 
     def __init__(self, settings: Settings) -> None:
@@ -97,7 +98,8 @@ class Trust:
         elif is_host_name(own_name := os.uname().nodename):  # the kernel's default is "(none)"
             hosts.append(own_name)
         authority = Authority(self._folder)
-        authority.ensure_server(dict.fromkeys(hosts))
+        certificate = authority.ensure_server(dict.fromkeys(hosts))
+        self.server_certificate = certificate.public_bytes(Encoding.DER)
         authority.ensure_client(OWNER)
         return authority
 

@@ -1,7 +1,7 @@
 """The worker: the part of a server that serves connections, apart from what must outlive it."""
 
 import socket
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, closing
 from functools import partial
 
@@ -13,15 +13,16 @@ from streamsrv.common.tasks import background
 from streamsrv.server.api.access import Access
 from streamsrv.server.api.app import App
 from streamsrv.server.api.grants import Reviewer
+from streamsrv.server.api.handoff import Handoffs
 from streamsrv.server.api.index import PodIndex
+from streamsrv.server.api.issuer import Issuer
 from streamsrv.server.api.people import People
 from streamsrv.server.api.streaming import Streaming
 from streamsrv.server.http.server import HttpServer
 from streamsrv.server.identity.sighting import Sighting
 from streamsrv.server.jobs.calls import Jobs
 from streamsrv.server.observe.ledger import Ledger
-from streamsrv.server.relay.tokens import PendingRequest
-from streamsrv.server.request import StreamingCall
+from streamsrv.server.request import PendingRequest, StreamingCall
 from streamsrv.server.runtime.base import Runtime
 from streamsrv.server.session.sessions import Sessions
 from streamsrv.server.settings import Settings
@@ -33,8 +34,6 @@ from .tls import TlsContexts
 # More than a session needs, so that the kubelet gets no URL whose session would then be refused
 _DESCRIPTORS_FOR_A_URL = 32
 _COMMAND_POLL_INTERVAL = 1
-
-RedeemToken = Callable[[list[str]], Awaitable[StreamingCall]]
 
 
 class Worker:
@@ -48,7 +47,7 @@ class Worker:
         streaming: Streaming,
         access: Access,
         ledger: Ledger,
-        redeem: RedeemToken,
+        issuer: Issuer,
         connections: trio.Nursery,
         *,
         has_tls_port: bool,
@@ -57,7 +56,7 @@ class Worker:
         self.runtime_endpoint = ""
         self.gives_way = False  # to other workers that accept from the same sockets
         self._commands = streaming.commands
-        self._redeem = redeem
+        self._issuer = issuer
         self._connections = connections
         self._accepting = trio.CancelScope()
         self._listeners_closed = trio.Event()
@@ -117,7 +116,7 @@ class Worker:
         await self.sessions.shut_down(grace)
 
     async def _find_by_token(self, segments: list[str]) -> PendingRequest:
-        return await self._targets.find(await self._redeem(segments))
+        return await self._targets.find(await self._issuer.redeem_url(segments))
 
 
 @asynccontextmanager
@@ -126,7 +125,7 @@ async def open_worker(
     runtime: Runtime,
     ledger: Ledger,
     owner: Identity | None,
-    redeem: RedeemToken,
+    issuer: Issuer,
     budget: Budget,
     jobs: Jobs,
     people: People,
@@ -140,9 +139,12 @@ async def open_worker(
         async with background() as commands, background() as connections:
             index, access = PodIndex(runtime), Access(settings, owner, reviewer)
             sessions = Sessions(ledger, budget, settings.idle_timeout)
-            streaming = Streaming(settings, runtime, index, sessions, commands, jobs, sink, people)
+            handoffs = Handoffs(settings, issuer, index, people.cluster)
+            streaming = Streaming(
+                settings, runtime, index, sessions, commands, jobs, sink, people, handoffs
+            )
             worker = Worker(
-                streaming, access, ledger, redeem, connections, has_tls_port=bool(owner)
+                streaming, access, ledger, issuer, connections, has_tls_port=bool(owner)
             )
             connections.start_soon(index.keep_current)
             connections.start_soon(sessions.keep_sweeping)

@@ -69,7 +69,11 @@ class WorkerHost:
             case messages.RuntimeMessage() if loan.runtime:
                 return await loan.runtime.handle(message)
             case messages.RedeemToken(segments):
-                return self._resources.tokens.redeem(segments)
+                return await self._resources.issuer.redeem_url(segments)
+            case messages.IssueTicket(admitted, node_ip):
+                return await self._resources.issuer.issue_ticket(admitted, node_ip)
+            case messages.RedeemTicket(token):
+                return await self._resources.issuer.redeem_ticket(token)
             case messages.IdentifySession(sighting):
                 return await self._resources.identify(sighting)
             case messages.Heartbeat(usage, dropped):

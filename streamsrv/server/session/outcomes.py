@@ -1,6 +1,6 @@
 """The ways in which a session can end."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from streamsrv.common.errors import Refused, StreamError, Unavailable, describe
 from streamsrv.protocols.status import Exited, Failed
@@ -9,6 +9,13 @@ from streamsrv.protocols.status import Exited, Failed
 @dataclass(frozen=True, slots=True)
 class Completed:
     """A normal end that has no exit code, such as the end of a log or of an attach."""
+
+
+@dataclass(frozen=True, slots=True)
+class HandedOff(Completed):
+    """The client gets a ticket in place of a status. Nothing else may see it."""
+
+    ticket: str = field(repr=False)
 
 
 @dataclass(frozen=True, slots=True)

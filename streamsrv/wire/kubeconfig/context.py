@@ -53,9 +53,7 @@ class Kubeconfig:
             _check_url("server", url, ("https", "http"))
             new_context = partial(client_context, ca, certificate, key, verify=verify)
             tls = None if url.startswith("http://") else new_context()
-            if proxy := cluster.fields.get("proxy-url") or _proxy_from_environment(url):
-                _check_url("proxy-url", proxy, [*PROXY_PORTS])
-            proxy_tls = None
+            proxy, proxy_tls = self.proxy_for(url), None
             if urlsplit(proxy or "").scheme == "https":
                 proxy_tls = new_context()  # as in kubectl
                 proxy_tls.load_default_certs()
@@ -64,6 +62,12 @@ class Kubeconfig:
         return Endpoint(
             url, tls, headers + impersonation, name, proxy, proxy_tls, expires=expires, files=files
         )
+
+    def proxy_for(self, url: str) -> str | None:
+        """Raises `ValueError`."""
+        if proxy := self.cluster.fields.get("proxy-url") or _proxy_from_environment(url):
+            _check_url("proxy-url", proxy, [*PROXY_PORTS])
+        return proxy
 
 
 def _authorization(user: Section) -> str | None:

@@ -5,7 +5,7 @@ from contextlib import asynccontextmanager
 
 import trio
 
-from streamsrv.common.errors import NoExitCode, StreamError, Unsupported
+from streamsrv.common.errors import NoExitCode, StreamError, Unavailable, Unsupported
 from streamsrv.common.process import Process
 from streamsrv.protocols import remotecommand, status
 from streamsrv.protocols.errors import ProtocolError
@@ -105,8 +105,8 @@ async def open_command(
     Leaving the block closes the connection, whether or not the command has ended. After an
     exception no close frame is sent, so that the server does not take the input for whole.
 
-    Over SPDY a command starts only once it has all its streams, so after `Refused` or `NoAnswer` it
-    surely has not. Over WebSocket it starts with the upgrade.
+    Over SPDY a command starts only once it has all its streams, so if entering raises `Refused` or
+    `Unavailable` it surely has not. Over WebSocket it starts with the upgrade.
     """
     async with upgrade(endpoint, path, transport, protocols) as (link, protocol):
         connection: Connection
@@ -143,6 +143,11 @@ async def _open_streams(
     channels = {}
     for kind in kinds:
         channels[kind] = connection.start_stream({"streamtype": kind.name.lower()})
-        with endpoint.waiting() if kind is kinds[-1] else endpoint.awaiting_answer():
-            await connection.wait_accepted(channels[kind])
+        try:
+            with endpoint.waiting() if kind is kinds[-1] else endpoint.awaiting_answer():
+                await connection.wait_accepted(channels[kind])
+        except Unavailable as error:
+            if kind is kinds[-1]:
+                raise NoExitCode(f"the command may have started: {error}") from None
+            raise
     return channels

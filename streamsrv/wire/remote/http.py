@@ -61,6 +61,7 @@ class Endpoint:
     proxy: str | None = field(default=None, repr=False)  # a URL with a scheme of `PROXY_PORTS`
     proxy_tls: ssl.SSLContext | None = None
     timeout: float = TIMEOUT
+    connect_timeout: float | None = None  # in place of `timeout`, until TLS is set up
     answer_timeout: float | None = None  # in place of `timeout`, once a request has been sent
     expires: float = math.inf  # when the credentials do, on the clock of `time.time`
     files: Mapping[Path, object] = field(default_factory=dict)  # the version of each that was read
@@ -79,7 +80,7 @@ class Endpoint:
         first_hop = host, port
         if proxy.hostname:
             first_hop = proxy.hostname, proxy.port or PROXY_PORTS[proxy.scheme]
-        with self.waiting():
+        with self.waiting(self.connect_timeout):
             link = take_over((await trio.open_tcp_stream(*first_hop)).socket)
             try:
                 if proxy.hostname:

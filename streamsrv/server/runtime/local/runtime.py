@@ -65,6 +65,7 @@ class _LocalPod:
             created=self._created,
             phase=self._phase(),
             restart_policy=self.manifest.spec.restart_policy,
+            node_ip=self._context.ip,
             ip=self._context.ip,
             ephemeral_storage_limit=self.manifest.ephemeral_storage_limit,
         )
