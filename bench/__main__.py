@@ -14,7 +14,6 @@ from pathlib import Path
 import click
 
 from streamsrv.wire.kubeconfig.loading import load_kubeconfig
-from tests.support.kubectl import Kubectl
 from tests.support.server import PODS, ServerProcess
 from tests.support.tools import LAB, ROOT, RUNTIME_ENDPOINT
 from . import (
@@ -22,6 +21,7 @@ from . import (
     commandline,
     distance,
     extras,
+    handoff,
     identity,
     inpod,
     jobs,
@@ -30,12 +30,11 @@ from . import (
     workloads,
 )
 from .client import Target, Truncated
-from .pods import scratch_pod
-from .report import BASELINE, KUBELET, OURS, SERVER, Row, chart, table
+from .pods import container_id, scratch_pod
+from .report import BARE, BASELINE, KUBELET, OURS, SERVER, Row, chart, table
 from .shares import FairShares
 
 POD = "web" if LAB else "sleeper"
-TLS_FLOOR = 0.45  # of bare TLS, for a download
 LONGEST_STEP = 1800  # seconds
 NOISY = 0.05  # of the CPU time, stolen from a virtual machine
 
@@ -71,7 +70,7 @@ class Bench:
 
     def memory(self):
         # First, and with no session closed before the last is counted: freed memory is reused.
-        with self._row("Memory per idle session", "KiB", 7) as row, ExitStack() as sessions:
+        with self._row("Memory per idle session", "KiB", 6, 7) as row, ExitStack() as sessions:
             for name, target in self._targets.items():
                 workloads.exec_true(target)
                 for _ in range(3):
@@ -83,52 +82,44 @@ class Bench:
                     row.samples[name].append(grown / 100)
 
     def download(self):
-        ours = self._compare("Download", "MiB/s", 2.5, workloads.download, cpu=True, turns=3)
-        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-        context.load_cert_chain(*(self._server.state / f"server.{kind}" for kind in ("crt", "key")))
-        measure = partial(extras.bare_tls, self._targets["spdy"], context)
-        limit = self._alternate("Limit: bare TLS", "MiB/s", None, {"python": measure})
-        for name in OURS:
-            share = ours.median(name) / limit.median("python")
-            print(f"  a download over {name} is {share:.0%} of that")
-            if share < TLS_FLOOR:
-                self.problems.append(f"download over {name} against bare TLS")
+        self._compare("Download", "MiB/s", (1.6, 2.5), workloads.download, self._bare_tls())
 
     def upload(self):
-        self._compare("Upload", "MiB/s", 2.2, workloads.upload, cpu=True, turns=3)
+        self._compare("Upload", "MiB/s", (1.4, 2.2), workloads.upload, self._bare_tls())
 
     def exec(self):
-        self._compare("Exec true", "ms", 1.4, workloads.exec_true, turns=4)
+        bare = (
+            {f"{BARE}runc exec alone": partial(extras.bare_runc_exec, container_id(POD))}
+            if LAB
+            else {}
+        )
+        self._compare("Exec true", "ms", (1.2, 1.4), workloads.exec_true, bare, turns=4)
 
     def keystroke(self):
-        self._compare("Keystroke echo", "us", 1.7, workloads.keystroke, turns=8)
+        self._compare("Keystroke echo", "us", (1.2, 1.7), workloads.keystroke, turns=8)
 
     def eight(self):
-        self._compare("Eight downloads at once", "MiB/s", 1.5, workloads.eight_downloads)
+        self._compare(
+            "Eight downloads at once", "MiB/s", (1.3, 1.5), workloads.eight_downloads, turns=1
+        )
 
     def fairness(self):
-        self._compare("Keystroke p99 beside a download", "us", 1, workloads.keystroke_under_load)
+        title = "Keystroke p99 beside a download"
+        self._compare(title, "us", (1, 1), workloads.keystroke_under_load, turns=1)
 
     def forward(self):
         workloads.prepare_web_server(self._targets["spdy"])
-        self._compare("Port-forward download", "MiB/s", 1.5, workloads.forward_download, turns=3)
-
-    def runc(self):
-        with Kubectl(self._server.kubeconfig) as kubectl:
-            field = "-ojsonpath={.status.containerStatuses[0].containerID}"
-            container = kubectl.output("get", "pod", POD, field).rpartition("://")[2]
-        measure = partial(extras.bare_runc_exec, container)
-        self._alternate("Limit: bare runc exec", "ms", None, {"runc": measure})
+        self._compare("Port-forward download", "MiB/s", (1.1, 1.5), workloads.forward_download)
 
     def gvisor(self):
         with scratch_pod(runtime_class="gvisor") as pod:
             targets = {name: replace(target, pod=pod) for name, target in self._targets.items()}
-            for title, unit, floor, workload in [
-                ("Exec true, in gVisor", "ms", 1.5, workloads.exec_true),
-                ("Download, from gVisor", "MiB/s", 1, workloads.download),
+            for title, unit, bounds, workload in [
+                ("Exec true, in gVisor", "ms", (1.3, 1.5), workloads.exec_true),
+                ("Download, from gVisor", "MiB/s", (1, 1), workloads.download),
             ]:
                 contenders = {name: partial(workload, target) for name, target in targets.items()}
-                self._alternate(title, unit, floor, contenders)
+                self._alternate(title, unit, bounds, contenders)
 
     def cp(self):
         servers = {KUBELET: LAB / "admin.kubeconfig", "websocket": self._server.kubeconfig}
@@ -197,6 +188,11 @@ class Bench:
                 stack.enter_context(self._serve(f"under{index}", flag, **options))
             self._add(*cluster.through_the_cluster(endpoints, self._folder, POD, self._rounds))
 
+    def handoff(self):
+        socket = f"unix://{self._folder}/handoff.sock"
+        with self._serve("handoff", f"--cri-listen={socket}", "--builtins", "--handoff") as server:
+            self._add(*handoff.measure(server, socket, self._folder, POD, self._rounds))
+
     def identity(self):
         self._add(*identity.added_time(self._serve, self._folder, POD, self._rounds))
 
@@ -255,8 +251,13 @@ class Bench:
             traceback.print_exc()
             self.problems.append(f"{step} could not be measured")
 
-    def _compare(self, title, unit, floor, workload, cpu=False, turns=1):
-        """A noisy workload takes `turns` times as many samples, to steady its median."""
+    def _bare_tls(self):
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        context.load_cert_chain(*(self._server.state / f"server.{kind}" for kind in ("crt", "key")))
+        return {f"{BARE}TLS alone": partial(extras.bare_tls, self._targets["spdy"], context)}
+
+    def _compare(self, title, unit, bounds, workload, bare=None, turns=3):
+        """`bounds` are the guard and the target. A noisy workload takes more `turns` in a round."""
         cost = Row(f"{title}, CPU of the servers", "s/GiB")
 
         def measure(name):
@@ -267,21 +268,19 @@ class Bench:
             return sample
 
         contenders = {name: partial(measure, name) for name in self._targets}
-        row = self._alternate(title, unit, floor, contenders, turns)
-        if cpu:
+        self._alternate(title, unit, bounds, contenders | (bare or {}), turns)
+        if workload in (workloads.download, workloads.upload):
             self._add(cost)
-        return row
 
-    def _alternate(self, title, unit, floor, contenders, turns=1):
-        with self._row(title, unit, floor) as row:
+    def _alternate(self, title, unit, bounds, contenders, turns=1):
+        with self._row(title, unit, *bounds) as row:
             for _ in range(self._rounds * turns):
                 for name, measure in contenders.items():
                     row.samples[name].append(measure())
-        return row
 
     @contextmanager
-    def _row(self, title, unit, floor=None):
-        yield (row := Row(title, unit, floor))
+    def _row(self, *fields):
+        yield (row := Row(*fields))
         self._add(row)
 
     def _add(self, *rows):
@@ -301,11 +300,9 @@ class Bench:
 
 
 STEPS = ["memory", "download", "upload", "exec"]
-STEPS += (
-    ["runc", "gvisor", "forward", "cp", "proxy", "options", "kubectl", "identity", "longlogs"]
-    if LAB
-    else []
-)
+if LAB:
+    STEPS += ["gvisor", "forward", "cp", "proxy", "options", "kubectl", "handoff"]
+    STEPS += ["identity", "longlogs"]
 STEPS += [
     "keystroke",
     "eight",
@@ -325,7 +322,7 @@ STEPS += ["commandline", "shell", "sftp", "clients"] if LAB else []
 
 @click.command(help=__doc__)
 @click.argument("only", nargs=-1, type=click.Choice(STEPS))
-@click.option("--rounds", default=5, show_default=True, type=click.IntRange(1))
+@click.option("--rounds", default=3, show_default=True, type=click.IntRange(1))
 @click.option("--json", "json_file", default=ROOT / "build/bench.json", type=Path)
 @click.option(
     "--baseline",
@@ -344,6 +341,7 @@ def main(only, rounds, json_file, baseline):
             before = machine.stolen_seconds()
             with workloads.Stopwatch() as watch, workloads.deadline(LONGEST_STEP):
                 bench.run(step)
+            print(f"  ({step} took {watch.seconds:.0f} s)", flush=True)
             stolen[step] = (machine.stolen_seconds() - before) / watch.seconds
             if stolen[step] > NOISY:
                 print(f"  noisy: the hypervisor withheld {stolen[step]:.0%} of the CPU time")

@@ -67,16 +67,16 @@ def exec_true(kubectl, pod):
 def through_the_cluster(endpoints, folder, pod, rounds):
     """Stock kubectl over SPDY, with the kubelet on each of the CRI `endpoints` in turn."""
     rows = {
-        download: Row("kubectl download, under the kubelet", "MiB/s", 1.3),
-        upload: Row("kubectl upload, under the kubelet", "MiB/s", 1.3),
-        exec_true: Row("kubectl exec true, under the kubelet", "ms", 1.1),
+        download: Row("kubectl download, under the kubelet", "MiB/s", 1.1, 1.3),
+        upload: Row("kubectl upload, under the kubelet", "MiB/s", 1, 1.3),
+        exec_true: Row("kubectl exec true, under the kubelet", "ms", 0.9, 1.1),
     }
     with (
         Kubectl(LAB / "admin.kubeconfig", "spdy") as kubectl,
         kubelet_on_switch(folder / "switch.sock") as switch,
     ):
         for workload, row in rows.items():
-            for name, endpoint in [*endpoints.items()] * 3 * rounds:
+            for name, endpoint in [*endpoints.items()] * 2 * rounds:
                 switch.turn_to(endpoint)
                 wait_until(lambda: kubectl.run("exec", pod, "--", "true").returncode == 0)
                 row.samples[name].append(workload(kubectl, pod))

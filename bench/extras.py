@@ -1,4 +1,4 @@
-"""Measurements that have no floor: the best possible speeds, and the server's other costs."""
+"""Measurements that have no guard: the best possible speeds, and the server's other costs."""
 
 import filecmp
 import os

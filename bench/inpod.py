@@ -12,7 +12,7 @@ ECHO = ["echo", "hi"]
 FILE = 512 * MiB
 
 
-def _ms_each(run, count):
+def ms_each(run, count):
     with Stopwatch() as watch:
         for _ in range(count):
             check(len(run(ECHO).stdout), 3)
@@ -24,8 +24,8 @@ def shell(kubeconfig, pod, rounds):
     client = sync.Client(kubeconfig)
     with client.shell(pod) as held:
         for _ in range(2 * rounds):
-            row.samples[SERVER].append(_ms_each(held.run, 150))
-            row.samples[row.reference].append(_ms_each(lambda argv: client.run(pod, argv), 15))
+            row.samples[SERVER].append(ms_each(held.run, 150))
+            row.samples[row.reference].append(ms_each(lambda argv: client.run(pod, argv), 15))
     return row
 
 

@@ -8,18 +8,21 @@ KUBELET = "kubelet"
 OURS = ("spdy", "websocket")
 SERVER = "streamsrv"  # the contender in a row that does not tell the transports apart
 BASELINE = "baseline, "  # starts the name of a contender that is another build of streamsrv
+BARE = "limit: "  # starts the name of a contender that does only what no server could avoid
 
 
 @dataclass
 class Row:
+    """One workload's samples. Missing a `guard` or a `limit` fails the run, and a `target` not."""
+
     name: str
     unit: str
-    floor: float | None = None  # the least ratio to `reference`
+    guard: float | None = None  # the least ratio to `reference`
+    target: float | None = None  # the ratio that the project aims for
     limit: float | None = None  # what our figure must stay under
     samples: dict = field(default_factory=lambda: defaultdict(list))  # by contender
     details: dict = field(default_factory=lambda: defaultdict(dict))  # by contender, then by case
     reference: str = KUBELET
-    target: float | None = None  # the ratio that the project aims for; missing it fails nothing
 
     def median(self, contender):
         return statistics.median(self.samples[contender])
@@ -37,6 +40,16 @@ class Row:
         return {name: self.advantage(name, self.reference) for name in self._ours}
 
     @property
+    def shares(self):
+        """How much of the bare limit each of ours reaches, and the target would."""
+        if not (bare := next((name for name in self.samples if name.startswith(BARE)), None)):
+            return {}
+        shares = {name: self.advantage(name, bare) for name in self._ours}
+        if self.target and self.ratios:
+            shares["the target"] = self.target * self.advantage(self.reference, bare)
+        return shares
+
+    @property
     def _ours(self):
         return [
             name for name in (*OURS, SERVER, "h2") if name in self.samples.keys() - {self.reference}
@@ -46,7 +59,7 @@ class Row:
     def missed(self):
         if self.limit and any(self.median(name) >= self.limit for name in self._ours):
             return True
-        return bool(self.floor) and any(ratio < self.floor for ratio in self.ratios.values())
+        return bool(self.guard) and any(ratio < self.guard for ratio in self.ratios.values())
 
     def __str__(self):
         def cell(contender):
@@ -61,15 +74,19 @@ class Row:
                 lines.append(f"      {case}: {listed}")
             return "\n".join(lines)
 
-        floor = f", floor {self.floor}x" if self.floor and self.ratios else ""
+        target = f", target {self.target}x" if self.target and self.ratios else ""
+        guard = f", guard {self.guard}x" if self.guard and self.ratios else ""
         limit = f", limit {self.limit}" if self.limit else ""
-        target = f", target {self.target}x" if self.target else ""
-        title = f"{self.name}, {self.unit}{target}{floor}{limit}{': MISSED' * self.missed}"
-        return "\n".join([title, *map(cell, self.samples)])
+        title = f"{self.name}, {self.unit}{target}{guard}{limit}{': MISSED' * self.missed}"
+        lines = [title, *map(cell, self.samples)]
+        if shares := ", ".join(f"{name} {share:.0%}" for name, share in self.shares.items()):
+            lines.append(f"  of the limit: {shares}")
+        return "\n".join(lines)
 
     def as_json(self):
         medians = {contender: self.median(contender) for contender in self.samples}
-        return vars(self) | {"medians": medians, "ratios": self.ratios, "missed": self.missed}
+        results = {"ratios": self.ratios, "shares": self.shares, "missed": self.missed}
+        return vars(self) | {"medians": medians} | results
 
 
 def _round(number):
@@ -77,19 +94,19 @@ def _round(number):
 
 
 def table(rows):
-    """The fair shares in Markdown, as docs/performance.md has them."""
+    """The fair shares in Markdown."""
     lines = ["| Workload | Kubelet | streamsrv | Limit |", "|---|---|---|---|"]
     for row in rows:
         kubelet = _round(row.median(KUBELET)) if KUBELET in row.samples else ""
-        limit = "The kubelet's" if row.floor else f"{row.limit or ''}"
+        limit = "The kubelet's" if row.guard else f"{row.limit or ''}"
         cells = [f"{row.name}, {row.unit}", kubelet, f"**{_round(row.median(SERVER))}**"]
         lines.append(f"| {' | '.join(cells)} | {limit}{', missed' * row.missed} |")
     return "\n".join(lines)
 
 
 def chart(rows):
-    """An SVG with a bar for each transport in each row that has a floor."""
-    rows = [row for row in rows if row.floor and row.samples.keys() >= {KUBELET, *OURS}]
+    """An SVG with a bar for each transport in each row that has a guard."""
+    rows = [row for row in rows if row.guard and row.samples.keys() >= {KUBELET, *OURS}]
     left, step, longest = 250, 50, 5
     scale = 400 / longest
     colours = {KUBELET: "#9aa0a6", "spdy": "#1a66c2", "websocket": "#2a9d6f"}

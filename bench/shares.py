@@ -1,4 +1,19 @@
-"""Fair shares: what one tenant's load costs the others, and the node."""
+"""Fair shares: what one tenant's load costs the others, and the node.
+
+| Step       | The load, from a process of its own, in a pod of its own                            |
+|------------|-------------------------------------------------------------------------------------|
+| idle       | 350 calls of the kinds that a kubelet repeats, one exec, and a request for metrics  |
+| stalled    | 300 clients of `cat /dev/zero` that read nothing, half on each transport            |
+| logs       | 50 clients read 200,000 lines with timestamps, again and again, for 5 s             |
+| frames     | One client sends each kind of frame in `floods.py` as fast as it can, for 2.5 s     |
+| handshakes | Waves of 200 TLS handshakes for 2.5 s: complete ones, and then abandoned ones       |
+| throttled  | 100 execs at once into a pod with `cpu: 10m`, beside ten into a healthy pod         |
+
+A step fails if its load was not really there. A figure of 10 s is a lower bound.
+
+The kubelet's figures for `stalled` are scaled up from fewer clients. Each fills about 10 MiB of the
+kernel's TCP buffers, so no more connect once those hold 2.5% of the machine's memory.
+"""
 
 import http.client
 import re
@@ -135,7 +150,7 @@ class FairShares:
         return [self._type_beside("handshakes", title, loads, None, FLOOD_SECONDS, "handshakes")]
 
     def throttled(self):
-        row = Row(f"Exec beside {load.THROTTLED_EXECS} into a pod with `cpu: 10m`", "ms", floor=1)
+        row = Row(f"Exec beside {load.THROTTLED_EXECS} into a pod with `cpu: 10m`", "ms", guard=1)
         for name in self._names:
             with self._contender("throttled", name) as contender:
                 workloads.exec_true(contender.target)

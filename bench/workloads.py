@@ -1,4 +1,8 @@
-"""What is measured. Each workload takes a `Target` and returns one sample."""
+"""What is measured. Each workload takes a `Target` and returns one sample.
+
+A transfer is 512 MiB, and an upload goes in frames of 32 KiB. An exec is the median of 10, each on
+a new connection. A keystroke is the median, or the 99th percentile, of 1,000 bytes through `cat`.
+"""
 
 import multiprocessing
 import re

@@ -1,4 +1,7 @@
-"""Whose turn it is to change: the nodes of one Helm release share a Lease."""
+"""Whose turn it is to change: the nodes of one Helm release share a Lease.
+
+A DaemonSet paces only its updates, and starts all its first pods at once.
+"""
 
 from streamsrv.wire.apiclient import ApiClient, unless
 

@@ -39,7 +39,9 @@ def uninstall(say: Say, *, timeout: float, force: bool, delete_state: bool) -> N
         _free_kubelet(record, time.monotonic() + timeout, say)
         _remove_server(say)
     elif (UNITS / SERVICE).exists():
-        raise StreamError(f"{SERVICE} was installed by hand; see the manual, or install over it")
+        raise StreamError(
+            f"{SERVICE} was installed by hand; install over it, or see docs/install.md"
+        )
     if delete_state:
         shutil.rmtree(state_dir, ignore_errors=True)
     elif state_dir.exists():

@@ -1,7 +1,21 @@
-"""The systemd units of an installation. docs/install.md gives the reason for each setting.
+"""The systemd units of an installation.
 
 The kubelet's endpoint is a link. It leads to the relay while the service runs, and otherwise to the
 bypass: systemd's own proxy to the runtime, which needs no file of streamsrv's.
+
+A link straight to the runtime would need no process, but nothing could then make the kubelet drop
+that connection and come back. A socket that systemd holds for both would start the proxy whenever a
+connection arrives.
+
+| The service has          | So that                                                               |
+|--------------------------|-----------------------------------------------------------------------|
+| Type=notify, Before=     | At boot, the kubelet starts once the server is ready                  |
+| Restart=, RestartSteps=  | systemd never gives up, and a crash loop seldom moves the kubelet     |
+| WatchdogSec=10, SIGKILL  | A frozen server goes in time, with no core dump of its keys. A node   |
+|                          | is NotReady after 30 s, of which the kubelet's back-off takes 13      |
+| KillMode=process         | The bypass need not wait while workers end and audit their sessions   |
+| OOM*                     | It is spared as containerd is, and a lost worker does not stop it     |
+| LimitNOFILE, TasksMax    | systemd's defaults do not cap the number of sessions                  |
 """
 
 from collections.abc import Sequence

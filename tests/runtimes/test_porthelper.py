@@ -54,7 +54,7 @@ async def dial(tmp_path, nursery):
                 listener.listen()
             hosts, port = list(map(host_with, images)), listener.getsockname()[1]
             async with (
-                helpers.dial("pod", hosts, port, ["127.0.0.2"]) as ours,
+                helpers.dial("pod", hosts, port, ["127.0.0.1", "::1", "127.0.0.2"]) as ours,
                 trio.SocketStream((await listener.accept())[0]) as theirs,
             ):
                 yield ours, theirs

@@ -1,6 +1,8 @@
 """Hypercorn's HTTP/1.1 and HTTP/2 protocols, driven over our own link.
 
 This is the only module that imports Hypercorn. It uses internals, so 0.18 is pinned.
+
+Upgrades do not go through it: its WebSocket path copies data several times.
 """
 
 import logging

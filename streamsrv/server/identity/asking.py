@@ -1,4 +1,8 @@
-"""A node's way to the webhook's replicas."""
+"""A node's way to the webhook's replicas.
+
+The API server calls each replica, and asking changes nothing in one, so they share nothing. Behind
+one Service each would see a part, and one that is down would leave every session unnamed.
+"""
 
 import logging
 from collections.abc import AsyncIterator

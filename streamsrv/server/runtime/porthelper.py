@@ -2,6 +2,9 @@
 
 Nothing in such a pod's network namespace leads to its loopback. So a helper in one of its
 containers makes each connection, and copies it to and from its own stdin and stdout.
+
+`runsc port-forward` works on only some of gVisor's networks, and ends both directions at the first
+EOF.
 """
 
 import signal

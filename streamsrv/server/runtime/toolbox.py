@@ -1,4 +1,8 @@
-"""The toolbox: a static busybox that stands in for the programs which an image lacks."""
+"""The toolbox: a static busybox that stands in for the programs which an image lacks.
+
+Each container gets a copy of its own, on a file system that is mounted nowhere. So nothing is
+written to the container, `..` leads nowhere, and a privileged one can spoil only its own copy.
+"""
 
 import logging
 import os
@@ -82,7 +86,7 @@ def check_at_start(path: Path) -> None:
     Toolbox.load(path)
     if _ask(path, "sh", "-c", "PATH=/dev/null; command -v cat"):
         logger.warning(
-            "the toolbox's shell prefers its own programs to the image's: see the manual"
+            "the toolbox's shell prefers its own programs to the image's: see docs/exec.md"
         )
 
 

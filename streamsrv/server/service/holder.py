@@ -1,4 +1,7 @@
-"""The job holder: the child process that runs the jobs, so that they outlive any worker."""
+"""The job holder: the child process that runs the jobs, so that they outlive any worker.
+
+A worker may be killed, and the supervisor must carry no tenant's data, so neither can hold them.
+"""
 
 import logging
 from collections.abc import Callable

@@ -1,4 +1,11 @@
-"""Keeping worker processes serving: replacing one that dies or freezes, and reloading."""
+"""Keeping worker processes serving: replacing one that dies or freezes, and reloading.
+
+Workers accept from one socket, and the busier ones are told to give way. With a socket for each, a
+frozen worker would strand its share of the connections.
+
+A worker gets the state folder's lock and the TLS port as it starts. So a part that comes up late
+needs no message of its own: it is a reload of the same code.
+"""
 
 import logging
 

@@ -2,6 +2,9 @@
 
 A closed pipe would kill its writer with SIGPIPE. A worker cannot go on reading it either: a reload
 would never be rid of that worker. So the pipes go to a small process, which is `sinkprocess.py`.
+
+The supervisor must carry no tenant's data, and a process for each pipe would let a tenant use up
+the node's pids.
 """
 
 import logging

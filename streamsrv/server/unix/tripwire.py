@@ -1,4 +1,8 @@
-"""Having the kernel signal a process group for us, as when we die with its stdin open."""
+"""Having the kernel signal a process group for us, as when we die with its stdin open.
+
+A dying process closes its pipes before anyone can signal their readers. So a copy of the pipe waits
+inside a socket pair, which is set to signal the command when it closes.
+"""
 
 import fcntl
 import os

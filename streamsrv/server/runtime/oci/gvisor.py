@@ -2,6 +2,9 @@
 
 `runsc` can signal one process but no process group, and cannot read a file. So `runsc exec` runs a
 program of ours that does, which it is given as a descriptor. The image needs nothing for that.
+
+The other ways are worse: `runsc kill` would not signal a pipeline at once, `runsc trace procfs` can
+by its source crash the sandbox, and the image may have no `kill`.
 """
 
 import errno
