@@ -56,7 +56,7 @@ _READ = 'export LC_ALL=C; cat "$1"'
 
 
 @sandboxenv(name="streamsrv")
-class PodSandbox(SandboxEnvironment):
+class InspectSandbox(SandboxEnvironment):
     """One sample's container. It has a shell for each call that is under way at the same time."""
 
     def __init__(self, pod: str, container: str | None, *, is_ours: bool) -> None:

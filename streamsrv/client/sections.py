@@ -14,23 +14,23 @@ class Sections:
     """Splits a stream, which it borrows, at its markers. Raises `EOFError` if one is missing."""
 
     def __init__(self, stream: trio.abc.ReceiveStream, marker: bytes) -> None:
-        self.unread = b""
+        self._unread = b""
         self._stream = stream
         self._marker = marker
 
     async def receive_some(self, most: int | None = None) -> bytes:
         """More of the current section. It is empty once at the end, and then the next begins."""
-        while (size := self.unread.find(self._marker)) < 0 and not (size := self._surely_data()):
+        while (size := self._unread.find(self._marker)) < 0 and not (size := self._surely_data()):
             if not (more := await self._stream.receive_some()):
                 raise EOFError
-            self.unread += more
+            self._unread += more
         size = min(size, most or size)
-        data, self.unread = self.unread[:size], self.unread[size or len(self._marker) :]
+        data, self._unread = self._unread[:size], self._unread[size or len(self._marker) :]
         return data
 
     def _surely_data(self) -> int:
         """How much of what is unread comes before anything that may be a marker's start."""
-        unread, start = self.unread, max(0, len(self.unread) - len(self._marker))
+        unread, start = self._unread, max(0, len(self._unread) - len(self._marker))
         while (start := unread.find(self._marker[0], start)) >= 0:
             if self._marker.startswith(unread[start:]):
                 return start

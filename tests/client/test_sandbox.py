@@ -34,10 +34,10 @@ GVISOR = pytest.param("gvisor", marks=[pytest.mark.containerd, pytest.mark.full_
 def test_inspects_self_check(serve, monkeypatch, subtests, runtime_class):
     from inspect_ai.util._sandbox import self_check  # importing Inspect takes seconds
 
-    from streamsrv.sandbox import PodSandbox
+    from streamsrv.sandbox import InspectSandbox
 
     async def check_all():
-        environments = await PodSandbox.sample_init("task", f"pod/{name}", {})
+        environments = await InspectSandbox.sample_init("task", f"pod/{name}", {})
         try:
             for case, check in vars(self_check).items():
                 if case.startswith("test_"):
@@ -45,7 +45,7 @@ def test_inspects_self_check(serve, monkeypatch, subtests, runtime_class):
                         await check(environments["default"])
                     ran.append(case)
         finally:
-            await PodSandbox.sample_cleanup("task", None, environments, False)
+            await InspectSandbox.sample_cleanup("task", None, environments, False)
 
     options = {"securityContext": {"runAsUser": 1000}, "workingDir": "/tmp"}
     pod = manifest(name := unique("check"), "sleep inf", runtime_class=runtime_class, **options)

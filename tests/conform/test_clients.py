@@ -80,7 +80,8 @@ def test_every_family_has_a_broken_client():
 @pytest.mark.parametrize(("fault", "failing", "passing"), BROKEN, ids=[case[1] for case in BROKEN])
 @pytest.mark.sampled
 def test_a_fault_is_found(fault, failing, passing):
-    client = [sys.executable, "-m", "tests.conform.broken_client", fault, *EXEC]
+    transport = f"--transport={'spdy' if family(failing) == 'spdy' else 'websocket'}"
+    client = [sys.executable, "-m", "tests.conform.broken_client", fault, transport, *EXEC]
     found = outcomes(client, f"--only={failing}", f"--only={passing}", timeout="30s")
     assert (list(found["fail"]), list(found["pass"])) == ([failing], [passing])
 

@@ -38,7 +38,7 @@ class Failing(Runtime):
 @pytest.mark.parametrize(
     ("error", "starts"),
     [
-        (StreamError("executable file not found"), 2),
+        (StreamError("the container is paused"), 2),
         (OSError(errno.EMFILE, "Too many open files"), 1),
         (Unavailable("runc did not answer"), 1),
     ],

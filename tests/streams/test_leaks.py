@@ -1,10 +1,12 @@
 """Sessions leave nothing in the server: no descriptor, task, child process or Python object."""
 
+import socket
 from contextlib import closing
 from itertools import pairwise
 
 import pytest
 
+from streamsrv import sync
 from tests.support import census
 from tests.support.tools import ROOT
 from tests.support.waiting import wait_until
@@ -112,6 +114,25 @@ def test_attach_logs_run_and_failed_starts(counted):
             assert b"no-such-program" in failed.read_to_end()[3]
 
     assert_no_leak(server, one_round, scaled(40, 2000))
+
+
+def test_handoffs_and_tunnels(target):
+    target.configure("--handoff", program=census.PROGRAM, cwd=ROOT)
+    client = sync.Client(target.kubeconfig, handoff=True)
+
+    def one_round():
+        assert client.run("sleeper", ["cat"], stdin=b"in").stdout == b"in"
+        with (
+            socket.create_server(("127.0.0.1", 0)) as listener,
+            client.reverse_forward("sleeper", listener.getsockname()[1]) as port,
+            socket.create_connection(("127.0.0.1", port), 30) as near,
+            listener.accept()[0] as far,
+        ):
+            near.sendall(b"x")
+            assert far.recv(1) == b"x"
+
+    assert_no_leak(target.server, one_round, scaled(40, 2000))
+    assert b'verb="ticket"' in target.server.request("/metrics").body
 
 
 @targets({"process", "cri"}, TRANSPORTS)

@@ -127,9 +127,8 @@ class PodFiles:
     @asynccontextmanager
     async def _run(self, script: str, arguments: Sequence[str]) -> AsyncIterator[Sections]:
         word = secrets.token_hex(12)
-        marker = 2 * word.encode()
         stderr, stderr_ended = OutputHead(), trio.Event()
-        began = False
+        began = is_foreign = False
         with needing_programs():
             async with (
                 self.open_command(["sh", "-c", script, "sh", word, *arguments], Stdio()) as process,
@@ -137,9 +136,10 @@ class PodFiles:
             ):
                 assert process.stdout
                 nursery.start_soon(copy_output, process.stderr, stderr.add, stderr_ended)
-                sections = Sections(CheckedOutput(process.stdout, process), marker)
+                sections = Sections(CheckedOutput(process.stdout, process), 2 * word.encode())
                 try:
-                    await sections.next_text()
+                    while await sections.receive_some():  # our script begins with a marker
+                        is_foreign = True
                     began = True
                     yield sections
                     await process.wait()  # leaving earlier is audited as a disconnect
@@ -147,7 +147,7 @@ class PodFiles:
                 except EOFError:
                     code = await process.wait()
                 await stderr_ended.wait()
-        if not began and (code in (126, 127, 255) or not marker.startswith(sections.unread)):
+        if not began and (is_foreign or code in (126, 127, 255)):
             raise Unsupported(str(stderr.failure("sh", code)))
         raise stderr.failure("sh", code) if code else NoExitCode("the copy was cut short")
 

@@ -81,10 +81,10 @@ class Trial:
         if stdin is not None:
             self._nursery.start_soon(self._feed, stdin)
 
-    async def exec(
-        self, stdin: bytes | None = b"", *, over: Transport | None = None, among: Sequence[str] = ()
-    ) -> ServedCommand:
-        """Start the client, and accept its exec.
+    async def request_over(
+        self, over: Transport | None, stdin: bytes | None = b"", among: Sequence[str] = ()
+    ) -> ExecRequest:
+        """Start the client, and return the first of its requests that fits.
 
         Other transports than `over`, and other protocols than those `among`, are refused as an
         older server refuses them. The check is skipped if the client then gives up.
@@ -95,6 +95,13 @@ class Trial:
             if not (retry := await self.next_request()):
                 raise Skip(f"the client does not offer {over or ' or '.join(among)}")
             request = retry
+        return request
+
+    async def exec(
+        self, stdin: bytes | None = b"", *, over: Transport | None = None, among: Sequence[str] = ()
+    ) -> ServedCommand:
+        """Start the client, and accept its exec."""
+        request = await self.request_over(over, stdin, among)
         command = await request.accept(request.choose(among))
         await command.open()
         if stdin != b"":

@@ -27,7 +27,7 @@ _LOOKUP_TIMEOUT = 15
 
 
 @dataclass(frozen=True)
-class Lookup:
+class NameLookup:
     """What a container's files say about finding one host."""
 
     host: str

@@ -2,7 +2,7 @@
 
 import json
 
-from streamsrv.conform.assertions import Skip, expect
+from streamsrv.conform.assertions import expect
 from streamsrv.conform.check import ONCE, REQUIRED, ROBUST, Family
 from streamsrv.conform.clients.served import ServedCommand
 from streamsrv.conform.clients.trial import Trial
@@ -189,8 +189,6 @@ async def after_failure(trial: Trial) -> None:
 @once(ROBUST)
 async def unanswered(trial: Trial) -> None:
     """A WebSocket's command starts with the upgrade, so one whose answer is lost is not resent."""
-    request = await trial.request()
-    if request.transport != "websocket":
-        raise Skip("the client does not offer websocket")
+    request = await trial.request_over("websocket")
     request.drop()
     await _expect_no_repeat(trial)

@@ -2,7 +2,7 @@
 
 import base64
 
-from streamsrv.conform.assertions import Skip, expect, require, show
+from streamsrv.conform.assertions import expect, require, show
 from streamsrv.conform.check import ONCE, REQUIRED, ROBUST, Family
 from streamsrv.conform.clients.server import status_body
 from streamsrv.conform.clients.trial import Trial
@@ -114,9 +114,7 @@ async def missing_pod(trial: Trial) -> None:
 @refusal(ROBUST)
 async def wrong_accept_key(trial: Trial) -> None:
     """A WebSocket whose Sec-WebSocket-Accept is for another key is not used."""
-    asked = await trial.request()
-    if asked.transport != "websocket":
-        raise Skip("the client does not offer websocket")
+    asked = await trial.request_over("websocket")
     command = await asked.accept(key="another")
     await command.open()
     command.send(b"from a cache")
