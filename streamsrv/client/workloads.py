@@ -30,7 +30,7 @@ _KINDS = {
 }
 
 
-class PortSpec(NamedTuple):
+class PortRoute(NamedTuple):
     """Where a local port leads: to a port of the pod, or of `host` as the pod reaches it."""
 
     local: int
@@ -111,7 +111,7 @@ class Workload:
 
     async def routes(
         self, client: PodClient, texts: Sequence[str], notice: Notice | None = None
-    ) -> list[PortSpec]:
+    ) -> list[PortRoute]:
         """Resolve each `[LOCAL:][HOST:]PORT[/udp]`."""
         name = await self.pod(client, notice=notice)
         pod = await client.pod(name)
@@ -157,7 +157,7 @@ def _rank(pod: Json) -> tuple[bool, bool, bool, str, str]:
     )
 
 
-def _route(text: str, pod: Json | None, service: Json | None) -> PortSpec:
+def _route(text: str, pod: Json | None, service: Json | None) -> PortRoute:
     wrong = ConfigError(
         f"{text!r} is not PORT, LOCAL:PORT, :PORT or LOCAL:HOST:PORT, with a port from 1 to 65535 "
         "or one that the pod names"
@@ -185,7 +185,7 @@ def _route(text: str, pod: Json | None, service: Json | None) -> PortSpec:
     local = default_local if local is None else local or "0"
     if not (is_port(local) and is_port(remote) and int(remote)):
         raise wrong
-    return PortSpec(int(local), int(remote), host and host.strip("[]"), protocol == "UDP")
+    return PortRoute(int(local), int(remote), host and host.strip("[]"), protocol == "UDP")
 
 
 def is_port(text: str) -> bool:

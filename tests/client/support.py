@@ -9,7 +9,7 @@ import pytest
 from streamsrv.client.forward import routes
 from streamsrv.client.offers import OfferPolicy
 from streamsrv.client.podclient import PodClient
-from streamsrv.client.workloads import PortSpec, Workload
+from streamsrv.client.workloads import PortRoute, Workload
 from streamsrv.wire.kubeconfig.loading import load_kubeconfig
 from tests.support.terminal import Terminal
 from tests.support.tools import STREAMSRV
@@ -48,7 +48,7 @@ def leaking_no_socket():
 async def forwarding(server, port, report, **offers):
     """What `streamsrv port-forward sleeper :PORT` does, in this loop. Yields the local address."""
     client = PodClient(load_kubeconfig(server.kubeconfig), None, OfferPolicy(**offers))
-    pod, route = Workload.parse("sleeper"), PortSpec(0, port)
+    pod, route = Workload.parse("sleeper"), PortRoute(0, port)
     async with routes.forwarding(client, pod, None, [route], ["127.0.0.1"], report) as (bound,):
         yield bound.address, bound.port
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from streamsrv.client.container import PodContainer
 from streamsrv.client.cuts import Notice
 from streamsrv.client.podclient import PodClient
-from streamsrv.client.workloads import PortSpec, Workload
+from streamsrv.client.workloads import PortRoute, Workload
 from streamsrv.common.tasks import background
 from streamsrv.wire.transport.sockets import SocketLink
 from .local import LocalForwarder, accept_forever, listen
@@ -20,7 +20,7 @@ class Bound(NamedTuple):
 
     address: str
     port: int
-    route: PortSpec
+    route: PortRoute
 
 
 @asynccontextmanager
@@ -28,7 +28,7 @@ async def forwarding(
     client: PodClient,
     workload: Workload,
     container: str | None,
-    routes: Sequence[PortSpec],
+    routes: Sequence[PortRoute],
     addresses: Sequence[str],
     report: Notice,
     on_connection: Callable[[int], None] = lambda local_port: None,

@@ -18,7 +18,7 @@ from streamsrv.server.unix.blocking import run_blocking
 from streamsrv.server.unix.listeners import address_family
 from streamsrv.server.unix.network import LOOPBACK, connect_to_first, inside, owning_as
 from streamsrv.server.unix.rootfs import RootFs
-from .names import Lookup
+from .names import NameLookup
 
 OPT_OUT = "streamsrv/tunnels"  # the annotation, with the value "false"
 _FIRST_FREE_PORT = Path("/proc/sys/net/ipv4/ip_unprivileged_port_start")
@@ -55,7 +55,7 @@ class KernelNetwork(Network):
     user: tuple[int, int] | None  # the host's ids; None for the server's own
     may_bind_low_ports: bool
     open_files: Callable[[], RootFs]  # it blocks
-    _lookups: dict[str, Lookup] = field(default_factory=dict)
+    _lookups: dict[str, NameLookup] = field(default_factory=dict)
     _reading: trio.Lock = field(default_factory=trio.Lock)
 
     @classmethod
@@ -95,15 +95,15 @@ class KernelNetwork(Network):
                     raise
         return listeners
 
-    async def _lookup(self, host: str) -> Lookup:
-        def prepare() -> Lookup:
+    async def _lookup(self, host: str) -> NameLookup:
+        def prepare() -> NameLookup:
             with closing(self.open_files()) as files:
-                return Lookup.prepare(files, host)
+                return NameLookup.prepare(files, host)
 
         # A container's file system may never answer, and must not take a thread for each flow.
         async with self._reading:
             if host not in self._lookups:
-                self._lookups[host] = Lookup(host, [])
+                self._lookups[host] = NameLookup(host, [])
                 with trio.move_on_after(_FILES_TIMEOUT):
                     self._lookups[host] = await run_blocking(prepare, abandon_on_cancel=True)
         return self._lookups[host]
