@@ -184,6 +184,7 @@ async def run(connection, task_status):
 
 
 @pytest.mark.parametrize("kind", WEBSOCKET_FLOODS)
+@pytest.mark.sampled
 async def test_websocket(kind):
     def wire(text):
         message = frame(0x82, b"\0" + text)

@@ -17,6 +17,7 @@ from .test_cp import tree
 
 @pytest.mark.parametrize("remote", [BUSYBOX], indirect=True)
 @pytest.mark.parametrize("flags", [[], ["--no-preserve"]])
+@pytest.mark.sampled
 def test_a_volume_keeps_its_group(remote, tmp_path, flags):
     (tmp_path / "folder/sub").mkdir(parents=True)
     (tmp_path / "folder/sub/file").touch()
@@ -41,6 +42,7 @@ def test_unreadable_files_need_keep_going_in_a_download(remote, tmp_path):
     }
 
 
+@pytest.mark.sampled
 def test_unreadable_files_need_keep_going_in_an_upload(remote, tmp_path):
     (tmp_path / "a").write_text("a")
     (tmp_path / "secret").touch(mode=0)
@@ -73,6 +75,7 @@ def test_a_file_that_grows_is_copied_as_far_as_it_went(remote, tmp_path):
     assert data == (bytes(3_000_000) + b"123456789\n" * (len(data) // 10))[: len(data)]
 
 
+@pytest.mark.sampled
 def test_a_file_that_is_being_rewritten_is_not_copied(remote, tmp_path):
     keep_running(remote, REWRITE)
     assert "changed while" in remote.cli.error("cp", remote / "log", tmp_path)
@@ -113,12 +116,14 @@ def test_stdin_and_stdout(remote, tmp_path, stdin, stdout):
     assert remote.sh("stat -c '%a %n' $(ls -A)") == "640 file\n"
 
 
+@pytest.mark.sampled
 def test_a_stream_needs_a_file(remote):
     assert "is a folder" in remote.cli.error("cp", "-", remote / "")
     assert "is a folder" in remote.cli.error("cp", remote / "", "-")
     assert "o such file" in remote.cli.error("cp", remote / "missing", "-")
 
 
+@pytest.mark.sampled
 def test_stdin_that_is_cut_changes_nothing(remote):
     remote.sh("echo old > file")
     client = remote.cli.start("cp", "-", remote / "file")
@@ -129,6 +134,7 @@ def test_stdin_that_is_cut_changes_nothing(remote):
     assert remote.sh("cat file") == "old\n"
 
 
+@pytest.mark.full_size
 def test_many_files_onto_a_folder_take_few_processes(serve, tmp_path):
     for folder in "bin", "source", "target":
         (tmp_path / folder).mkdir()

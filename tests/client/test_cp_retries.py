@@ -36,6 +36,7 @@ def pod(request, tmp_path):
     pod.sh('rm -r "$PWD"')
 
 
+@pytest.mark.sampled
 def test_a_download_goes_on_from_where_it_was_cut(pod, tmp_path):
     pod.sh("mkdir sub; echo small > sub/small; ln -s big link")
     source = f"sleeper:{pod.folder}"

@@ -29,6 +29,7 @@ def test_a_download_keeps_what_was_set_on_the_files_that_it_replaces(cli, tmp_pa
         assert (file.read_text(), os.getxattr(file, "user.mine")) == ("source", b"kept")
 
 
+@pytest.mark.sampled
 def test_an_upload_keeps_the_modes_of_the_files_that_it_replaces(remote, tmp_path):
     for name in "a", "b", "c d", "new":
         (tmp_path / name).write_text("new")
@@ -39,6 +40,7 @@ def test_an_upload_keeps_the_modes_of_the_files_that_it_replaces(remote, tmp_pat
     assert remote.sh("stat -c '%a %s' *").splitlines() == ["600 3", "750 3", "600 3", "644 3"]
 
 
+@pytest.mark.sampled
 def test_a_file_in_a_closed_folder_is_written_in_place(remote, tmp_path):
     (tmp_path / "new").write_text("new")
     (closed := tmp_path / "closed").mkdir()
@@ -76,6 +78,7 @@ def test_process_substitution_and_devices(cli, tmp_path):
     assert (done.returncode, done.stdout, tree(tmp_path)) == (0, b"PIPED\n", {"file": b"piped\n"})
 
 
+@pytest.mark.sampled
 def test_several_sources_and_patterns(remote, tmp_path):
     (source := tmp_path / "source").joinpath("sub").mkdir(parents=True)
     for name in "a b.xml", "b.xml", "[b].xml", "c.txt", "sub/d":
@@ -90,6 +93,7 @@ def test_several_sources_and_patterns(remote, tmp_path):
     assert (tmp_path / "one").read_text() == remote.sh("cat one") == "[b].xml"
 
 
+@pytest.mark.sampled
 def test_several_sources_are_copied_all_or_not_at_all(remote, tmp_path):
     remote.sh("mkdir sub; echo a > a; echo other > sub/a")
     for sources, target, why in [

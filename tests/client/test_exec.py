@@ -94,6 +94,7 @@ def test_the_protocol_can_be_chosen(cli, transport, protocol, code):
         ("cp absent sleeper:/tmp", "absent: No such file"),
     ],
 )
+@pytest.mark.sampled
 def test_an_error_is_one_line_that_says_what_to_do(cli, line, advice):
     assert advice in cli.error(*line.split())
 

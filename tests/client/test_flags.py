@@ -83,6 +83,7 @@ def test_waiting_for_a_pod_to_run(lab_cli):
 
 @pytest.mark.parametrize("transport", TRANSPORTS)
 @pytest.mark.parametrize("pod_ends_first", [False, True])
+@pytest.mark.sampled
 def test_stdio_passes_a_half_close_each_way(cli, transport, pod_ends_first):
     data = random.Random(1).randbytes(5_000_000)
 

@@ -71,6 +71,7 @@ def test_a_cursor_notices_a_rotation_and_a_kubelets_complaint():
 
 
 @pytest.mark.parametrize("where", ["ours", pytest.param("stock", marks=pytest.mark.lab)])
+@pytest.mark.sampled
 def test_reconnect_loses_and_repeats_no_line(request, serve, tmp_path, where):
     script = "for i in $(seq 80); do seq ${i}00 ${i}29; yes same | head -20; sleep 0.1; done; "
     script += "printf end"
@@ -95,6 +96,7 @@ def test_reconnect_loses_and_repeats_no_line(request, serve, tmp_path, where):
 
 
 @pytest.mark.parametrize("tail", [0, 2])
+@pytest.mark.sampled
 def test_a_silent_link_is_noticed_and_a_tail_is_not_repeated(fake_cluster, tmp_path, tail):
     fake_cluster.script_logs("same\n" * 5)
     with Cutter.before(fake_cluster.kubeconfig, tmp_path) as cutter, Cli(cutter.kubeconfig) as cli:

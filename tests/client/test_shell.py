@@ -103,6 +103,7 @@ def shell(kubeconfig):
         yield shell
 
 
+@pytest.mark.sampled
 def test_commands_cannot_disturb_each_other(shell):
     daemon = new_mark()
     pids = f"/tmp/pids-{daemon}"

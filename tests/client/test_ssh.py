@@ -119,6 +119,7 @@ def test_a_cut_is_255_and_no_end_of_input(server, tmp_path):
         assert not (tmp_path / "whole").exists()
 
 
+@pytest.mark.sampled
 def test_scp_and_sftp(user, tmp_path):
     (source := tmp_path / "source").joinpath("sub/empty").mkdir(parents=True)
     for name, data in {"big": DATA, "none": b"", "sub/-a b'*": b"odd", "locked": b"x"}.items():

@@ -172,6 +172,7 @@ def test_attach_and_logs(each):
         assert any([f"{word}-2" in line async for line in client.logs("shell", since=600)])
 
 
+@pytest.mark.sampled
 def test_files(each, tmp_path):
     (source := tmp_path / "source").mkdir()
     (source / "big").write_bytes(data := random.Random(1).randbytes(1_000_000))

@@ -193,6 +193,7 @@ def test_an_indexed_job_completes(node, tmp_path):
     ],
     ids=["exit code", "no program", "restarts", "deadline", "deadline while waiting"],
 )
+@pytest.mark.sampled
 def test_a_job_fails_with_one_pod(node, main, pod, spec, reason):
     job = Workload(node, "Job", main, pod, **spec)
     job.wait(lambda now: job.pods() or condition(now, "Failed"))

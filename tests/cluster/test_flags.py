@@ -40,6 +40,7 @@ def flags(tmp_path):
         ({"--pods": PODS}, "the cluster assigns the pods"),
     ],
 )
+@pytest.mark.sampled
 def test_a_wrong_flag_is_named(serve, flags, change, message):
     given = [f"{flag}={value}" for flag, value in (flags | change).items() if value]
     server = serve("--register-node", *given, wait=False)

@@ -36,6 +36,7 @@ async def test_renews_its_lease(new_node, nursery, mock_clock):
 
 
 @pytest.mark.slow
+@pytest.mark.full_size
 def test_is_not_ready_after_it_stops_and_ready_again_when_it_returns(new_node):
     node = new_node
     node.start()

@@ -15,6 +15,7 @@ from .support import conform
 REPORT = '{"checks": [\n{"name": "a.b", "outcome": "fail"},\n{"name": "a.c", "outcome": "pass"}]}\n'
 
 
+@pytest.mark.full_size
 def test_known_failures_pass_new_ones_fail_and_fixed_ones_are_pointed_out(serve, tmp_path):
     program = [sys.executable, "-m", "tests.conform.broken", "always_tells_of_success"]
     server = serve(f"--pods={PODS}", program=program, cwd=ROOT)

@@ -107,6 +107,7 @@ def test_a_client_that_hangs_is_killed_with_its_children(tmp_path):
         (["--", "sh", "-c", "echo no cluster >&2; exit 1"], "no cluster"),
     ],
 )
+@pytest.mark.sampled
 def test_a_run_that_cannot_begin_says_why(client, cause):
     done = run("conform-client", *client)
     assert (done.returncode, done.stdout, cause in done.stderr) == (2, "", True), done.stderr

@@ -73,6 +73,7 @@ def test_json_is_all_that_stdout_holds(target):
         (["--dialect=cri", "--image=a", "--runtime-endpoint=unix:///absent"], "runtime at /absent"),
     ],
 )
+@pytest.mark.sampled
 def test_a_run_that_cannot_begin_says_why(target, flags, cause):
     done = conform(target.kubeconfig, *flags)
     assert (done.returncode, done.stdout) == (2, "")

@@ -49,6 +49,7 @@ def run_on_kubernetes(target, level, *flags):
 
 
 @on({"cri"}, ONCE)
+@pytest.mark.full_size
 def test_kubernetes_fails_no_required_check(target):
     """These run apart from the robust checks, dozens of which start their execs at once.
 

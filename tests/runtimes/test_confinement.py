@@ -81,6 +81,7 @@ def test_as_under_the_kubelet(serve, connect, admin, start_pod, binary, restrict
 
 
 @pytest.mark.parametrize("spec", [{}, {"runtimeClassName": "crun"}], ids=["runc", "crun"])
+@pytest.mark.sampled
 def test_an_option_changes_only_what_it_names(serve, connect, admin, start_pod, spec):
     pod = start_pod(RESTRICTED, **spec)
     ours = connect(serve("--runtime=cri", "--allow-exec-as=non-root", "--toolbox=/bin/busybox"))
@@ -172,6 +173,7 @@ def test_a_descriptor_limit_that_the_container_set_for_itself(serve, connect, ad
 
 @pytest.mark.parametrize("score", [None, 321])
 @pytest.mark.parametrize("binary", ["runc", "crun"])
+@pytest.mark.sampled
 def test_a_bare_container_gives_its_oom_score(serve, connect, tmp_path, binary, score):
     def change(spec):
         spec["process"] |= {"oomScoreAdj": score} if score else {}

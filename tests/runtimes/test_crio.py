@@ -52,6 +52,7 @@ def test_the_program_that_made_the_container_enters_it(beside_crio, tmp_path, bi
 
 
 @pytest.mark.parametrize("doubt", ["krun", "execCPUAffinity", "sched_core"])
+@pytest.mark.sampled
 def test_a_container_in_doubt_is_never_entered_directly(beside_crio, tmp_path, doubt):
     def pin(answers):
         spec_in(answers, "ContainerStatus")["process"]["execCPUAffinity"] = {"initial": "0"}

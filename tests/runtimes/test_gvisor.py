@@ -149,6 +149,7 @@ MORE_CASES = [("gvisor-hostnet", "--exec-via=auto"), ("gvisor", "--toolbox=/bin/
 
 
 @pytest.mark.parametrize(("runtime", "flag"), CASES + scaled([], MORE_CASES))
+@pytest.mark.sampled
 def test_port_forward_reaches_the_sandboxes_own_loopback(serve, connect, start_pod, runtime, flag):
     pod = start_pod(ECHO, runtimeClassName=runtime)
     kubectl, sandbox = connect(serve("--runtime=cri", flag), "spdy"), Sandbox.of_pod(pod)

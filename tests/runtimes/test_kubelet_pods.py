@@ -95,6 +95,7 @@ def test_a_process_of_another_user_or_in_a_container_is_no_kubelet(start_kubelet
 
 
 @pytest.mark.lab
+@pytest.mark.full_size
 def test_kr8s_can_exec_with_and_without_a_kubelet(serve, unused_runtime):
     for endpoint in RUNTIME_ENDPOINT, unused_runtime:
         server = serve("--runtime=cri", f"--runtime-endpoint={endpoint}")

@@ -20,6 +20,7 @@ def test_a_missing_binary_is_named(tmp_path):
 
 @pytest.mark.lab
 @pytest.mark.parametrize("binary", ["runc", "crun"])
+@pytest.mark.sampled
 def test_bare_containers(serve, connect, tmp_path, binary):
     root = tmp_path / "root"
     kubectl = connect(serve("--runtime=oci", f"--runtime-root={root}", f"--oci-binary={binary}"))

@@ -122,6 +122,7 @@ def test_a_full_state_disk_costs_only_direct_clients_and_jobs(relay, tmp_path):
 
 
 @pytest.mark.parametrize("fallback", ["allow", "refuse"])
+@pytest.mark.sampled
 def test_a_worker_that_cannot_start_leaves_sessions_to_the_fallback(relay, installed, fallback):
     edit, options = installed
     edit(*BREAKING)

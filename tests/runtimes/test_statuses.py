@@ -21,6 +21,7 @@ from .fake_cri import FakeCri, hang
 @pytest.mark.parametrize(
     ("fault", "flavour"), [("INTERNAL", "spdy"), ("NOT_FOUND", "websocket"), ("hang", "websocket")]
 )
+@pytest.mark.sampled
 def test_other_pods_are_served(serve, connect, admin, tmp_path, fault, flavour):
     web = admin.output("get", "pod/web", "-ojsonpath={.status.containerStatuses[0].containerID}")
     broken = {web.partition("://")[2]}

@@ -199,6 +199,7 @@ async def test_uploads_that_stall_stay_within_the_budget(serve):
 
 
 @pytest.mark.parametrize("stall", [read_nothing, upload_in_vain])
+@pytest.mark.sampled
 async def test_the_connection_to_a_runtimes_streaming_url_is_charged(serve, stall):
     async with serve(64 * MiB) as runtime, serve(64 * MiB, behind=runtime) as server:
         for limit, least, most in (64 * MiB, 256 * KiB, 4 * MiB), (0, MIN_READ, 8 * MIN_READ):

@@ -32,6 +32,7 @@ def assert_spread_out(turns):
 @pytest.mark.parametrize(
     ("name", "stem"), [*((name, None) for name in HTTP2_FLOODS), ("HEADERS", "client")]
 )
+@pytest.mark.sampled
 def test_a_flood_of_http2_frames(clocked, name, stem):
     server = clocked()
     with connect(server, credentials(server, stem), "h2") as sock, counting(server) as turns:

@@ -73,6 +73,7 @@ def test_after_the_grace_every_client_is_told_of_the_failure(start, tmp_path):
 
 
 @pytest.mark.parametrize("policy", ["hangup", "kill", "keep"])
+@pytest.mark.sampled
 def test_the_disconnect_policy_applies_at_shutdown(start, tmp_path, policy):
     server = start(f"--on-disconnect={policy}", "--shutdown-grace=0")
     script = f"trap 'echo >{tmp_path}/hung-up; exit' HUP; echo $$; while :; do sleep 1 & wait; done"

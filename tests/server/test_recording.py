@@ -70,6 +70,7 @@ def test_a_terminal_session_is_recorded_without_its_input(server, audit, flavour
 
 @pytest.mark.parametrize("prefix", [[], ["streamsrv:run", "--job=a", "--"]], ids=["exec", "job"])
 @pytest.mark.parametrize("with_input", [False, True])
+@pytest.mark.sampled
 def test_without_a_terminal_the_start_of_each_stream_is_recorded(
     start, tmp_path, prefix, with_input
 ):
@@ -216,6 +217,7 @@ async def test_the_status_waits_until_the_file_is_complete(tmp_path, disk, trans
 
 @pytest.mark.parametrize("transport", TRANSPORTS)
 @pytest.mark.sampled
+@pytest.mark.full_size
 async def test_a_session_fails_if_the_disk_never_answers(mock_clock, tmp_path, disk, transport):
     async with open_node(tmp_path, record_dir=tmp_path) as node:
         disk.answering.clear()

@@ -52,6 +52,7 @@ def test_the_new_worker_runs_the_code_that_is_installed_now(start, installed):
         ("server/control/messages.py", "VERSION = 2", "VERSION = 99", "restart the server"),
     ],
 )
+@pytest.mark.sampled
 def test_the_old_worker_goes_on_if_the_new_cannot_start(start, installed, name, old, new, cause):
     edit, options = installed
     server = start(**options)

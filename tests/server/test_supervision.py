@@ -43,6 +43,7 @@ def test_a_worker_takes_orders_only_from_the_supervisor(start):
 
 
 @pytest.mark.parametrize("abstract", [False, True])
+@pytest.mark.sampled
 def test_systemd_hears_of_each_step(start, tmp_path, abstract):
     def expect(assignment):
         while assignment not in (lines := systemd.recv(4096).decode().split("\n")):

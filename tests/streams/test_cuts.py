@@ -51,6 +51,7 @@ def test_a_killed_client_commits_nothing(target):
 
 @pytest.mark.containerd
 @on({"stream"})
+@pytest.mark.sampled
 def test_the_runtime_is_not_told_that_cut_input_has_ended(target):
     # containerd 2 closes stdin and then kills the script. A quick one can commit in between.
     upload = Upload(target, at_eof="sleep 5")

@@ -42,6 +42,7 @@ def test_a_hangup_handler_gets_to_run(target):
 
 
 @on(POLICIES)
+@pytest.mark.sampled
 def test_a_client_is_missed_even_behind_input_that_nobody_reads(target):
     job = target.sleep()
     with open("/dev/zero") as endless:
@@ -101,6 +102,7 @@ def test_a_server_that_stops_says_so(target):
 
 
 @on({"process"})
+@pytest.mark.sampled
 def test_idle_timeout_counts_data_and_not_pings(target):
     target.configure("--idle-timeout=6s")  # each side pings every 5 s
     job = target.sleep()

@@ -60,6 +60,7 @@ def test_pings_keep_a_quiet_link_up(target):
 @pytest.mark.slow
 @on({"process", "under-kubelet"}, ONCE)
 @pytest.mark.sampled
+@pytest.mark.full_size
 def test_a_command_may_leave_its_input_waiting_for_over_a_minute(target):
     def run(kubectl):
         command = ["exec", "-i", "sleeper", "--", "sh", "-c", "sleep 70; wc -c"]

@@ -30,6 +30,7 @@ def test_death_by_signal(target):
 
 
 @on(EVERY)
+@pytest.mark.sampled
 def test_a_missing_program_is_named(target):
     done = target.run("no-such-program")
     code = 255 if (target.kind, RUNTIME) == ("stream", "crio") else 1  # runc's, as on a stock node
@@ -49,6 +50,7 @@ def test_stdin_that_was_not_asked_for_is_empty(target):
 
 
 @on(OWN_PROCESSES, always=("gvisor", "websocket"))
+@pytest.mark.sampled
 def test_bulk_data_flows_both_ways_at_once(target):
     data = noise(8 * MiB)
     done = target.run("cat", input=data)

@@ -116,6 +116,7 @@ def test_after_the_retention_the_output_goes_and_the_name_stays(target):
 
 
 @on({"process", "cri"}, ONCE)
+@pytest.mark.sampled
 def test_a_pods_spool_stays_within_its_ephemeral_storage_limit(target):
     target.configure()
     pod = target.start_pod("sleep inf", resources={"limits": {"ephemeral-storage": "10Mi"}})

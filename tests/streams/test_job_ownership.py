@@ -30,6 +30,7 @@ def after_go(folder, script):
 
 
 @on({"process"})
+@pytest.mark.sampled
 def test_a_retry_that_cannot_have_the_beginning_fails_before_any_byte(target):
     target.configure(SMALL_SPOOL)
     first = (job := Job(target)).start(ZEROS)
@@ -44,6 +45,7 @@ def test_a_retry_that_cannot_have_the_beginning_fails_before_any_byte(target):
 
 
 @on({"process"})
+@pytest.mark.sampled
 def test_a_watcher_frees_nothing(target):
     target.configure(SMALL_SPOOL)
     job, folder = Job(target), target.scratch()
@@ -59,6 +61,7 @@ def test_a_watcher_frees_nothing(target):
 
 
 @on({"process"})
+@pytest.mark.sampled
 def test_a_finished_job_takes_only_the_input_that_it_had(target):
     target.configure()
     job = Job(target)
@@ -146,6 +149,7 @@ def test_kill_ends_a_job_whose_children_keep_its_output_open(target, launcher, c
 
 
 @on(MAIN)
+@pytest.mark.sampled
 def test_a_shell_can_be_left_killed_and_started_anew(target):
     job = Job(target)
     args = job.run_args("exec sh -i", streams=["-it"])

@@ -67,6 +67,7 @@ def test_a_job_outlives_its_client_and_a_retry_gets_all_of_it(target):
 
 
 @on(WITH_PODS)
+@pytest.mark.sampled
 def test_clients_that_race_run_it_once(target):
     job = Job(target)
     clients = [job.start("cat /proc/sys/kernel/random/uuid") for _ in range(6)]
@@ -95,6 +96,7 @@ def test_detach_wait_kill_and_remove(target):
 
 
 @on({"stream", "cri", "gvisor"}, ONCE)
+@pytest.mark.sampled
 def test_a_missing_program_makes_no_job_and_is_told_once(target):
     job = Job(target)
     done = target.run("streamsrv:run", f"--job={job.name}", "no-such-program")
@@ -122,6 +124,7 @@ def test_watchers_start_anywhere_and_a_stalled_one_holds_up_nobody(target):
 
 
 @on(WITH_PODS)
+@pytest.mark.sampled
 def test_a_retry_with_the_same_input_goes_on_where_the_cut_was(target):
     job, data = Job(target), random.Random(1).randbytes(300_000)
     first = job.start("cat", stdin=True)
@@ -158,6 +161,7 @@ def test_a_shell_survives_its_terminal(target):
 
 
 @on(WITH_PODS, ONCE)
+@pytest.mark.sampled
 def test_a_job_belongs_to_its_container_and_ends_with_it(target):
     pod, kill = target.mortal_pod()
     job, child = Job(target, pod), target.sleep()

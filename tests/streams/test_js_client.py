@@ -43,6 +43,7 @@ def test_exec_on_a_terminal(target):
 
 
 @on(MAIN, ONCE)
+@pytest.mark.full_size
 def test_attach_logs_and_watch(target):
     pod = target.start_pod("echo ready; cat", stdin=True, stdinOnce=True)
     logs, watcher = start(target, "logs", pod), start(target, "watch", pod)
@@ -54,6 +55,7 @@ def test_attach_logs_and_watch(target):
 
 
 @on(MAIN, ONCE)
+@pytest.mark.sampled
 def test_port_forward(target):
     listener = target.pod_socket()
     listener.listen()

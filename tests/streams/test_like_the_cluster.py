@@ -168,6 +168,7 @@ def check_crash_loop(pods):
     assert re.fullmatch(r"[-0-9a-f]{36}\n", wait_until(agree, 180))
 
 
+@pytest.mark.full_size
 def test_clients_get_the_clusters_answers(tmp_path):
     with Comparison(tmp_path) as pods:
         check_views(pods)

@@ -80,6 +80,7 @@ def test_long_lines_odd_bytes_and_no_final_newline(target):
 
 
 @on(WITH_PODS, ONCE)
+@pytest.mark.sampled
 def test_following_ends_with_the_container(target):
     pod = target.start_pod("seq 3; read x; seq 4 5000", stdin=True, stdinOnce=True)
     wait_until(lambda: target.kubectl.output("logs", pod) == "1\n2\n3\n")
@@ -101,6 +102,7 @@ def rotate_as_the_kubelet_does(target, pod, number):
 
 
 @on(MAIN, ONCE)
+@pytest.mark.sampled
 def test_following_across_ten_rotations(target):
     if target.kind == "process":
         target.configure("--log-max-size=10000")
@@ -119,6 +121,7 @@ def test_following_across_ten_rotations(target):
 
 
 @pytest.mark.parametrize("kept", [2, 3])
+@pytest.mark.sampled
 def test_a_burst_does_not_outrun_a_follower_and_old_files_are_deleted(target, kept):
     target.configure("--log-max-size=100000", f"--log-max-files={kept}")
     pod = target.start_pod("echo 0; read x; seq 100000", stdin=True, stdinOnce=True)
@@ -167,6 +170,7 @@ def test_previous(target):
 
 
 @on(MAIN, ONCE)
+@pytest.mark.sampled
 def test_both_routes_over_each_transport(target):
     pod = pod_that_logged_in_order(target)
     kubelet, api = (

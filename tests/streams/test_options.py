@@ -29,6 +29,7 @@ def run_with(target, way, flags, script):
 
 
 @on(EVERY, ONCE, always=("runsc", "websocket"))
+@pytest.mark.sampled
 def test_a_folder_and_variables(target):
     value = "two  words=$HOME $(HOME) `id`;'\"é"
     flags = ["--workdir", "/dev", "--env", f"A={value}", "--env=B=", "--env", "HOME=/elsewhere"]

@@ -78,6 +78,7 @@ def test_what_outlives_its_client_can_go_on_writing_and_holds_no_worker(target, 
 
 
 @on(MAIN | {"gvisor"}, ONCE)
+@pytest.mark.sampled
 def test_the_children_of_a_command_that_has_exited_are_not_hung_up(target):
     target.configure()
     child = target.sleep()
@@ -108,6 +109,7 @@ def test_a_drain_timeout_that_cuts_output_is_a_failure_that_names_it(target):
 
 
 @on({"process"})
+@pytest.mark.sampled
 def test_waiting_for_the_client_does_not_count_against_the_drain_timeout(target):
     target.configure("--drain-timeout=200ms")
     process = target.start(f"head -c {24 * MiB} /dev/zero; exit 5")
@@ -139,6 +141,7 @@ def test_a_timeout_holds_while_children_keep_the_output_open(target, launcher):
 
 
 @on(MAIN | {"gvisor"}, ONCE)
+@pytest.mark.sampled
 def test_a_timeout_holds_after_its_worker_is_killed(target):
     target.configure()
     child, note = target.sleep(), f"{target.scratch()}/note"

@@ -23,6 +23,7 @@ def events(target, query):
 
 
 @on(DIRECT, ["websocket", "old", "newest"])
+@pytest.mark.sampled
 def test_get_pods(target):
     get = target.kubectl.output
     heading = r"NAME +READY +STATUS +RESTARTS +AGE"

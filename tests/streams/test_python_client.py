@@ -47,6 +47,7 @@ def test_exec(target):
     [("no-such-program", 127), ("/no/such", 127), ("/etc/passwd", 126), ("/etc", 126)],
 )
 @pytest.mark.sampled
+@pytest.mark.full_size
 def test_a_program_that_cannot_start_has_a_shells_exit_code(target, program, code):
     # containerd mixes up the errors of starts that fail at once in a container, so share none.
     pod = target.start_pod("exec sleep inf") if target.kind == "stream" else "sleeper"

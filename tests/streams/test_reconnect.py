@@ -51,6 +51,7 @@ def test_every_byte_comes_back_once_through_cuts(target, tmp_path):
 
 @on({"node"})
 @pytest.mark.sampled
+@pytest.mark.full_size
 def test_cuts_between_the_api_server_and_the_node(target):
     target.configure()
     port = target.server.port
@@ -85,6 +86,7 @@ def test_a_silent_link_is_noticed(target, tmp_path):
 
 
 @on(MAIN, ONCE)
+@pytest.mark.sampled
 def test_a_killed_worker_is_a_cut_like_any_other(target):
     target.configure()
     client = start_cat(cli_for(target), "1m")
@@ -128,6 +130,7 @@ def test_a_terminal_goes_on_after_a_cut(target):
 @pytest.mark.lab
 @pytest.mark.parametrize("transport", ["websocket", "spdy"])
 @pytest.mark.parametrize("flag", ["--reconnect=1h", "--job=a"])
+@pytest.mark.sampled
 def test_a_node_without_streamsrv_runs_nothing(transport, flag):
     with Cli(LAB / "admin.kubeconfig", f"--transport={transport}") as cli:
         error = cli.error("exec", flag, "sleeper", "--", "echo", "ran")

@@ -20,6 +20,7 @@ def is_raw(terminal):
 
 
 @on(EVERY, EVERY_KUBECTL)
+@pytest.mark.sampled
 def test_an_interactive_shell(target):
     terminal, job = run(target, "env", "PS1=ready>", "sh"), target.sleep()
     terminal.expect(b"ready>")
@@ -53,6 +54,7 @@ def test_resizing_signals_the_command(target):
 
 
 @on(SIZED_AT_START)
+@pytest.mark.sampled
 def test_the_first_size_is_there_from_the_start(target):
     for _ in range(scaled(3, 100)):
         with run(target, "stty", "size", rows=40, columns=132) as terminal:
@@ -60,6 +62,7 @@ def test_the_first_size_is_there_from_the_start(target):
 
 
 @on(EVERY)
+@pytest.mark.sampled
 def test_the_output_of_a_brief_command_is_never_lost(target):
     for _ in range(scaled(3, 500)):
         with run(target, "echo", "hi") as terminal:

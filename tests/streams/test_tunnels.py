@@ -83,6 +83,7 @@ def reset(sock):
 
 
 @on(["process", "cri", "runc", "under-kubelet"], ONCE)
+@pytest.mark.sampled
 def test_every_byte_and_each_kind_of_end_pass_beside_a_stalled_connection(pairs):
     with pairs() as pair, ThreadPoolExecutor() as pool:
         for stalled in pair():
@@ -152,6 +153,7 @@ def test_a_client_that_sends_more_than_its_credit_is_cut_off(target):
 
 
 @on(["process", "cri"], ONCE)
+@pytest.mark.sampled
 def test_the_command_line_and_nothing_listens_once_it_has_gone(target):
     def can_connect(port):
         with target.pod_socket() as sock:
