@@ -12,7 +12,7 @@ import stat
 import sys
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from functools import partial
+from functools import cache, partial
 from typing import NoReturn
 
 import trio
@@ -21,7 +21,7 @@ from streamsrv.common.errors import NotFound, Refused, StreamError, describe
 from streamsrv.common.tasks import background
 from streamsrv.protocols.remotecommand import TerminalSize
 
-_READ_SIZE = 256 * 1024
+_PIPE_SIZE, _USUAL_PIPE_SIZE = 1024 * 1024, 64 * 1024
 # Windows has only some of these signals, and no terminal that this module can drive.
 _STOP_NAMES = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT")
 _STOP_SIGNALS = [getattr(signal, name) for name in _STOP_NAMES if hasattr(signal, name)]
@@ -142,7 +142,9 @@ async def write_stderr(data: bytes | bytearray) -> None:
 def _read() -> bytes:
     while True:
         try:
-            return os.read(0, _READ_SIZE)
+            if len(data := os.read(0, _PIPE_SIZE)) == _USUAL_PIPE_SIZE:
+                _grow_pipe(0)
+            return data
         except BlockingIOError:  # another program made the shared descriptor non-blocking
             select.select([0], [], [])
         except OSError as error:
@@ -150,7 +152,8 @@ def _read() -> bytes:
 
 
 def _write(fd: int, data: bytes | bytearray) -> None:
-    view = memoryview(data)
+    if len(view := memoryview(data)) >= _USUAL_PIPE_SIZE:
+        _grow_pipe(fd)
     while view:
         try:
             view = view[os.write(fd, view) :]
@@ -158,6 +161,16 @@ def _write(fd: int, data: bytes | bytearray) -> None:
             select.select([], [fd], [])
         except OSError as error:
             raise OSError(error.errno, f"cannot write the output: {error.strerror}") from None
+
+
+@cache
+def _grow_pipe(fd: int) -> None:
+    """Each read or write costs a switch of threads, so bulk data should take few."""
+    if sys.platform == "linux":
+        import fcntl
+
+        with suppress(OSError):  # it is no pipe, or its user has no more room for them
+            fcntl.fcntl(fd, fcntl.F_SETPIPE_SZ, _PIPE_SIZE)
 
 
 def terminal_size() -> TerminalSize | None:
