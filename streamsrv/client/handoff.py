@@ -21,7 +21,7 @@ from .cuts import Notice
 from .podclient import MAX_REMEMBERED, SPDY_PATIENCE, PodClient
 
 # In seconds
-PATIENCE = 0.9  # for the ticket and the node's TLS handshake together
+PATIENCE = 0.8  # for the ticket and the node's TLS handshake together
 REMEMBERED = 300
 _NOT_OFFERED = "the node does not offer it"
 

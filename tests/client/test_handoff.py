@@ -240,7 +240,7 @@ async def test_a_node_out_of_reach_is_remembered(api, nursery, tmp_path, monkeyp
 
     Authority(tmp_path).ensure_server([ticket.SERVER_NAME])
     heard, tls = [], serving_as(tmp_path)
-    monkeypatch.setattr(handoff, "PATIENCE", 0.9 if fault == "silent" else 60)
+    monkeypatch.setattr(handoff, "PATIENCE", 0.8 if fault == "silent" else 60)
     client = await through_proxy(api, nursery, to_node)
     for _ in range(2):
         assert (await client.run(*counting(tmp_path / "runs"))).exit_code == 4

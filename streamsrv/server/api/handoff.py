@@ -46,8 +46,10 @@ class Handoffs:
             is_reviewed=grant.reviewer is not None,
             is_server_owner=grant.is_server_owner,
         )
+        # A kubelet's call has only the runtime's view of the pod, and the index has the cluster's.
+        node_ip = (self.index.get(pod.namespace, pod.name) or pod).node_ip
         with session.failing_on_error("cannot issue a ticket"):
-            session.end(HandedOff(await self.issuer.issue_ticket(admitted, pod.node_ip)))
+            session.end(HandedOff(await self.issuer.issue_ticket(admitted, node_ip)))
 
     async def redeem(self, exchange: Exchange) -> tuple[Pod, Container]:
         """Spend the exchange's ticket, and give the exchange its request and its grant."""
