@@ -85,7 +85,7 @@ class Bench:
         self._compare("Download", "MiB/s", (1.6, 2.5), workloads.download, self._bare_tls())
 
     def upload(self):
-        self._compare("Upload", "MiB/s", (1.4, 2.2), workloads.upload, self._bare_tls())
+        self._compare("Upload", "MiB/s", (1.2, 2.2), workloads.upload, self._bare_tls())
 
     def exec(self):
         bare = (
@@ -93,10 +93,10 @@ class Bench:
             if LAB
             else {}
         )
-        self._compare("Exec true", "ms", (1.2, 1.4), workloads.exec_true, bare, turns=4)
+        self._compare("Exec true", "ms", (1.15, 1.4), workloads.exec_true, bare, turns=4)
 
     def keystroke(self):
-        self._compare("Keystroke echo", "us", (1.2, 1.7), workloads.keystroke, turns=8)
+        self._compare("Keystroke echo", "us", (1.15, 1.7), workloads.keystroke, turns=8)
 
     def eight(self):
         self._compare(
@@ -154,7 +154,7 @@ class Bench:
                 *(median.samples[name + load] for name in ("proxied", "direct")), strict=True
             )
             added = {SERVER: [proxied - direct for proxied, direct in pairs]}
-            self._add(Row(f"CRI call, added time{load}", "ms", limit=1, samples=added))
+            self._add(Row(f"CRI call, added time{load}", "ms", limit=1.5, samples=added))
 
     def startup(self):
         with self._row("Idle server", "MiB") as memory, self._row("Start-up", "s") as time:

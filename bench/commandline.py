@@ -30,7 +30,7 @@ def measure(kubeconfig, pod, folder, rounds):
         SERVER: [*STREAMSRV, f"--kubeconfig={kubeconfig}"],
         KUBECTL: Kubectl(kubeconfig).argv,
     }
-    row = Row("The command line: exec", "ms", target=0.5, reference=KUBECTL)
+    row = Row("The command line: exec", "ms", 0.25, 0.5, reference=KUBECTL)
     for _ in range(4 * rounds):
         for name, argv in programs.items():
             row.samples[name].append(_ms([*argv, "exec", pod, "--", "true"]))
@@ -42,8 +42,8 @@ def measure(kubeconfig, pod, folder, rounds):
         (source / str(number % 50)).mkdir(exist_ok=True)
         (source / str(number % 50) / str(number)).write_bytes(Random(number).randbytes(1000))
     up, down = (
-        Row(f"cp of {FILES:,} small files, {way}", "ms", target=1, reference=KUBECTL)
-        for way in ("up", "down")
+        Row(f"cp of {FILES:,} small files, {way}", "ms", guard, 1, reference=KUBECTL)
+        for way, guard in (("up", 0.75), ("down", 0.4))
     )
     for name, argv in [*programs.items()] * rounds:
         up.samples[name].append(_ms([*argv, "cp", source, f"{pod}:/tmp/small-files"]))

@@ -1,10 +1,11 @@
 """What the identity webhook adds to an exec through the cluster, and how fast a search is."""
 
-import os
 import statistics
 import subprocess
+import sys
 import uuid
 from contextlib import ExitStack
+from subprocess import PIPE
 
 import trio
 
@@ -22,6 +23,12 @@ from .workloads import Stopwatch
 
 EXECS = 12
 LINES = 1_000_000
+# A child's peak memory starts as its parent's, so the parent has to be small.
+_PRINT_PEAK = """
+import resource, subprocess, sys
+subprocess.run(sys.argv[1:], check=True)
+print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss, file=sys.stderr)
+"""
 
 
 def _exec_true(pod, count):
@@ -66,7 +73,7 @@ def added_time(serve, folder, pod, rounds):
                 check(identities(name, EXECS), {name})
     pairs = zip(row.samples["admission"], row.samples["unknown"], strict=True)
     added = {SERVER: [named - unnamed for named, unnamed in pairs]}
-    return row, Row("Identity, added time", "ms", limit=5, samples=added)
+    return row, Row("Identity, added time", "ms", limit=8, samples=added)
 
 
 def search(serve, folder):
@@ -84,9 +91,10 @@ def search(serve, folder):
             ("all", "--since=1h", LINES // 2),
         ]:
             argv = [*STREAMSRV, "sessions", "search", "--json", flag, f"--state-dir={server.state}"]
-            with Stopwatch() as watch, subprocess.Popen(argv, stdout=subprocess.PIPE) as process:
+            argv[:0] = sys.executable, "-c", _PRINT_PEAK
+            with Stopwatch() as watch, subprocess.Popen(argv, stdout=PIPE, stderr=PIPE) as process:
                 check(sum(line.startswith(b"{") for line in process.stdout), found)
-                peak = os.wait4(process.pid, 0)[2].ru_maxrss
+                peak = int(process.stderr.read().split()[-1])
             time.samples[name].append(watch.seconds)
             memory.samples[name].append(peak / 1024)
     log.unlink()

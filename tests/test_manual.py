@@ -20,7 +20,11 @@ RUN_ELSEWHERE = {
     ("install.md", "By hand"): "vm/first_boot.py",
 }
 # Commands that go on until they are interrupted, and what they print once they work
-LASTING = {" port-forward ": "Forwarding", "streamsrv serve ": "serving on", " logs -f ": "a log line"}
+LASTING = {
+    " port-forward ": "Forwarding",
+    "streamsrv serve ": "serving on",
+    " logs -f ": "a log line",
+}
 STAND_INS = "psql", "pg_dump", "pg_restore", "vacuumdb", "migrate"
 
 
