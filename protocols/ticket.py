@@ -15,6 +15,7 @@ import ipaddress
 import re
 from dataclasses import dataclass, field
 
+MARK = "streamsrv-ticket"  # a message that has it may hold a token, and must not be logged
 PATH = "/handoff"
 HEADER = "Streamsrv-Ticket"
 SERVER_NAME = "streamsrv.internal"
@@ -22,7 +23,7 @@ LIFETIME = 10  # seconds
 
 # An API server that translates WebSocket repeats the node's prefix.
 _MESSAGE = re.compile(
-    r"(?:Internal error occurred: ){0,2}streamsrv-ticket-1 "
+    rf"(?:Internal error occurred: ){{0,2}}{MARK}-1 "
     r"([0-9A-Fa-f.:]{2,45}) ([0-9]{1,5}) ([A-Za-z0-9_-]{32}) ([A-Za-z0-9+/=]{4,16384})"
 )
 
@@ -39,7 +40,7 @@ class Ticket:
 
 def encode(ticket: Ticket) -> str:
     certificate = base64.b64encode(ticket.certificate).decode()
-    return f"streamsrv-ticket-1 {ticket.host} {ticket.port} {ticket.token} {certificate}"
+    return f"{MARK}-1 {ticket.host} {ticket.port} {ticket.token} {certificate}"
 
 
 def decode(message: str) -> Ticket | None:

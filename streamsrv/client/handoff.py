@@ -34,7 +34,7 @@ class _NoHandoff(Exception):
     """Nothing has been started. If it `is_lasting`, the next attempt would fare no better."""
 
     def __init__(self, why: object, *, is_lasting: bool = True) -> None:
-        super().__init__(why)
+        super().__init__("its ticket cannot be read" if ticket.MARK in str(why) else why)
         self.is_lasting = is_lasting
 
 

@@ -189,6 +189,14 @@ async def test_a_node_that_does_not_offer_it_is_remembered(serve, nursery, tmp_p
     assert server.request(ticket.PATH).status == 404
 
 
+async def test_a_ticket_that_cannot_be_read_is_not_logged(api, monkeypatch, caplog):
+    monkeypatch.setattr(ticket, "decode", lambda message: None)
+    assert (await Client(api.kubeconfig(), handoff=True).run("sleeper", ["true"])).exit_code == 0
+    assert caplog.messages == [
+        "no handoff (its ticket cannot be read); going through the API server"
+    ]
+
+
 async def through_proxy(api, nursery, to_node):
     """A client whose proxy leads to the gateway, and leaves other connections to `to_node`."""
 
