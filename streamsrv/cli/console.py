@@ -12,16 +12,16 @@ import stat
 import sys
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from functools import cache, partial
+from functools import partial
 from typing import NoReturn
 
 import trio
 
 from streamsrv.common.errors import NotFound, Refused, StreamError, describe
+from streamsrv.common.pipes import PIPE_SIZE, USUAL_PIPE_SIZE, grow_pipe
 from streamsrv.common.tasks import background
 from streamsrv.protocols.remotecommand import TerminalSize
 
-_PIPE_SIZE, _USUAL_PIPE_SIZE = 1024 * 1024, 64 * 1024
 # Windows has only some of these signals, and no terminal that this module can drive.
 _STOP_NAMES = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT")
 _STOP_SIGNALS = [getattr(signal, name) for name in _STOP_NAMES if hasattr(signal, name)]
@@ -142,8 +142,8 @@ async def write_stderr(data: bytes | bytearray) -> None:
 def _read() -> bytes:
     while True:
         try:
-            if len(data := os.read(0, _PIPE_SIZE)) == _USUAL_PIPE_SIZE:
-                _grow_pipe(0)
+            if len(data := os.read(0, PIPE_SIZE)) == USUAL_PIPE_SIZE:
+                grow_pipe(0)
             return data
         except BlockingIOError:  # another program made the shared descriptor non-blocking
             select.select([0], [], [])
@@ -152,8 +152,8 @@ def _read() -> bytes:
 
 
 def _write(fd: int, data: bytes | bytearray) -> None:
-    if len(view := memoryview(data)) >= _USUAL_PIPE_SIZE:
-        _grow_pipe(fd)
+    if len(view := memoryview(data)) >= USUAL_PIPE_SIZE:
+        grow_pipe(fd)
     while view:
         try:
             view = view[os.write(fd, view) :]
@@ -161,16 +161,6 @@ def _write(fd: int, data: bytes | bytearray) -> None:
             select.select([], [fd], [])
         except OSError as error:
             raise OSError(error.errno, f"cannot write the output: {error.strerror}") from None
-
-
-@cache
-def _grow_pipe(fd: int) -> None:
-    """Each read or write costs a switch of threads, so bulk data should take few."""
-    if sys.platform == "linux":
-        import fcntl
-
-        with suppress(OSError):  # it is no pipe, or its user has no more room for them
-            fcntl.fcntl(fd, fcntl.F_SETPIPE_SZ, _PIPE_SIZE)
 
 
 def terminal_size() -> TerminalSize | None:

@@ -8,7 +8,7 @@ from contextlib import suppress
 from queue import SimpleQueue
 from typing import Any
 
-_READ_SIZE = 1024 * 1024
+from streamsrv.common.pipes import PIPE_SIZE, grow_pipe
 
 
 class StdioTransport(asyncio.Transport):
@@ -49,13 +49,10 @@ class StdioTransport(asyncio.Transport):
         """asyncssh asks it of a tunnel. This one ends with the connection."""
 
     def _read(self) -> None:
-        with suppress(ImportError, OSError):  # a larger pipe spares both ends most wake-ups
-            from fcntl import F_SETPIPE_SZ, fcntl
-
-            for pipe in 0, 1:
-                fcntl(pipe, F_SETPIPE_SZ, _READ_SIZE)
+        grow_pipe(0)
+        grow_pipe(1)
         with suppress(OSError):
-            while data := os.read(0, _READ_SIZE):
+            while data := os.read(0, PIPE_SIZE):
                 self._post(self._protocol.data_received, data)
         self.close()
 

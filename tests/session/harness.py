@@ -17,6 +17,7 @@ from streamsrv.protocols.remotecommand import V5, WEBSOCKET_VERSIONS, Stream
 from streamsrv.server.api.access import Access
 from streamsrv.server.api.app import App
 from streamsrv.server.api.exchange import Peer, UpgradeExchange
+from streamsrv.server.api.handoff import Handoffs
 from streamsrv.server.api.index import PodIndex
 from streamsrv.server.api.people import People
 from streamsrv.server.api.streaming import Streaming
@@ -174,15 +175,9 @@ class Node:
         self.sessions = Sessions(ledger, Budget(settings.buffer_budget), settings.idle_timeout)
         self._nursery = nursery
         index, access = PodIndex(self.runtime), Access(settings, OWNER, None)
+        people, handoffs = People(settings, None, None), Handoffs(settings, None, index, None)
         streaming = Streaming(
-            settings,
-            self.runtime,
-            index,
-            self.sessions,
-            nursery,
-            jobs,
-            None,
-            People(settings, None, None),
+            settings, self.runtime, index, self.sessions, nursery, jobs, None, people, handoffs
         )
         self._app = App(streaming, access, ledger)
         nursery.start_soon(self.sessions.keep_sweeping)
