@@ -41,9 +41,9 @@ def peer_identity(socket: ssl.SSLSocket) -> Identity | None:
 
 
 def server_context(certificate: Path, key: Path, client_cas: Sequence[Path]) -> ssl.SSLContext:
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context = _new_context(ssl.PROTOCOL_TLS_SERVER)
+    context.set_ciphers("ECDHE+AESGCM:ECDHE+CHACHA20:ECDHE+AES")  # forward secrecy, as a kubelet's
     context.verify_mode = ssl.CERT_OPTIONAL  # a missing certificate gets a 401, not a TLS alert
-    context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN  # trust intermediate CAs, as Go does
     # With TLS resumption, a client could still connect after its CA was removed.
     context.options |= ssl.OP_NO_TICKET | ssl.OP_NO_RENEGOTIATION
     context.num_tickets = 0
@@ -66,8 +66,7 @@ def client_context(
     verify: bool = True,
 ) -> ssl.SSLContext:
     """A context from PEM data. Without `ca`, the system's authorities are trusted."""
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-    context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
+    context = _new_context(ssl.PROTOCOL_TLS_CLIENT)
     if not verify:
         context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
     elif ca:
@@ -82,6 +81,14 @@ def client_context(
             _as_file(key or certificate) as key_path,
         ):
             context.load_cert_chain(certificate_path, key_path, password="")
+    return context
+
+
+def _new_context(side: int) -> ssl.SSLContext:
+    context = ssl.SSLContext(side)
+    # Debian's Python sets no lowest version. A higher one in OpenSSL's configuration stays.
+    context.minimum_version = max(context.minimum_version, ssl.TLSVersion.TLSv1_2)
+    context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN  # trust intermediate CAs, as Go does
     return context
 
 

@@ -33,11 +33,10 @@ def test_the_image_runs_a_bundle_from_any_path_with_no_python(tmp_path):
         pytest.skip("there is no bundle; run make bundle, outside the lab")
     assert bundle.stat().st_size < 50 * 10**6
     subprocess.run([ROOT / "tests/lab/image", tmp_path / "image.tar"], check=True)
-    root = tmp_path / "root"
+    (root := tmp_path / "root").mkdir()
     with tarfile.open(tmp_path / "image.tar") as image:
         for layer in json.load(image.extractfile("manifest.json"))[0]["Layers"]:
-            with tarfile.open(fileobj=image.extractfile(layer)) as files:
-                files.extractall(root, filter="fully_trusted")
+            subprocess.run(["tar", "-xC", root], input=image.extractfile(layer).read(), check=True)
     assert (root / "lib64/libc-2.28.so").exists()
     entering = 'mkdir -p dev proc; mount --rbind /dev dev; mount -t proc proc proc; chroot . "$@"'
     argv = ["unshare", "--mount", "--pid", "--fork", "--kill-child", "sh", "-ec", entering, "-"]

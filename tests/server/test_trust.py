@@ -12,7 +12,7 @@ from cryptography import x509
 from streamsrv import Settings
 from streamsrv.certs import authority, issue
 from streamsrv.certs.authority import Authority
-from streamsrv.certs.contexts import CertificateError
+from streamsrv.certs.contexts import CertificateError, client_context, server_context
 from streamsrv.certs.files import write_atomically
 from streamsrv.common import limits
 from streamsrv.server.service import trust
@@ -203,3 +203,11 @@ def test_tls_before_1_2_is_refused(server):
     )
     assert b"alert protocol version" in old.stderr
     assert new.returncode == 0
+
+
+def test_no_build_of_python_lowers_the_floor(server):
+    """Debian's leaves old versions, and key exchange without forward secrecy, to OpenSSL."""
+    folder = server.state
+    context = server_context(folder / "server.crt", folder / "server.key", [])
+    assert {cipher["kea"] for cipher in context.get_ciphers()} == {"kx-any", "kx-ecdhe"}
+    assert client_context().minimum_version >= ssl.TLSVersion.TLSv1_2

@@ -3,7 +3,6 @@
 import logging
 import re
 import signal
-import ssl
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, suppress
 from functools import partial
@@ -11,6 +10,7 @@ from urllib.parse import urlsplit
 
 import trio
 
+from streamsrv.certs.contexts import client_context
 from streamsrv.common.errors import NoExitCode, Refused, StreamError, Unavailable
 from streamsrv.common.options import ExecOptions
 from streamsrv.common.process import Process
@@ -121,7 +121,7 @@ class StreamedContainer:
 async def _connect(stack: AsyncExitStack, url: str, stdio: Stdio) -> RemoteProcess:
     """With `stream_websockets`, CRI-O's URL leads to conmon-rs, which speaks only WebSocket."""
     parts = urlsplit(url)
-    tls = ssl.create_default_context() if parts.scheme == "https" else None
+    tls = client_context() if parts.scheme == "https" else None
     endpoint = Endpoint(f"{parts.scheme}://{parts.netloc}", tls)
     # A ping that arrives after the runtime closes causes a TCP reset, losing unread output.
     opening = partial(open_command, endpoint, parts.path, stdio, ping=False)
