@@ -21,6 +21,7 @@ from streamsrv.protocols.remotecommand import Stdio
 from .commands import open_exec
 
 _SMALL = 1 * MiB
+_PIECE = 4 * MiB  # of a large file, sent at once: each costs a switch of threads
 # Each takes the path and an offset. The shell must stay, and so keep its stdout open: once that has
 # closed, containerd ends the input.
 _READ = 'export LC_ALL=C; { dd bs=1 skip=$2 count=0 2>/dev/null && cat; } <"$1"'
@@ -85,7 +86,7 @@ class OpenFile:
         self._unsent_size += len(data)
         self._position = offset + len(data)
         self._size = max(self._size, self._position)
-        if self._unsent_size > _SMALL:
+        if self._unsent_size > (_PIECE if self._process else _SMALL):
             async with self._remembering_failure():
                 if not self._process:
                     start = self._position - self._unsent_size
