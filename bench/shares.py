@@ -80,7 +80,8 @@ class Contender:
             time.sleep(0.2)
             return machine.increase(before, machine.cpu_seconds(pids)) < 0.05
 
-        wait_until(is_quiet, 120, "the server to come to rest")
+        # A stock node works off a flood of resizes one by one, which takes it a minute or more.
+        wait_until(is_quiet, 600, "the server to come to rest")
 
 
 class FairShares:
