@@ -43,6 +43,15 @@ def test_our_client_passes_every_check():
     assert (found["fail"], found["skip"], len(found["pass"])) == ({}, {}, len(CLIENT_CHECKS))
 
 
+def test_a_busy_checker_reads_all_that_a_client_left_in_its_pipe(installed):
+    edit, options = installed
+    line = "            require(len(into)"
+    edit("conform/clients/trial.py", line, f"            await trio.sleep(0.3)\n{line}")
+    flags = "--json", "--only=output.large-frame"
+    found = by_outcome(run("conform-client", *flags, "--", *STREAMSRV, *EXEC, **options))
+    assert (found["fail"], list(found["pass"])) == ({}, ["output.large-frame"])
+
+
 @pytest.mark.parametrize(
     ("websockets", "faults"),
     [

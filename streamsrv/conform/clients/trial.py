@@ -25,6 +25,7 @@ from .server import ExecRequest, ScriptedServer, ServerIdentity, status_body
 COMMAND = ("scripted", "command")
 
 _MAX_OUTPUT = 128 * MiB
+_MAX_PIPE = 16 * MiB  # without privileges, a pipe holds 1 MiB
 _OUTPUT_AFTER_EXIT = 1  # seconds to wait for a child of the client that holds its output open
 
 
@@ -183,6 +184,11 @@ class Trial:
                 await process.wait()
                 async with self.stdout_gate:
                     readers.cancel_scope.relative_deadline = _OUTPUT_AFTER_EXIT
+            # A client may have grown its pipes, and left more in them than a busy loop has read.
+            for left, into in (process.stdout, self.stdout), (process.stderr, self.stderr):
+                assert isinstance(left, trio.lowlevel.FdStream)
+                with suppress(BlockingIOError):
+                    into += os.read(left.fileno(), _MAX_PIPE)
             self.code = process.returncode
             self.server.on_exec.close()
             self._changed.notify()
@@ -198,8 +204,9 @@ class Trial:
         self, pipe: trio.abc.ReceiveStream, into: bytearray, gate: trio.Lock
     ) -> None:
         async for data in pipe:
+            into += data  # before any wait, which may be cancelled
             async with gate:
-                into += data
+                pass
             require(len(into) < _MAX_OUTPUT, "an end to the client's output", self.summary())
             self._changed.notify()
 
