@@ -154,8 +154,9 @@ def test_a_piped_script_is_found_and_read(server, operator, alice):
     assert found["id"] in operator.output("search", "--pod=default/sleeper", "--since=1h")
     assert operator.output("search", "--json", "--user=bob", "--text=1337") == "[]\n"
     lines = operator.output("replay", found["id"]).splitlines()
-    assert lines[:3] == ["stdin> echo $((1000 + 337))", "stdin> rm no-such-x", "1337"]
-    assert "no-such-x" in lines[3]
+    assert lines[:2] == ["stdin> echo $((1000 + 337))", "stdin> rm no-such-x"]
+    out, err = sorted(lines[2:])  # stdout and stderr have no order
+    assert out == "1337" and "no-such-x" in err
     for wrong in "../audit", found["id"][::-1]:
         assert "no recording" in operator.error("replay", wrong)
     assert "neither a duration" in operator.error("search", "--since=yesterday")
