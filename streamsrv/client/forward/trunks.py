@@ -76,8 +76,11 @@ class SpdyTrunks:
         """Call it last, to have all that was sent delivered before the nursery is cancelled."""
         for slot in self._slots:
             if slot.trunk and slot.is_open:
+                # A server can drop what an HTTP/2 stream holds unread when its connection ends. The
+                # answer to a WebSocket's close frame shows that all before it has been read.
+                is_answered = isinstance(slot.trunk, TunnelledSpdyConnection)
                 with trio.move_on_after(TIMEOUT):
-                    await slot.trunk.close(timeout=0)
+                    await slot.trunk.close(timeout=TIMEOUT if is_answered else 0)
 
     def drop_idle(self) -> None:
         """Close the unused trunks. Each is tied to one pod, which may have been replaced."""
